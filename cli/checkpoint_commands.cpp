@@ -1,0 +1,3 @@
+#include "commands.hpp"
+
+void sluice::cli::add_checkpoint_commands(CLI::App&) {}

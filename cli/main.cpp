@@ -1,0 +1,32 @@
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <iostream>
+#include <string>
+
+#include "commands.hpp"
+
+namespace {
+
+int report_failure(std::string message) {
+  std::replace(message.begin(), message.end(), '\n', ' ');
+  std::cerr << "sluice: " << message << '\n';
+  return 1;
+}
+
+}  // namespace
+
+int main(int argc, char** argv) try {
+  CLI::App app("Inspect, quantise, check and time the weights of language models.", "sluice");
+  app.require_subcommand(1);
+  sluice::cli::add_checkpoint_commands(app);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::Success& help) {
+    return app.exit(help);
+  } catch (const CLI::ParseError& error) {
+    return report_failure(std::string(error.what()) + " (see --help)");
+  }
+  return 0;
+} catch (const std::exception& error) {
+  return report_failure(error.what());
+}
