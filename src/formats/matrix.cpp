@@ -4,6 +4,7 @@
 #include <ostream>
 
 #include "core/fail.hpp"
+#include "formats/host_matrix.hpp"
 #include "sluice/formats/numbers.hpp"
 
 namespace sluice {
@@ -42,10 +43,6 @@ void require_rows(const char* part, const TensorView& view, DType dtype) {
           view.strides);
 }
 
-const void* row_start(const TensorView& view, int64_t row) {
-  return static_cast<const std::byte*>(view.data) + byte_size(view.dtype, row * view.strides[0]);
-}
-
 }  // namespace
 
 std::string_view name(WeightFormat format) { return traits(format).name; }
@@ -62,6 +59,8 @@ WeightFormat parse_weight_format(std::string_view text) {
 }
 
 int scale_block(WeightFormat format) { return traits(format).block; }
+
+DType scale_dtype(WeightFormat format) { return traits(format).scale; }
 
 void validate(const MatrixView& matrix) {
   const FormatTraits& format = traits(matrix.format);
@@ -83,9 +82,7 @@ void validate(const MatrixView& matrix) {
 }
 
 void decode_row(const MatrixView& matrix, int64_t row, std::span<double> values) {
-  for (const TensorView* part : {&matrix.codes, &matrix.scales, &matrix.global_scale}) {
-    require(part->device.is_host(), "matrix: expected host memory, got ", part->device);
-  }
+  require_host(matrix);
   require(row >= 0 && row < matrix.n(), "row: expected 0 to ", matrix.n() - 1, ", got ", row);
   require(std::ssize(values) == matrix.k(), "values: expected ", matrix.k(), ", got ",
           values.size());
@@ -96,8 +93,7 @@ void decode_row(const MatrixView& matrix, int64_t row, std::span<double> values)
   if (matrix.global_scale.is_set()) decode(DType::F32, matrix.global_scale.data, {&global, 1});
   if (matrix.global_scale_rule == GlobalScaleRule::Divide) global = 1 / global;
 
-  const auto* scales =
-      static_cast<const uint8_t*>(row_start(matrix.scales, format.block > 1 ? row : 0));
+  const uint8_t* scales = row_start(matrix.scales, format.block > 1 ? row : 0);
   for (size_t first = 0; first < values.size(); first += format.block) {
     double scale = 1;
     if (format.block > 1) decode(format.scale, scales + first / format.block, {&scale, 1});
