@@ -1,0 +1,63 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "sluice/formats/matrix.hpp"
+
+namespace sluice {
+
+/// A tensor as its file's header describes it, whether or not a TensorView can hold it.
+struct TensorInfo {
+  std::string dtype;  ///< As safetensors spells it, such as "F8_E4M3".
+  std::vector<int64_t> shape;
+  int64_t size_bytes = 0;
+  size_t file = 0;  ///< An index into Checkpoint::files().
+};
+
+/// The weights of a model, memory-mapped from safetensors files. Copies share the mappings, and any
+/// thread may read. Views are read-only, may be misaligned, and stay valid after the checkpoint is
+/// gone. A view's pages leave memory with its last copy.
+class Checkpoint {
+ public:
+  /// Opens a model folder, sharded or not, or one .safetensors file. A file named model.safetensors
+  /// is read with the config beside it; any other stands alone. Reads only headers and configs.
+  /// Throws InvalidFile or Io, naming the file and the cause.
+  static Checkpoint open(const std::filesystem::path& path);
+
+  /// Sorted.
+  [[nodiscard]] std::vector<std::string> tensor_names() const;
+  [[nodiscard]] bool has_tensor(std::string_view name) const;
+  [[nodiscard]] const TensorInfo& tensor_info(std::string_view name) const;
+  /// Throws Unsupported for a type or rank that a TensorView cannot describe.
+  [[nodiscard]] TensorView tensor(std::string_view name) const;
+  /// Any tensor, as u8 [size_bytes].
+  [[nodiscard]] TensorView tensor_bytes(std::string_view name) const;
+
+  /// Sorted names, without ".weight", of the quantised layers and of every plain weight with two
+  /// axes. Embedding tables are among them.
+  [[nodiscard]] std::vector<std::string> matrix_names() const;
+  /// A valid host matrix, as stored.
+  [[nodiscard]] MatrixView matrix(std::string_view layer) const;
+  /// The tensors that hold a layer's weight, codes first, and the scales for its activations.
+  [[nodiscard]] std::vector<std::string> matrix_tensor_names(std::string_view layer) const;
+
+  /// "modelopt", "compressed-tensors", or "none" if no layer is quantised.
+  [[nodiscard]] std::string_view scheme() const;
+  /// The text of config.json; empty if there is none.
+  [[nodiscard]] const std::string& config_text() const;
+  /// The folder that holds the files.
+  [[nodiscard]] const std::filesystem::path& folder() const;
+  [[nodiscard]] const std::vector<std::filesystem::path>& files() const;
+
+ private:
+  struct State;
+  explicit Checkpoint(std::shared_ptr<const State> state) : state_(std::move(state)) {}
+
+  std::shared_ptr<const State> state_;
+};
+
+}  // namespace sluice

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <span>
+
+#include "formats/conventions.hpp"
+#include "formats/model_files.hpp"
+
+namespace sluice {
+
+/// The convention of each layer that holds a matrix.
+using LayerTable = std::map<std::string, const Convention*, std::less<>>;
+
+/// Groups tensors into layers, and checks their types and shapes. The tensors themselves tell which
+/// of the `declared` conventions a layer follows, or with none declared, which of all. So a
+/// config's patterns for targets and ignored layers need no evaluation.
+LayerTable find_layers(const ModelFiles& model, std::span<const Convention* const> declared);
+
+/// The matrix of a layer whose tensors are all present. Its views keep the files mapped.
+MatrixView layer_matrix(const ModelFiles& model, std::string_view layer,
+                        const Convention& convention);
+
+/// The tensors that `convention` needs for a layer, codes first.
+std::vector<std::string> part_names(std::string_view layer, const Convention& convention);
+
+inline std::string join_name(std::string_view layer, std::string_view suffix) {
+  return std::string(layer).append(".").append(suffix);
+}
+
+/// Splits at the last dot. With no dot, the first half is empty.
+inline std::pair<std::string_view, std::string_view> split_name(std::string_view name) {
+  const size_t dot = name.rfind('.');
+  if (dot == std::string_view::npos) return {{}, name};
+  return {name.substr(0, dot), name.substr(dot + 1)};
+}
+
+}  // namespace sluice

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <vector>
+
+#include "formats/safetensors.hpp"
+
+namespace sluice {
+
+constexpr std::string_view kWeightsFile = "model.safetensors";
+constexpr std::string_view kIndexFile = "model.safetensors.index.json";
+constexpr std::string_view kConfigFile = "config.json";
+constexpr std::string_view kModelOptConfigFile = "hf_quant_config.json";
+
+/// The files of a checkpoint and their tensors, before any meaning is given to them.
+struct ModelFiles {
+  std::filesystem::path folder;
+  std::vector<std::filesystem::path> paths;
+  std::vector<MappedFile> mappings;  ///< One for each path.
+  TensorTable tensors;
+  std::string config_text;           ///< Empty if there is no such file.
+  std::string modelopt_config_text;  ///< Likewise.
+};
+
+/// Finds and maps the files of a folder, or one file.
+ModelFiles open_model_files(const std::filesystem::path& path);
+
+/// Throws InvalidArgument if the model has no such tensor.
+const StoredTensor& stored_tensor(const ModelFiles& model, std::string_view name);
+
+/// A view that keeps its file mapped. Throws Unsupported if no view can describe the tensor.
+TensorView tensor_view(const ModelFiles& model, std::string_view name);
+
+/// The names in a folder, sorted.
+std::vector<std::string> list_folder(const std::filesystem::path& folder);
+
+}  // namespace sluice

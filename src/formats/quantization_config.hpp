@@ -1,0 +1,23 @@
+#pragma once
+
+#include <vector>
+
+#include "formats/conventions.hpp"
+#include "formats/json.hpp"
+#include "formats/model_files.hpp"
+
+namespace sluice {
+
+/// The conventions that a model's configs announce; none for a plain model or a bare file. Throws
+/// InvalidFile, naming the config, for a scheme that Sluice does not read.
+std::vector<const Convention*> declared_conventions(const ModelFiles& model);
+
+/// Removes the quantisation settings from the contents of a config.json.
+void erase_quantization_config(Json& config);
+
+/// Declares, in compressed-tensors' terms, that the weights of all linear layers but the `ignored`
+/// follow `convention`.
+void set_quantization_config(Json& config, const Convention& convention,
+                             const std::vector<std::string>& ignored);
+
+}  // namespace sluice
