@@ -70,8 +70,7 @@ void convert_rows(const MatrixView& matrix, const TensorView& result) {
 TensorView dequantize(const MatrixView& matrix, DType dtype) {
   validate(matrix);
   require_host(matrix);
-  require(dtype == DType::BF16 || dtype == DType::F16 || dtype == DType::F32,
-          "dtype: expected bf16, f16 or f32, got ", dtype);
+  require_plain_dtype(dtype);
   TensorView result = allocate_host_tensor(dtype, {matrix.n(), matrix.k()});
   if (result.size() == 0) return result;
   if (matrix.format != WeightFormat::NVFP4 && matrix.format != WeightFormat::MXFP4) {

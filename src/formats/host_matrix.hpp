@@ -28,6 +28,11 @@ inline void require_host(const MatrixView& matrix) {
   }
 }
 
+inline void require_plain_dtype(DType dtype) {
+  require(dtype == DType::BF16 || dtype == DType::F16 || dtype == DType::F32,
+          "dtype: expected bf16, f16 or f32, got ", dtype);
+}
+
 /// The type of a format's block scales, which a view may also give as u8.
 DType scale_dtype(WeightFormat format);
 

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "sluice/formats/checkpoint.hpp"
+
+// Whole-model conversions. Each writes into a folder that is new or empty, and on failure leaves it
+// as it was. They work a few megabytes at a time, whatever the model's size.
+
+namespace sluice {
+
+/// Called often with the bytes done and their total. Throw from it to abandon the work.
+using ProgressCallback = std::function<void(int64_t done, int64_t total)>;
+
+struct QuantizeCheckpointOptions {
+  WeightFormat format = WeightFormat::NVFP4;
+  /// Shell patterns for further layers to leave as they are, such as "*.down_proj".
+  std::vector<std::string> ignore{};
+  ProgressCallback progress{};
+};
+
+struct DequantizeCheckpointOptions {
+  DType dtype = DType::BF16;
+  ProgressCallback progress{};
+};
+
+struct KeptLayer {
+  std::string name;
+  std::string reason;
+};
+
+struct ConversionReport {
+  std::vector<std::string> converted;  ///< Layer names.
+  std::vector<KeptLayer> kept;         ///< Matrices that quantising left as they were.
+  int64_t transposed = 0;              ///< How many converted layers were GPT-2's Conv1D.
+  int64_t size_bytes = 0;              ///< Of all tensors written.
+};
+
+/// Writes a plain model as a compressed-tensors folder, with its linear layers quantised.
+ConversionReport quantize_checkpoint(const Checkpoint& source, const std::filesystem::path& folder,
+                                     const QuantizeCheckpointOptions& options = {});
+
+/// Writes a plain model: each quantised layer becomes NAME.weight, and other tensors are copied.
+ConversionReport dequantize_checkpoint(const Checkpoint& source,
+                                       const std::filesystem::path& folder,
+                                       const DequantizeCheckpointOptions& options = {});
+
+}  // namespace sluice

@@ -1,0 +1,104 @@
+#include "formats/checkpoint_writer.hpp"
+
+#include <cerrno>
+#include <fstream>
+#include <iomanip>
+
+#include "core/sizes.hpp"
+#include "formats/model_files.hpp"
+
+namespace sluice {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Weights in any format would be stale, and the configs are written anew.
+constexpr auto kEndingsLeftBehind = std::to_array<std::string_view>(
+    {".safetensors", ".index.json", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".onnx", ".onnx_data",
+     ".h5", ".msgpack", ".ot", ".tflite", ".nemo", kModelOptConfigFile});
+
+bool is_side_file(const fs::path& folder, const std::string& name) {
+  std::error_code ignored;
+  return !name.starts_with('.') && name != kConfigFile &&
+         std::ranges::none_of(kEndingsLeftBehind, [&](auto end) { return name.ends_with(end); }) &&
+         fs::is_regular_file(folder / name, ignored);
+}
+
+std::string shard_name(size_t number, size_t count) {
+  if (count == 1) return std::string(kWeightsFile);
+  return concat(std::setfill('0'), "model-", std::setw(5), number, "-of-", std::setw(5), count,
+                ".safetensors");
+}
+
+}  // namespace
+
+CheckpointWriter::CheckpointWriter(Checkpoint source, const fs::path& folder,
+                                   const std::map<std::string, TensorInfo>& tensors,
+                                   ProgressCallback progress)
+    : source_(std::move(source)), folder_(folder), progress_(std::move(progress)) {
+  std::map<size_t, std::map<std::string, TensorInfo>> shards;
+  for (const auto& tensor : tensors) shards[tensor.second.file].insert(tensor);
+  if (shards.empty()) shards[0] = {};
+
+  Json weight_map;
+  size_t number = 0;
+  for (const auto& [source_file, shard] : shards) {
+    const std::string file = shard_name(++number, shards.size());
+    const SafetensorsLayout layout = plan_safetensors(shard);
+    folder_.write(file, 0, layout.header);
+    for (const auto& [name, info] : shard) {
+      const int64_t begin = layout.offsets.at(name);
+      slots_[name] = {file, begin, begin + info.size_bytes};
+      weight_map[name] = file;
+      total_ = checked_add(total_, info.size_bytes);
+    }
+  }
+  if (shards.size() > 1) {
+    const Json index = {{"metadata", {{"total_size", total_}}}, {"weight_map", weight_map}};
+    folder_.write(kIndexFile, 0, format_json(index));
+  }
+}
+
+void CheckpointWriter::append(const std::string& name, const TensorView& piece) {
+  Slot& slot = slots_.at(name);
+  const int64_t size = piece.size_bytes();
+  require(size <= slot.end - slot.next, "tensor '", name, "': no room is left for ", piece);
+  folder_.write(slot.file, slot.next, std::string_view(static_cast<char*>(piece.data), size));
+  slot.next += size;
+  done_ += size;
+  if (progress_) progress_(done_, total_);
+}
+
+void CheckpointWriter::copy(const std::string& name) {
+  const int64_t size = source_.tensor_info(name).size_bytes;
+  for (int64_t begin = 0; begin < size; begin += kPieceBytes) {
+    // A view for each piece, so that the pages of the last one leave memory.
+    append(name, source_.tensor_bytes(name).slice(0, begin, std::min(begin + kPieceBytes, size)));
+  }
+}
+
+int64_t CheckpointWriter::finish(const Json& config) {
+  require(done_ == total_, "tensors: expected ", total_, " bytes, got ", done_);
+  if (!config.is_null()) folder_.write(kConfigFile, 0, format_json(config));
+  // Without a config, the source's folder may hold anything.
+  if (!source_.config_text().empty()) copy_side_files();
+  if (progress_) progress_(done_, total_);
+  folder_.commit();
+  return total_;
+}
+
+void CheckpointWriter::copy_side_files() {
+  std::string buffer(1 << 20, '\0');
+  for (const std::string& name : list_folder(source_.folder())) {
+    if (!is_side_file(source_.folder(), name)) continue;
+    std::ifstream file(source_.folder() / name, std::ios::binary);
+    for (int64_t offset = 0; !file.eof(); offset += file.gcount()) {
+      if (!file.read(buffer.data(), std::ssize(buffer)) && !file.eof()) {
+        fail_io(source_.folder() / name, "read", errno);
+      }
+      folder_.write(name, offset, std::string_view(buffer.data(), file.gcount()));
+    }
+  }
+}
+
+}  // namespace sluice
