@@ -1,0 +1,40 @@
+"""Fixtures that run the command line."""
+
+import os
+import subprocess
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+
+class Cli:
+    """The binary that SLUICE_CLI names, or the one in build/."""
+
+    def __init__(self) -> None:
+        default = Path(__file__).parents[2] / "build" / "bin" / "sluice"
+        self.path = Path(os.environ.get("SLUICE_CLI", default)).resolve()
+
+    def run(self, *arguments: object, **options: Any) -> subprocess.CompletedProcess[str]:
+        command = [str(self.path), *map(str, arguments)]
+        return subprocess.run(
+            command, capture_output=True, text=True, timeout=120, check=False, **options
+        )
+
+    def succeed(self, *arguments: object, **options: Any) -> str:
+        """Returns stdout."""
+        result = self.run(*arguments, **options)
+        assert (result.returncode, result.stderr) == (0, "")
+        return result.stdout
+
+    def fail(self, *arguments: object, **options: Any) -> str:
+        """Returns the one line on stderr."""
+        result = self.run(*arguments, **options)
+        assert (result.returncode, result.stdout) == (1, "")
+        assert result.stderr.count("\n") == 1
+        return result.stderr
+
+
+@pytest.fixture
+def cli() -> Cli:
+    return Cli()
