@@ -48,12 +48,15 @@ void add_shards(ModelFiles& model, const fs::path& index_path) {
                 describe(shard));
     }
   }
+  // Before any header is read, which takes a while in a model of many shards.
+  for (const std::string& shard : shards) {
+    if (!is_present(model.folder / shard)) {
+      fail_file(model.folder / shard, "this shard is missing, though ",
+                index_path.filename().string(), " lists it");
+    }
+  }
   for (const std::string& shard : shards) {
     const fs::path path = model.folder / shard;
-    if (!is_present(path)) {
-      fail_file(path, "this shard is missing, though ", index_path.filename().string(),
-                " lists it");
-    }
     TensorTable tensors = add_file(model, path);
     // Where shards repeat a tensor, the index says which one counts.
     std::erase_if(tensors, [&](const auto& entry) {

@@ -92,12 +92,6 @@ void pack_codes(std::span<const float> values, uint8_t* packed) {
   for (size_t i = 0; i < values.size() / 2; ++i) packed[i] = codes[2 * i] | codes[2 * i + 1] << 4;
 }
 
-/// A block's scale as it is stored, and the value that code 1.0 then stands for.
-struct BlockScale {
-  uint8_t byte;
-  float step;
-};
-
 float nvfp4_global_scale(float largest) {
   if (largest == 0) return 1;
   // The limits keep the scale's reciprocal normal, and every decoded value finite in bf16.
@@ -105,34 +99,46 @@ float nvfp4_global_scale(float largest) {
   return std::min(reciprocal * (kLargestE4M3 * kLargestCode), 0x1p126F);
 }
 
-BlockScale nvfp4_block_scale(float largest, float global_scale) {
+// A scale chooser takes each block's largest magnitude. It writes the block's scale byte, and puts
+// the value that code 1.0 then stands for in place of the magnitude.
+
+void choose_nvfp4_scales(std::span<float> blocks, uint8_t* bytes, float global_scale) {
   constexpr uint8_t kInPlaceOfZero = 0x20;  // 0.125
-  double scale = global_scale * (largest / kLargestCode);
-  uint8_t byte = 0;
-  encode(DType::E4M3, {&scale, 1}, &byte);
-  if (byte == 0) byte = kInPlaceOfZero;
-  decode(DType::E4M3, &byte, {&scale, 1});
-  return {byte, static_cast<float>(scale) / global_scale};
+  std::array<double, kChunk / 16> buffer;
+  const std::span scales(buffer.data(), blocks.size());
+  for (size_t i = 0; i < blocks.size(); ++i) scales[i] = global_scale * (blocks[i] / kLargestCode);
+  encode(DType::E4M3, scales, bytes);
+  std::replace(bytes, bytes + blocks.size(), uint8_t{0}, kInPlaceOfZero);
+  decode(DType::E4M3, bytes, scales);
+  for (size_t i = 0; i < blocks.size(); ++i) {
+    blocks[i] = static_cast<float>(scales[i]) / global_scale;
+  }
 }
 
-BlockScale mxfp4_block_scale(float largest) {
-  // From 1.75 times a power of two, the largest value is nearer to 4 steps of the next scale than
-  // to 6 of this one. Byte 252 is the last whose codes all decode to finite numbers.
-  const int exponent = (std::bit_cast<int32_t>(largest) + (1 << 21)) >> 23;
-  const int byte = std::clamp(exponent - 2, 0, 252);
-  return {static_cast<uint8_t>(byte), byte == 0 ? 0x1p-127F : std::bit_cast<float>(byte << 23)};
+void choose_mxfp4_scales(std::span<float> blocks, uint8_t* bytes) {
+  for (float& block : blocks) {
+    // From 1.75 times a power of two, the largest value is nearer to 4 steps of the next scale than
+    // to 6 of this one. Byte 252 is the last whose codes all decode to finite numbers.
+    const int exponent = (std::bit_cast<int32_t>(block) + (1 << 21)) >> 23;
+    const int byte = std::clamp(exponent - 2, 0, 252);
+    *bytes++ = byte;
+    block = byte == 0 ? 0x1p-127F : std::bit_cast<float>(byte << 23);
+  }
 }
 
-template <int kBlock, class ChooseScale>
-void quantize_blocks(const TensorView& plain, const MatrixView& result, const ChooseScale& choose) {
+template <int kBlock, class ChooseScales>
+void quantize_blocks(const TensorView& plain, const MatrixView& result,
+                     const ChooseScales& choose_scales) {
   static_assert(kChunk % kBlock == 0);
   scan(plain, [&](int64_t row, int64_t column, std::span<float> values) {
-    uint8_t* scales = row_start(result.scales, row) + column / kBlock;
-    for (size_t first = 0; first < values.size(); first += kBlock) {
-      const std::span<float, kBlock> block(&values[first], kBlock);
-      const BlockScale scale = choose(std::bit_cast<float>(largest_bits(block)));
-      *scales++ = scale.byte;
-      for (float& value : block) value /= scale.step;
+    std::array<float, kChunk / kBlock> buffer;
+    const std::span blocks(buffer.data(), values.size() / kBlock);
+    for (size_t i = 0; i < blocks.size(); ++i) {
+      blocks[i] = std::bit_cast<float>(largest_bits(values.subspan(i * kBlock, kBlock)));
+    }
+    choose_scales(blocks, row_start(result.scales, row) + column / kBlock);
+    for (size_t i = 0; i < blocks.size(); ++i) {
+      for (float& value : values.subspan(i * kBlock, kBlock)) value /= blocks[i];
     }
     pack_codes(values, row_start(result.codes, row) + column / 2);
   });
@@ -166,7 +172,7 @@ MatrixView quantize(const MatrixView& plain, WeightFormat format, const Quantize
       .codes = allocate_host_tensor(DType::U8, {plain.n(), plain.k() / 2}),
       .scales = allocate_host_tensor(scale_dtype(format), {plain.n(), plain.k() / block})};
   if (format == WeightFormat::MXFP4) {
-    quantize_blocks<32>(plain.codes, result, [](float m) { return mxfp4_block_scale(m); });
+    quantize_blocks<32>(plain.codes, result, choose_mxfp4_scales);
     return result;
   }
   const float largest =
@@ -177,7 +183,9 @@ MatrixView quantize(const MatrixView& plain, WeightFormat format, const Quantize
   result.global_scale = allocate_host_tensor(DType::F32, {1});
   result.global_scale_rule = GlobalScaleRule::Divide;
   std::memcpy(result.global_scale.data, &global, sizeof(global));
-  quantize_blocks<16>(plain.codes, result, [=](float m) { return nvfp4_block_scale(m, global); });
+  quantize_blocks<16>(plain.codes, result, [global](std::span<float> blocks, uint8_t* bytes) {
+    choose_nvfp4_scales(blocks, bytes, global);
+  });
   return result;
 }
 

@@ -14,6 +14,7 @@ static_assert(std::endian::native == std::endian::little, "safetensors files are
 
 constexpr size_t kLengthBytes = sizeof(uint64_t);
 constexpr size_t kMaxAxes = 64;  // As in NumPy and PyTorch.
+constexpr int64_t kMaxUnusedValues = 250'000;
 constexpr std::string_view kMetadata = "__metadata__";
 
 struct StoredType {
@@ -63,6 +64,7 @@ class HeaderReader {
     if (keys.empty()) {
       if (!value.is_object()) fail_file(path_, "header: expected an object, got ", describe(value));
     } else if (keys[0] == kMetadata) {
+      count_unused_value();
       if (keys.size() == 1 ? !value.is_object() && !value.is_null() : !value.is_string()) {
         fail_file(path_, kMetadata, ": expected an object of strings, got ", describe(value));
       }
@@ -78,6 +80,8 @@ class HeaderReader {
       read_size(keys, value, entry_.info.shape);
     } else if (keys[1] == "data_offsets") {
       read_size(keys, value, entry_.offsets);
+    } else {
+      count_unused_value();
     }
   }
 
@@ -91,6 +95,12 @@ class HeaderReader {
   template <class... Parts>
   [[noreturn]] void fail_entry(const Parts&... parts) const {
     fail_file(path_, "tensor '", excerpt(entry_.name), "': ", parts...);
+  }
+
+  void count_unused_value() {
+    if (++unused_values_ > kMaxUnusedValues) {
+      fail_file(path_, "header: more than ", kMaxUnusedValues, " values describe no tensor");
+    }
   }
 
   void read_size(std::span<const std::string> keys, const Json& value,
@@ -175,6 +185,7 @@ class HeaderReader {
   std::string_view data_;
   Entry entry_;
   TensorTable table_;
+  int64_t unused_values_ = 0;
 };
 
 }  // namespace
@@ -195,8 +206,13 @@ TensorTable read_safetensors(const std::filesystem::path& path, const MappedFile
   if (length > bytes.size()) {
     fail_file(path, "truncated: expected a header of ", length, " bytes, got ", bytes.size());
   }
-  const std::string_view header = bytes.substr(0, length);
+  std::string_view header = bytes.substr(0, length);
   const auto lease = file.lease(header);
+  // A wrong length shows here at once, where parsing would first read up to 100 MB.
+  header = header.substr(0, header.find_last_not_of(" \t\r\n") + 1);
+  if (!header.ends_with('}')) {
+    fail_file(path, "header: expected a JSON object of ", length, " bytes, but it lacks its '}'");
+  }
   HeaderReader reader(path, bytes.substr(length));
   walk_json(path, header, [&](auto keys, const Json& value) { reader.visit(keys, value); });
   return reader.finish();

@@ -83,11 +83,14 @@ TEST_F(Safetensors, RefusesOtherKindsOfFile) {
 }
 
 TEST_F(Safetensors, RefusesMalformedHeaders) {
-  expect_refusal(with_header(""), "invalid JSON");
-  expect_refusal(with_header("{} x"), "invalid JSON");
+  expect_refusal(with_header(""), "lacks its '}'");
+  expect_refusal(with_header("{} {}"), "invalid JSON");
   expect_refusal(with_header("{\"\xFF\":{}}"), "UTF-8");
-  expect_refusal(with_header(std::string(100'000, '[')), "expected an object");
-  expect_refusal(with_header(R"({"a":{"extra":)" + std::string(100'000, '[')), "nested");
+  expect_refusal(with_header(std::string(100'000, '[') + "}"), "expected an object");
+  expect_refusal(with_header(R"({"a":{"extra":)" + std::string(100'000, '[') + "}"), "nested");
+  std::string filler = R"({"a":{"extra":[)";
+  for (int i = 0; i < 250'000; ++i) filler += "0,";
+  expect_refusal(with_header(filler + "0]}}"), "describe no tensor");
   expect_refusal(with_header(R"({"a":3})"), "tensor 'a': expected an object");
   expect_refusal(with_header(R"({"__metadata__":{"a":1}})"), "object of strings");
   expect_refusal(safetensors_bytes({{"a", "U8", "[]", "x"}, {"a", "U8", "[]", "y"}}), "twice");
