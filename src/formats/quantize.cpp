@@ -83,11 +83,15 @@ float scan(const TensorView& plain, const Visitor& visit) {
 
 /// Rounds to E2M1, ties to the even code, and packs pairs.
 void pack_codes(std::span<const float> values, uint8_t* packed) {
-  std::array<uint8_t, kChunk> codes;
+  // Codes are 0.5 apart up to 2, 1 apart up to 4, then 2 apart, so the code is the least of three
+  // lines. Adding 2^23 rounds each to an integer and leaves it in the low bits.
+  constexpr float kRound = 0x1p23F;
+  std::array<int32_t, kChunk> codes;
   for (size_t i = 0; i < values.size(); ++i) {
     const float m = std::abs(values[i]);
-    codes[i] = (m > 0.25F) + (m >= 0.75F) + (m > 1.25F) + (m >= 1.75F) + (m > 2.5F) + (m >= 3.5F) +
-               (m > 5.0F) + (values[i] < 0 ? 8 : 0);
+    const float code = std::min(std::min(m * 2 + kRound, m + (kRound + 2)),
+                                std::min(m * 0.5F + (kRound + 4), kRound + 7));
+    codes[i] = (std::bit_cast<int32_t>(code) & 7) | (values[i] < 0 ? 8 : 0);
   }
   for (size_t i = 0; i < values.size() / 2; ++i) packed[i] = codes[2 * i] | codes[2 * i + 1] << 4;
 }

@@ -156,6 +156,20 @@ INSTANTIATE_TEST_SUITE_P(Formats, Quantize,
                          testing::Values(WeightFormat::NVFP4, WeightFormat::MXFP4),
                          testing::PrintToStringParamName());
 
+TEST(QuantizeMxfp4, RoundsAsEncodeDoesAroundEveryBoundary) {
+  for (int quarters = 1; quarters < 28; ++quarters) {
+    const float middle = static_cast<float>(quarters) / 4;
+    Floats values = {std::nextafter(middle, 0.0F), middle, std::nextafter(middle, 7.0F), -middle,
+                     6};
+    values.resize(32);
+    std::array<uint8_t, 16> expected{};
+    encode(DType::E2M1, std::vector<double>(values.begin(), values.end()), expected.data());
+    const MatrixView matrix = quantize(plain_matrix(values, 32), WeightFormat::MXFP4);
+    EXPECT_THAT(expected, testing::ElementsAreArray(static_cast<uint8_t*>(matrix.codes.data), 16))
+        << middle;
+  }
+}
+
 TEST(QuantizeNvfp4, AGivenMagnitudeSetsTheGlobalScaleAndSaturates) {
   const MatrixView matrix =
       quantize(plain_matrix(Floats(16, 5), 16), WeightFormat::NVFP4, {.largest_magnitude = 2});
