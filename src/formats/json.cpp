@@ -128,7 +128,8 @@ const Json& member(const Json& object, std::string_view key) {
 
 std::string describe(const Json& value) {
   if (value.is_null()) return "nothing";
-  return value.is_structured() ? concat("an ", value.type_name()) : excerpt(value.dump());
+  if (value.is_structured()) return concat("an ", value.type_name());
+  return excerpt(respell(value.dump(), kQuotedWords, kBareWords));
 }
 
 }  // namespace sluice
