@@ -15,6 +15,7 @@ static_assert(std::endian::native == std::endian::little, "safetensors files are
 constexpr size_t kLengthBytes = sizeof(uint64_t);
 constexpr size_t kMaxAxes = 64;  // As in NumPy and PyTorch.
 constexpr int64_t kMaxUnusedValues = 250'000;
+constexpr size_t kMaxTokenBytes = 8 << 20;
 constexpr std::string_view kMetadata = "__metadata__";
 
 struct StoredType {
@@ -188,6 +189,21 @@ class HeaderReader {
   int64_t unused_values_ = 0;
 };
 
+/// Refuses at once what the parser would take seconds and hundreds of megabytes to refuse.
+void screen_header(const std::filesystem::path& path, std::string_view header) {
+  for (size_t begin = 0; begin + kMaxTokenBytes < header.size();) {
+    const size_t quote = header.substr(begin, kMaxTokenBytes).rfind('"');
+    if (quote == std::string_view::npos) {
+      fail_file(path, "header: a string or filler is longer than ", kMaxTokenBytes, " bytes");
+    }
+    begin += quote + 1;
+  }
+  if (!header.substr(0, header.find_last_not_of(" \t\r\n") + 1).ends_with('}')) {
+    fail_file(path, "header: expected a JSON object of ", header.size(),
+              " bytes, but it lacks its '}'");
+  }
+}
+
 }  // namespace
 
 TensorTable read_safetensors(const std::filesystem::path& path, const MappedFile& file) {
@@ -206,13 +222,9 @@ TensorTable read_safetensors(const std::filesystem::path& path, const MappedFile
   if (length > bytes.size()) {
     fail_file(path, "truncated: expected a header of ", length, " bytes, got ", bytes.size());
   }
-  std::string_view header = bytes.substr(0, length);
+  const std::string_view header = bytes.substr(0, length);
   const auto lease = file.lease(header);
-  // A wrong length shows here at once, where parsing would first read up to 100 MB.
-  header = header.substr(0, header.find_last_not_of(" \t\r\n") + 1);
-  if (!header.ends_with('}')) {
-    fail_file(path, "header: expected a JSON object of ", length, " bytes, but it lacks its '}'");
-  }
+  screen_header(path, header);
   HeaderReader reader(path, bytes.substr(length));
   walk_json(path, header, [&](auto keys, const Json& value) { reader.visit(keys, value); });
   return reader.finish();

@@ -88,6 +88,7 @@ TEST_F(Safetensors, RefusesMalformedHeaders) {
   expect_refusal(with_header("{\"\xFF\":{}}"), "UTF-8");
   expect_refusal(with_header(std::string(100'000, '[') + "}"), "expected an object");
   expect_refusal(with_header(R"({"a":{"extra":)" + std::string(100'000, '[') + "}"), "nested");
+  expect_refusal(with_header("{\"" + std::string(9 << 20, 'a') + "}"), "longer than");
   std::string filler = R"({"a":{"extra":[)";
   for (int i = 0; i < 250'000; ++i) filler += "0,";
   expect_refusal(with_header(filler + "0]}}"), "describe no tensor");
