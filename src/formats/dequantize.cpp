@@ -1,6 +1,7 @@
 #include <vector>
 
 #include "formats/host_matrix.hpp"
+#include "formats/parallel_rows.hpp"
 #include "sluice/formats/numbers.hpp"
 #include "sluice/formats/quantize.hpp"
 
@@ -38,23 +39,22 @@ template <class Bits>
 void dequantize_fp4(const MatrixView& matrix, const TensorView& result) {
   std::vector<Bits> table(size_t{kScaleBytes} * kCodes);
   encode(result.dtype, fp4_values(matrix), table.data());
-  const int64_t n = matrix.n();
   const int64_t blocks = matrix.scales.shape[1];
   const int block_bytes = scale_block(matrix.format) / 2;
-#pragma omp parallel for schedule(guided) if (result.size() >= kLeastParallelSize)
-  for (int64_t row = 0; row < n; ++row) {
-    const uint8_t* codes = row_start(matrix.codes, row);
-    const uint8_t* scales = row_start(matrix.scales, row);
-    auto* out = reinterpret_cast<Bits*>(row_start(result, row));
-    for (int64_t block = 0; block < blocks; ++block) {
-      const Bits* values = &table[scales[block] * kCodes];
-      for (int i = 0; i < block_bytes; ++i) {
-        const uint8_t pair = *codes++;
-        *out++ = values[pair & 15];
-        *out++ = values[pair >> 4];
+  parallel_rows(matrix.n(), matrix.k(), [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row) {
+      const uint8_t* codes = row_start(matrix.codes, row);
+      const uint8_t* scales = row_start(matrix.scales, row);
+      auto* out = reinterpret_cast<Bits*>(row_start(result, row));
+      for (int64_t block = 0; block < blocks; ++block) {
+        const Bits* values = &table[scales[block] * kCodes];
+        for (const uint8_t pair : std::span(codes + block * block_bytes, block_bytes)) {
+          *out++ = values[pair & 15];
+          *out++ = values[pair >> 4];
+        }
       }
     }
-  }
+  });
 }
 
 void convert_rows(const MatrixView& matrix, const TensorView& result) {

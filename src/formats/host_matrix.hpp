@@ -5,9 +5,6 @@
 
 namespace sluice {
 
-/// Below this many values, waking threads costs more than it saves.
-constexpr int64_t kLeastParallelSize = 1 << 16;
-
 /// A new contiguous host tensor that owns its memory, which is not initialised.
 inline TensorView allocate_host_tensor(DType dtype, const Dims& shape) {
   struct Memory : Owner {

@@ -3,10 +3,12 @@
 #include <bit>
 #include <cmath>
 #include <cstring>
+#include <mutex>
 #include <numeric>
 #include <vector>
 
 #include "formats/host_matrix.hpp"
+#include "formats/parallel_rows.hpp"
 #include "sluice/formats/numbers.hpp"
 
 // Every step is one correctly rounded f32 operation, in the order that compressed-tensors uses.
@@ -61,21 +63,25 @@ int32_t largest_bits(std::span<const float> values) {
 /// magnitude. Throws if that is not finite; such a piece is not visited.
 template <class Visitor>
 float scan(const TensorView& plain, const Visitor& visit) {
-  const int64_t n = plain.size() > 0 ? plain.shape[0] : 0;
   const int64_t k = plain.shape[1];
   const int64_t element_bytes = byte_size(plain.dtype, 1);
   int32_t largest = 0;
-#pragma omp parallel for schedule(guided) reduction(max : largest) if (n * k >= kLeastParallelSize)
-  for (int64_t row = 0; row < n; ++row) {
+  std::mutex mutex;
+  parallel_rows(plain.shape[0], k, [&](int64_t begin, int64_t end) {
     std::array<float, kChunk> buffer;
-    const uint8_t* elements = row_start(plain, row);
-    for (int64_t column = 0; column < k; column += kChunk) {
-      const std::span values(buffer.data(), std::min<int64_t>(kChunk, k - column));
-      widen(plain.dtype, elements + column * element_bytes, values);
-      largest = std::max(largest, largest_bits(values));
-      if (largest < kInfinityBits) visit(row, column, values);
+    int32_t largest_here = 0;
+    for (int64_t row = begin; row < end; ++row) {
+      const uint8_t* elements = row_start(plain, row);
+      for (int64_t column = 0; column < k; column += kChunk) {
+        const std::span values(buffer.data(), std::min<int64_t>(kChunk, k - column));
+        widen(plain.dtype, elements + column * element_bytes, values);
+        largest_here = std::max(largest_here, largest_bits(values));
+        if (largest_here < kInfinityBits) visit(row, column, values);
+      }
     }
-  }
+    const std::scoped_lock lock(mutex);
+    largest = std::max(largest, largest_here);
+  });
   require(largest < kInfinityBits, "values: expected finite numbers, got ",
           largest == kInfinityBits ? "an infinity" : "a NaN");
   return std::bit_cast<float>(largest);

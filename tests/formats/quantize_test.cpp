@@ -45,7 +45,7 @@ class Quantize : public testing::TestWithParam<WeightFormat> {
 TEST_P(Quantize, ErrorIsAtMostAQuarterOfTheBlocksLargestValue) {
   // The first shape is split among threads, and its rows into several pieces.
   for (const auto& [n, magnitude] :
-       {std::pair{64, 1.0F}, {2, 1e-30F}, {2, 1e-37F}, {2, 1e30F}, {2, 2e38F}}) {
+       {std::pair{256, 1.0F}, {2, 1e-30F}, {2, 1e-37F}, {2, 1e30F}, {2, 2e38F}}) {
     const Floats values = random_values(n * 1056, magnitude);
     const Floats rounded = round_trip(values, 1056);
     for (size_t first = 0; first < values.size(); first += block_) {

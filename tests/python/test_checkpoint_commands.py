@@ -219,7 +219,8 @@ def peak_mib(cli, *arguments):
     return peak / (2**20 if sys.platform == "darwin" else 2**10)
 
 
-def test_memory_does_not_grow_with_the_model(cli, tmp_path, out):
+def test_memory_does_not_grow_with_the_model(cli, tmp_path, out, monkeypatch):
+    monkeypatch.setenv("ASAN_OPTIONS", "quarantine_size_mb=0")  # Or it holds on to freed memory.
     source = save_zeros(tmp_path / "w.safetensors", ["embed", "a", "b"])
     assert peak_mib(cli, "quantize", source, out, "--format", "nvfp4") < 64
     assert peak_mib(cli, "dequantize", out, tmp_path / "back") < 64
