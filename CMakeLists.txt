@@ -22,28 +22,60 @@ endif()
 
 find_package(nlohmann_json 3.10 REQUIRED)
 find_package(OpenMP REQUIRED)
+find_package(Threads REQUIRED)
+find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
+include(cmake/CudaHeaders.cmake)
+
+file(GLOB_RECURSE kernel_headers CONFIGURE_DEPENDS src/*.cuh)
+set(embedded ${PROJECT_BINARY_DIR}/embedded_headers.cpp)
+add_custom_command(
+  OUTPUT ${embedded}
+  COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR}/src -DOUTPUT=${embedded} -P
+          ${PROJECT_SOURCE_DIR}/cmake/EmbedHeaders.cmake
+  DEPENDS ${kernel_headers} cmake/EmbedHeaders.cmake
+  VERBATIM)
+
+# What code that reaches into src/ needs: the library itself, the benchmarks and the tests.
+add_library(sluice_internals INTERFACE)
+target_include_directories(sluice_internals INTERFACE src)
+target_include_directories(sluice_internals SYSTEM INTERFACE ${cuda_root}/include
+                                                             ${XXHASH_INCLUDE_DIR})
+target_link_libraries(sluice_internals INTERFACE nlohmann_json::nlohmann_json)
 
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/*.cpp)
-add_library(sluice STATIC ${library_sources})
+add_library(sluice STATIC ${library_sources} ${embedded})
 add_library(sluice::sluice ALIAS sluice)
 target_compile_features(sluice PUBLIC cxx_std_20)
-target_include_directories(sluice PUBLIC include PRIVATE src)
-target_link_libraries(sluice PRIVATE nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX)
+target_include_directories(sluice PUBLIC include)
+target_link_libraries(sluice PRIVATE sluice_internals OpenMP::OpenMP_CXX Threads::Threads
+                                     ${CMAKE_DL_LIBS})
+set_source_files_properties(
+  src/runtime/library.cpp PROPERTIES COMPILE_DEFINITIONS
+                                     SLUICE_BUILD_CUDA_LIBRARY_DIR="${cuda_library_dir}")
 
 if(SLUICE_BUILD_TOOLS)
   find_package(CLI11 REQUIRED)
+  file(GLOB bench_sources CONFIGURE_DEPENDS bench/*.cpp)
   file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
-  add_executable(sluice_cli ${cli_sources})
+  add_executable(sluice_cli ${cli_sources} ${bench_sources})
+  target_include_directories(sluice_cli PRIVATE ${PROJECT_SOURCE_DIR})
   set_target_properties(sluice_cli PROPERTIES OUTPUT_NAME sluice)
-  target_link_libraries(sluice_cli PRIVATE sluice CLI11::CLI11 nlohmann_json::nlohmann_json)
+  target_link_libraries(sluice_cli PRIVATE sluice sluice_internals CLI11::CLI11)
+
+  file(GLOB examples CONFIGURE_DEPENDS examples/*.cpp)
+  foreach(source IN LISTS examples)
+    cmake_path(GET source STEM example)
+    add_executable(example_${example} ${source})
+    target_link_libraries(example_${example} PRIVATE sluice)
+  endforeach()
 endif()
 
 if(SLUICE_BUILD_TESTS)
   find_package(GTest REQUIRED)
   file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS tests/*.cpp)
   add_executable(sluice_tests ${test_sources})
-  target_include_directories(sluice_tests PRIVATE src tests)
+  target_include_directories(sluice_tests PRIVATE tests)
   # Optimising test bodies costs more time than it saves.
   target_compile_options(sluice_tests PRIVATE -O0)
-  target_link_libraries(sluice_tests PRIVATE sluice GTest::gmock_main nlohmann_json::nlohmann_json)
+  target_link_libraries(sluice_tests PRIVATE sluice sluice_internals GTest::gmock_main)
 endif()

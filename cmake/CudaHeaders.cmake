@@ -1,0 +1,28 @@
+# Finds the CUDA 13 headers, in a toolkit or in NVIDIA's wheels. Nothing of CUDA is linked.
+function(sluice_is_cuda_13 result directory)
+  file(STRINGS ${directory}/cuda.h version REGEX "^#define CUDA_VERSION 13[0-9][0-9][0-9]")
+  if(NOT version OR NOT EXISTS ${directory}/nvrtc.h)
+    set(${result} FALSE PARENT_SCOPE)
+  endif()
+endfunction()
+
+set(candidates ${SLUICE_CUDA_ROOT} ${PROJECT_SOURCE_DIR}/.deps/cuda/nvidia/cu13 $ENV{CUDA_HOME}
+               $ENV{CUDA_PATH} /usr/local/cuda /usr)
+foreach(root IN LISTS candidates)
+  set(usable TRUE)
+  if(EXISTS ${root}/include/cuda.h)
+    sluice_is_cuda_13(usable ${root}/include)
+    if(usable)
+      set(cuda_root ${root})
+      break()
+    endif()
+  endif()
+endforeach()
+if(NOT cuda_root)
+  message(FATAL_ERROR "The CUDA 13 headers were not found. Run scripts/setup.sh, or set "
+                      "SLUICE_CUDA_ROOT to a folder that has include/cuda.h and include/nvrtc.h.")
+endif()
+set(cuda_library_dir ${cuda_root}/lib)
+if(EXISTS ${cuda_root}/lib64)
+  set(cuda_library_dir ${cuda_root}/lib64)
+endif()

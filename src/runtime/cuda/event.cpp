@@ -1,0 +1,33 @@
+#include "runtime/cuda/event.hpp"
+
+#include "runtime/cuda/context.hpp"
+
+namespace sluice::cuda {
+
+EventState::EventState(ContextState& context, CUstream stream, bool timing)
+    : EventBackend(context.device(), timing), context_(context.raw()) {
+  const CurrentContext scope(context_);
+  SLUICE_CU(cuEventCreate, event_.out(), timing ? CU_EVENT_DEFAULT : CU_EVENT_DISABLE_TIMING);
+  SLUICE_CU(cuEventRecord, raw(), stream);
+}
+
+bool EventState::is_done() {
+  const Housekeeping scope(context_);
+  const CUresult status = driver().cuEventQuery(raw());
+  if (status != CUDA_ERROR_NOT_READY) check(status, "cuEventQuery");
+  return status == CUDA_SUCCESS;
+}
+
+void EventState::synchronize() {
+  const Housekeeping scope(context_);
+  SLUICE_CU(cuEventSynchronize, raw());
+}
+
+double EventState::seconds_since(EventBackend& start) {
+  const Housekeeping scope(context_);
+  float milliseconds = 0;
+  SLUICE_CU(cuEventElapsedTime, &milliseconds, static_cast<EventState&>(start).raw(), raw());
+  return milliseconds * 1e-3;
+}
+
+}  // namespace sluice::cuda

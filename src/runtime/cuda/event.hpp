@@ -1,0 +1,26 @@
+#pragma once
+
+#include "runtime/backend.hpp"
+#include "runtime/cuda/scopes.hpp"
+
+namespace sluice::cuda {
+
+class ContextState;
+
+class EventState final : public detail::EventBackend {
+ public:
+  /// Marks the work enqueued on `stream` so far.
+  EventState(ContextState& context, CUstream stream, bool timing = false);
+
+  [[nodiscard]] CUevent raw() const { return event_.get(); }
+
+  bool is_done() override;
+  void synchronize() override;
+  double seconds_since(EventBackend& start) override;
+
+ private:
+  CUcontext context_;
+  Unique<CUevent, &Driver::cuEventDestroy> event_{context_};
+};
+
+}  // namespace sluice::cuda

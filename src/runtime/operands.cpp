@@ -1,0 +1,89 @@
+#include "runtime/operands.hpp"
+
+#include "core/sizes.hpp"
+
+namespace sluice {
+namespace {
+
+bool has_strided_rows(const TensorView& view) { return view.rank() == 2 && !view.is_contiguous(); }
+
+/// From the first byte of a view that is not empty to just past its last.
+int64_t span_bytes(const TensorView& view) {
+  if (!has_strided_rows(view)) return view.size_bytes();
+  return byte_size(view.dtype,
+                   checked_add(checked_mul(view.shape[0] - 1, view.strides[0]), view.shape[1]));
+}
+
+/// Column slices of one matrix interleave without touching.
+bool are_separate_columns(const TensorView& first, const TensorView& second, int64_t distance) {
+  if (first.rank() != 2 || second.rank() != 2) return false;
+  const int64_t pitch = byte_size(first.dtype, first.strides[0]);
+  if (pitch <= 0 || pitch != byte_size(second.dtype, second.strides[0])) return false;
+  const int64_t column = distance % pitch;
+  return column >= byte_size(first.dtype, first.shape[1]) &&
+         column + byte_size(second.dtype, second.shape[1]) <= pitch;
+}
+
+}  // namespace
+
+void require_device(const char* operand, Device actual, Device expected) {
+  if (actual != expected) {
+    fail(ErrorCode::ContextMismatch, operand, ": expected it on ", expected, ", got it on ",
+         actual);
+  }
+}
+
+void require_writable(const char* operand, const TensorView& view) {
+  require(!view.read_only, operand, ": expected writable memory, got a read-only view");
+}
+
+void require_rows(const char* operand, const TensorView& view, Device device, int64_t alignment) {
+  require_device(operand, view.device, device);
+  require(view.strides.rank() == view.rank(), operand, ": expected a stride for each axis of ",
+          view, ", got ", view.strides);
+  if (view.size() == 0) return;
+  require(view.data != nullptr, operand, ": expected memory, got a null pointer");
+  const int last = view.rank() - 1;
+  require(view.shape[last] == 1 || view.strides[last] == 1, operand,
+          ": expected consecutive elements in a row, got strides ", view.strides);
+  require(reinterpret_cast<uintptr_t>(view.data) % alignment == 0, operand,
+          ": expected an address that is a multiple of ", alignment, ", got ", view.data);
+  if (last == 0 || view.shape[0] == 1) return;
+  require(view.strides[0] >= view.shape[1], operand, ": expected a row stride of at least ",
+          view.shape[1], ", got ", view.strides[0]);
+  const int64_t pitch = byte_size(view.dtype, view.strides[0]);
+  require(pitch % alignment == 0, operand, ": expected a row stride that is a multiple of ",
+          alignment, " bytes, got ", pitch);
+  require(pitch < (int64_t{1} << 40), operand, ": expected a row stride under 2^40 bytes, got ",
+          pitch);
+}
+
+void require_disjoint(const char* output_name, const TensorView& output, const char* input_name,
+                      const TensorView& input) {
+  if (output.device != input.device || output.size() == 0 || input.size() == 0) return;
+  const bool output_first = std::less<>()(output.data, input.data);
+  const TensorView& first = output_first ? output : input;
+  const TensorView& second = output_first ? input : output;
+  const auto distance = static_cast<int64_t>(reinterpret_cast<uintptr_t>(second.data) -
+                                             reinterpret_cast<uintptr_t>(first.data));
+  require(distance >= span_bytes(first) || are_separate_columns(first, second, distance),
+          output_name, ": expected memory of its own, got memory that overlaps ", input_name);
+}
+
+void require_plan_stream(const Stream& own, const Stream& given) {
+  if (given == own) return;
+  require_device("stream", given.device(), own.device());
+  if (!given.is_capturing()) {
+    fail(ErrorCode::StreamMismatch, "stream: expected the plan's own (", own.native_handle(),
+         ") or a capturing one, got ", given.native_handle());
+  }
+}
+
+void require_not_capturing(const char* call, const Stream& stream) {
+  if (stream.is_capturing()) {
+    fail(ErrorCode::InvalidCapture, call,
+         " cannot be captured: call it before or after the capture");
+  }
+}
+
+}  // namespace sluice

@@ -1,0 +1,143 @@
+#include "sluice/runtime/stream.hpp"
+
+#include "core/sizes.hpp"
+#include "runtime/backend.hpp"
+#include "runtime/operands.hpp"
+#include "sluice/runtime/context.hpp"
+
+namespace sluice {
+namespace {
+
+/// A contiguous view is one run of bytes, unless `as_matrix` asks for its rows.
+detail::Rows rows_of(const char* operand, const TensorView& view, bool as_matrix) {
+  require(view.data != nullptr, operand, ": expected memory, got a null pointer");
+  auto* data = static_cast<std::byte*>(view.data);
+  if (!as_matrix) return {data, 1, view.size_bytes(), view.size_bytes()};
+  require(view.rank() == 2, operand, ": expected a contiguous view or a matrix, got ", view,
+          " with strides ", view.strides);
+  require_rows(operand, view, view.device, 1);
+  require(view.dtype != DType::E2M1 || (view.shape[1] % 2 == 0 && view.strides[0] % 2 == 0),
+          operand, ": expected rows of whole bytes, got ", view, " with strides ", view.strides);
+  return {data, view.shape[0], byte_size(view.dtype, view.shape[1]),
+          byte_size(view.dtype, view.strides[0])};
+}
+
+void enqueue_copy(const Stream& stream, const TensorView& destination, const TensorView& source) {
+  require(destination.dtype == source.dtype && destination.shape == source.shape,
+          "destination: expected ", source, " like the source, got ", destination);
+  require_writable("destination", destination);
+  if (!destination.device.is_host()) {
+    require_device("destination", destination.device, stream.device());
+  }
+  if (!source.device.is_host()) require_device("source", source.device, stream.device());
+  if (source.size() == 0) return;
+  const bool as_matrix = !destination.is_contiguous() || !source.is_contiguous();
+  const detail::Rows to = rows_of("destination", destination, as_matrix);
+  const detail::Rows from = rows_of("source", source, as_matrix);
+  require_disjoint("destination", destination, "source", source);
+  stream.backend().copy(destination, to, source, from);
+}
+
+void require_pinned(const char* operand, const Stream& stream, const TensorView& view) {
+  require(!view.device.is_host() || view.size() == 0 || stream.backend().context().is_pinned(view),
+          operand, ": expected device or pinned memory, got pageable; use copy_blocking");
+}
+
+void require_observable(const detail::EventBackend& event) {
+  if (event.captured) {
+    fail(ErrorCode::InvalidCapture,
+         "event: it was recorded in a capture, so only streams can wait for it");
+  }
+}
+
+}  // namespace
+
+Context Stream::context() const { return Context(backend().context()); }
+
+Device Stream::device() const { return backend().context().device(); }
+
+void* Stream::native_handle() const { return backend().handle(); }
+
+TensorView Stream::allocate(DType dtype, const Dims& shape) const {
+  const int64_t bytes = byte_size(dtype, element_count(shape));
+  auto [data, owner] = bytes > 0 ? backend().allocate(bytes) : detail::Memory{};
+  return TensorView::contiguous(data, dtype, shape, device(), std::move(owner));
+}
+
+void Stream::copy(const TensorView& destination, const TensorView& source) const {
+  require_pinned("destination", *this, destination);
+  require_pinned("source", *this, source);
+  enqueue_copy(*this, destination, source);
+}
+
+void Stream::copy_blocking(const TensorView& destination, const TensorView& source) const {
+  require_not_capturing("copy_blocking", *this);
+  enqueue_copy(*this, destination, source);
+  backend().synchronize();
+}
+
+void Stream::fill_bytes(const TensorView& destination, uint8_t byte) const {
+  require_device("destination", destination.device, device());
+  require_writable("destination", destination);
+  if (destination.size() == 0) return;
+  backend().fill(destination, rows_of("destination", destination, !destination.is_contiguous()),
+                 byte);
+}
+
+Event Stream::record(const EventOptions& options) const {
+  auto event = backend().record(options);
+  event->captured = is_capturing();
+  return Event(std::move(event));
+}
+
+void Stream::wait(const Event& event) const {
+  // A CUDA stream can wait for an event of any CUDA device.
+  if (device().is_host() || event.backend().device.is_host()) {
+    require_device("event", event.backend().device, device());
+  }
+  backend().wait(event.backend());
+}
+
+void Stream::synchronize() const {
+  require_not_capturing("synchronize", *this);
+  backend().synchronize();
+}
+
+Graph Stream::capture(const std::function<void()>& body) const {
+  require_not_capturing("a second capture", *this);
+  auto graph = backend().capture(body);
+  if (!graph) fail(ErrorCode::EmptyGraph, "capture: expected work on the stream, got none");
+  return Graph(std::move(graph));
+}
+
+bool Stream::is_capturing() const { return backend().is_capturing(); }
+
+bool Stream::operator==(const Stream& other) const {
+  return native_handle() == other.native_handle() && device() == other.device();
+}
+
+bool Event::is_done() const {
+  require_observable(backend());
+  return backend().is_done();
+}
+
+void Event::synchronize() const {
+  require_observable(backend());
+  backend().synchronize();
+}
+
+double Event::seconds_since(const Event& start) const {
+  require_device("start", start.backend().device, backend().device);
+  require(backend().timing && start.backend().timing,
+          "event: expected two events recorded with timing, got one without");
+  require(is_done() && start.is_done(), "event: expected both to be done; call synchronize first");
+  return backend().seconds_since(start.backend());
+}
+
+void Graph::launch(const Stream& stream) const {
+  require_device("stream", stream.device(), backend().device);
+  require_not_capturing("a graph launch", stream);
+  backend().launch(stream.backend());
+}
+
+}  // namespace sluice
