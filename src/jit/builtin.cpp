@@ -1,0 +1,90 @@
+#include "jit/builtin.hpp"
+
+#include <algorithm>
+#include <atomic>
+#include <future>
+#include <mutex>
+#include <thread>
+
+namespace sluice {
+namespace {
+
+struct LoadedKernel {
+  LoadedKernel(cuda::ContextState& context, const std::string& name, const Binary& binary)
+      : module(context.raw()) {
+    const cuda::Housekeeping scope(context.raw());
+    SLUICE_CU(cuModuleLoadData, module.out(), binary.image.data());
+    SLUICE_CU(cuModuleGetFunction, &function, module.get(), name.c_str());
+    int fixed = 0;
+    SLUICE_CU(cuFuncGetAttribute, &fixed, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function);
+    SLUICE_CU(cuFuncSetAttribute, function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+              context.properties().shared_bytes_per_block - fixed);
+    // Kernels can share a multiprocessor only if they agree on how much of it is shared memory.
+    SLUICE_CU(cuFuncSetAttribute, function, CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
+              CU_SHAREDMEM_CARVEOUT_MAX_SHARED);
+  }
+
+  cuda::Unique<CUmodule, &cuda::Driver::cuModuleUnload> module;
+  CUfunction function = nullptr;
+};
+
+}  // namespace
+
+Source BuiltinKernel::source() const {
+  return {.name = name + ".cu",
+          .text = text,
+          .headers = embedded_headers(),
+          .options = {"--device-as-default-execution-space"}};
+}
+
+std::vector<Binary> compile_all(const Compiler& compiler, const std::vector<Source>& sources,
+                                const std::string& architecture) {
+  std::vector<Binary> binaries(sources.size());
+  std::atomic<size_t> next = 0;
+  const auto work = [&] {
+    for (size_t index = next++; index < sources.size(); index = next++) {
+      binaries[index] = compiler.compile(sources[index], architecture);
+    }
+  };
+  std::vector<std::future<void>> helpers;
+  while (helpers.size() + 1 <
+         std::min<size_t>(sources.size(), std::thread::hardware_concurrency())) {
+    helpers.push_back(std::async(std::launch::async, work));
+  }
+  work();
+  for (auto& helper : helpers) helper.get();
+  return binaries;
+}
+
+std::vector<CUfunction> load_builtins(cuda::ContextState& context,
+                                      const std::vector<BuiltinKernel>& kernels) {
+  static auto* const mutex = new std::mutex;
+  static auto* const loaded = new std::map<std::pair<CUcontext, std::string>, LoadedKernel>;
+  const std::lock_guard lock(*mutex);
+
+  std::vector<Source> missing;
+  std::vector<std::string> names;
+  for (const BuiltinKernel& kernel : kernels) {
+    const auto same = [&](const Source& source) { return source.text == kernel.text; };
+    if (loaded->contains({context.raw(), kernel.text}) ||
+        std::any_of(missing.begin(), missing.end(), same))
+      continue;
+    missing.push_back(kernel.source());
+    names.push_back(kernel.name);
+  }
+  const auto binaries =
+      compile_all(Compiler::shared(), missing, context.properties().architecture());
+  for (size_t index = 0; index < missing.size(); ++index) {
+    loaded->try_emplace({context.raw(), missing[index].text}, context, names[index],
+                        binaries[index]);
+  }
+
+  std::vector<CUfunction> functions;
+  functions.reserve(kernels.size());
+  for (const BuiltinKernel& kernel : kernels) {
+    functions.push_back(loaded->at({context.raw(), kernel.text}).function);
+  }
+  return functions;
+}
+
+}  // namespace sluice
