@@ -7,5 +7,7 @@
 #include "sluice/formats/numbers.hpp"
 #include "sluice/formats/quantize.hpp"
 #include "sluice/jit/compiler.hpp"
+#include "sluice/ops/linear.hpp"
+#include "sluice/ops/linear_check.hpp"
 #include "sluice/runtime/context.hpp"
 #include "sluice/runtime/launch.hpp"

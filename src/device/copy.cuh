@@ -1,0 +1,51 @@
+#pragma once
+
+// Asynchronous copies from global to shared memory.
+
+#include "device/sync.cuh"
+
+namespace sluice::device {
+
+/// Copies 16 bytes or, if `valid` is false, writes zeros and reads nothing.
+inline void copy_16_bytes(uint32_t destination, const void* source, bool valid) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
+               "r"(valid ? 16 : 0)
+               : "memory");
+}
+
+/// This thread arrives once all its copy_16_bytes so far have landed.
+inline void arrive_after_copies(Barrier barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier.address) : "memory");
+}
+
+inline void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+/// An L2 policy. Data that is read once should leave first, so that it pushes nothing else out.
+inline uint64_t cache_policy(bool read_once) {
+  uint64_t first, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+  return read_once ? first : normal;
+}
+
+inline void prefetch_map(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
+
+/// Copies the box that starts at (x, y, z), x innermost. What lies outside the tensor becomes zero.
+inline void copy_box(uint32_t destination, const TensorMap& map, int x, int y, int z,
+                     Barrier barrier, uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(destination),
+      "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier.address), "l"(policy)
+      : "memory");
+}
+
+/// The offset of a 16-byte column in 128-byte rows that are swizzled as the copy engine and wgmma
+/// have them. Row 0 is on a 1024-byte boundary.
+inline uint32_t swizzled_offset(uint32_t row, uint32_t column) {
+  return row * 128 + (column ^ row % 8) * 16;
+}
+
+}  // namespace sluice::device

@@ -1,0 +1,72 @@
+#pragma once
+
+// Element types. Two 16-bit values travel as one word, the first in its low half.
+
+#include "device/integers.cuh"
+
+namespace sluice::device {
+
+struct BF16 {
+  using Storage = uint16_t;
+  static constexpr bool kIsBF16 = true;
+
+  static float to_float(uint16_t bits) { return __uint_as_float(uint32_t{bits} << 16); }
+  static uint16_t from_float(float value) { return pair(value, 0); }
+
+  static uint32_t pair(float first, float second) {
+    uint32_t word;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(second), "f"(first));
+    return word;
+  }
+
+  static uint32_t multiply(uint32_t a, uint32_t b) {
+    uint32_t product;
+#if __CUDA_ARCH__ >= 900
+    asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+#else
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(0x80008000));
+#endif
+    return product;
+  }
+};
+
+struct F16 {
+  using Storage = uint16_t;
+  static constexpr bool kIsBF16 = false;
+
+  static float to_float(uint16_t bits) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+  }
+  static uint16_t from_float(float value) { return pair(value, 0); }
+
+  static uint32_t pair(float first, float second) {
+    uint32_t word;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(second), "f"(first));
+    return word;
+  }
+
+  static uint32_t multiply(uint32_t a, uint32_t b) {
+    uint32_t product;
+    asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+    return product;
+  }
+};
+
+struct F32 {
+  using Storage = float;
+
+  static float from_float(float value) { return value; }
+  static float2 pair(float first, float second) { return {first, second}; }
+};
+
+/// One half of a word in both halves. The assembler folds this into the instruction that uses it.
+inline uint32_t broadcast_half(uint32_t word, int half) {
+  uint16_t halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(word));
+  asm("mov.b32 %0, {%1, %1};" : "=r"(word) : "h"(halves[half]));
+  return word;
+}
+
+}  // namespace sluice::device

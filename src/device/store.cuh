@@ -1,0 +1,29 @@
+#pragma once
+
+// Predicated stores to global memory. Written as an `if`, each would become a branch.
+
+#include "device/integers.cuh"
+
+namespace sluice::device {
+
+#define SLUICE_STORE_IF(type, operands, ...)                                                 \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global." type " [%1], " operands \
+               "; }" ::"r"(int{condition}),                                                  \
+               "l"(address), __VA_ARGS__)
+
+inline void store_if(bool condition, void* address, uint16_t value) {
+  SLUICE_STORE_IF("b16", "%2", "h"(value));
+}
+inline void store_if(bool condition, void* address, uint32_t value) {
+  SLUICE_STORE_IF("b32", "%2", "r"(value));
+}
+inline void store_if(bool condition, void* address, float value) {
+  SLUICE_STORE_IF("f32", "%2", "f"(value));
+}
+inline void store_if(bool condition, void* address, float2 value) {
+  SLUICE_STORE_IF("v2.f32", "{%2, %3}", "f"(value.x), "f"(value.y));
+}
+
+#undef SLUICE_STORE_IF
+
+}  // namespace sluice::device

@@ -1,0 +1,114 @@
+#pragma once
+
+// Ordering within a block, within a cluster and between kernels. Shared memory is addressed by
+// 32-bit offsets in its own state space.
+
+#include "device/integers.cuh"
+
+namespace sluice::device {
+
+constexpr uint32_t kAllLanes = 0xFFFFFFFF;
+
+inline int lane_index() { return threadIdx.x % kWarpSize; }
+
+/// The shuffle tells the compiler that the value is the same in every lane.
+inline int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0); }
+
+/// True in one lane. Unlike a test of the lane's index, it leaves operands in uniform registers.
+inline bool elect_one_lane() {
+  uint32_t elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.b32 %0, 1, 0, p; }"
+               : "=r"(elected));
+  return elected;
+}
+
+inline uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+template <class T>
+T* shared_pointer(uint32_t address) {
+  return static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
+/// An mbarrier: a phase ends when its arrivals, and any bytes announced, have come.
+struct Barrier {
+  static constexpr int kBytes = 8;
+  uint32_t address;
+
+  void init(int arrivals) const {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
+  }
+
+  void arrive_if(bool condition) const {
+    asm volatile(
+        "{ .reg .pred p; .reg .b64 state; setp.ne.b32 p, %1, 0;\n"
+        "@p mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(address),
+        "r"(int{condition})
+        : "memory");
+  }
+
+  void arrive_expecting(int bytes) const {
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address), "r"(bytes)
+                 : "memory");
+  }
+
+  /// Waits for the end of the phase with this parity.
+  void wait(uint32_t parity) const {
+    asm volatile(
+        "{ .reg .pred p; again:\n"
+#if __CUDA_ARCH__ >= 900
+        "mbarrier.try_wait.parity.shared.b64 p, [%0], %1;\n"
+#else
+        "mbarrier.test_wait.parity.shared.b64 p, [%0], %1;\n"
+#endif
+        "@!p bra again; }" ::"r"(address),
+        "r"(parity)
+        : "memory");
+  }
+};
+
+/// Shows initialised barriers to the copy engine and the cluster, at the next synchronisation.
+inline void publish_barriers() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+#endif
+}
+
+/// Like __syncthreads, for the first `kThreads` threads of the block.
+template <int kThreads>
+void sync_leading_threads() {
+  asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
+}
+
+/// Every thread of the cluster arrives, then waits. This orders execution, not memory.
+inline void arrive_at_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+inline void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+/// Writes to the same offsets in the block of that rank, and counts 16 bytes on its barrier.
+inline void send_to_block(int rank, uint32_t address, Barrier barrier, const float* values) {
+  asm volatile(
+      "{ .reg .b32 data, flag;\n"
+      "mapa.shared::cluster.u32 data, %1, %0;\n"
+      "mapa.shared::cluster.u32 flag, %2, %0;\n"
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [data], {%3, %4, %5, %6},"
+      " [flag]; }" ::"r"(rank),
+      "r"(address), "r"(barrier.address), "f"(values[0]), "f"(values[1]), "f"(values[2]),
+      "f"(values[3])
+      : "memory");
+}
+
+/// Before this, a kernel may read packed weights and no other global memory.
+inline void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+inline void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+}  // namespace sluice::device

@@ -1,0 +1,20 @@
+#pragma once
+
+namespace sluice::device {
+
+template <int kValue>
+struct Index {
+  constexpr operator int() const { return kValue; }
+};
+
+/// body(0) to body(kCount - 1). `#pragma unroll` gives up on long bodies, and register arrays
+/// then move to local memory.
+template <int kCount, int kFirst = 0, class Body>
+__forceinline__ void unroll(const Body& body) {
+  if constexpr (kFirst < kCount) {
+    body(Index<kFirst>{});
+    unroll<kCount, kFirst + 1>(body);
+  }
+}
+
+}  // namespace sluice::device

@@ -1,0 +1,125 @@
+#include "matmul/tilings.hpp"
+
+#include <algorithm>
+#include <bit>
+
+#include "core/fail.hpp"
+
+namespace sluice::matmul {
+namespace {
+
+using device::divide_up;
+using device::Engine;
+using device::Tiling;
+
+constexpr int kPortableSharedBytes = 99 << 10;
+constexpr int kReservedSharedBytes = 1 << 10;  // By the driver, for each block.
+constexpr int kMaxStages = 8;
+
+/// Rows of a tile: all of the input, or an equal share of it.
+std::vector<int> tile_heights(int rows, int most) {
+  if (rows <= 8) return {static_cast<int>(std::bit_ceil(static_cast<unsigned>(rows)))};
+  if (rows > 2 * most) return {most, most / 2, most / 4};
+  std::vector<int> heights;
+  for (int tiles = divide_up(rows, most); tiles <= 4 && (tiles == 1 || rows / tiles >= 32);
+       ++tiles) {
+    heights.push_back(divide_up(rows, 8 * tiles) * 8);
+  }
+  return heights;
+}
+
+/// Ways to arrange the consumer warps.
+std::vector<Tiling> warp_layouts(Engine engine) {
+  std::vector<Tiling> layouts;
+  const auto add = [&](int warps_n, int warps_k, int most_tiles) {
+    for (int tiles = 1; tiles <= most_tiles; ++tiles) {
+      layouts.push_back(
+          {.engine = engine, .warps_n = warps_n, .tiles_per_warp = tiles, .warps_k = warps_k});
+    }
+  };
+  if (engine == Engine::Warpgroup) {
+    add(4, 2, 1);
+    add(8, 1, 3);
+    for (const int warps : {12, 16, 20, 28}) add(warps, 1, 1);
+  } else {
+    for (const int warps : {1, 2, 4, 7, 8}) add(warps, 8 / warps, 4);
+    add(3, 3, 3);
+    add(5, 2, 4);
+  }
+  return layouts;
+}
+
+/// Adds the tiling with each size of stage that suits it, and as many stages as fit.
+void add_with_stages(std::vector<Tiling>& tilings, Tiling tiling, const DeviceProperties& device) {
+  // ptxas wants a wgmma to fit the registers of the launch, and only some can be cut in two.
+  const int instruction = tiling.rows / (tiling.rows % 16 == 0 ? 4 : 2) + 30;
+  if (tiling.registers_needed(1) > tiling.consumer_registers() ||
+      (tiling.engine == Engine::Warpgroup && instruction > tiling.launch_registers())) {
+    return;
+  }
+  const int room = std::min(
+      {tiling.engine == Engine::Portable ? kPortableSharedBytes : device.shared_bytes_per_block,
+       device.shared_bytes_per_block,
+       device.shared_bytes_per_multiprocessor / tiling.residents - kReservedSharedBytes});
+  for (; tiling.chunks_per_warp <= 8; tiling.chunks_per_warp *= 2) {
+    const int fit = (room - Tiling::kBarrierBytes) / tiling.stage_bytes();
+    tiling.stages = std::min(fit, kMaxStages);
+    // A short stage spends its time on barriers, and a short ring leaves the memory idle.
+    const bool is_short = fit > kMaxStages && tiling.chunks_per_warp < 8;
+    if (!is_short && fit >= 4 && tiling.shared_bytes() <= room) tilings.push_back(tiling);
+  }
+}
+
+void add_hopper_tilings(std::vector<Tiling>& tilings, Tiling tiling, int rows,
+                        const DeviceProperties& device) {
+  for (const int cluster : {1, 2, 3, 4, 5, 8}) {
+    tiling.cluster = cluster;
+    const bool has_rounds = rows > 256 && tiling.parts() == 1 && tiling.rows % 128 == 0;
+    tiling.pieces = has_rounds ? 4 : 1;
+    for (const auto& [residents, ballast] : {std::pair{1, false}, {2, false}, {2, true}}) {
+      tiling.residents = residents;
+      tiling.ballast = ballast;
+      if (residents == 2 || tiling.engine == Engine::Warpgroup)
+        add_with_stages(tilings, tiling, device);
+    }
+  }
+}
+
+}  // namespace
+
+std::vector<Tiling> candidate_tilings(const Problem& problem, const DeviceProperties& device) {
+  std::vector<Engine> engines;
+  if (problem.portable) engines.push_back(Engine::Portable);
+  if (!problem.portable && problem.rows <= 16) engines.push_back(Engine::Streaming);
+  if (!problem.portable && problem.rows > 8) engines.push_back(Engine::Warpgroup);
+
+  std::vector<Tiling> tilings;
+  for (const Engine engine : engines) {
+    for (Tiling tiling : warp_layouts(engine)) {
+      tiling.tile_bytes = problem.tile_bytes;
+      for (const int height : tile_heights(problem.rows, problem.portable ? 64 : 256)) {
+        tiling.rows = height;
+        if (problem.portable) {
+          add_with_stages(tilings, tiling, device);
+        } else {
+          add_hopper_tilings(tilings, tiling, problem.rows, device);
+        }
+      }
+    }
+  }
+  if (tilings.empty()) {
+    fail(ErrorCode::Unsupported, "device: expected 99 KB of shared memory for a block, got ",
+         device.shared_bytes_per_block, " bytes");
+  }
+  return tilings;
+}
+
+std::string describe(const Tiling& tiling) {
+  const char* engine = tiling.engine == Engine::Portable    ? "portable"
+                       : tiling.engine == Engine::Streaming ? "streaming"
+                                                            : "wgmma";
+  return concat(engine, " ", tiling.rows, "x", tiling.channels(),
+                tiling.cluster > 1 ? concat(", K over ", tiling.cluster, " blocks") : "");
+}
+
+}  // namespace sluice::matmul

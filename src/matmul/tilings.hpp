@@ -1,0 +1,27 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "matmul/kernels/tiling.cuh"
+#include "sluice/runtime/device.hpp"
+
+namespace sluice::matmul {
+
+/// What a tiling is chosen for.
+struct Problem {
+  int rows;
+  int n;
+  int k;
+  int tile_bytes;
+  bool portable;
+};
+
+/// The tilings that fit the device and are worth weighing for so many rows. Never empty.
+std::vector<device::Tiling> candidate_tilings(const Problem& problem,
+                                              const DeviceProperties& device);
+
+/// Such as "wgmma 64x128, K over 2 blocks".
+std::string describe(const device::Tiling& tiling);
+
+}  // namespace sluice::matmul
