@@ -1,0 +1,23 @@
+#pragma once
+
+#include "sluice/sluice.hpp"
+
+namespace sluice::bench {
+
+/// Normally distributed [rows, columns] on the stream's device. Zeros would run faster than real
+/// data does.
+TensorView random_activations(const Stream& stream, DType dtype, int64_t rows, int64_t columns);
+
+/// A host matrix of uniform codes, with scales that vary by a few binades.
+MatrixView random_weight(WeightFormat format, int64_t n, int64_t k);
+
+/// A copy on the stream's device.
+TensorView to_device(const Stream& stream, const TensorView& view);
+TensorView to_host(const Stream& stream, const TensorView& view);
+
+/// Checks the corners of a product's output and a few random patches; `weight` is on the host.
+/// Returns the patch with the worst error.
+LinearError check_samples(const Stream& stream, const TensorView& input, const MatrixView& weight,
+                          const TensorView& output);
+
+}  // namespace sluice::bench

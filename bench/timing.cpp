@@ -1,0 +1,115 @@
+#include "timing.hpp"
+
+#include <algorithm>
+#include <limits>
+#include <thread>
+#include <vector>
+
+#include "core/sizes.hpp"
+#include "data.hpp"
+#include "jit/builtin.hpp"
+#include "runtime/cuda/launch.hpp"
+
+namespace sluice::bench {
+namespace {
+
+constexpr int kReplays = 7;
+/// A graph lasts at least this long, so that its own launch does not count.
+constexpr double kGraphMicroseconds = 1500;
+constexpr int64_t kMaxCopies = 2048;
+
+constexpr const char* kFloorKernel = R"(
+struct Arguments { const uint4* data; long count; unsigned* never; };
+extern "C" __global__ void read_once(Arguments arguments) {
+  const long threads = gridDim.x * blockDim.x;
+  unsigned mix = 0;
+  for (long first = blockIdx.x * blockDim.x + threadIdx.x; first < arguments.count; first += 8 * threads) {
+    uint4 words[8] = {};
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      if (first + i * threads < arguments.count) words[i] = __ldcs(arguments.data + first + i * threads);
+    }
+#pragma unroll
+    for (const uint4& word : words) mix ^= word.x ^ word.y ^ word.z ^ word.w;
+  }
+  if (mix == 0x9E3779B9) *arguments.never = mix;
+})";
+
+struct FloorArguments {
+  const void* data;
+  int64_t count;
+  void* never;
+};
+
+double median_replay_us(const Stream& stream, const Graph& graph, int replays) {
+  graph.launch(stream);
+  std::vector<Event> marks{stream.record({.timing = true})};
+  for (int replay = 0; replay < replays; ++replay) {
+    graph.launch(stream);
+    marks.push_back(stream.record({.timing = true}));
+  }
+  stream.synchronize();
+  std::vector<double> times(replays);
+  for (int i = 0; i < replays; ++i) times[i] = 1e6 * marks[i + 1].seconds_since(marks[i]);
+  // Under sustained load a card lowers its clock, which would make a time depend on the case
+  // before.
+  std::this_thread::sleep_for(
+      std::chrono::duration<double>(2 * marks.back().seconds_since(marks[0])));
+  std::sort(times.begin(), times.end());
+  return times[replays / 2];
+}
+
+}  // namespace
+
+int rotation_count(int64_t bytes) {
+  return static_cast<int>(std::clamp<int64_t>(ceil_div(kRotationBytes, bytes), 2, kMaxCopies));
+}
+
+double time_us(const Stream& stream, int copies, const std::function<void(int)>& enqueue) {
+  const auto capture = [&](int rounds) {
+    return stream.capture([&] {
+      for (int i = 0; i < rounds * copies; ++i) enqueue(i % copies);
+    });
+  };
+  const Graph one_round = capture(1);
+  const int rounds = 1 + static_cast<int>(kGraphMicroseconds /
+                                          std::max(median_replay_us(stream, one_round, 1), 10.0));
+  return median_replay_us(stream, rounds > 1 ? capture(rounds) : one_round, kReplays) /
+         (rounds * copies);
+}
+
+double Floor::read_us(int64_t bytes) {
+  cuda::StreamState& queue = cuda::StreamState::of(stream_);
+  // Not a built-in kernel: those give up L1 for shared memory, which would slow this one.
+  static const Binary binary =
+      Compiler::shared().compile({.text = kFloorKernel}, queue.state().properties().architecture());
+  const cuda::CurrentContext scope(queue.state().raw());
+  cuda::Unique<CUmodule, &cuda::Driver::cuModuleUnload> module(queue.state().raw());
+  SLUICE_CU(cuModuleLoadData, module.out(), binary.image.data());
+  CUfunction kernel = nullptr;
+  SLUICE_CU(cuModuleGetFunction, &kernel, module.get(), "read_once");
+
+  const int copies = rotation_count(bytes);
+  const int64_t pitch = round_up(bytes, 256);
+  if (!memory_.is_set() || memory_.size_bytes() < copies * pitch) {
+    memory_ = {};
+    memory_ = random_activations(stream_, DType::BF16, 1, copies * pitch / 2);
+  }
+  const int64_t count = ceil_div(bytes, 16);
+  const int64_t processors = queue.state().properties().multiprocessors;
+  double best = std::numeric_limits<double>::infinity();
+  for (const int64_t blocks : {processors * 2, processors * 4, processors * 8, processors * 16,
+                               ceil_div(count, 8 * 256)}) {
+    best = std::min(best, time_us(stream_, copies, [&](int copy) {
+                      FloorArguments arguments{static_cast<std::byte*>(memory_.data) + copy * pitch,
+                                               count, memory_.data};
+                      const cuda::Submission submission(queue);
+                      cuda::launch_with(submission, kernel,
+                                        {.grid = {static_cast<uint32_t>(blocks)}, .block = {256}},
+                                        arguments);
+                    }));
+  }
+  return best;
+}
+
+}  // namespace sluice::bench
