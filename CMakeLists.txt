@@ -59,6 +59,8 @@ if(SLUICE_BUILD_TOOLS)
   file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
   add_executable(sluice_cli ${cli_sources} ${bench_sources})
   target_include_directories(sluice_cli PRIVATE ${PROJECT_SOURCE_DIR})
+  set_source_files_properties(cli/devices.cpp PROPERTIES COMPILE_DEFINITIONS
+                                                         SLUICE_VERSION="${PROJECT_VERSION}")
   set_target_properties(sluice_cli PROPERTIES OUTPUT_NAME sluice)
   target_link_libraries(sluice_cli PRIVATE sluice sluice_internals CLI11::CLI11)
 

@@ -4,6 +4,8 @@
 #include <random>
 #include <vector>
 
+#include "timing.hpp"
+
 namespace sluice::bench {
 namespace {
 
@@ -60,6 +62,21 @@ MatrixView random_weight(WeightFormat format, int64_t n, int64_t k) {
                                                   : random_bytes(blocks, 121, 124)};
 }
 
+int64_t stored_bytes(const MatrixView& matrix) {
+  return matrix.codes.size_bytes() + matrix.scales.size_bytes();
+}
+
+std::vector<PackedWeight> rotated_weights(const Stream& stream, const MatrixView& matrix,
+                                          const PackOptions& options) {
+  MatrixView uploaded = matrix;
+  uploaded.codes = to_device(stream, matrix.codes);
+  uploaded.scales = to_device(stream, matrix.scales);
+  const size_t copies = stream.device().is_host() ? 1 : rotation_count(stored_bytes(matrix));
+  std::vector<PackedWeight> weights;
+  while (weights.size() < copies) weights.push_back(pack(stream, uploaded, options));
+  return weights;
+}
+
 TensorView to_device(const Stream& stream, const TensorView& view) {
   TensorView copy = stream.allocate(view.dtype, view.shape);
   stream.copy_blocking(copy, view);
@@ -88,11 +105,10 @@ LinearError check_samples(const Stream& stream, const TensorView& input, const M
     MatrixView channels = weight;
     channels.codes = weight.codes.slice(0, column, column + width);
     channels.scales = weight.scales.slice(0, column, column + width);
-    LinearError error = check_linear(
-        {.input = to_host(stream, input.slice(0, row, row + height)),
-         .weight = channels,
-         .output =
-             to_host(stream, output.slice(0, row, row + height).slice(1, column, column + width))});
+    const TensorView inputs = to_host(stream, input.slice(0, row, row + height));
+    const TensorView outputs =
+        to_host(stream, output.slice(0, row, row + height).slice(1, column, column + width));
+    LinearError error = check_linear({.input = inputs, .weight = channels, .output = outputs});
     error.worst_row += row;
     error.worst_column += column;
     if (error.worst_share_of_bound >= worst.worst_share_of_bound) worst = error;

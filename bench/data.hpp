@@ -1,5 +1,7 @@
 #pragma once
 
+#include <vector>
+
 #include "sluice/sluice.hpp"
 
 namespace sluice::bench {
@@ -10,6 +12,13 @@ TensorView random_activations(const Stream& stream, DType dtype, int64_t rows, i
 
 /// A host matrix of uniform codes, with scales that vary by a few binades.
 MatrixView random_weight(WeightFormat format, int64_t n, int64_t k);
+
+/// Bytes of a matrix as its format stores it.
+int64_t stored_bytes(const MatrixView& matrix);
+
+/// Packed copies of a host matrix, enough to leave L2 cold. The host context gets one.
+std::vector<PackedWeight> rotated_weights(const Stream& stream, const MatrixView& matrix,
+                                          const PackOptions& options);
 
 /// A copy on the stream's device.
 TensorView to_device(const Stream& stream, const TensorView& view);

@@ -1,7 +1,7 @@
 #include "timing.hpp"
 
 #include <algorithm>
-#include <limits>
+#include <map>
 #include <thread>
 #include <vector>
 
@@ -41,6 +41,13 @@ struct FloorArguments {
   void* never;
 };
 
+Graph capture_rounds(const Stream& stream, int rounds, int copies,
+                     const std::function<void(int)>& enqueue) {
+  return stream.capture([&] {
+    for (int i = 0; i < rounds * copies; ++i) enqueue(i % copies);
+  });
+}
+
 double median_replay_us(const Stream& stream, const Graph& graph, int replays) {
   graph.launch(stream);
   std::vector<Event> marks{stream.record({.timing = true})};
@@ -66,16 +73,11 @@ int rotation_count(int64_t bytes) {
 }
 
 double time_us(const Stream& stream, int copies, const std::function<void(int)>& enqueue) {
-  const auto capture = [&](int rounds) {
-    return stream.capture([&] {
-      for (int i = 0; i < rounds * copies; ++i) enqueue(i % copies);
-    });
-  };
-  const Graph one_round = capture(1);
-  const int rounds = 1 + static_cast<int>(kGraphMicroseconds /
-                                          std::max(median_replay_us(stream, one_round, 1), 10.0));
-  return median_replay_us(stream, rounds > 1 ? capture(rounds) : one_round, kReplays) /
-         (rounds * copies);
+  Graph graph = capture_rounds(stream, 1, copies, enqueue);
+  const double round_us = std::max(median_replay_us(stream, graph, 1), 10.0);
+  const int rounds = 1 + static_cast<int>(kGraphMicroseconds / round_us);
+  if (rounds > 1) graph = capture_rounds(stream, rounds, copies, enqueue);
+  return median_replay_us(stream, graph, kReplays) / (rounds * copies);
 }
 
 double Floor::read_us(int64_t bytes) {
@@ -97,19 +99,22 @@ double Floor::read_us(int64_t bytes) {
   }
   const int64_t count = ceil_div(bytes, 16);
   const int64_t processors = queue.state().properties().multiprocessors;
-  double best = std::numeric_limits<double>::infinity();
+  const auto read_with = [&](int64_t blocks) {
+    return [&, blocks](int copy) {
+      FloorArguments arguments{static_cast<std::byte*>(memory_.data) + copy * pitch, count,
+                               memory_.data};
+      const cuda::Submission submission(queue);
+      cuda::launch_with(submission, kernel,
+                        {.grid = {static_cast<uint32_t>(blocks)}, .block = {256}}, arguments);
+    };
+  };
+  std::map<double, int64_t> grids_by_time;
   for (const int64_t blocks : {processors * 2, processors * 4, processors * 8, processors * 16,
                                ceil_div(count, 8 * 256)}) {
-    best = std::min(best, time_us(stream_, copies, [&](int copy) {
-                      FloorArguments arguments{static_cast<std::byte*>(memory_.data) + copy * pitch,
-                                               count, memory_.data};
-                      const cuda::Submission submission(queue);
-                      cuda::launch_with(submission, kernel,
-                                        {.grid = {static_cast<uint32_t>(blocks)}, .block = {256}},
-                                        arguments);
-                    }));
+    const Graph round = capture_rounds(stream_, 1, copies, read_with(blocks));
+    grids_by_time[median_replay_us(stream_, round, 3)] = blocks;
   }
-  return best;
+  return time_us(stream_, copies, read_with(grids_by_time.begin()->second));
 }
 
 }  // namespace sluice::bench

@@ -98,10 +98,7 @@ void add_checkpoint_commands(CLI::App& app) {
   const auto arguments = std::make_shared<Arguments>();
   const auto add_command = [&](const char* name, const char* summary, auto run) {
     CLI::App* command = app.add_subcommand(name, summary);
-    command
-        ->add_option("CHECKPOINT", arguments->checkpoint,
-                     "A model folder, sharded or not, or a .safetensors file")
-        ->required();
+    command->add_option("CHECKPOINT", arguments->checkpoint, kCheckpointHelp)->required();
     return command->callback([arguments, run] { run(*arguments); });
   };
   const auto add_out_dir = [&](CLI::App* command) {

@@ -18,7 +18,10 @@ int report_failure(std::string message) {
 int main(int argc, char** argv) try {
   CLI::App app("Inspect, quantise, check and time the weights of language models.", "sluice");
   app.require_subcommand(1);
+  sluice::cli::add_info_command(app);
   sluice::cli::add_checkpoint_commands(app);
+  sluice::cli::add_check_command(app);
+  sluice::cli::add_bench_command(app);
   try {
     app.parse(argc, argv);
   } catch (const CLI::Success& help) {

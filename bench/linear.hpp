@@ -1,0 +1,26 @@
+#pragma once
+
+#include <array>
+#include <vector>
+
+#include "report.hpp"
+#include "sluice/sluice.hpp"
+
+namespace sluice::bench {
+
+/// Every combination of these is timed.
+struct LinearCases {
+  std::vector<WeightFormat> formats{WeightFormat::NVFP4, WeightFormat::MXFP4};
+  /// N and K, from Llama 3 8B and 70B and from gpt-oss.
+  std::vector<std::array<int64_t, 2>> shapes{{6144, 4096},  {4096, 4096},  {28672, 4096},
+                                             {4096, 14336}, {57344, 8192}, {8192, 28672},
+                                             {5120, 2880}};
+  std::vector<int64_t> rows{1, 2, 8, 16, 32, 64, 128, 256, 1024, 4096};
+  DType activation = DType::BF16;
+  bool portable = false;
+};
+
+/// Throws if a sampled output of a timed case is wrong.
+void run_linear_suite(const Stream& stream, const LinearCases& cases, Report& report);
+
+}  // namespace sluice::bench

@@ -1,0 +1,103 @@
+#include <unistd.h>
+
+#include <CLI/CLI.hpp>
+#include <filesystem>
+#include <fstream>
+#include <iostream>
+
+#include "bench/linear.hpp"
+#include "commands.hpp"
+#include "devices.hpp"
+#include "progress.hpp"
+#include "row_printer.hpp"
+
+namespace sluice::cli {
+namespace {
+
+struct Arguments {
+  std::string device = "cuda:0";
+  std::string json;
+  std::vector<std::string> formats;
+  std::vector<int64_t> shape;
+  std::string activation = "bf16";
+  bench::LinearCases linear;
+};
+
+/// A run is long, so a file that cannot be written is refused before it.
+void require_writable(const std::filesystem::path& path) {
+  const auto target = exists(path) ? path : absolute(path).parent_path() / ".";
+  if (is_directory(path) || access(target.c_str(), W_OK) != 0) {
+    throw Error(ErrorCode::Io, "--json: cannot write to " + path.string());
+  }
+}
+
+bench::LinearCases linear_cases(const Arguments& arguments) {
+  bench::LinearCases cases = arguments.linear;
+  if (!arguments.formats.empty()) cases.formats.clear();
+  for (const auto& format : arguments.formats) cases.formats.push_back(parse_weight_format(format));
+  if (!arguments.shape.empty()) cases.shapes = {{arguments.shape[0], arguments.shape[1]}};
+  cases.activation = arguments.activation == "f16" ? DType::F16 : DType::BF16;
+  return cases;
+}
+
+void run_bench(const CLI::App& command, const Arguments& arguments) {
+  if (!arguments.json.empty()) require_writable(arguments.json);
+  const Context context = open_context(arguments.device);
+  if (context.device().is_host()) {
+    throw Error(ErrorCode::Unsupported, "--device: expected a GPU to time, got host");
+  }
+  const Stream stream = context.create_stream();
+
+  ProgressBar bar("Timing");
+  RowPrinter printer(context.properties().name + ", times in microseconds");
+  bench::Report report(context.properties().name,
+                       [&](const bench::Row& row, int64_t done, int64_t expected) {
+                         bar.clear();
+                         printer.print(row);
+                         bar.update(done, expected);
+                       });
+  const auto is_chosen = [&](const char* suite) {
+    return command.get_subcommands().empty() || command.got_subcommand(suite);
+  };
+  if (is_chosen("linear")) bench::run_linear_suite(stream, linear_cases(arguments), report);
+
+  if (arguments.json.empty()) return;
+  if (!(std::ofstream(arguments.json) << report.json().dump(1) << std::endl)) {
+    throw Error(ErrorCode::Io, "--json: cannot write to " + arguments.json);
+  }
+}
+
+}  // namespace
+
+void add_bench_command(CLI::App& app) {
+  const auto arguments = std::make_shared<Arguments>();
+  CLI::App* bench = app.add_subcommand("bench", "Time one suite, or all, beside floors and peers");
+  bench->callback([bench, arguments] { run_bench(*bench, *arguments); });
+  const auto add_common_options = [&](CLI::App* command) {
+    command->add_option("--json", arguments->json, "Also write the rows there")->type_name("FILE");
+    command->add_option("--device", arguments->device, "The GPU to time")->capture_default_str();
+    return command;
+  };
+  add_common_options(bench);
+
+  CLI::App* linear = add_common_options(bench->add_subcommand("linear", "Time LinearPlan"));
+  const auto extent = CLI::Range(int64_t{1}, int64_t{1} << 30).description("");
+  linear->add_option("--format", arguments->formats, "Weight formats; by default all")
+      ->delimiter(',')
+      ->transform(CLI::IsMember({"nvfp4", "mxfp4"}, CLI::ignore_case));
+  linear->add_option("--shape", arguments->shape, "One weight shape; by default seven")
+      ->type_name("N,K")
+      ->delimiter(',')
+      ->expected(2)
+      ->check(extent);
+  linear->add_option("--rows", arguments->linear.rows, "Row counts; by default ten up to 4096")
+      ->type_name("M,...")
+      ->delimiter(',')
+      ->check(extent);
+  linear->add_option("--activation", arguments->activation, "The type of inputs and outputs")
+      ->capture_default_str()
+      ->transform(CLI::IsMember({"bf16", "f16"}, CLI::ignore_case));
+  linear->add_flag("--portable", arguments->linear.portable, "Use the kernels for other cards");
+}
+
+}  // namespace sluice::cli
