@@ -49,14 +49,18 @@ std::vector<Tiling> warp_layouts(Engine engine) {
   return layouts;
 }
 
-/// Adds the tiling with each size of stage that suits it, and as many stages as fit.
-void add_with_stages(std::vector<Tiling>& tilings, Tiling tiling, const DeviceProperties& device) {
+bool fits_registers(const Tiling& tiling) {
+  if (tiling.registers_needed(2) > tiling.consumer_registers()) return false;
+  if (tiling.engine != Engine::Warpgroup) return true;
   // ptxas wants a wgmma to fit the registers of the launch, and only some can be cut in two.
   const int instruction = tiling.rows / (tiling.rows % 16 == 0 ? 4 : 2) + 30;
-  if (tiling.registers_needed(1) > tiling.consumer_registers() ||
-      (tiling.engine == Engine::Warpgroup && instruction > tiling.launch_registers())) {
-    return;
-  }
+  // Only long products keep the tensor cores busy with no overlap inside a warp.
+  return instruction <= tiling.launch_registers() && (tiling.overlaps() || tiling.rows >= 96);
+}
+
+/// Adds the tiling with each size of stage that suits it, and as many stages as fit.
+void add_with_stages(std::vector<Tiling>& tilings, Tiling tiling, const DeviceProperties& device) {
+  if (!fits_registers(tiling)) return;
   const int room = std::min(
       {tiling.engine == Engine::Portable ? kPortableSharedBytes : device.shared_bytes_per_block,
        device.shared_bytes_per_block,

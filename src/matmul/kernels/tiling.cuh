@@ -56,15 +56,19 @@ struct Tiling {
            (launch_registers() - kProducerRegisters) * 4 / consumer_warps() / 8 * 8;
   }
 
-  /// Steps of 16 along K that are decoded at a time for wgmma, into one of two sets of registers.
-  [[nodiscard]] constexpr int batch_steps() const {
-    return registers_needed(2) <= consumer_registers() ? 2 : 1;
-  }
-  /// By a consumer: sums, operands, a share of each tile, and addresses.
+  /// By a consumer that holds so many decoded steps of each tile, beside sums and addresses.
   [[nodiscard]] constexpr int registers_needed(int steps) const {
-    const int operands = engine == Engine::Warpgroup ? (8 * steps + 6) * tiles_per_warp
-                                                     : 8 * divide_up(rows, 8) + 12;
-    return 4 * fragments() + operands + 22;
+    const int operands =
+        engine == Engine::Warpgroup ? 4 * steps * tiles_per_warp : 8 * divide_up(rows, 8) + 6;
+    return 4 * fragments() + operands + (pieces > 1 ? 56 : 28);
+  }
+  /// With wgmma: a batch of steps is decoded while the one before runs. ptxas then keeps four
+  /// batches in registers, or else runs each product alone.
+  [[nodiscard]] constexpr bool overlaps() const {
+    return registers_needed(4) <= consumer_registers();
+  }
+  [[nodiscard]] constexpr int batch_steps() const {
+    return overlaps() && registers_needed(8) > consumer_registers() ? 1 : 2;
   }
 
   /// Warps whose partial sums make one output.
