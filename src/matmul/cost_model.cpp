@@ -12,17 +12,39 @@ using device::divide_up;
 using device::Engine;
 using device::Tiling;
 
+// The constants were fitted to the times of some 1,400 pairs of problem and tiling on an H200.
 constexpr double kCyclesPerMicrosecond = 1780;
+constexpr double kMemoryBytesPerMicrosecond = 4.85e6;
+constexpr double kL2BytesPerCycle = 26.6;  // Into one multiprocessor.
 
 /// A cluster stays within one group of multiprocessors, so some of each group are left over.
 int usable_multiprocessors(int cluster, const DeviceProperties& device) {
-  constexpr int kOf132[] = {0, 132, 132, 117, 120, 110, 102, 105, 120};
+  constexpr int kOf132[] = {0, 132, 132, 117, 120, 110};
   return std::max(device.multiprocessors * kOf132[cluster] / 132, cluster);
 }
 
-double step_cycles(const Tiling& tiling) {
-  if (tiling.engine != Engine::Warpgroup) return 14 + 11 * divide_up(tiling.rows, 8);
-  return std::max(25 + 0.3 * tiling.rows, 5 + 0.525 * tiling.rows);
+/// Cycles for which a stage occupies the busiest quarter of a multiprocessor.
+double stage_cycles(const Tiling& tiling, int rows) {
+  const double step = tiling.engine == Engine::Warpgroup
+                          ? std::max(20.5 + 0.343 * rows, 5 + 0.502 * rows)
+                          : 14.9 + 5.8 * divide_up(rows, 8);
+  return 51 + step * divide_up(tiling.consumer_warps(), 4) * tiling.tiles_per_warp *
+                  tiling.chunks_per_warp * device::kStepsPerChunk;
+}
+
+/// Microseconds after a tile's last stage: exchanging partial sums, and storing.
+double finish_time(const Tiling& tiling) {
+  const double kilobytes = tiling.warps_n * tiling.fragments() * Tiling::kFragmentBytes / 1024.0;
+  const double remote = kilobytes * (tiling.cluster - 1) / tiling.cluster;
+  return 0.26 + (tiling.warps_k > 1 ? 0.15 : 0) +
+         (tiling.cluster > 1 ? 0.08 + 0.06 * tiling.cluster + 0.039 * remote : 0);
+}
+
+/// Near the largest, and a little more where others come close to it.
+double bottleneck(std::initializer_list<double> times) {
+  double sum = 0;
+  for (const double time : times) sum += time * time * time * time * time * time;
+  return std::pow(sum, 1.0 / 6);
 }
 
 }  // namespace
@@ -30,23 +52,23 @@ double step_cycles(const Tiling& tiling) {
 double estimate_time(const Tiling& tiling, const Problem& problem, const DeviceProperties& device) {
   const int slots = usable_multiprocessors(tiling.cluster, device) / tiling.cluster;
   const device::DenseWork work = dense_work(tiling, problem.rows, problem.n, slots);
-  const double rounds = work.whole / slots + divide_up(work.count - work.whole, slots) *
-                                                 (work.pieces > 1 ? 1.0 / work.pieces + 0.1 : 1);
   const int chunks = divide_up(problem.k, device::kChunk);
   const int stages = divide_up(chunks, tiling.chunks() * tiling.cluster);
-  const double multiply = divide_up(tiling.consumer_warps(), 4) * tiling.tiles_per_warp *
-                          tiling.chunks_per_warp * device::kStepsPerChunk * step_cycles(tiling);
-  const double stage =
-      std::max(multiply + 20, (tiling.input_bytes() + tiling.weight_bytes()) / 43.0);
-  const double kilobytes = tiling.rows * tiling.channels() * 4 / 1024.0;
-  const double exchange =
-      (tiling.cluster > 1 ? 0.45 + 0.042 * kilobytes * (tiling.cluster - 1) / tiling.cluster : 0) +
-      (tiling.warps_k > 1 ? 0.1 : 0);
-  const double busy = rounds * (stages * stage / kCyclesPerMicrosecond + exchange +
-                                0.012 * kilobytes / tiling.cluster);
-  const double memory = 1.0 * divide_up(problem.n, 16) * chunks * tiling.tile_bytes / 4.4e6;
-  return std::pow(std::pow(busy, 6) + std::pow(memory, 6), 1 / 6.0) +
-         (tiling.residents == 2 ? 1.2 : 1.7);
+  double multiply = 0;
+  double load = 0;
+  double finish = 0;
+  for (const auto& [rounds, pieces] : {std::pair{work.whole / slots, 1},
+                                       {divide_up(work.count - work.whole, slots), work.pieces}}) {
+    const double scale = 1.0 * rounds * stages / kCyclesPerMicrosecond;
+    multiply += scale * stage_cycles(tiling, tiling.rows / pieces);
+    load +=
+        scale * (0.64 * tiling.input_bytes() / pieces + tiling.weight_bytes()) / kL2BytesPerCycle;
+    finish += rounds * finish_time(tiling);
+  }
+  // A narrow tile reads memory in short runs.
+  const double memory = (1 + 0.11 / tiling.tiles()) * divide_up(problem.n, device::kTileChannels) *
+                        chunks * tiling.tile_bytes / kMemoryBytesPerMicrosecond;
+  return bottleneck({multiply, load, memory}) + finish + (tiling.residents == 2 ? 1.0 : 1.7);
 }
 
 }  // namespace sluice::matmul

@@ -46,7 +46,7 @@ device::Pacing choose_pacing(const Tiling& tiling, int k) {
   const int stages = divide_up(divide_up(k, kChunk), tiling.chunks() * tiling.cluster);
   if (tiling.residents == 1) return {.early = 2, .handover = 2};
   if (stages <= tiling.stages) return {.early = std::max(2, stages - 1), .handover = stages};
-  return {.early = tiling.stages, .handover = tiling.engine == device::Engine::Warpgroup ? 2 : 3};
+  return {.early = tiling.stages, .handover = std::min(tiling.stages - 3, 3)};
 }
 
 }  // namespace
@@ -60,9 +60,9 @@ device::DenseWork dense_work(const Tiling& tiling, int rows, int n, int blocks) 
   const int last_round = tiles % blocks;
   const int narrow = has_narrow ? channel_tiles : 0;
 
-  // A piece takes a little more than its share of a tile's time.
+  // A piece takes a little more than its share of a tile's time: as long as 28 more rows would.
   const auto time = [&](int pieces) {
-    return divide_up(last_round * pieces + narrow, blocks) * (1.0 / pieces + 0.1);
+    return divide_up(last_round * pieces + narrow, blocks) * (1.0 / pieces + 28.0 / tiling.rows);
   };
   int pieces = 1;
   for (int more = 2; more <= tiling.pieces; more *= 2) {
@@ -73,9 +73,10 @@ device::DenseWork dense_work(const Tiling& tiling, int rows, int n, int blocks) 
   return {channel_tiles, row_tiles, whole, pieces, first_narrow, first_narrow + narrow};
 }
 
-Product::Product(cuda::ContextState& context, const Tiling& tiling, CUfunction kernel, int k)
+Product::Product(cuda::ContextState& context, const Tiling& tiling, CUfunction kernel, int n, int k)
     : tiling(tiling), kernel(kernel), threads(tiling.threads()), pacing(choose_pacing(tiling, k)) {
-  if (!tiling.ballast) return;
+  // On a kernel of a microsecond or two, starting the ballast costs more than it saves.
+  if (tiling.residents == 1 || int64_t{n} * k < 2'000'000) return;
   const cuda::CurrentContext scope(context.raw());
   int registers = 0;
   SLUICE_CU(cuFuncGetAttribute, &registers, CU_FUNC_ATTRIBUTE_NUM_REGS, kernel);

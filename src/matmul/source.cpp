@@ -42,8 +42,7 @@ std::string initializer(const Tiling& t) {
                 ", .warps_n = ", t.warps_n, ", .tiles_per_warp = ", t.tiles_per_warp,
                 ", .warps_k = ", t.warps_k, ", .chunks_per_warp = ", t.chunks_per_warp,
                 ", .cluster = ", t.cluster, ", .stages = ", t.stages, ", .pieces = ", t.pieces,
-                ", .residents = ", t.residents, ", .ballast = ", t.ballast,
-                ", .tile_bytes = ", t.tile_bytes, "}");
+                ", .residents = ", t.residents, ", .tile_bytes = ", t.tile_bytes, "}");
 }
 
 }  // namespace

@@ -42,7 +42,8 @@ std::vector<Tiling> warp_layouts(Engine engine) {
     add(8, 1, 3);
     for (const int warps : {12, 16, 20, 28}) add(warps, 1, 1);
   } else {
-    for (const int warps : {1, 2, 4, 7, 8}) add(warps, 8 / warps, 4);
+    add(1, 8, 1);
+    for (const int warps : {2, 4, 7, 8}) add(warps, 8 / warps, 4);
     add(3, 3, 3);
     add(5, 2, 4);
   }
@@ -50,12 +51,10 @@ std::vector<Tiling> warp_layouts(Engine engine) {
 }
 
 bool fits_registers(const Tiling& tiling) {
-  if (tiling.registers_needed(2) > tiling.consumer_registers()) return false;
-  if (tiling.engine != Engine::Warpgroup) return true;
   // ptxas wants a wgmma to fit the registers of the launch, and only some can be cut in two.
   const int instruction = tiling.rows / (tiling.rows % 16 == 0 ? 4 : 2) + 30;
-  // Only long products keep the tensor cores busy with no overlap inside a warp.
-  return instruction <= tiling.launch_registers() && (tiling.overlaps() || tiling.rows >= 96);
+  return tiling.registers_needed(4) <= tiling.consumer_registers() &&
+         (tiling.engine != Engine::Warpgroup || instruction <= tiling.launch_registers());
 }
 
 /// Adds the tiling with each size of stage that suits it, and as many stages as fit.
@@ -76,15 +75,13 @@ void add_with_stages(std::vector<Tiling>& tilings, Tiling tiling, const DevicePr
 
 void add_hopper_tilings(std::vector<Tiling>& tilings, Tiling tiling, int rows,
                         const DeviceProperties& device) {
-  for (const int cluster : {1, 2, 3, 4, 5, 8}) {
+  for (const int cluster : {1, 2, 3, 4, 5}) {
     tiling.cluster = cluster;
     const bool has_rounds = rows > 256 && tiling.parts() == 1 && tiling.rows % 128 == 0;
     tiling.pieces = has_rounds ? 4 : 1;
-    for (const auto& [residents, ballast] : {std::pair{1, false}, {2, false}, {2, true}}) {
-      tiling.residents = residents;
-      tiling.ballast = ballast;
-      if (residents == 2 || tiling.engine == Engine::Warpgroup)
-        add_with_stages(tilings, tiling, device);
+    const int fewest = tiling.engine == Engine::Warpgroup ? 1 : 2;
+    for (tiling.residents = fewest; tiling.residents <= 2; ++tiling.residents) {
+      add_with_stages(tilings, tiling, device);
     }
   }
 }

@@ -88,15 +88,14 @@ class Epilogue {
   };
 
   [[nodiscard]] Column column(int tile, int within) const {
-    float factor = factors_[0];
-    uint32_t bias = biases_[0].bits;
+    float factor = 0;
+    uint32_t bias = 0;
 #pragma unroll
-    for (int i = 1; i < kHeld; ++i) {  // An index that is not constant would spill the arrays.
-      factor = tile / 2 == i ? factors_[i] : factor;
-      bias = tile / 2 == i ? biases_[i].bits : bias;
+    for (int i = 0; i < kHeld; ++i) {  // An index that is not constant would spill the arrays.
+      const float held_factor = __shfl_sync(kAllLanes, factors_[i], within);
+      const uint32_t held_bias = __shfl_sync(kAllLanes, biases_[i].bits, within);
+      if (kHeld == 1 || tile / 2 == i) factor = held_factor, bias = held_bias;
     }
-    factor = __shfl_sync(kAllLanes, factor, within);
-    bias = __shfl_sync(kAllLanes, bias, within);
     const bool wide = Format::kHasWideChannels && __float_as_int(factor) < 0;
     return {factor, Bias{bias}.value(arguments_),
             first_channel_ + within < arguments_.weight.n && !wide};

@@ -110,7 +110,7 @@ __forceinline__ void multiply_by_warpgroups(float (&sums)[kTiles][kSums], Ring<k
             sums[i % kTiles], set[i / kTiles][i % kTiles], inputs + offset / 16);
       });
       warpgroup_commit();
-      warpgroup_wait<kTiling.overlaps() ? 1 : 0>();
+      warpgroup_wait<1>();
       if (index == 0) previous.release(stage > 0);
     });
     previous = ring;

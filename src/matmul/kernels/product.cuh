@@ -21,7 +21,7 @@ struct Product {
 
   static __forceinline__ void run(const ProductArguments& arguments) {
     const int warp = warp_index();
-    if (warp >= kWarps) return;  // See Tiling::ballast.
+    if (warp >= kWarps) return;  // Ballast: see Tiling::residents.
     const auto ring = Ring<kTiling>::create(Loader::kArrivals);
     if (warp < kConsumerWarps) {
       if constexpr (kMovesRegisters) grow_registers<kConsumerRegisters>();

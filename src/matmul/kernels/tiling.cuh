@@ -21,11 +21,11 @@ struct Tiling {
   int chunks_per_warp = 1;  ///< In one stage.
   int cluster = 1;          ///< Blocks that share a tile, each with one part of K.
   int stages = 2;
-  int pieces = 1;     ///< 2 or 4: the kernel can also work on a half or a quarter of `rows`.
-  int residents = 1;  ///< Blocks that fit on a multiprocessor; with 2 the next kernel starts early.
-  /// With 2 residents: the block starts with extra warps, which exit at once. Two such blocks do
-  /// not fit together, so a kernel's own blocks spread over all multiprocessors.
-  bool ballast = false;
+  int pieces = 1;  ///< 2 or 4: the kernel can also work on a half or a quarter of `rows`.
+  /// Blocks that fit on a multiprocessor. With 2 the next kernel starts early, and the block may
+  /// start with ballast: extra warps, which exit at once. Two such blocks do not fit together, so a
+  /// kernel's own blocks spread over all multiprocessors.
+  int residents = 1;
   int tile_bytes = 0;
 
   static constexpr int kRowBytes = 2 * kChunk;
@@ -46,7 +46,7 @@ struct Tiling {
   /// A thread's registers at launch. Each quarter of a multiprocessor has 512 for a lane.
   [[nodiscard]] constexpr int launch_registers() const {
     const int warps = divide_up(threads(), 4 * kWarpSize);
-    const int share = 512 / (residents == 2 ? 2 * warps + ballast : warps) / 8 * 8;
+    const int share = 512 / (residents == 2 ? 2 * warps + 1 : warps) / 8 * 8;
     return share < 248 ? share : 248;
   }
   /// With wgmma the producer's warpgroup hands most of its registers to the consumers.
@@ -62,13 +62,10 @@ struct Tiling {
         engine == Engine::Warpgroup ? 4 * steps * tiles_per_warp : 8 * divide_up(rows, 8) + 6;
     return 4 * fragments() + operands + (pieces > 1 ? 56 : 28);
   }
-  /// With wgmma: a batch of steps is decoded while the one before runs. ptxas then keeps four
-  /// batches in registers, or else runs each product alone.
-  [[nodiscard]] constexpr bool overlaps() const {
-    return registers_needed(4) <= consumer_registers();
-  }
+  /// With wgmma a batch of steps is decoded while the one before runs. ptxas then needs registers
+  /// for four batches, or else runs each product alone.
   [[nodiscard]] constexpr int batch_steps() const {
-    return overlaps() && registers_needed(8) > consumer_registers() ? 1 : 2;
+    return registers_needed(8) <= consumer_registers() ? 2 : 1;
   }
 
   /// Warps whose partial sums make one output.

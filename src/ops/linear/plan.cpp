@@ -62,7 +62,7 @@ std::shared_ptr<const detail::LinearState> make_state(const Stream& stream,
   const auto functions = load_builtins(context, kernels_of(spec, state->ranges));
   for (size_t index = 0; index < functions.size(); ++index) {
     state->products.emplace_back(context, state->ranges[index].tiling, functions[index],
-                                 spec.weight.k);
+                                 spec.weight.n, spec.weight.k);
   }
   return state;
 }

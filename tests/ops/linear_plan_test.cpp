@@ -1,0 +1,182 @@
+// A LinearPlan's contract: what it refuses, and how it behaves in streams and graphs.
+
+#include <gmock/gmock.h>
+
+#include "ops/linear_fixture.hpp"
+#include "support/expect_error.hpp"
+
+namespace sluice::test {
+namespace {
+
+using testing::Each;
+
+class LinearContract : public OnEveryPath {
+ protected:
+  LinearOperands operands(int64_t rows) {
+    return {.input = to_device(stream(), random.normal(DType::BF16, {rows, 64})),
+            .weight = pack(stream(), matrix),
+            .output = to_device(stream(), filled(DType::BF16, {rows, 64}, 7))};
+  }
+
+  Random random{1};
+  MatrixView matrix = random_matrix(random, WeightFormat::NVFP4, 64, 64);
+};
+SLUICE_ON_EVERY_PATH(LinearContract);
+
+TEST_P(LinearContract, RefusesBadSpecs) {
+  const auto expect_refused = [&](const LinearSpec& spec, ErrorCode code, const char* text) {
+    EXPECT_THAT([&] { LinearPlan(stream(), spec); }, fails_with(code, text));
+  };
+  constexpr auto kInvalid = ErrorCode::InvalidArgument;
+  constexpr int64_t kMost = int64_t{1} << 30;
+  const WeightSpec weight{WeightFormat::NVFP4, 64, 64};
+  expect_refused({.weight = weight}, kInvalid, "max_rows: expected 1 to 2^30, got 0");
+  expect_refused({.weight = weight, .max_rows = kMost + 1}, kInvalid, "max_rows");
+  expect_refused({{WeightFormat::NVFP4, kMost, 64}, kMost}, kInvalid, "at most 2^40 outputs");
+  expect_refused({{WeightFormat::NVFP4, 0, 64}, 1}, kInvalid, "N and K from 1 to 2^30");
+  expect_refused({{WeightFormat::MXFP4, 8, 48}, 1}, kInvalid, "a multiple of 32, got mxfp4[8, 48]");
+  expect_refused({weight, 1, DType::F16}, ErrorCode::Unsupported, "expected bf16 or f32, got f16");
+  expect_refused({{WeightFormat::NVFP4, 8, 64, DType::F32}, 1}, ErrorCode::Unsupported,
+                 "activation");
+}
+
+TEST_P(LinearContract, RefusesBadOperandsAndWritesNothing) {
+  const LinearOperands good = operands(4);
+  const LinearPlan plan = make_plan(good.weight, 4);
+  const auto expect_refused = [&](TensorView LinearOperands::*operand, const TensorView& view,
+                                  const char* text) {
+    LinearOperands bad = good;
+    bad.*operand = view;
+    EXPECT_THAT([&] { plan.execute(stream(), bad); }, fails_with(ErrorCode::InvalidArgument, text));
+  };
+  const auto tensor = [&](DType dtype, const Dims& shape) {
+    return stream().allocate(dtype, shape);
+  };
+  const auto input = &LinearOperands::input;
+  const auto output = &LinearOperands::output;
+  expect_refused(input, {}, "input: expected bf16[M, 64]");
+  expect_refused(input, tensor(DType::F16, {4, 64}), "expected bf16[M, 64], got f16[4, 64]");
+  expect_refused(input, tensor(DType::BF16, {4, 48}), "expected bf16[M, 64], got bf16[4, 48]");
+  expect_refused(input, tensor(DType::BF16, {5, 64}), "input: expected at most 4 rows");
+  expect_refused(input, tensor(DType::BF16, {4, 72}).slice(1, 1, 65), "a multiple of 16, got");
+  expect_refused(input, tensor(DType::BF16, {4, 68}).slice(1, 0, 64), "of 16 bytes, got 136");
+  expect_refused(output, tensor(DType::BF16, {3, 64}), "expected bf16[4, 64], got bf16[3, 64]");
+  expect_refused(output, good.input, "overlaps input");
+  expect_refused(&LinearOperands::bias, tensor(DType::BF16, {63}), "bias: expected");
+  expect_refused(&LinearOperands::bias, good.output.slice(0, 1, 2).reshape({64}), "overlaps bias");
+  TensorView changed = good.output;
+  changed.strides = {1, 4};
+  expect_refused(output, changed, "output: expected consecutive elements in a row");
+  changed.strides = {0, 1};
+  expect_refused(output, changed, "output: expected a row stride of at least 64, got 0");
+  changed = good.output;
+  changed.read_only = true;
+  expect_refused(output, changed, "output: expected writable memory");
+
+  LinearOperands bad = good;
+  bad.weight = pack(stream(), matrix, {.activation = DType::F16});
+  EXPECT_THAT([&] { plan.execute(stream(), bad); },
+              fails_with(ErrorCode::InvalidArgument, "for bf16, got nvfp4[64, 64] for f16"));
+  bad = good;
+  bad.input.device = Device::cuda(7);
+  EXPECT_THAT([&] { plan.execute(stream(), bad); },
+              fails_with(ErrorCode::ContextMismatch, "input"));
+  EXPECT_THAT([&] { plan.execute(context().create_stream(), good); },
+              fails_with(ErrorCode::StreamMismatch, "stream"));
+  EXPECT_THAT(values_of(to_host(stream(), good.output)), Each(7));
+}
+
+TEST_P(LinearContract, NoRowsIsNoWork) {
+  EXPECT_EQ(multiply(host_tensor(DType::BF16, {0, 64}), matrix).shape, Dims({0, 64}));
+}
+
+TEST_P(LinearContract, KeepsItsSpec) {
+  const LinearSpec spec{.weight = {WeightFormat::NVFP4, 64, 64}, .max_rows = 1};
+  EXPECT_EQ(LinearPlan(stream(), spec).spec(), spec);
+}
+
+TEST_P(LinearContract, InputAndOutputMayBeColumnsOfOneMatrix) {
+  const TensorView both = to_device(stream(), random.normal(DType::BF16, {4, 128}));
+  const LinearOperands call{.input = both.slice(1, 0, 64),
+                            .weight = pack(stream(), matrix),
+                            .output = both.slice(1, 64, 128)};
+  make_plan(call.weight, 4).execute(stream(), call);
+  expect_within_bound(to_host(stream(), call.input), matrix, {}, to_host(stream(), call.output));
+}
+
+TEST_P(LinearContract, PacksStridedPartsFromTheDevice) {
+  MatrixView wide = random_matrix(random, WeightFormat::NVFP4, 20, 160);
+  MatrixView on_device = wide;
+  on_device.codes = to_device(stream(), wide.codes).slice(1, 3, 43);
+  on_device.scales = to_device(stream(), wide.scales).slice(1, 1, 6);
+  on_device.global_scale = to_device(stream(), wide.global_scale);
+  wide.codes = wide.codes.slice(1, 3, 43);
+  wide.scales = wide.scales.slice(1, 1, 6);
+  const TensorView input = random.normal(DType::BF16, {4, 80});
+  const TensorView output = multiply(input, on_device);
+  expect_within_bound(input, wide, {}, output);
+  EXPECT_EQ(bytes_of(output), bytes_of(multiply(input, wide)));
+}
+
+TEST_P(LinearContract, APackedWeightStaysNearItsStoredSize) {
+  const MatrixView large = random_matrix(random, WeightFormat::NVFP4, 64, 2880);
+  EXPECT_LT(pack(stream(), large).size_bytes(), 64 * 2880 * 0.57);
+}
+
+TEST_P(LinearContract, PackCannotBeCaptured) {
+  EXPECT_THAT([&] { (void)stream().capture([&] { (void)pack(stream(), matrix); }); },
+              fails_with(ErrorCode::InvalidCapture, "pack"));
+}
+
+TEST_P(LinearContract, AGraphOutlivesThePlanAndItsOperands) {
+  std::optional<LinearOperands> call = operands(4);
+  const TensorView output = call->output;
+  std::optional<LinearPlan> plan = make_plan(call->weight, 4);
+  plan->execute(stream(), *call);
+  const auto eager = bytes_of(to_host(stream(), output));
+
+  const Stream side = context().create_stream();
+  const Graph graph = side.capture([&] { plan->execute(side, *call); });
+  plan.reset();
+  call.reset();
+  std::vector<TensorView> others;
+  for (int i = 0; i < 32; ++i) {
+    others.push_back(stream().allocate(DType::U8, {512 * (1 + i % 8)}));
+    stream().fill_bytes(others.back(), 0xFF);
+  }
+  stream().fill_bytes(output, 0xFF);
+  graph.launch(stream());
+  EXPECT_EQ(bytes_of(to_host(stream(), output)), eager);
+}
+
+// Each product reads what the one before wrote, and overwrites what that one read.
+TEST_P(LinearContract, AChainGivesTheSameBitsWithAndWithoutDependentLaunch) {
+  const int64_t size = stream().device().is_host() ? 32 : 2048;
+  MatrixView square = random_matrix(random, WeightFormat::NVFP4, size, size);
+  square.global_scale = filled(DType::F32, {}, 0.2 / std::sqrt(size));
+  square.global_scale_rule = GlobalScaleRule::Multiply;
+  for (const int64_t rows : {1, 16, 100}) {
+    const TensorView start = random.normal(DType::BF16, {rows, size});
+    const auto run = [&](bool dependent) {
+      set_dependent_launch(dependent);
+      const TensorView buffers[] = {to_device(stream(), start), to_device(stream(), start)};
+      const PackedWeight weight = pack(stream(), square);
+      const LinearPlan plan = make_plan(weight, 100);
+      const auto chain = [&] {
+        for (int i = 0; i < 10; ++i) {
+          plan.execute(stream(),
+                       {.input = buffers[i % 2], .weight = weight, .output = buffers[1 - i % 2]});
+        }
+      };
+      chain();
+      stream().capture(chain).launch(stream());
+      return values_of(to_host(stream(), buffers[0]));
+    };
+    const Values plain = run(false);
+    EXPECT_TRUE(std::isnormal(plain[0]));
+    for (int repeat = 0; repeat < 3; ++repeat) EXPECT_TRUE(run(true) == plain) << rows << " rows";
+  }
+}
+
+}  // namespace
+}  // namespace sluice::test
