@@ -10,4 +10,6 @@
 #include "sluice/ops/linear.hpp"
 #include "sluice/ops/linear_check.hpp"
 #include "sluice/runtime/context.hpp"
-#include "sluice/runtime/launch.hpp"
+#include "sluice/runtime/kernel.hpp"
+#include "sluice/runtime/profiler.hpp"
+#include "sluice/runtime/search_paths.hpp"

@@ -60,7 +60,7 @@ std::vector<CUfunction> load_builtins(cuda::ContextState& context,
                                       const std::vector<BuiltinKernel>& kernels) {
   static auto* const mutex = new std::mutex;
   static auto* const loaded = new std::map<std::pair<CUcontext, std::string>, LoadedKernel>;
-  const std::lock_guard lock(*mutex);
+  std::unique_lock lock(*mutex);
 
   std::vector<Source> missing;
   std::vector<std::string> names;
@@ -72,8 +72,10 @@ std::vector<CUfunction> load_builtins(cuda::ContextState& context,
     missing.push_back(kernel.source());
     names.push_back(kernel.name);
   }
+  lock.unlock();  // Another thread's plan should not wait for this one's compiler.
   const auto binaries =
       compile_all(Compiler::shared(), missing, context.properties().architecture());
+  lock.lock();
   for (size_t index = 0; index < missing.size(); ++index) {
     loaded->try_emplace({context.raw(), missing[index].text}, context, names[index],
                         binaries[index]);

@@ -4,31 +4,52 @@
 #include <nvrtc.h>
 
 #include <algorithm>
+#include <fstream>
 #include <memory>
 
 #include "core/fail.hpp"
+#include "jit/disk_cache.hpp"
 #include "runtime/library.hpp"
 
 namespace sluice::nvrtc {
 namespace {
 
 #define SLUICE_NVRTC_FUNCTIONS(X) \
+  X(nvrtcAddNameExpression)       \
   X(nvrtcCompileProgram)          \
   X(nvrtcCreateProgram)           \
   X(nvrtcDestroyProgram)          \
   X(nvrtcGetCUBIN)                \
   X(nvrtcGetCUBINSize)            \
   X(nvrtcGetErrorString)          \
+  X(nvrtcGetLoweredName)          \
+  X(nvrtcGetPTX)                  \
+  X(nvrtcGetPTXSize)              \
   X(nvrtcGetProgramLog)           \
   X(nvrtcGetProgramLogSize)       \
   X(nvrtcVersion)
 
+namespace fs = std::filesystem;
+
+constexpr const char* kSoname = "libnvrtc.so.13";
+
+Library open(const std::string& file) {
+  return {file, ErrorCode::NoCompiler,
+          "NVRTC 13 was not found: install the CUDA 13 toolkit or the nvidia-cuda-nvrtc wheel, and "
+          "set SLUICE_CUDA_LIBRARY_DIR to its lib folder"};
+}
+
+const fs::path& library_file() {
+  static const auto* const file = [] {
+    const auto candidates = Library::candidates(kSoname);
+    return new fs::path(candidates.empty() ? open(kSoname).path() : candidates.front());
+  }();
+  return *file;
+}
+
 struct Api {
   Api() {
-    const Library library(
-        "libnvrtc.so.13", ErrorCode::NoCompiler,
-        "NVRTC 13 was not found: install the CUDA 13 toolkit or the "
-        "nvidia-cuda-nvrtc wheel, and set SLUICE_CUDA_LIBRARY_DIR to its lib folder");
+    const Library library = open(library_file());
 #define SLUICE_BIND(name) library.bind(name, #name);
     SLUICE_NVRTC_FUNCTIONS(SLUICE_BIND)
 #undef SLUICE_BIND
@@ -36,9 +57,6 @@ struct Api {
     int minor = 0;
     nvrtcVersion(&major, &minor);
     version = concat(major, ".", minor);
-    // The version has no patch level; the file's size tells patches apart.
-    std::error_code ignored;
-    identity = concat(version, " ", std::filesystem::file_size(library.path(), ignored));
     // NVRTC opens this by name, which fails in a folder that is not on the loader's path.
     dlopen((library.path().parent_path() / ("libnvrtc-builtins.so." + version)).c_str(), RTLD_LAZY);
   }
@@ -48,7 +66,6 @@ struct Api {
   SLUICE_NVRTC_FUNCTIONS(SLUICE_DECLARE)
 #undef SLUICE_DECLARE
   std::string version;
-  std::string identity;
 };
 
 const Api& api() {
@@ -72,6 +89,10 @@ class Program {
   Program(const Program&) = delete;
   Program& operator=(const Program&) = delete;
 
+  void instantiate(const std::string& name) {
+    check(api().nvrtcAddNameExpression(raw_, name.c_str()), " in instantiation '" + name + "'");
+  }
+
   void compile(const std::vector<std::string>& options) {
     std::vector<const char*> pointers;
     pointers.reserve(options.size());
@@ -86,6 +107,14 @@ class Program {
   }
   [[nodiscard]] std::string cubin() const {
     return read(api().nvrtcGetCUBINSize, api().nvrtcGetCUBIN);
+  }
+  [[nodiscard]] std::string ptx() const {
+    return read(api().nvrtcGetPTXSize, api().nvrtcGetPTX).c_str();
+  }
+  [[nodiscard]] std::string symbol(const std::string& instantiation) const {
+    const char* mangled = nullptr;
+    check(api().nvrtcGetLoweredName(raw_, instantiation.c_str(), &mangled));
+    return mangled;
   }
 
  private:
@@ -112,7 +141,31 @@ class Program {
 
 std::string version() { return api().version; }
 
-const std::string& identity() { return api().identity; }
+// NVRTC's version has no patch level. The file's head has its build id and its layout.
+const std::string& identity() {
+  static const auto* const text = [] {
+    std::string head(4096, '\0');
+    std::ifstream(library_file(), std::ios::binary).read(head.data(), std::ssize(head));
+    std::error_code ignored;
+    return new std::string(concat(fs::file_size(library_file(), ignored), " ", content_hash(head)));
+  }();
+  return *text;
+}
+
+std::vector<fs::path> include_directories() {
+  std::vector<fs::path> directories = chosen_include_directories();
+  std::error_code ignored;
+  const fs::path beside =
+      fs::weakly_canonical(library_file().parent_path(), ignored).parent_path() / "include";
+  // Distributions put libraries one level deeper, and headers among the system's own.
+  directories.push_back(fs::exists(beside, ignored) ? beside : "/usr/include");
+  for (size_t index = 0, count = directories.size(); index < count; ++index) {
+    // Since CUDA 13 this holds libcu++, CUB and Thrust.
+    const fs::path cccl = directories[index] / "cccl";
+    if (fs::exists(cccl, ignored)) directories.push_back(cccl);
+  }
+  return directories;
+}
 
 Binary compile(const Source& source, const std::string& architecture) {
   // NVRTC's own cache would start the driver, and store everything a second time.
@@ -124,9 +177,21 @@ Binary compile(const Source& source, const std::string& architecture) {
     options.emplace_back("--std=c++20");
   }
   options.insert(options.end(), source.options.begin(), source.options.end());
+  for (const fs::path& directory : include_directories()) {
+    options.push_back("--include-path=" + directory.string());
+  }
   Program program(source);
+  for (const std::string& name : source.instantiations) program.instantiate(name);
   program.compile(options);
-  return {.image = program.cubin(), .log = program.log()};
+
+  Binary binary{.image = architecture.starts_with("sm_") ? program.cubin() : program.ptx(),
+                .log = program.log()};
+  if (binary.image.empty()) {
+    fail(ErrorCode::CompileFailed, source.name, ": expected code for ", architecture,
+         ", got none; check the options\n", binary.log);
+  }
+  for (const std::string& name : source.instantiations) binary.symbols[name] = program.symbol(name);
+  return binary;
 }
 
 }  // namespace sluice::nvrtc

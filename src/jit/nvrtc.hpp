@@ -6,11 +6,16 @@
 
 namespace sluice::nvrtc {
 
-/// Each loads NVRTC on first use, and throws NoCompiler without it.
+// Each throws NoCompiler without NVRTC.
+
 std::string version();
 
-/// Differs between any two builds of NVRTC, and is the same for one build on any machine.
+/// Differs between any two builds of NVRTC, and is the same for one build on any machine. Like the
+/// next, it only finds the library: a warm cache need not pay for loading it.
 const std::string& identity();
+
+/// Where CUDA's headers are looked for.
+std::vector<std::filesystem::path> include_directories();
 
 Binary compile(const Source& source, const std::string& architecture);
 

@@ -2,12 +2,13 @@
 
 // What a kind of device provides. The public classes check arguments, so backends need not.
 
+#include <atomic>
 #include <functional>
 #include <memory>
+#include <vector>
 
-#include "sluice/core/tensor.hpp"
 #include "sluice/runtime/device.hpp"
-#include "sluice/runtime/event.hpp"
+#include "sluice/runtime/stream.hpp"
 
 namespace sluice::detail {
 
@@ -30,6 +31,20 @@ class PinnedOwner : public Owner {
   virtual void wait_until_idle() = 0;
 };
 
+[[noreturn]] void fail_captured(const char* call);
+
+class PoolBackend {
+ public:
+  explicit PoolBackend(Device device) : device(device) {}
+  virtual ~PoolBackend() = default;
+
+  virtual void set_release_threshold(int64_t bytes) = 0;
+  virtual void trim(int64_t keep_bytes) = 0;
+  virtual PoolStatistics statistics() = 0;
+
+  const Device device;
+};
+
 class ContextBackend {
  public:
   ContextBackend(Device device, DeviceProperties properties)
@@ -39,7 +54,16 @@ class ContextBackend {
   [[nodiscard]] Device device() const { return device_; }
   [[nodiscard]] const DeviceProperties& properties() const { return properties_; }
 
-  virtual std::shared_ptr<StreamBackend> create_stream() = 0;
+  virtual std::shared_ptr<StreamBackend> create_stream(const StreamOptions& options) = 0;
+  virtual std::shared_ptr<StreamBackend> wrap_stream(void* handle,
+                                                     std::shared_ptr<Owner> owner) = 0;
+  /// Throws unless the bytes lie within one allocation on this device.
+  virtual void require_resident(const void* data, int64_t bytes) = 0;
+  virtual const std::shared_ptr<PoolBackend>& default_pool() = 0;
+  virtual std::shared_ptr<PoolBackend> create_pool() = 0;
+  virtual int64_t free_memory_bytes() = 0;
+  virtual void start_profiler() {}
+  virtual void stop_profiler() {}
   /// The owner is a PinnedOwner.
   virtual Memory allocate_pinned(int64_t bytes) = 0;
   /// Whether a stream can copy this host memory without blocking.
@@ -66,17 +90,38 @@ class EventBackend {
   bool captured = false;
 };
 
-class GraphBackend {
- public:
-  explicit GraphBackend(Device device) : device(device) {}
-  virtual ~GraphBackend() = default;
-
-  virtual void launch(StreamBackend& stream) = 0;
-
-  const Device device;
+struct CapturedKernel {
+  Function function;
+  LaunchConfig config;
 };
 
-class StreamBackend : public std::enable_shared_from_this<StreamBackend> {
+class GraphBackend {
+ public:
+  explicit GraphBackend(Device device) : device(device), id(next_id_++) {}
+  virtual ~GraphBackend() = default;
+
+  /// Refuses a capturing stream.
+  virtual void launch(StreamBackend& stream) = 0;
+  virtual std::vector<CapturedKernel> kernels() { return {}; }
+
+  const Device device;
+  /// Unlike an address, never used again.
+  const uint64_t id;
+
+ private:
+  static inline std::atomic<uint64_t> next_id_ = 0;
+};
+
+/// Its destructor discards a capture that was not finished.
+class CaptureBackend {
+ public:
+  virtual ~CaptureBackend() = default;
+
+  /// Called at most once. Null if no work was recorded.
+  virtual std::shared_ptr<GraphBackend> finish() = 0;
+};
+
+class StreamBackend {
  public:
   StreamBackend(ContextBackend& context, void* handle) : context_(context), handle_(handle) {}
   virtual ~StreamBackend() = default;
@@ -84,15 +129,19 @@ class StreamBackend : public std::enable_shared_from_this<StreamBackend> {
   [[nodiscard]] ContextBackend& context() const { return context_; }
   [[nodiscard]] void* handle() const { return handle_; }
 
-  virtual Memory allocate(int64_t bytes) = 0;
+  virtual int priority() = 0;
+  virtual Memory allocate(int64_t bytes, const std::shared_ptr<PoolBackend>& pool) = 0;
   virtual void copy(const TensorView& destination, Rows to, const TensorView& source,
                     Rows from) = 0;
-  virtual void fill(const TensorView& destination, Rows rows, uint8_t byte) = 0;
+  /// Each row is aligned to, and a multiple of, the shortest period of `pattern`.
+  virtual void fill(const TensorView& destination, Rows rows, uint64_t pattern) = 0;
+  virtual void submit(std::span<const TensorView> operands,
+                      const std::function<void()>& enqueue) = 0;
   virtual std::shared_ptr<EventBackend> record(const EventOptions& options) = 0;
   virtual void wait(EventBackend& event) = 0;
   virtual void synchronize() = 0;
   virtual bool is_capturing() = 0;
-  virtual std::shared_ptr<GraphBackend> capture(const std::function<void()>& body) = 0;
+  virtual std::unique_ptr<CaptureBackend> begin_capture(CaptureMode mode) = 0;
 
  private:
   ContextBackend& context_;

@@ -1,5 +1,8 @@
 #include "runtime/host.hpp"
 
+#include <unistd.h>
+
+#include <algorithm>
 #include <chrono>
 #include <cstdlib>
 #include <cstring>
@@ -12,26 +15,62 @@ namespace sluice::host {
 namespace {
 
 using detail::Rows;
-using Recording = std::vector<std::function<void()>>;
+
+struct Recording {
+  std::mutex mutex;
+  std::vector<std::function<void()>> steps;
+};
+
+/// Only counts: memory comes from the C library, and goes straight back.
+class HostPool final : public detail::PoolBackend {
+ public:
+  HostPool() : PoolBackend(Device::host()) {}
+
+  void count(int64_t bytes) {
+    const std::lock_guard lock(mutex_);
+    used_ += bytes;
+    peak_ = std::max(peak_, used_);
+  }
+
+  void set_release_threshold(int64_t /*bytes*/) override {}
+  void trim(int64_t /*keep_bytes*/) override {}
+  PoolStatistics statistics() override {
+    const std::lock_guard lock(mutex_);
+    return {used_, used_, peak_, peak_};
+  }
+
+ private:
+  std::mutex mutex_;
+  int64_t used_ = 0;
+  int64_t peak_ = 0;
+};
 
 class Allocation final : public detail::PinnedOwner {
  public:
-  explicit Allocation(int64_t bytes) {
+  Allocation(int64_t bytes, std::shared_ptr<HostPool> pool)
+      : bytes_(bytes), pool_(std::move(pool)) {
     // Aligned like device memory, so that the same views pass the same checks.
-    if (posix_memalign(&data_, 256, bytes) != 0) {
-      fail(ErrorCode::OutOfMemory, "out of host memory: could not allocate ", bytes, " bytes");
+    if (bytes > context().properties().memory_bytes || posix_memalign(&data_, 256, bytes) != 0) {
+      fail(ErrorCode::OutOfMemory, "out of memory on the host: could not allocate ", bytes,
+           " bytes; drop buffers and graphs, or ask for less");
     }
+    if (pool_) pool_->count(bytes_);
   }
-  ~Allocation() override { std::free(data_); }
+  ~Allocation() override {
+    std::free(data_);
+    if (pool_) pool_->count(-bytes_);
+  }
 
-  static detail::Memory create(int64_t bytes) {
-    auto owner = std::make_shared<Allocation>(bytes);
+  static detail::Memory create(int64_t bytes, std::shared_ptr<HostPool> pool) {
+    auto owner = std::make_shared<Allocation>(bytes, std::move(pool));
     return {owner->data_, owner};
   }
   void wait_until_idle() override {}
 
  private:
   void* data_ = nullptr;
+  int64_t bytes_;
+  std::shared_ptr<HostPool> pool_;
 };
 
 class HostEvent final : public detail::EventBackend {
@@ -53,14 +92,25 @@ class HostEvent final : public detail::EventBackend {
 
 class HostGraph final : public detail::GraphBackend {
  public:
-  explicit HostGraph(Recording steps) : GraphBackend(Device::host()), steps_(std::move(steps)) {}
+  explicit HostGraph(std::vector<std::function<void()>> steps)
+      : GraphBackend(Device::host()), steps_(std::move(steps)) {}
 
-  void launch(detail::StreamBackend& /*stream*/) override {
+  void launch(detail::StreamBackend& stream) override {
+    if (stream.is_capturing()) detail::fail_captured("a graph launch");
     for (const auto& step : steps_) step();
   }
 
  private:
-  Recording steps_;
+  std::vector<std::function<void()>> steps_;
+};
+
+struct HostCapture final : detail::CaptureBackend {
+  std::shared_ptr<detail::GraphBackend> finish() override {
+    if (recording->steps.empty()) return nullptr;
+    return std::make_shared<HostGraph>(std::move(recording->steps));
+  }
+
+  const std::shared_ptr<Recording> recording = std::make_shared<Recording>();
 };
 
 class HostStream final : public detail::StreamBackend {
@@ -68,15 +118,18 @@ class HostStream final : public detail::StreamBackend {
   explicit HostStream(detail::ContextBackend& context) : StreamBackend(context, this) {}
 
   void enqueue(std::function<void()> work) {
-    if (const auto steps = recording()) {
-      const std::lock_guard lock(mutex_);
-      steps->push_back(std::move(work));
-    } else {
-      work();
-    }
+    const auto capture = recording();
+    if (!capture) return work();
+    const std::lock_guard lock(capture->mutex);
+    capture->steps.push_back(std::move(work));
   }
 
-  detail::Memory allocate(int64_t bytes) override { return Allocation::create(bytes); }
+  int priority() override { return 0; }
+
+  detail::Memory allocate(int64_t bytes,
+                          const std::shared_ptr<detail::PoolBackend>& pool) override {
+    return Allocation::create(bytes, std::static_pointer_cast<HostPool>(pool));
+  }
 
   void copy(const TensorView& destination, Rows to, const TensorView& source, Rows from) override {
     enqueue([to, from, owners = std::pair(destination.owner, source.owner)] {
@@ -86,12 +139,22 @@ class HostStream final : public detail::StreamBackend {
     });
   }
 
-  void fill(const TensorView& destination, Rows rows, uint8_t byte) override {
-    enqueue([rows, byte, owner = destination.owner] {
+  void fill(const TensorView& destination, Rows rows, uint64_t pattern) override {
+    enqueue([rows, pattern, owner = destination.owner] {
       for (int64_t row = 0; row < rows.count; ++row) {
-        std::memset(rows.data + row * rows.pitch, byte, rows.bytes);
+        for (int64_t done = 0; done < rows.bytes; done += sizeof(pattern)) {
+          std::memcpy(rows.data + row * rows.pitch + done, &pattern,
+                      std::min<size_t>(sizeof(pattern), rows.bytes - done));
+        }
       }
     });
+  }
+
+  void submit(std::span<const TensorView> /*operands*/,
+              const std::function<void()>& work) override {
+    // A replay would call it after all that it refers to has gone.
+    if (is_capturing()) detail::fail_captured("submit on the host");
+    work();
   }
 
   std::shared_ptr<detail::EventBackend> record(const EventOptions& options) override {
@@ -106,11 +169,10 @@ class HostStream final : public detail::StreamBackend {
   void synchronize() override {}
   bool is_capturing() override { return recording() != nullptr; }
 
-  std::shared_ptr<detail::GraphBackend> capture(const std::function<void()>& body) override {
-    const auto steps = std::make_shared<Recording>();
-    join(steps);
-    body();
-    return steps->empty() ? nullptr : std::make_shared<HostGraph>(std::move(*steps));
+  std::unique_ptr<detail::CaptureBackend> begin_capture(CaptureMode /*mode*/) override {
+    auto capture = std::make_unique<HostCapture>();
+    join(capture->recording);
+    return capture;
   }
 
  private:
@@ -130,14 +192,35 @@ class HostStream final : public detail::StreamBackend {
 
 class HostContext final : public detail::ContextBackend {
  public:
-  HostContext() : ContextBackend(Device::host(), {.name = "host"}) {}
+  HostContext()
+      : ContextBackend(Device::host(),
+                       {.name = "host",
+                        .memory_bytes = int64_t{sysconf(_SC_PHYS_PAGES)} * sysconf(_SC_PAGESIZE)}) {
+  }
 
-  std::shared_ptr<detail::StreamBackend> create_stream() override {
+  std::shared_ptr<detail::StreamBackend> create_stream(const StreamOptions& /*options*/) override {
     return std::make_shared<HostStream>(*this);
   }
-  detail::Memory allocate_pinned(int64_t bytes) override { return Allocation::create(bytes); }
+  std::shared_ptr<detail::StreamBackend> wrap_stream(void* /*handle*/,
+                                                     std::shared_ptr<Owner> /*owner*/) override {
+    fail(ErrorCode::Unsupported, "wrap_stream: expected a CUDA context, got the host");
+  }
+  void require_resident(const void* /*data*/, int64_t /*bytes*/) override {}
+  const std::shared_ptr<detail::PoolBackend>& default_pool() override { return pool_; }
+  std::shared_ptr<detail::PoolBackend> create_pool() override {
+    return std::make_shared<HostPool>();
+  }
+  int64_t free_memory_bytes() override {
+    return std::max<int64_t>(properties().memory_bytes - pool_->statistics().used_bytes, 0);
+  }
+  detail::Memory allocate_pinned(int64_t bytes) override {
+    return Allocation::create(bytes, nullptr);
+  }
   bool is_pinned(const TensorView& /*view*/) override { return true; }
   void synchronize() override {}
+
+ private:
+  std::shared_ptr<detail::PoolBackend> pool_ = std::make_shared<HostPool>();
 };
 
 }  // namespace

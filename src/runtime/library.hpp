@@ -2,6 +2,7 @@
 
 #include <filesystem>
 #include <string>
+#include <vector>
 
 #include "sluice/core/error.hpp"
 
@@ -10,13 +11,17 @@ namespace sluice {
 /// A shared library of NVIDIA's, loaded for the life of the process.
 class Library {
  public:
-  /// Looks in $SLUICE_CUDA_LIBRARY_DIR, on the loader's path, then beside the headers that Sluice
-  /// was built with. Throws `missing`, with `advice` in the message.
+  /// The files of that name in $SLUICE_CUDA_LIBRARY_DIR, the added folders, $LD_LIBRARY_PATH and
+  /// the CUDA that Sluice was built with.
+  static std::vector<std::filesystem::path> candidates(const std::string& soname);
+
+  /// Tries those, then the loader's own search; an absolute path names the one file to try. Throws
+  /// `missing`, with `advice` in the message.
   Library(const std::string& soname, ErrorCode missing, const std::string& advice);
 
-  template <class Function>
-  void bind(Function*& function, const char* symbol) const {
-    function = reinterpret_cast<Function*>(find(symbol));
+  template <class Signature>
+  void bind(Signature*& function, const char* symbol) const {
+    function = reinterpret_cast<Signature*>(find(symbol));
   }
 
   /// The file that was loaded.
@@ -29,5 +34,8 @@ class Library {
   ErrorCode missing_;
   std::string advice_;
 };
+
+/// $SLUICE_CUDA_INCLUDE_DIR, then the added folders.
+std::vector<std::filesystem::path> chosen_include_directories();
 
 }  // namespace sluice

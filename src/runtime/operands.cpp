@@ -1,6 +1,7 @@
 #include "runtime/operands.hpp"
 
 #include "core/sizes.hpp"
+#include "runtime/backend.hpp"
 
 namespace sluice {
 namespace {
@@ -79,11 +80,12 @@ void require_plan_stream(const Stream& own, const Stream& given) {
   }
 }
 
+void detail::fail_captured(const char* call) {
+  fail(ErrorCode::InvalidCapture, call, " cannot be captured: call it before or after the capture");
+}
+
 void require_not_capturing(const char* call, const Stream& stream) {
-  if (stream.is_capturing()) {
-    fail(ErrorCode::InvalidCapture, call,
-         " cannot be captured: call it before or after the capture");
-  }
+  if (stream.is_capturing()) detail::fail_captured(call);
 }
 
 }  // namespace sluice

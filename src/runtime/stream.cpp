@@ -2,6 +2,7 @@
 
 #include "core/sizes.hpp"
 #include "runtime/backend.hpp"
+#include "runtime/fill_pattern.hpp"
 #include "runtime/operands.hpp"
 #include "sluice/runtime/context.hpp"
 
@@ -11,6 +12,8 @@ namespace {
 /// A contiguous view is one run of bytes, unless `as_matrix` asks for its rows.
 detail::Rows rows_of(const char* operand, const TensorView& view, bool as_matrix) {
   require(view.data != nullptr, operand, ": expected memory, got a null pointer");
+  require(view.dtype != DType::E2M1 || view.size() % 2 == 0, operand,
+          ": expected whole bytes, got ", view);
   auto* data = static_cast<std::byte*>(view.data);
   if (!as_matrix) return {data, 1, view.size_bytes(), view.size_bytes()};
   require(view.rank() == 2, operand, ": expected a contiguous view or a matrix, got ", view,
@@ -38,9 +41,24 @@ void enqueue_copy(const Stream& stream, const TensorView& destination, const Ten
   stream.backend().copy(destination, to, source, from);
 }
 
+void enqueue_fill(const Stream& stream, const TensorView& destination, uint64_t pattern) {
+  require_device("destination", destination.device, stream.device());
+  require_writable("destination", destination);
+  if (destination.size() == 0) return;
+  stream.backend().fill(destination,
+                        rows_of("destination", destination, !destination.is_contiguous()), pattern);
+}
+
+TensorView allocate_from(const Stream& stream, DType dtype, const Dims& shape,
+                         const std::shared_ptr<detail::PoolBackend>& pool) {
+  const int64_t bytes = byte_size(dtype, element_count(shape));
+  auto [data, owner] = bytes > 0 ? stream.backend().allocate(bytes, pool) : detail::Memory{};
+  return TensorView::contiguous(data, dtype, shape, stream.device(), std::move(owner));
+}
+
 void require_pinned(const char* operand, const Stream& stream, const TensorView& view) {
-  require(!view.device.is_host() || view.size() == 0 || stream.backend().context().is_pinned(view),
-          operand, ": expected device or pinned memory, got pageable; use copy_blocking");
+  require(!view.device.is_host() || stream.backend().context().is_pinned(view), operand,
+          ": expected device or pinned memory, got pageable; use copy_blocking");
 }
 
 void require_observable(const detail::EventBackend& event) {
@@ -58,10 +76,15 @@ Device Stream::device() const { return backend().context().device(); }
 
 void* Stream::native_handle() const { return backend().handle(); }
 
+int Stream::priority() const { return backend().priority(); }
+
 TensorView Stream::allocate(DType dtype, const Dims& shape) const {
-  const int64_t bytes = byte_size(dtype, element_count(shape));
-  auto [data, owner] = bytes > 0 ? backend().allocate(bytes) : detail::Memory{};
-  return TensorView::contiguous(data, dtype, shape, device(), std::move(owner));
+  return allocate_from(*this, dtype, shape, backend().context().default_pool());
+}
+
+TensorView Stream::allocate(DType dtype, const Dims& shape, const MemoryPool& pool) const {
+  require_device("pool", pool.backend().device, device());
+  return allocate_from(*this, dtype, shape, pool.shared_backend());
 }
 
 void Stream::copy(const TensorView& destination, const TensorView& source) const {
@@ -76,12 +99,23 @@ void Stream::copy_blocking(const TensorView& destination, const TensorView& sour
   backend().synchronize();
 }
 
+void Stream::fill(const TensorView& destination, double value) const {
+  require(reinterpret_cast<uintptr_t>(destination.data) % byte_size(destination.dtype, 1) == 0,
+          "destination: expected an address aligned for ", destination.dtype, ", got ",
+          destination.data);
+  enqueue_fill(*this, destination, fill_pattern(destination.dtype, value));
+}
+
 void Stream::fill_bytes(const TensorView& destination, uint8_t byte) const {
-  require_device("destination", destination.device, device());
-  require_writable("destination", destination);
-  if (destination.size() == 0) return;
-  backend().fill(destination, rows_of("destination", destination, !destination.is_contiguous()),
-                 byte);
+  enqueue_fill(*this, destination, fill_pattern(DType::U8, byte));
+}
+
+void Stream::submit(std::span<const TensorView> operands,
+                    const std::function<void()>& enqueue) const {
+  for (const TensorView& operand : operands) {
+    if (!operand.device.is_host()) require_device("operands", operand.device, device());
+  }
+  backend().submit(operands, enqueue);
 }
 
 Event Stream::record(const EventOptions& options) const {
@@ -103,11 +137,15 @@ void Stream::synchronize() const {
   backend().synchronize();
 }
 
-Graph Stream::capture(const std::function<void()>& body) const {
+Graph Stream::capture(const std::function<void()>& body, const CaptureOptions& options) const {
+  Capture capture = begin_capture(options);
+  body();
+  return capture.finish();
+}
+
+Capture Stream::begin_capture(const CaptureOptions& options) const {
   require_not_capturing("a second capture", *this);
-  auto graph = backend().capture(body);
-  if (!graph) fail(ErrorCode::EmptyGraph, "capture: expected work on the stream, got none");
-  return Graph(std::move(graph));
+  return Capture(backend().begin_capture(options.mode));
 }
 
 bool Stream::is_capturing() const { return backend().is_capturing(); }
@@ -132,12 +170,6 @@ double Event::seconds_since(const Event& start) const {
           "event: expected two events recorded with timing, got one without");
   require(is_done() && start.is_done(), "event: expected both to be done; call synchronize first");
   return backend().seconds_since(start.backend());
-}
-
-void Graph::launch(const Stream& stream) const {
-  require_device("stream", stream.device(), backend().device);
-  require_not_capturing("a graph launch", stream);
-  backend().launch(stream.backend());
 }
 
 }  // namespace sluice

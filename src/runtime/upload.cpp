@@ -18,18 +18,36 @@ constexpr size_t kSlots = 4;
 constexpr int64_t kTaskBytes = 256 << 10;
 constexpr unsigned kMaxThreads = 8;
 
+/// A ring of pinned buffers.
 struct Staging {
-  std::mutex mutex;
   std::vector<PinnedBuffer> slots;
   size_t next = 0;
 };
 
-Staging& staging_of(Device device) {
-  static auto* const mutex = new std::mutex;
-  static auto* const devices = new std::map<int, Staging>;
-  const std::lock_guard lock(*mutex);
-  return (*devices)[device.ordinal];
-}
+/// Lends a ring to one upload. No lock is held meanwhile, since its calls may drop users' owners.
+class BorrowedStaging : public Staging {
+ public:
+  explicit BorrowedStaging(Device device) : ordinal_(device.ordinal) {
+    const std::lock_guard lock(shelf().mutex);
+    if (auto idle = shelf().rings.extract(ordinal_)) Staging::operator=(std::move(idle.mapped()));
+  }
+  ~BorrowedStaging() {
+    const std::lock_guard lock(shelf().mutex);
+    shelf().rings.emplace(ordinal_, Staging{std::move(slots), next});
+  }
+
+ private:
+  struct Shelf {
+    std::mutex mutex;
+    std::multimap<int, Staging> rings;
+  };
+  static Shelf& shelf() {
+    static auto* const instance = new Shelf;
+    return *instance;
+  }
+
+  int ordinal_;
+};
 
 /// Copies `count` bytes, from offset `first` of the matrix as it would be with no gaps.
 void gather(const TensorView& bytes, int64_t first, int64_t count, std::byte* destination) {
@@ -60,8 +78,7 @@ TensorView upload_rows(const Stream& stream, const TensorView& bytes) {
     gather(bytes, 0, total, static_cast<std::byte*>(copy.data));
     return copy.reshape(bytes.shape);
   }
-  Staging& staging = staging_of(stream.device());
-  const std::lock_guard lock(staging.mutex);
+  BorrowedStaging staging(stream.device());
   for (int64_t first = 0; first < total; first += kSlotBytes) {
     if (staging.next == staging.slots.size()) {
       staging.slots.push_back(stream.context().allocate_pinned(DType::U8, {kSlotBytes}));

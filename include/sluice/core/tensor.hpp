@@ -52,7 +52,8 @@ namespace detail {
 class StreamBackend;
 }
 
-/// Keeps memory or code alive. Streams and graphs hold it for as long as their work needs it.
+/// Keeps memory or code alive. Streams and graphs hold it for as long as their work needs it, and
+/// drop it inside a later call into Sluice: on that caller's thread, with no lock of Sluice's held.
 class Owner {
  public:
   virtual ~Owner() = default;
@@ -61,6 +62,16 @@ class Owner {
   /// release after that work; otherwise the stream holds it until the work has ended.
   virtual bool orders_release_after(detail::StreamBackend& /*stream*/) { return false; }
 };
+
+/// An owner that holds `value`, such as a smart pointer or another library's tensor.
+template <class T>
+std::shared_ptr<Owner> make_owner(T value) {
+  struct Holder final : Owner {
+    explicit Holder(T held) : held(std::move(held)) {}
+    T held;
+  };
+  return std::make_shared<Holder>(std::move(value));
+}
 
 /// A typed window on memory. Shape and strides count elements. With no owner, the caller keeps the
 /// memory alive until all work on it, graph replays included, has ended.

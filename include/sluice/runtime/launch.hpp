@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <iosfwd>
 
 namespace sluice {
 
@@ -11,6 +12,8 @@ struct Dim3 {
 
   bool operator==(const Dim3&) const = default;
 };
+
+std::ostream& operator<<(std::ostream& out, Dim3 size);
 
 struct LaunchConfig {
   Dim3 grid{};  ///< In blocks.

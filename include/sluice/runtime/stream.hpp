@@ -2,14 +2,20 @@
 
 #include <functional>
 
+#include "sluice/core/buffer.hpp"
 #include "sluice/core/handle.hpp"
-#include "sluice/core/tensor.hpp"
 #include "sluice/runtime/event.hpp"
 #include "sluice/runtime/graph.hpp"
+#include "sluice/runtime/memory_pool.hpp"
 
 namespace sluice {
 
 class Context;
+
+struct StreamOptions {
+  /// As in CUDA, lower runs first: from 0 down to about -5. Clamped to the device's range.
+  int priority = 0;
+};
 
 /// An ordered queue of work on one context. Copies of it are the same stream.
 class Stream : public detail::Handle<detail::StreamBackend> {
@@ -18,6 +24,7 @@ class Stream : public detail::Handle<detail::StreamBackend> {
 
   [[nodiscard]] Context context() const;
   [[nodiscard]] Device device() const;
+  [[nodiscard]] int priority() const;
 
   /// The driver's CUstream, which is also a cudaStream_t.
   [[nodiscard]] void* native_handle() const;
@@ -25,6 +32,12 @@ class Stream : public detail::Handle<detail::StreamBackend> {
   /// Uninitialised device memory from the context's pool. It goes back when the last view of it is
   /// gone and all work that used it, on any stream or in any graph, has ended.
   [[nodiscard]] TensorView allocate(DType dtype, const Dims& shape) const;
+  [[nodiscard]] TensorView allocate(DType dtype, const Dims& shape, const MemoryPool& pool) const;
+  template <class T>
+  [[nodiscard]] Buffer<T> allocate(int64_t count) const {
+    constexpr auto kElement = detail::Element::of<T>();
+    return Buffer<T>(allocate(kElement.storage(), kElement.shape(count)));
+  }
 
   /// Copies between views of one type and shape, each contiguous or a matrix with strided rows.
   /// Host memory must be pinned.
@@ -32,8 +45,14 @@ class Stream : public detail::Handle<detail::StreamBackend> {
   /// The same with any host memory; waits for the stream.
   void copy_blocking(const TensorView& destination, const TensorView& source) const;
 
+  /// Sets every element of a device view. Floats are rounded to nearest; integers must fit.
+  void fill(const TensorView& destination, double value) const;
   /// Sets every byte of the elements of a device view.
   void fill_bytes(const TensorView& destination, uint8_t byte) const;
+
+  /// Calls `enqueue`, which gives work to another library on native_handle(), with the context
+  /// current. The stream, or the graph being captured, keeps `operands` alive for that work.
+  void submit(std::span<const TensorView> operands, const std::function<void()>& enqueue) const;
 
   [[nodiscard]] Event record(const EventOptions& options = {}) const;
   /// Later work on this stream waits for the event. The host does not.
@@ -42,7 +61,10 @@ class Stream : public detail::Handle<detail::StreamBackend> {
 
   /// Records, without running it, what `body` enqueues on this stream. If `body` throws, the
   /// exception passes on and the stream stays usable.
-  [[nodiscard]] Graph capture(const std::function<void()>& body) const;
+  [[nodiscard]] Graph capture(const std::function<void()>& body,
+                              const CaptureOptions& options = {}) const;
+  /// The same in two steps, for code that is not one function.
+  [[nodiscard]] Capture begin_capture(const CaptureOptions& options = {}) const;
   [[nodiscard]] bool is_capturing() const;
 
   bool operator==(const Stream& other) const;

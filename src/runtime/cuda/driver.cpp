@@ -1,5 +1,7 @@
 #include "runtime/cuda/driver.hpp"
 
+#include <atomic>
+
 #include "core/fail.hpp"
 #include "runtime/library.hpp"
 
@@ -22,22 +24,34 @@ Driver load() {
                         concat("no NVIDIA driver: ", kInstall));
   PFN_cuDriverGetVersion_v2020 get_version = nullptr;
   library.bind(get_version, "cuDriverGetVersion");
+  require_version(get_version);  // First, since an old driver lacks the next symbol.
+  PFN_cuGetProcAddress_v12000 get_address = nullptr;
+  library.bind(get_address, "cuGetProcAddress_v2");
+  return bind_driver(get_address);
+}
+
+std::atomic<const Driver*> substitute = nullptr;
+
+}  // namespace
+
+void require_version(PFN_cuDriverGetVersion_v2020 get_version) {
   int version = 0;
   if (get_version(&version) != CUDA_SUCCESS) {
-    fail(ErrorCode::NoDriver, library.path().string(), " is not a working driver: ", kInstall);
+    fail(ErrorCode::NoDriver, "libcuda.so.1 is not a working driver: ", kInstall);
   }
   if (version < kRequiredVersion) {
     fail(ErrorCode::DriverTooOld, "the driver supports CUDA ", version / 1000, ".",
          version % 1000 / 10, " and Sluice needs 13.0: ", kInstall);
   }
+}
 
-  PFN_cuGetProcAddress_v12000 get_address = nullptr;
-  library.bind(get_address, "cuGetProcAddress_v2");
+Driver bind_driver(PFN_cuGetProcAddress_v12000 get_address) {
   const auto find = [&](const char* name, int since) {
     void* address = nullptr;  // A missing symbol is a success with a null pointer.
     get_address(name, &address, since, CU_GET_PROC_ADDRESS_LEGACY_STREAM, nullptr);
-    if (address == nullptr)
+    if (address == nullptr) {
       fail(ErrorCode::DriverTooOld, "the driver lacks ", name, ": ", kInstall);
+    }
     return address;
   };
   Driver table;
@@ -53,9 +67,10 @@ Driver load() {
   return table;
 }
 
-}  // namespace
+void substitute_driver(const Driver* table) { substitute = table; }
 
 const Driver& driver() {
+  if (const Driver* table = substitute.load(std::memory_order_acquire)) return *table;
   static const Driver table = load();
   return table;
 }

@@ -19,8 +19,8 @@ class EventState final : public detail::EventBackend {
   double seconds_since(EventBackend& start) override;
 
  private:
-  CUcontext context_;
-  Unique<CUevent, &Driver::cuEventDestroy> event_{context_};
+  ContextState& context_;
+  Unique<CUevent, &Driver::cuEventDestroy> event_;
 };
 
 }  // namespace sluice::cuda

@@ -1,5 +1,9 @@
 #include "runtime/cuda/graph.hpp"
 
+#include <algorithm>
+#include <utility>
+
+#include "core/fail.hpp"
 #include "runtime/cuda/memory.hpp"
 
 namespace sluice::cuda {
@@ -9,22 +13,14 @@ GraphState::GraphState(StreamState& stream)
       context_(stream.state()),
       start_(context_, stream.raw()) {}
 
-bool GraphState::record(StreamState& stream, const std::function<void()>& body) {
-  const auto end_capture = [&] {
-    const CUresult status = driver().cuStreamEndCapture(stream.raw(), graph_.out());
-    --context_.releases().captures_in_progress;
-    return status;
-  };
-  ++context_.releases().captures_in_progress;
-  std::shared_ptr<CapturedOwners> captured;
-  try {
-    captured = CapturedOwners::of(stream);
-    body();
-  } catch (...) {
-    end_capture();
-    throw;
-  }
-  check(end_capture(), "cuStreamEndCapture");
+GraphState::~GraphState() {
+  if (last_stream_) context_.releases().add_after(last_stream_, std::move(recording_));
+}
+
+bool GraphState::end_capture(StreamState& stream, std::shared_ptr<Recording> recording) {
+  recording_ = std::move(recording);
+  const CurrentContext current(context_.raw());
+  check(stream.end_capture(graph_.out()), "cuStreamEndCapture");
 
   const Housekeeping scope(context_.raw());
   size_t nodes = 0;
@@ -32,21 +28,89 @@ bool GraphState::record(StreamState& stream, const std::function<void()>& body) 
   if (nodes == 0) return false;
   SLUICE_CU(cuGraphInstantiateWithFlags, instance_.out(), graph_.get(),
             CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY);
-  for (const auto& owner : captured->owners) {
-    if (dynamic_cast<PinnedAllocation*>(owner.get()) != nullptr) pinned_.push_back(owner);
+  for (const auto& owner : recording_->owners) note_pinned(owner);
+  for (const KernelRecord& kernel : recording_->kernels) {
+    for (const auto& owner : kernel.owners) note_pinned(owner);
   }
   return true;
+}
+
+void GraphState::note_pinned(const std::shared_ptr<Owner>& owner) {
+  if (dynamic_cast<PinnedAllocation*>(owner.get()) != nullptr) pinned_.push_back(owner);
 }
 
 void GraphState::launch(detail::StreamBackend& stream) {
   auto& state = static_cast<StreamState&>(stream);
   Submission submission(state);
-  for (const auto& owner : pinned_) submission.use(owner);
+  if (submission.recording() != nullptr) detail::fail_captured("a graph launch");
+  std::shared_ptr<StreamState> previous;  // Dropped after the lock.
   const std::lock_guard lock(mutex_);
-  // The driver orders each launch after the one before, so only the first needs to wait.
-  if (!started_) SLUICE_CU(cuStreamWaitEvent, state.raw(), start_.raw(), CU_EVENT_WAIT_DEFAULT);
+  for (const auto& owner : pinned_) submission.use(owner);
+  for (const size_t index : updated_) {
+    for (const auto& owner : recording_->kernels[index].owners) owner->orders_release_after(state);
+  }
+  if (!last_stream_) SLUICE_CU(cuStreamWaitEvent, state.raw(), start_.raw(), CU_EVENT_WAIT_DEFAULT);
   SLUICE_CU(cuGraphLaunch, instance_.get(), state.raw());
-  started_ = true;
+  updated_.clear();
+  if (last_stream_.get() != &state)
+    previous = std::exchange(last_stream_, state.shared_from_this());
+}
+
+std::vector<detail::CapturedKernel> GraphState::kernels() {
+  std::vector<detail::CapturedKernel> kernels;
+  kernels.reserve(recording_->kernels.size());
+  for (const KernelRecord& kernel : recording_->kernels) kernels.push_back(kernel.launch);
+  return kernels;
+}
+
+void GraphState::update(size_t index, const CUDA_KERNEL_NODE_PARAMS& parameters, Owners owners) {
+  KernelRecord& kernel = recording_->kernels[index];
+  const Housekeeping scope(context_.raw());
+  const std::lock_guard lock(mutex_);
+  SLUICE_CU(cuGraphExecKernelNodeSetParams, instance_.get(), kernel.node, &parameters);
+  if (owners == kernel.owners) return;
+
+  auto replaced = std::make_shared<Owners>(std::exchange(kernel.owners, std::move(owners)));
+  for (const auto& owner : *replaced) {
+    const auto found = std::find(pinned_.begin(), pinned_.end(), owner);
+    if (found != pinned_.end()) pinned_.erase(found);
+  }
+  for (const auto& owner : kernel.owners) note_pinned(owner);
+  if (std::find(updated_.begin(), updated_.end(), index) == updated_.end()) {
+    updated_.push_back(index);
+  }
+  if (last_stream_) {
+    context_.releases().add_after(last_stream_, std::move(replaced));
+  } else {
+    context_.releases().add(std::move(replaced));
+  }
+}
+
+CaptureState::CaptureState(StreamState& stream, CaptureMode mode)
+    : stream_(stream.shared_from_this()), graph_(std::make_shared<GraphState>(stream)) {
+  const CurrentContext scope(stream.state().raw());
+  stream.start_capture(mode);
+  try {
+    recording_ = Recording::begin(stream);
+  } catch (...) {
+    discard();
+    throw;
+  }
+}
+
+CaptureState::~CaptureState() {
+  if (graph_) discard();
+}
+
+void CaptureState::discard() noexcept {
+  const CurrentContext scope(stream_->state().raw());
+  Unique<CUgraph, &Driver::cuGraphDestroy> partial(stream_->state().raw());
+  stream_->end_capture(partial.out());
+}
+
+std::shared_ptr<detail::GraphBackend> CaptureState::finish() {
+  const auto graph = std::move(graph_);
+  return graph->end_capture(*stream_, std::move(recording_)) ? graph : nullptr;
 }
 
 }  // namespace sluice::cuda

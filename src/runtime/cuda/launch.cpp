@@ -18,6 +18,10 @@ std::atomic<bool>& dependent_launch_switch() {
 
 }  // namespace
 
+std::ostream& operator<<(std::ostream& out, Dim3 size) {
+  return out << Dims{size.x, size.y, size.z};
+}
+
 void set_dependent_launch(bool enabled) { dependent_launch_switch() = enabled; }
 
 bool dependent_launch_enabled() { return dependent_launch_switch(); }

@@ -4,7 +4,9 @@
 
 namespace sluice::cuda {
 
-Allocation::Allocation(std::shared_ptr<StreamState> home, int64_t bytes) : home_(std::move(home)) {
+Allocation::Allocation(std::shared_ptr<StreamState> home, std::shared_ptr<PoolState> pool,
+                       int64_t bytes)
+    : home_(std::move(home)), pool_(std::move(pool)) {
   ContextState& context = home_->state();
   const Housekeeping scope(context.raw());
   context.releases().collect(ReleaseQueue::kNeverBlock);
@@ -28,11 +30,13 @@ Allocation::~Allocation() { release(); }
 void Allocation::take_from_pool(CUstream stream, int64_t bytes) {
   ContextState& context = home_->state();
   const auto attempt = [&] {
-    return driver().cuMemAllocFromPoolAsync(&address_, bytes, context.pool(), stream);
+    return driver().cuMemAllocFromPoolAsync(&address_, bytes, pool_->raw(), stream);
   };
-  CUresult status = attempt();
-  if (status == CUDA_ERROR_OUT_OF_MEMORY) {
+  const bool could_fit = bytes <= context.properties().memory_bytes;
+  CUresult status = could_fit ? attempt() : CUDA_ERROR_OUT_OF_MEMORY;
+  if (status == CUDA_ERROR_OUT_OF_MEMORY && could_fit) {
     context.releases().drain();
+    SLUICE_CU(cuStreamSynchronize, context.service_stream());
     status = attempt();
   }
   if (status == CUDA_ERROR_OUT_OF_MEMORY) {
@@ -46,22 +50,21 @@ void Allocation::take_from_pool(CUstream stream, int64_t bytes) {
 void Allocation::release() noexcept {
   ContextState& context = home_->state();
   const Housekeeping scope(context.raw());
-  auto streams = guests_.take();
   CUresult status = CUDA_ERROR_NOT_READY;
-  if (streams.empty()) {
+  if (guests_.streams().empty()) {
     home_->unless_capturing([&] { status = driver().cuMemFreeAsync(address_, home_->raw()); });
   }
   if (status == CUDA_SUCCESS) return;
-  streams.push_back(home_);
-  const auto free_later = [&context](void* memory) {
+  const ReleaseQueue::Payload memory(data(), [&context, pool = pool_](void* address) {
     const Housekeeping later(context.raw());
-    driver().cuMemFreeAsync(reinterpret_cast<CUdeviceptr>(memory), context.service_stream());
-  };
-  context.releases().add({.streams = std::move(streams), .payload = {data(), free_later}});
+    driver().cuMemFreeAsync(reinterpret_cast<CUdeviceptr>(address), context.service_stream());
+  });
+  context.releases().add_after(home_, memory);
+  for (const auto& guest : guests_.streams()) context.releases().add_after(guest, memory);
 }
 
 bool Allocation::orders_release_after(detail::StreamBackend& stream) {
-  if (stream.handle() == home_->handle() || guests_.contains(stream)) return true;
+  if (&stream == home_.get() || guests_.contains(stream)) return true;
   const bool capturing = stream.is_capturing();
   if (ready_ && !ready_->is_done()) {
     SLUICE_CU(cuStreamWaitEvent, static_cast<CUstream>(stream.handle()), ready_->raw(),
@@ -78,9 +81,7 @@ PinnedAllocation::PinnedAllocation(ContextState& context, int64_t bytes)
 }
 
 // Streams and graphs have let go, so no work uses it; but freeing it waits for the device.
-PinnedAllocation::~PinnedAllocation() {
-  context_.releases().add({.payload = std::move(memory_), .blocks = true});
-}
+PinnedAllocation::~PinnedAllocation() { context_.releases().add_blocking(std::move(memory_)); }
 
 void PinnedAllocation::note_use(CUstream stream, std::shared_ptr<EventState> end) {
   const std::lock_guard lock(mutex_);
@@ -88,9 +89,15 @@ void PinnedAllocation::note_use(CUstream stream, std::shared_ptr<EventState> end
 }
 
 void PinnedAllocation::wait_until_idle() {
-  const std::lock_guard lock(mutex_);
-  for (const auto& [stream, end] : last_uses_) end->synchronize();
-  last_uses_.clear();
+  std::unique_lock lock(mutex_);
+  const auto uses = last_uses_;
+  lock.unlock();
+  for (const auto& [stream, end] : uses) end->synchronize();
+  lock.lock();
+  for (const auto& [stream, end] : uses) {
+    std::erase_if(last_uses_,
+                  [&, ended = end.get()](const auto& use) { return use.second.get() == ended; });
+  }
 }
 
 }  // namespace sluice::cuda

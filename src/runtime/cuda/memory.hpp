@@ -3,6 +3,7 @@
 #include <map>
 #include <mutex>
 
+#include "runtime/cuda/pool.hpp"
 #include "runtime/cuda/stream.hpp"
 
 namespace sluice::cuda {
@@ -10,7 +11,7 @@ namespace sluice::cuda {
 /// Pooled device memory. It is freed in the order of its own stream if no other has used it.
 class Allocation final : public Owner {
  public:
-  Allocation(std::shared_ptr<StreamState> home, int64_t bytes);
+  Allocation(std::shared_ptr<StreamState> home, std::shared_ptr<PoolState> pool, int64_t bytes);
   ~Allocation() override;
 
   [[nodiscard]] void* data() const { return reinterpret_cast<void*>(address_); }
@@ -21,6 +22,7 @@ class Allocation final : public Owner {
   void release() noexcept;
 
   std::shared_ptr<StreamState> home_;
+  std::shared_ptr<PoolState> pool_;
   CUdeviceptr address_ = 0;
   /// Until then the memory may belong to earlier work on the home stream.
   std::unique_ptr<EventState> ready_;

@@ -1,8 +1,8 @@
 #pragma once
 
 #include <atomic>
-#include <functional>
-#include <list>
+#include <deque>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <vector>
@@ -13,26 +13,22 @@ namespace sluice::cuda {
 
 class StreamState;
 
-/// Something that nobody refers to any more, but that enqueued work may still use.
-struct Release {
-  /// Streams whose work so far must end first. Each becomes a fence once it is not capturing.
-  std::vector<std::shared_ptr<StreamState>> streams{};
-  std::vector<std::shared_ptr<EventState>> fences{};
-  /// Dropped when the work has ended.
-  std::shared_ptr<void> payload{};
-  /// The driver may wait for the whole device when the payload is dropped.
-  bool blocks = false;
-};
-
-/// Carries out releases as later calls pass by, so that no destructor waits.
+/// Holds what nobody refers to any more, but enqueued work may still use. Later calls drop it as
+/// they pass by, so that no destructor waits. It is never dropped under a lock: it may be a user's.
 class ReleaseQueue {
  public:
+  using Payload = std::shared_ptr<void>;
   enum Patience { kNeverBlock, kMayBlock };
 
   explicit ReleaseQueue(ContextState& context) : context_(context) {}
 
-  /// With no streams to fence it calls nothing in the driver, so its callbacks may use it.
-  void add(Release release) noexcept;
+  /// Calls nothing in the driver, so the driver's callbacks may use it.
+  void add(Payload payload) noexcept;
+  /// For a payload whose release may make the driver wait for the whole device.
+  void add_blocking(Payload payload) noexcept;
+  /// Holds it until the stream's work so far has ended. Add it once for each stream that used it.
+  void add_after(const std::shared_ptr<StreamState>& stream, Payload payload) noexcept;
+  void add_after(CUstream stream, std::shared_ptr<EventState> fence, Payload payload) noexcept;
 
   /// Drops the payloads whose work has ended. Returns whether there were any.
   bool collect(Patience patience) noexcept;
@@ -43,20 +39,40 @@ class ReleaseQueue {
   std::atomic<int> captures_in_progress = 0;
 
  private:
-  void fence_streams(Release& release);
-  bool has_ended(Release& release);
+  struct Fenced {
+    std::shared_ptr<EventState> fence;
+    Payload payload;
+  };
+  /// Waits for its stream to leave a capture, in which a fence would become part of the graph.
+  struct Unfenced {
+    std::shared_ptr<StreamState> stream;
+    Payload payload;
+  };
+
+  void fence_waiting();
 
   ContextState& context_;
-  std::mutex mutex_;
-  std::list<Release> pending_;
+
+  std::mutex mutex_;  // Never held in a driver call, since callbacks take it.
+  std::vector<Payload> ready_;
+  std::vector<Payload> blocking_;
+  std::vector<Unfenced> unfenced_;
+
+  std::mutex fences_mutex_;
+  /// Oldest first, so that a pass asks the driver about one unfinished fence of each stream.
+  std::map<CUstream, std::deque<Fenced>> fenced_;
 };
 
-/// The streams that have used a resource, for its Release.
+/// The streams that have used a resource.
 class StreamSet {
  public:
   [[nodiscard]] bool contains(const detail::StreamBackend& stream);
   void insert(detail::StreamBackend& stream);
-  std::vector<std::shared_ptr<StreamState>> take() { return std::move(streams_); }
+
+  /// For the resource's destructor.
+  [[nodiscard]] const std::vector<std::shared_ptr<StreamState>>& streams() const {
+    return streams_;
+  }
 
  private:
   std::mutex mutex_;

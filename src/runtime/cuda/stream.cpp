@@ -1,5 +1,8 @@
 #include "runtime/cuda/stream.hpp"
 
+#include <bit>
+
+#include "core/fail.hpp"
 #include "runtime/cuda/graph.hpp"
 #include "runtime/cuda/memory.hpp"
 #include "runtime/cuda/submission.hpp"
@@ -9,18 +12,62 @@ namespace {
 
 CUdeviceptr address(const detail::Rows& rows) { return reinterpret_cast<CUdeviceptr>(rows.data); }
 
-}  // namespace
-
-std::shared_ptr<StreamState> StreamState::create(ContextState& context) {
-  const Housekeeping scope(context.raw());
-  auto stream = std::make_shared<Unique<CUstream, &Driver::cuStreamDestroy>>(context.raw());
-  SLUICE_CU(cuStreamCreateWithPriority, stream->out(), CU_STREAM_NON_BLOCKING, 0);
-  return std::make_shared<StreamState>(context, stream->get(), stream);
+/// The driver's calls for one width of element.
+template <class Element, class Linear, class Pitched>
+CUresult set_rows(Linear linear, Pitched pitched, const detail::Rows& rows, uint64_t pattern,
+                  CUstream stream) {
+  const auto value = static_cast<Element>(pattern);
+  const size_t width = rows.bytes / sizeof(Element);
+  return rows.count == 1 ? linear(address(rows), value, width, stream)
+                         : pitched(address(rows), rows.pitch, value, width, rows.count, stream);
 }
 
-detail::Memory StreamState::allocate(int64_t bytes) {
-  auto owner = std::make_shared<Allocation>(
-      std::static_pointer_cast<StreamState>(shared_from_this()), bytes);
+CUstreamCaptureMode driver_mode(CaptureMode mode) {
+  switch (mode) {
+    case CaptureMode::ThreadLocal: return CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
+    case CaptureMode::Global: return CU_STREAM_CAPTURE_MODE_GLOBAL;
+    case CaptureMode::Relaxed: return CU_STREAM_CAPTURE_MODE_RELAXED;
+  }
+  fail(ErrorCode::InvalidArgument, "mode: expected a CaptureMode, got ", static_cast<int>(mode));
+}
+
+}  // namespace
+
+std::shared_ptr<StreamState> StreamState::create(ContextState& context, int priority) {
+  const Housekeeping scope(context.raw());
+  auto stream = std::make_shared<Unique<CUstream, &Driver::cuStreamDestroy>>(context.raw());
+  SLUICE_CU(cuStreamCreateWithPriority, stream->out(), CU_STREAM_NON_BLOCKING, priority);
+  // Users get a count of their own, apart from the resources that only remember the stream.
+  const auto state = std::make_shared<StreamState>(context, stream->get(), stream);
+  return {state.get(), [held = state](StreamState* self) mutable {
+            self->abandoned_ = true;
+            held.reset();
+          }};
+}
+
+void StreamState::adopt(const std::shared_ptr<Owner>& owner) {
+  if (!keep_alive_) keep_alive_ = owner;
+}
+
+bool StreamState::is_retired() {
+  if (!abandoned_) return false;
+  const Housekeeping scope(state().raw());
+  bool idle = false;
+  unless_capturing([&] { idle = driver().cuStreamQuery(raw()) == CUDA_SUCCESS; });
+  return idle;
+}
+
+int StreamState::priority() {
+  const Housekeeping scope(state().raw());
+  int priority = 0;
+  SLUICE_CU(cuStreamGetPriority, raw(), &priority);
+  return priority;
+}
+
+detail::Memory StreamState::allocate(int64_t bytes,
+                                     const std::shared_ptr<detail::PoolBackend>& pool) {
+  auto owner = std::make_shared<Allocation>(shared_from_this(),
+                                            std::static_pointer_cast<PoolState>(pool), bytes);
   return {owner->data(), owner};
 }
 
@@ -46,14 +93,37 @@ void StreamState::copy(const TensorView& destination, detail::Rows to, const Ten
   SLUICE_CU(cuMemcpy2DAsync, &copy, raw());
 }
 
-void StreamState::fill(const TensorView& destination, detail::Rows rows, uint8_t byte) {
+void StreamState::fill(const TensorView& destination, detail::Rows rows, uint64_t pattern) {
   Submission submission(*this);
   submission.use(destination.owner);
-  if (rows.count == 1) {
-    SLUICE_CU(cuMemsetD8Async, address(rows), byte, rows.bytes, raw());
+  const Driver& calls = driver();
+  const auto set_words = [&](const detail::Rows& part, uint64_t word) {
+    check(set_rows<uint32_t>(calls.cuMemsetD32Async, calls.cuMemsetD2D32Async, part, word, raw()),
+          "cuMemset");
+  };
+  if (pattern == std::rotr(pattern, 8)) {
+    check(set_rows<uint8_t>(calls.cuMemsetD8Async, calls.cuMemsetD2D8Async, rows, pattern, raw()),
+          "cuMemset");
+  } else if (pattern == std::rotr(pattern, 16)) {
+    check(
+        set_rows<uint16_t>(calls.cuMemsetD16Async, calls.cuMemsetD2D16Async, rows, pattern, raw()),
+        "cuMemset");
+  } else if (pattern == std::rotr(pattern, 32)) {
+    set_words(rows, pattern);
   } else {
-    SLUICE_CU(cuMemsetD2D8Async, address(rows), rows.pitch, byte, rows.bytes, rows.count, raw());
+    // The driver has no wider element: set all words to the low half, then every second one.
+    set_words(rows, pattern);
+    for (int64_t row = 0; row < rows.count; ++row) {
+      set_words({rows.data + row * rows.pitch + 4, rows.bytes / 8, 4, 8}, pattern >> 32);
+    }
   }
+}
+
+void StreamState::submit(std::span<const TensorView> operands,
+                         const std::function<void()>& enqueue) {
+  Submission submission(*this);
+  for (const TensorView& operand : operands) submission.use(operand.owner);
+  enqueue();
 }
 
 std::shared_ptr<detail::EventBackend> StreamState::record(const EventOptions& options) {
@@ -78,14 +148,23 @@ bool StreamState::is_capturing() {
   return status != CU_STREAM_CAPTURE_STATUS_NONE;
 }
 
-std::shared_ptr<detail::GraphBackend> StreamState::capture(const std::function<void()>& body) {
-  const CurrentContext scope(state().raw());
-  auto graph = std::make_shared<GraphState>(*this);
-  {
-    const std::lock_guard lock(capture_start_);
-    SLUICE_CU(cuStreamBeginCapture, raw(), CU_STREAM_CAPTURE_MODE_THREAD_LOCAL);
+std::unique_ptr<detail::CaptureBackend> StreamState::begin_capture(CaptureMode mode) {
+  if (raw() == nullptr) {
+    fail(ErrorCode::InvalidCapture, "the legacy default stream cannot capture: create a stream");
   }
-  return graph->record(*this, body) ? graph : nullptr;
+  return std::make_unique<CaptureState>(*this, mode);
+}
+
+void StreamState::start_capture(CaptureMode mode) {
+  const std::lock_guard lock(capture_start_);
+  SLUICE_CU(cuStreamBeginCapture, raw(), driver_mode(mode));
+  ++state().releases().captures_in_progress;
+}
+
+CUresult StreamState::end_capture(CUgraph* graph) {
+  const CUresult status = driver().cuStreamEndCapture(raw(), graph);
+  --state().releases().captures_in_progress;
+  return status;
 }
 
 }  // namespace sluice::cuda

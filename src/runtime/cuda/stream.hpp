@@ -7,13 +7,14 @@
 
 namespace sluice::cuda {
 
-class StreamState final : public detail::StreamBackend {
+class StreamState final : public detail::StreamBackend,
+                          public std::enable_shared_from_this<StreamState> {
  public:
   /// `keep_alive` destroys the handle, if it is ours.
   StreamState(ContextState& context, CUstream stream, std::shared_ptr<void> keep_alive)
       : StreamBackend(context, stream), keep_alive_(std::move(keep_alive)) {}
 
-  static std::shared_ptr<StreamState> create(ContextState& context);
+  static std::shared_ptr<StreamState> create(ContextState& context, int priority);
   /// The state of a stream that is known to be on a CUDA device.
   static StreamState& of(const Stream& stream) {
     return static_cast<StreamState&>(stream.backend());
@@ -21,6 +22,15 @@ class StreamState final : public detail::StreamBackend {
 
   [[nodiscard]] CUstream raw() const { return static_cast<CUstream>(handle()); }
   [[nodiscard]] ContextState& state() const { return static_cast<ContextState&>(context()); }
+
+  /// Takes the owner of a foreign handle, unless it has one.
+  void adopt(const std::shared_ptr<Owner>& owner);
+
+  /// Whether it is ours, no user can enqueue on it any more, and its work has ended.
+  bool is_retired();
+
+  void start_capture(CaptureMode mode);
+  CUresult end_capture(CUgraph* graph);
 
   /// Runs housekeeping that must stay out of graphs. Returns false if the stream is capturing.
   template <class Action>
@@ -34,18 +44,21 @@ class StreamState final : public detail::StreamBackend {
     return true;
   }
 
-  detail::Memory allocate(int64_t bytes) override;
+  int priority() override;
+  detail::Memory allocate(int64_t bytes, const std::shared_ptr<detail::PoolBackend>& pool) override;
   void copy(const TensorView& destination, detail::Rows to, const TensorView& source,
             detail::Rows from) override;
-  void fill(const TensorView& destination, detail::Rows rows, uint8_t byte) override;
+  void fill(const TensorView& destination, detail::Rows rows, uint64_t pattern) override;
+  void submit(std::span<const TensorView> operands, const std::function<void()>& enqueue) override;
   std::shared_ptr<detail::EventBackend> record(const EventOptions& options) override;
   void wait(detail::EventBackend& event) override;
   void synchronize() override;
   bool is_capturing() override;
-  std::shared_ptr<detail::GraphBackend> capture(const std::function<void()>& body) override;
+  std::unique_ptr<detail::CaptureBackend> begin_capture(CaptureMode mode) override;
 
  private:
   std::shared_ptr<void> keep_alive_;
+  std::atomic<bool> abandoned_ = false;
   std::mutex capture_start_;
 };
 

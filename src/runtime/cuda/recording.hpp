@@ -1,0 +1,35 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <unordered_set>
+#include <vector>
+
+#include "runtime/cuda/stream.hpp"
+
+namespace sluice::cuda {
+
+using Owners = std::vector<std::shared_ptr<Owner>>;
+
+/// A captured launch of a user's kernel. Its owners are kept apart, since an update replaces them.
+struct KernelRecord {
+  detail::CapturedKernel launch;
+  CUgraphNode node;
+  Owners owners;
+};
+
+/// What a captured graph uses.
+struct Recording {
+  /// For a capture of ours that has just begun. Its graph will hold the result.
+  static std::shared_ptr<Recording> begin(StreamState& stream);
+
+  /// That of the capture that `stream` is in, or null if it is in none. In another library's
+  /// capture the driver holds it, for as long as the graph, an instance or a launch of it exists.
+  static std::shared_ptr<Recording> of(StreamState& stream);
+
+  std::mutex mutex;
+  std::unordered_set<std::shared_ptr<Owner>> owners;
+  std::vector<KernelRecord> kernels;
+};
+
+}  // namespace sluice::cuda
