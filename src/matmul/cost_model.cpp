@@ -36,7 +36,7 @@ double stage_cycles(const Tiling& tiling, int rows) {
 double finish_time(const Tiling& tiling) {
   const double kilobytes = tiling.warps_n * tiling.fragments() * Tiling::kFragmentBytes / 1024.0;
   const double remote = kilobytes * (tiling.cluster - 1) / tiling.cluster;
-  return 0.26 + (tiling.warps_k > 1 ? 0.15 : 0) +
+  return 0.26 + (tiling.warps_k > 1 ? 0.07 + 0.02 * tiling.warps_k : 0) +
          (tiling.cluster > 1 ? 0.08 + 0.06 * tiling.cluster + 0.039 * remote : 0);
 }
 
