@@ -1,7 +1,9 @@
 #pragma once
 
-#include "core/fail.hpp"
-#include "sluice/formats/matrix.hpp"
+#include <cstring>
+
+#include "formats/matrix_parts.hpp"
+#include "sluice/formats/numbers.hpp"
 
 namespace sluice {
 
@@ -19,10 +21,23 @@ inline uint8_t* row_start(const TensorView& view, int64_t row) {
   return static_cast<uint8_t*>(view.data) + byte_size(view.dtype, row * view.strides[0]);
 }
 
+/// The element at an offset from the start of a view, which need not be aligned.
+inline int32_t read_i32(const TensorView& view, int64_t offset) {
+  int32_t value = 0;
+  std::memcpy(&value, static_cast<const uint8_t*>(view.data) + 4 * offset, 4);
+  return value;
+}
+
+inline float read_float(DType dtype, const void* element) {
+  double value = 0;
+  decode(dtype, element, {&value, 1});
+  return static_cast<float>(value);
+}
+
 inline void require_host(const MatrixView& matrix) {
-  for (const TensorView* part : {&matrix.codes, &matrix.scales, &matrix.global_scale}) {
-    require(part->device.is_host(), "matrix: expected host memory, got ", part->device);
-  }
+  for_each_part(matrix, [](const char* name, const TensorView& part) {
+    require(part.device.is_host(), name, ": expected host memory, got ", part.device);
+  });
 }
 
 inline void require_plain_dtype(DType dtype) {
@@ -30,7 +45,10 @@ inline void require_plain_dtype(DType dtype) {
           "dtype: expected bf16, f16 or f32, got ", dtype);
 }
 
-/// The type of a format's block scales, which a view may also give as u8.
-DType scale_dtype(WeightFormat format);
+/// As dequantize(), for one row of a valid matrix and before the rounding to its type.
+void dequantize_row(const MatrixView& matrix, int64_t row, std::span<double> values);
+
+/// As dequantize(), for a valid matrix, into rows [N, K] that exist.
+void dequantize_into(const MatrixView& matrix, const TensorView& result);
 
 }  // namespace sluice

@@ -3,9 +3,7 @@
 #include <array>
 #include <ostream>
 
-#include "core/fail.hpp"
-#include "formats/host_matrix.hpp"
-#include "sluice/formats/numbers.hpp"
+#include "formats/matrix_parts.hpp"
 
 namespace sluice {
 namespace {
@@ -19,28 +17,21 @@ struct FormatTraits {
 
 // In the order of WeightFormat.
 constexpr auto kTraits = std::to_array<FormatTraits>({
-    {"bf16", DType::BF16, DType::U8, 1},
-    {"f16", DType::F16, DType::U8, 1},
-    {"f32", DType::F32, DType::U8, 1},
+    {"bf16", DType::BF16, DType::F32, 1},
+    {"f16", DType::F16, DType::F32, 1},
+    {"f32", DType::F32, DType::F32, 1},
     {"nvfp4", DType::E2M1, DType::E4M3, 16},
     {"mxfp4", DType::E2M1, DType::E8M0, 32},
+    {"fp8", DType::E4M3, DType::F32, 1},
+    {"fp8-block", DType::E4M3, DType::F32, kFp8Block},
+    {"mxfp8", DType::E4M3, DType::E8M0, 32},
+    {"int4", DType::I32, DType::F32, 1},
 });
 
 const FormatTraits& traits(WeightFormat format) {
   const auto index = static_cast<size_t>(format);
   require(index < kTraits.size(), "format: expected a WeightFormat, got the value ", index);
   return kTraits[index];
-}
-
-void require_rows(const char* part, const TensorView& view, DType dtype) {
-  const bool as_bytes = bit_width(dtype) <= 8 && view.dtype == DType::U8;
-  require(view.rank() == 2 && (view.dtype == dtype || as_bytes), part, ": expected a matrix of ",
-          dtype, ", got ", view);
-  require(view.size() == 0 || view.data != nullptr, part, ": expected memory, got a null pointer");
-  require(view.strides.rank() == 2 && (view.strides[1] == 1 || view.shape[1] <= 1) &&
-              view.strides[0] >= 0 && (view.dtype != DType::E2M1 || view.strides[0] % 2 == 0),
-          part, ": expected rows of consecutive elements on whole bytes, got strides ",
-          view.strides);
 }
 
 }  // namespace
@@ -58,47 +49,61 @@ WeightFormat parse_weight_format(std::string_view text) {
   fail(ErrorCode::InvalidArgument, "format: expected one of ", names, ", got '", text, "'");
 }
 
+bool is_plain(WeightFormat format) { return format <= WeightFormat::F32; }
+
+bool is_microscaled(WeightFormat format) { return traits(format).scale != DType::F32; }
+
 int scale_block(WeightFormat format) { return traits(format).block; }
+
+DType code_dtype(WeightFormat format) { return traits(format).code; }
 
 DType scale_dtype(WeightFormat format) { return traits(format).scale; }
 
-void validate(const MatrixView& matrix) {
-  const FormatTraits& format = traits(matrix.format);
-  require_rows("codes", matrix.codes, format.code);
-  if (format.block == 1) {
-    require(!matrix.scales.is_set(), "scales: expected none for ", format.name, ", got ",
-            matrix.scales);
-  } else {
-    require(matrix.k() % format.block == 0, "codes: expected K to be a multiple of ", format.block,
-            " for ", format.name, ", got ", matrix.k());
-    require_rows("scales", matrix.scales, format.scale);
-    const Dims expected{matrix.n(), matrix.k() / format.block};
-    require(matrix.scales.shape == expected, "scales: expected shape ", expected, ", got ",
-            matrix.scales);
+int64_t MatrixView::n() const {
+  if (format != WeightFormat::INT4 || int4_layout == Int4Layout::CompressedTensors) {
+    return codes.shape[0];
   }
-  const TensorView& global = matrix.global_scale;
-  require(!global.is_set() || (global.dtype == DType::F32 && global.size() == 1 && global.data),
-          "global_scale: expected one f32, got ", global);
+  return checked_mul(codes.shape[1], int4_layout == Int4Layout::AWQ ? 8 : 1);
 }
 
-void decode_row(const MatrixView& matrix, int64_t row, std::span<double> values) {
-  require_host(matrix);
-  require(row >= 0 && row < matrix.n(), "row: expected 0 to ", matrix.n() - 1, ", got ", row);
-  require(std::ssize(values) == matrix.k(), "values: expected ", matrix.k(), ", got ",
-          values.size());
-  const FormatTraits& format = traits(matrix.format);
-  decode(format.code, row_start(matrix.codes, row), values);
-
-  double global = 1;
-  if (matrix.global_scale.is_set()) decode(DType::F32, matrix.global_scale.data, {&global, 1});
-  if (matrix.global_scale_rule == GlobalScaleRule::Divide) global = 1 / global;
-
-  const uint8_t* scales = row_start(matrix.scales, format.block > 1 ? row : 0);
-  for (size_t first = 0; first < values.size(); first += format.block) {
-    double scale = 1;
-    if (format.block > 1) decode(format.scale, scales + first / format.block, {&scale, 1});
-    for (double& value : values.subspan(first, format.block)) value *= scale * global;
+int64_t MatrixView::k() const {
+  if (format != WeightFormat::INT4) {
+    const bool in_pairs = code_dtype(format) == DType::E2M1 && codes.dtype == DType::U8;
+    return checked_mul(codes.shape[1], in_pairs ? 2 : 1);
   }
+  if (int4_layout == Int4Layout::AWQ) return codes.shape[0];
+  if (int4_layout != Int4Layout::CompressedTensors) return checked_mul(codes.shape[0], 8);
+  // Where the groups end within the last word, the rest of it is padding.
+  const int64_t nibbles = checked_mul(codes.shape[1], 8);
+  const int64_t grouped = checked_mul(scales.shape[1], group_size);
+  return grouped < nibbles && grouped > nibbles - 8 ? grouped : nibbles;
+}
+
+ScaleGrid scale_grid(const MatrixView& matrix) {
+  const TensorView& scales = matrix.scales;
+  const int64_t n = matrix.n();
+  ScaleGrid grid{.dtype = scales.dtype,
+                 .block_columns = scale_block(matrix.format),
+                 .swizzled = matrix.scale_layout == ScaleLayout::Swizzled,
+                 .row_stride = scales.strides[0],
+                 .column_stride = scales.strides[1]};
+  if (grid.dtype == DType::U8) {
+    grid.dtype = matrix.format == WeightFormat::NVFP4 ? DType::E4M3 : DType::E8M0;
+  }
+  if (matrix.format == WeightFormat::FP8) {
+    grid.block_columns = std::max<int64_t>(matrix.k(), 1);
+    if (scales.size() == 1) grid.block_rows = std::max<int64_t>(n, 1);
+  } else if (matrix.format == WeightFormat::FP8Block) {
+    if (scales.shape[0] != n) grid.block_rows = kFp8Block;
+  } else if (matrix.format == WeightFormat::INT4) {
+    grid.block_columns = matrix.group_size;
+    if (matrix.int4_layout != Int4Layout::CompressedTensors) {
+      std::swap(grid.row_stride, grid.column_stride);
+    }
+  }
+  grid.rows = ceil_div(n, grid.block_rows);
+  grid.columns = ceil_div(matrix.k(), grid.block_columns);
+  return grid;
 }
 
 }  // namespace sluice

@@ -157,8 +157,7 @@ void quantize_blocks(const TensorView& plain, const MatrixView& result,
 void require_plain(const MatrixView& matrix) {
   validate(matrix);
   require_host(matrix);
-  require(scale_block(matrix.format) == 1, "matrix: expected bf16, f16 or f32, got ",
-          matrix.format);
+  require(is_plain(matrix.format), "matrix: expected bf16, f16 or f32, got ", matrix.format);
   require(!matrix.global_scale.is_set(), "global_scale: expected none, got ", matrix.global_scale);
 }
 

@@ -5,23 +5,13 @@
 #include "matmul/source.hpp"
 #include "ops/pack/kernels/arguments.cuh"
 #include "ops/pack/packed_state.hpp"
+#include "ops/stored/stored.hpp"
 #include "runtime/cuda/launch.hpp"
 #include "runtime/operands.hpp"
 #include "runtime/upload.hpp"
 
 namespace sluice {
 namespace {
-
-/// A part of a valid matrix, as a matrix of bytes.
-TensorView as_bytes(const TensorView& part) {
-  TensorView bytes = part;
-  bytes.dtype = DType::U8;
-  const bool is_matrix = part.dtype != DType::F32;
-  bytes.shape = {is_matrix ? part.shape[0] : 1,
-                 byte_size(part.dtype, is_matrix ? part.shape[1] : 1)};
-  bytes.strides = {is_matrix ? byte_size(part.dtype, part.strides[0]) : 0, 1};
-  return bytes;
-}
 
 void pack_on_host(const Stream& stream, const MatrixView& matrix, detail::PackedState& state) {
   state.plain = matrix;

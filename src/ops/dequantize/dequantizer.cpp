@@ -1,0 +1,68 @@
+#include "ops/dequantize/dequantizer.hpp"
+
+#include <bit>
+
+#include "ops/dequantize/kernels/arguments.cuh"
+#include "ops/stored/stored.hpp"
+#include "runtime/cuda/launch.hpp"
+
+namespace sluice {
+namespace {
+
+using device::kPiece;
+
+bool has_whole_pieces(const MatrixView& source) {
+  const bool mixes_rows_or_groups =
+      source.format == WeightFormat::INT4 &&
+      (source.int4_layout != Int4Layout::CompressedTensors || source.group_index.is_set() ||
+       source.group_size % kPiece != 0);
+  const int piece_bytes = device::code_bits(static_cast<device::StoredFormat>(source.format));
+  return !mixes_rows_or_groups && has_aligned_rows(source.codes, std::min(piece_bytes, 16));
+}
+
+}  // namespace
+
+std::vector<BuiltinKernel> dequantize_kernels(WeightFormat format, DType output) {
+  return {{"sluice_dequantize", concat(R"(#include "ops/dequantize/kernels/dequantize.cuh"
+using namespace sluice::device;
+extern "C" __global__ __launch_bounds__(kDequantizeThreads)
+void sluice_dequantize(const __grid_constant__ DequantizeArguments arguments) {
+  Dequantizer<StoredFormat{)",
+                                       static_cast<int>(format), "}, ", device_type(output),
+                                       ">(arguments).run();\n}\n")}};
+}
+
+Dequantizer::Dequantizer(cuda::ContextState& context, WeightFormat format, DType output)
+    : kernel_(load_builtins(context, dequantize_kernels(format, output)).front()) {}
+
+void Dequantizer::launch(cuda::Submission& submission, const MatrixView& source,
+                         const TensorView& output, const TensorView& ids) const {
+  if (output.size() == 0) return;
+  submission.use(output.owner);
+  submission.use(ids.owner);
+  device::DequantizeArguments arguments{
+      .source = stored_matrix(submission, source),
+      .ids = ids.data,
+      .output = static_cast<uint8_t*>(output.data),
+      .output_pitch = byte_size(output.dtype, output.strides[0]),
+      .rows = static_cast<int>(output.shape[0]),
+      .wide_ids = bit_width(ids.dtype) == 64,
+      .by_pieces = has_whole_pieces(source) && has_aligned_rows(output, 16),
+  };
+  const auto pieces = static_cast<uint32_t>(ceil_div(output.shape[1], kPiece));
+  const uint32_t width = std::min(std::bit_ceil(pieces), 64U);
+  const uint32_t height = device::kDequantizeThreads / width;
+  const int64_t across = ceil_div(pieces, width);
+  // A thread takes several rows only once the device is full.
+  const int64_t full = 4 * submission.stream().state().properties().multiprocessors;
+  const int64_t bands = ceil_div(arguments.rows, height);
+  const int64_t depth = std::min<int64_t>(ceil_div(across * bands, full), 4);
+  const int64_t down = std::min<int64_t>(ceil_div(bands, depth), 65535);
+  cuda::launch_with(submission, kernel_,
+                    {.grid = {static_cast<uint32_t>(across), static_cast<uint32_t>(down)},
+                     .block = {width, height},
+                     .dependent = true},
+                    arguments);
+}
+
+}  // namespace sluice

@@ -1,0 +1,22 @@
+#pragma once
+
+#include "ops/stored/kernels/pieces.cuh"
+#include "ops/stored/kernels/stored_matrix.cuh"
+
+namespace sluice::device {
+
+constexpr int kDequantizeThreads = 256;
+
+struct DequantizeArguments {
+  StoredMatrix source;
+  /// The source's row for each row of the output; null to take them in order.
+  const void* ids;
+  uint8_t* output;
+  int64_t output_pitch;
+  int rows;
+  bool wide_ids;
+  /// Whole pieces lie on their alignment and, in the source, under one scale.
+  bool by_pieces;
+};
+
+}  // namespace sluice::device
