@@ -65,7 +65,8 @@ class Scanner {
       const std::string_view before = text.substr(0, at);
       const std::string_view lead = before.substr(0, before.find_last_not_of(" \t\r\n\\") + 1);
       const bool is_test = before.ends_with("__has_");
-      if (!is_test && !lead.ends_with('#') && !lead.ends_with("*/")) continue;
+      const bool is_directive = lead.ends_with('#') || lead.ends_with("%:") || lead.ends_with("*/");
+      if (!is_test && !is_directive) continue;
 
       std::string_view rest = text.substr(at + kWord.size());
       skip(rest, "_next");

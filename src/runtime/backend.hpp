@@ -5,6 +5,8 @@
 #include <atomic>
 #include <functional>
 #include <memory>
+#include <optional>
+#include <thread>
 #include <vector>
 
 #include "sluice/runtime/device.hpp"
@@ -119,6 +121,9 @@ class CaptureBackend {
 
   /// Called at most once. Null if no work was recorded.
   virtual std::shared_ptr<GraphBackend> finish() = 0;
+
+  /// The only one that may finish it, if there is such a rule.
+  std::optional<std::thread::id> thread;
 };
 
 class StreamBackend {

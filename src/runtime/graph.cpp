@@ -36,6 +36,10 @@ Capture::~Capture() = default;
 
 Graph Capture::finish() {
   if (!backend_) fail(ErrorCode::InvalidCapture, "capture: it has already ended");
+  if (backend_->thread && backend_->thread != std::this_thread::get_id()) {
+    fail(ErrorCode::InvalidCapture,
+         "capture: expected the thread that began it, got another; use CaptureMode::Relaxed");
+  }
   const auto capture = std::move(backend_);
   auto graph = capture->finish();
   if (!graph) fail(ErrorCode::EmptyGraph, "capture: expected work on the stream, got none");

@@ -145,7 +145,9 @@ Graph Stream::capture(const std::function<void()>& body, const CaptureOptions& o
 
 Capture Stream::begin_capture(const CaptureOptions& options) const {
   require_not_capturing("a second capture", *this);
-  return Capture(backend().begin_capture(options.mode));
+  auto capture = backend().begin_capture(options.mode);
+  if (options.mode != CaptureMode::Relaxed) capture->thread = std::this_thread::get_id();
+  return Capture(std::move(capture));
 }
 
 bool Stream::is_capturing() const { return backend().is_capturing(); }

@@ -11,14 +11,16 @@ Allocation::Allocation(std::shared_ptr<StreamState> home, std::shared_ptr<PoolSt
   const Housekeeping scope(context.raw());
   context.releases().collect(ReleaseQueue::kNeverBlock);
   try {
-    if (home_->is_capturing()) {
-      // A captured allocation would belong to the graph, and could not outlive it.
-      take_from_pool(context.service_stream(), bytes);
+    const bool could_fit = bytes <= context.properties().memory_bytes;
+    if (could_fit && take_from_pool(bytes)) return;
+    if (could_fit) {
+      context.releases().drain();
       SLUICE_CU(cuStreamSynchronize, context.service_stream());
-    } else {
-      take_from_pool(home_->raw(), bytes);
-      ready_ = std::make_unique<EventState>(context, home_->raw());
+      if (take_from_pool(bytes)) return;
     }
+    fail(ErrorCode::OutOfMemory, "out of memory on ", context.device(), ": could not allocate ",
+         bytes, " of its ", context.properties().memory_bytes,
+         " bytes; drop buffers and graphs, or ask for less");
   } catch (...) {
     if (address_ != 0) release();
     throw;
@@ -27,24 +29,22 @@ Allocation::Allocation(std::shared_ptr<StreamState> home, std::shared_ptr<PoolSt
 
 Allocation::~Allocation() { release(); }
 
-void Allocation::take_from_pool(CUstream stream, int64_t bytes) {
+bool Allocation::take_from_pool(int64_t bytes) {
   ContextState& context = home_->state();
-  const auto attempt = [&] {
-    return driver().cuMemAllocFromPoolAsync(&address_, bytes, pool_->raw(), stream);
+  const auto take_on = [&](CUstream stream) {
+    const CUresult status =
+        driver().cuMemAllocFromPoolAsync(&address_, bytes, pool_->raw(), stream);
+    if (status != CUDA_ERROR_OUT_OF_MEMORY) check(status, "cuMemAllocFromPoolAsync");
+    return status == CUDA_SUCCESS;
   };
-  const bool could_fit = bytes <= context.properties().memory_bytes;
-  CUresult status = could_fit ? attempt() : CUDA_ERROR_OUT_OF_MEMORY;
-  if (status == CUDA_ERROR_OUT_OF_MEMORY && could_fit) {
-    context.releases().drain();
-    SLUICE_CU(cuStreamSynchronize, context.service_stream());
-    status = attempt();
-  }
-  if (status == CUDA_ERROR_OUT_OF_MEMORY) {
-    fail(ErrorCode::OutOfMemory, "out of memory on ", context.device(), ": could not allocate ",
-         bytes, " of its ", context.properties().memory_bytes,
-         " bytes; drop buffers and graphs, or ask for less");
-  }
-  check(status, "cuMemAllocFromPoolAsync");
+  const auto take_in_order = [&] {
+    if (take_on(home_->raw())) ready_ = std::make_unique<EventState>(context, home_->raw());
+  };
+  if (home_->unless_capturing(take_in_order)) return ready_ != nullptr;
+  // A captured allocation would belong to the graph, and could not outlive it.
+  if (!take_on(context.service_stream())) return false;
+  SLUICE_CU(cuStreamSynchronize, context.service_stream());
+  return true;
 }
 
 void Allocation::release() noexcept {

@@ -18,7 +18,8 @@ class Allocation final : public Owner {
   bool orders_release_after(detail::StreamBackend& stream) override;
 
  private:
-  void take_from_pool(CUstream stream, int64_t bytes);
+  /// False if the device has too little.
+  bool take_from_pool(int64_t bytes);
   void release() noexcept;
 
   std::shared_ptr<StreamState> home_;

@@ -27,19 +27,6 @@ void check_found(CUresult status, const char* call, const char* kind, const std:
   cuda::check(status, call);
 }
 
-std::vector<size_t> parameter_sizes(CUfunction function) {
-  // The driver has no count: it refuses the first index past the end.
-  for (std::vector<size_t> sizes;;) {
-    size_t offset = 0;
-    size_t size = 0;
-    const CUresult status =
-        cuda::driver().cuFuncGetParamInfo(function, sizes.size(), &offset, &size);
-    if (status == CUDA_ERROR_INVALID_VALUE) return sizes;
-    cuda::check(status, "cuFuncGetParamInfo");
-    sizes.push_back(size);
-  }
-}
-
 /// Lifts the limits that a kernel has to opt out of, and reads those that remain.
 FunctionProperties prepare(CUfunction function, const DeviceProperties& device) {
   const auto attribute = [&](CUfunction_attribute which) {
@@ -53,7 +40,7 @@ FunctionProperties prepare(CUfunction function, const DeviceProperties& device) 
   if (device.compute_capability >= 90) {
     SLUICE_CU(cuFuncSetAttribute, function, CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1);
   }
-  return {.parameter_sizes = parameter_sizes(function),
+  return {.parameter_sizes = cuda::parameter_sizes(function),
           .max_threads = attribute(CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK),
           .registers = attribute(CU_FUNC_ATTRIBUTE_NUM_REGS),
           .local_bytes = attribute(CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES),
@@ -62,6 +49,19 @@ FunctionProperties prepare(CUfunction function, const DeviceProperties& device) 
 }
 
 }  // namespace
+
+std::vector<size_t> cuda::parameter_sizes(CUfunction function) {
+  // The driver has no count: it refuses the first index past the end.
+  for (std::vector<size_t> sizes;;) {
+    size_t offset = 0;
+    size_t size = 0;
+    const CUresult status =
+        cuda::driver().cuFuncGetParamInfo(function, sizes.size(), &offset, &size);
+    if (status == CUDA_ERROR_INVALID_VALUE) return sizes;
+    cuda::check(status, "cuFuncGetParamInfo");
+    sizes.push_back(size);
+  }
+}
 
 detail::ModuleState::ModuleState(cuda::ContextState& context, const Binary& binary)
     : context_(context), symbols_(binary.symbols), code_(std::make_shared<Code>(context.raw())) {

@@ -6,6 +6,12 @@
 #include "runtime/cuda/context.hpp"
 #include "sluice/runtime/module.hpp"
 
+namespace sluice::cuda {
+
+std::vector<size_t> parameter_sizes(CUfunction function);
+
+}  // namespace sluice::cuda
+
 namespace sluice::detail {
 
 class ModuleState final : public Owner {

@@ -136,7 +136,7 @@ void StreamState::wait(detail::EventBackend& event) {
 }
 
 void StreamState::synchronize() {
-  const CurrentContext scope(state().raw());
+  const Housekeeping scope(state().raw());
   SLUICE_CU(cuStreamSynchronize, raw());
   state().releases().collect(ReleaseQueue::kMayBlock);
 }
