@@ -6,6 +6,7 @@
 #include <iostream>
 
 #include "bench/linear.hpp"
+#include "bench/runtime.hpp"
 #include "commands.hpp"
 #include "devices.hpp"
 #include "progress.hpp"
@@ -60,6 +61,7 @@ void run_bench(const CLI::App& command, const Arguments& arguments) {
     return command.get_subcommands().empty() || command.got_subcommand(suite);
   };
   if (is_chosen("linear")) bench::run_linear_suite(stream, linear_cases(arguments), report);
+  if (is_chosen("runtime")) bench::run_runtime_suite(stream, report);
 
   if (arguments.json.empty()) return;
   if (!(std::ofstream(arguments.json) << report.json().dump(1) << std::endl)) {
@@ -98,6 +100,9 @@ void add_bench_command(CLI::App& app) {
       ->capture_default_str()
       ->transform(CLI::IsMember({"bf16", "f16"}, CLI::ignore_case));
   linear->add_flag("--portable", arguments->linear.portable, "Use the kernels for other cards");
+
+  add_common_options(
+      bench->add_subcommand("runtime", "Time the host's side of calls, and loading"));
 }
 
 }  // namespace sluice::cli
