@@ -3,6 +3,8 @@ project(sluice VERSION 0.1.0 LANGUAGES CXX)
 
 option(SLUICE_BUILD_TOOLS "Build the command line and the examples" ${PROJECT_IS_TOP_LEVEL})
 option(SLUICE_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(SLUICE_BUILD_PYTHON "Build the Python package" OFF)
+option(SLUICE_INSTALL "Install the library and its CMake package" ${PROJECT_IS_TOP_LEVEL})
 set(SLUICE_SANITIZE "" CACHE STRING "Value for -fsanitize=, such as address,undefined")
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
@@ -20,11 +22,7 @@ if(SLUICE_SANITIZE)
   add_link_options(-fsanitize=${SLUICE_SANITIZE})
 endif()
 
-find_package(nlohmann_json 3.10 REQUIRED)
-find_package(OpenMP REQUIRED)
-find_package(Threads REQUIRED)
-find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
-include(cmake/CudaHeaders.cmake)
+include(cmake/Dependencies.cmake)
 
 file(GLOB_RECURSE kernel_headers CONFIGURE_DEPENDS src/*.cuh)
 set(embedded ${PROJECT_BINARY_DIR}/embedded_headers.cpp)
@@ -38,23 +36,22 @@ add_custom_command(
 # What code that reaches into src/ needs: the library itself, the benchmarks and the tests.
 add_library(sluice_internals INTERFACE)
 target_include_directories(sluice_internals INTERFACE src)
-target_include_directories(sluice_internals SYSTEM INTERFACE ${cuda_root}/include
-                                                             ${XXHASH_INCLUDE_DIR})
-target_link_libraries(sluice_internals INTERFACE nlohmann_json::nlohmann_json)
+target_include_directories(sluice_internals SYSTEM INTERFACE ${cuda_include} ${json_include}
+                                                             ${xxhash_include})
 
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/*.cpp)
 add_library(sluice STATIC ${library_sources} ${embedded})
 add_library(sluice::sluice ALIAS sluice)
 target_compile_features(sluice PUBLIC cxx_std_20)
-target_include_directories(sluice PUBLIC include)
-target_link_libraries(sluice PRIVATE sluice_internals OpenMP::OpenMP_CXX Threads::Threads
-                                     ${CMAKE_DL_LIBS})
+target_include_directories(sluice PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+target_link_libraries(sluice PRIVATE $<BUILD_INTERFACE:sluice_internals> OpenMP::OpenMP_CXX
+                                     Threads::Threads ${CMAKE_DL_LIBS})
 set_source_files_properties(
   src/runtime/library.cpp PROPERTIES COMPILE_DEFINITIONS
                                      SLUICE_BUILD_CUDA_LIBRARY_DIR="${cuda_library_dir}")
 
 if(SLUICE_BUILD_TOOLS)
-  find_package(CLI11 REQUIRED)
+  sluice_require_package(CLI11 "Install it (libcli11-dev), or pass -DSLUICE_BUILD_TOOLS=OFF")
   file(GLOB bench_sources CONFIGURE_DEPENDS bench/*.cpp)
   file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
   add_executable(sluice_cli ${cli_sources} ${bench_sources})
@@ -73,11 +70,20 @@ if(SLUICE_BUILD_TOOLS)
 endif()
 
 if(SLUICE_BUILD_TESTS)
-  find_package(GTest REQUIRED)
+  sluice_require_package(GTest "Install it (libgmock-dev), or pass -DSLUICE_BUILD_TESTS=OFF")
   file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS tests/*.cpp)
+  list(FILTER test_sources EXCLUDE REGEX "/tests/package/[^/]*$")
   add_executable(sluice_tests ${test_sources})
   target_include_directories(sluice_tests PRIVATE tests)
   # Optimising test bodies costs more time than it saves.
   target_compile_options(sluice_tests PRIVATE -O0)
   target_link_libraries(sluice_tests PRIVATE sluice sluice_internals GTest::gmock_main)
+endif()
+
+if(SLUICE_BUILD_PYTHON)
+  add_subdirectory(python)
+endif()
+
+if(SLUICE_INSTALL)
+  include(cmake/Install.cmake)
 endif()

@@ -75,7 +75,8 @@ std::vector<fs::path> Library::candidates(const std::string& soname) {
   for (fs::path& directory : SearchPath("LD_LIBRARY_PATH").directories()) {
     directories.push_back(std::move(directory));
   }
-  directories.emplace_back(SLUICE_BUILD_CUDA_LIBRARY_DIR);
+  const fs::path built_with = SLUICE_BUILD_CUDA_LIBRARY_DIR;
+  if (!built_with.empty()) directories.push_back(built_with);
   std::vector<fs::path> files;
   for (const fs::path& directory : directories) {
     std::error_code ignored;
