@@ -1,4 +1,4 @@
-"""Fixtures that run the command line."""
+"""Fixtures that run the command line, and the devices that the Python API is tested on."""
 
 import os
 import subprocess
@@ -38,3 +38,29 @@ class Cli:
 @pytest.fixture
 def cli() -> Cli:
     return Cli()
+
+
+@pytest.fixture
+def cuda():
+    """Sluice's context on the first GPU."""
+    sluice = pytest.importorskip("sluice")
+    if sluice.device_count() == 0:
+        pytest.skip("this test needs a GPU")
+    return sluice.Context.cuda(0)
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    """Each device, by PyTorch's name for it."""
+    if request.param == "cuda":
+        request.getfixturevalue("cuda")
+    return request.param
+
+
+@pytest.fixture
+def stream(device):
+    """A stream whose work is in order with PyTorch's on that device."""
+    sluice, torch = pytest.importorskip("sluice"), pytest.importorskip("torch")
+    if device == "cpu":
+        return sluice.Context.host().create_stream()
+    return sluice.Stream.wrap(torch.cuda.current_stream())

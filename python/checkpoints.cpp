@@ -1,0 +1,78 @@
+#include "fields.hpp"
+#include "gil.hpp"
+#include "sluice/formats/convert.hpp"
+
+namespace sluice::python {
+namespace {
+
+using Progress = std::optional<nb::typed<nb::callable, nb::object(int64_t, int64_t)>>;
+
+/// Also lets Ctrl-C abandon the work.
+ProgressCallback report_to(const Progress& progress) {
+  return [&progress](int64_t done, int64_t total) {
+    const WithGil lock;
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+    if (progress) (*progress)(done, total);
+  };
+}
+
+void bind_conversions(nb::module_& module) {
+  Fields(required("name", &KeptLayer::name), required("reason", &KeptLayer::reason))
+      .def_class(module, "KeptLayer", "A matrix that quantising left as it was.");
+  Fields(required("converted", &ConversionReport::converted),
+         required("kept", &ConversionReport::kept),
+         required("transposed", &ConversionReport::transposed),
+         required("size_bytes", &ConversionReport::size_bytes))
+      .def_class(module, "ConversionReport", "What a whole-model conversion did.");
+
+  module.def(
+      "quantize_checkpoint",
+      [](const Checkpoint& source, const std::filesystem::path& folder, WeightFormat format,
+         const std::vector<std::string>& ignore, const Progress& progress) {
+        return quantize_checkpoint(
+            source, folder, {.format = format, .ignore = ignore, .progress = report_to(progress)});
+      },
+      "source"_a, "folder"_a, nb::kw_only(), "format"_a = QuantizeCheckpointOptions{}.format,
+      "ignore"_a = nb::tuple(), "progress"_a = nb::none(), Blocking(),
+      "Writes a plain model as a compressed-tensors folder, with its linear layers quantised.");
+  module.def(
+      "dequantize_checkpoint",
+      [](const Checkpoint& source, const std::filesystem::path& folder, DType dtype,
+         const Progress& progress) {
+        return dequantize_checkpoint(source, folder,
+                                     {.dtype = dtype, .progress = report_to(progress)});
+      },
+      "source"_a, "folder"_a, nb::kw_only(), "dtype"_a = DequantizeCheckpointOptions{}.dtype,
+      "progress"_a = nb::none(), Blocking(),
+      "Writes a plain model: each quantised layer becomes NAME.weight.");
+}
+
+}  // namespace
+
+void bind_checkpoints(nb::module_& module) {
+  Fields(required("dtype", &TensorInfo::dtype), required("shape", &TensorInfo::shape),
+         required("size_bytes", &TensorInfo::size_bytes), required("file", &TensorInfo::file))
+      .def_class(module, "TensorInfo", "A tensor as its file's header describes it.");
+
+  nb::class_<Checkpoint>(module, "Checkpoint",
+                         "A model's weights, mapped read-only from safetensors files.")
+      .def_static("open", Checkpoint::open, "path"_a, Blocking(),
+                  "Opens a model folder, sharded or not, or one .safetensors file.")
+      .def("tensor_names", &Checkpoint::tensor_names)
+      .def("has_tensor", &Checkpoint::has_tensor, "name"_a)
+      .def("tensor_info", &Checkpoint::tensor_info, "name"_a, nb::rv_policy::copy)
+      .def("tensor", &Checkpoint::tensor, "name"_a)
+      .def("tensor_bytes", &Checkpoint::tensor_bytes, "name"_a, "Any tensor, as u8.")
+      .def("matrix_names", &Checkpoint::matrix_names,
+           "The quantised layers and the plain weights with two axes, without '.weight'.")
+      .def("matrix", &Checkpoint::matrix, "layer"_a)
+      .def("matrix_tensor_names", &Checkpoint::matrix_tensor_names, "layer"_a)
+      .def("scheme", &Checkpoint::scheme, "'modelopt', 'compressed-tensors' or 'none'.")
+      .def("config_text", &Checkpoint::config_text, "Empty if there is no config.json.")
+      .def("folder", &Checkpoint::folder)
+      .def("files", &Checkpoint::files);
+
+  bind_conversions(module);
+}
+
+}  // namespace sluice::python

@@ -1,0 +1,55 @@
+#include "gil.hpp"
+
+#include <unistd.h>
+
+namespace sluice::python {
+namespace {
+
+template <class Call>
+void call_or_park(const Call& call) noexcept {
+  try {
+    call();
+  } catch (...) {
+    for (;;) pause();
+  }
+}
+
+class PythonOwner final : public Owner {
+ public:
+  PythonOwner(void* resource, void (*release)(void*)) : resource_(resource), release_(release) {}
+  PythonOwner(const PythonOwner&) = delete;
+  PythonOwner& operator=(const PythonOwner&) = delete;
+
+  ~PythonOwner() override {
+    if (Py_IsInitialized() == 0) return;
+    const WithGil lock;
+    // A release can run Python code, which may give up the lock and ask for it again.
+    call_or_park([this] { release_(resource_); });
+  }
+
+ private:
+  void* resource_;
+  void (*release_)(void*);
+};
+
+}  // namespace
+
+WithoutGil::~WithoutGil() {
+  if (state_ != nullptr) call_or_park([this] { PyEval_RestoreThread(state_); });
+}
+
+WithGil::WithGil() {
+  call_or_park([this] { state_ = PyGILState_Ensure(); });
+}
+
+std::shared_ptr<Owner> python_owner(void* resource, void (*release)(void*)) {
+  return std::make_shared<PythonOwner>(resource, release);
+}
+
+std::shared_ptr<Owner> python_owner(nb::handle object) {
+  if (object.is_none()) return nullptr;
+  return python_owner(object.inc_ref().ptr(),
+                      [](void* held) { Py_DECREF(static_cast<PyObject*>(held)); });
+}
+
+}  // namespace sluice::python

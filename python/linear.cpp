@@ -1,0 +1,74 @@
+#include "sluice/ops/linear.hpp"
+
+#include "fields.hpp"
+#include "gil.hpp"
+#include "sluice/ops/linear_check.hpp"
+
+namespace sluice::python {
+namespace {
+
+void bind_linear_check(nb::module_& module) {
+  Fields(required("worst_share_of_bound", &LinearError::worst_share_of_bound),
+         required("worst_row", &LinearError::worst_row),
+         required("worst_column", &LinearError::worst_column),
+         required("relative_norm", &LinearError::relative_norm))
+      .def_class(module, "LinearError", "How far an output is from its exact value.")
+      .def("is_within_bound", &LinearError::is_within_bound);
+
+  Fields(required("input", &LinearResult::input), required("weight", &LinearResult::weight),
+         defaulted("bias", &LinearResult::bias), required("output", &LinearResult::output))
+      .def(
+          module, "check_linear",
+          +[](const LinearResult& result) {
+            const WithoutGil unlocked;
+            return check_linear(result);
+          },
+          "Compares host copies of what a plan was given and what it wrote with fp64.");
+}
+
+}  // namespace
+
+void bind_linear(nb::module_& module) {
+  const Fields spec(
+      required("weight", &LinearSpec::weight), required("max_rows", &LinearSpec::max_rows),
+      defaulted("output", &LinearSpec::output), defaulted("portable", &LinearSpec::portable));
+  spec.def_class(module, "LinearSpec", "All that selects a LinearPlan's code.");
+
+  nb::class_<LinearPlan> plan(module, "LinearPlan", "output = input @ weight.T + bias");
+  spec.def(
+      plan, "__init__",
+      +[](const LinearSpec& spec, LinearPlan* self, const Stream& stream) {
+        const WithoutGil unlocked;
+        new (self) LinearPlan(stream, spec);
+      },
+      "Checks the spec, and compiles or loads its kernels.", "stream"_a);
+  plan.def(nb::init<const Stream&, const LinearSpec&>(), "stream"_a, "spec"_a, Blocking());
+  spec.def_static(
+      plan, "precompile",
+      +[](const LinearSpec& spec, const DeviceProperties& device) {
+        const WithoutGil unlocked;
+        LinearPlan::precompile(spec, device);
+      },
+      "Fills the compiler's cache for such a plan on that device. It needs no GPU.", "device"_a);
+  plan.def(
+          "execute",
+          [](const LinearPlan& self, const Stream& stream, const Tensor& input,
+             const PackedWeight& weight, const std::optional<Tensor>& bias, const Tensor& output) {
+            const LinearOperands operands{
+                .input = view_of(input, "input"),
+                .weight = weight,
+                .bias = view_of(bias, "bias"),
+                .output = view_of(output, "output"),
+            };
+            const WithoutGil unlocked(stream.device());
+            self.execute(stream, operands);
+          },
+          "stream"_a, nb::kw_only(), "input"_a, "weight"_a, "bias"_a = nb::none(), "output"_a,
+          "Checks the operands and enqueues; never allocates, compiles or waits.")
+      .def("spec", &LinearPlan::spec, nb::rv_policy::copy)
+      .def("describe", &LinearPlan::describe, "rows"_a, "Names the kernel for this many rows.");
+
+  bind_linear_check(module);
+}
+
+}  // namespace sluice::python

@@ -1,0 +1,103 @@
+#include "fields.hpp"
+#include "gil.hpp"
+#include "sluice/formats/numbers.hpp"
+#include "sluice/formats/quantize.hpp"
+#include "sluice/runtime/context.hpp"
+
+namespace sluice::python {
+namespace {
+
+TensorView allocate_on_host(DType dtype, const Dims& shape) {
+  return Context::host().create_stream().allocate(dtype, shape);
+}
+
+std::span<double> doubles(const TensorView& view) {
+  const Buffer<double> values(view);
+  return {values.data(), static_cast<size_t>(values.size())};
+}
+
+TensorView contiguous_on_host(const Tensor& tensor, const char* operand) {
+  TensorView view = view_of(tensor, operand);
+  if (!view.device.is_host() || !view.is_contiguous()) {
+    refuse(operand, ": expected a contiguous tensor on the host, got strides ", view.strides,
+           " on ", view.device);
+  }
+  return view;
+}
+
+void bind_numbers(nb::module_& module) {
+  module.def(
+      "decode",
+      [](const Tensor& elements) {
+        const TensorView source = contiguous_on_host(elements, "elements");
+        const WithoutGil unlocked;
+        TensorView values = allocate_on_host(DType::F64, source.shape);
+        decode(source.dtype, source.data, doubles(values));
+        return values;
+      },
+      "elements"_a, "The exact values of a floating-point host tensor, as f64.");
+  module.def(
+      "encode",
+      [](DType dtype, const Tensor& values) {
+        const TensorView source = contiguous_on_host(values, "values");
+        if (source.dtype != DType::F64) refuse("values: expected f64, got ", source);
+        const WithoutGil unlocked;
+        TensorView elements = allocate_on_host(dtype, source.shape);
+        encode(dtype, doubles(source), elements.data);
+        return elements;
+      },
+      "dtype"_a, "values"_a, "An f64 host tensor, rounded once to nearest, ties to even.");
+}
+
+void bind_quantizers(nb::module_& module) {
+  module.def("largest_magnitude", largest_magnitude, "plain"_a, Blocking());
+  Fields(defaulted("largest_magnitude", &QuantizeOptions::largest_magnitude))
+      .def(
+          module, "quantize",
+          +[](const QuantizeOptions& options, const MatrixView& plain, WeightFormat format) {
+            const WithoutGil unlocked;
+            return quantize(plain, format, options);
+          },
+          "Rounds a bf16, f16 or f32 host matrix to a smaller format.", "plain"_a, "format"_a);
+  module.def("dequantize", dequantize, "matrix"_a, "dtype"_a, Blocking(),
+             "The values of any host matrix, as a new bf16, f16 or f32 tensor [N, K].");
+  module.def(
+      "decode_row",
+      [](const MatrixView& matrix, int64_t row) {
+        TensorView values = allocate_on_host(DType::F64, {matrix.k()});
+        decode_row(matrix, row, doubles(values));
+        return values;
+      },
+      "matrix"_a, "row"_a, "The exact values of one row of a host matrix, as f64.");
+}
+
+}  // namespace
+
+void bind_matrices(nb::module_& module) {
+  nb::enum_<WeightFormat>(module, "WeightFormat")
+      .value("BF16", WeightFormat::BF16)
+      .value("F16", WeightFormat::F16)
+      .value("F32", WeightFormat::F32)
+      .value("NVFP4", WeightFormat::NVFP4)
+      .value("MXFP4", WeightFormat::MXFP4);
+  module.def("parse_weight_format", parse_weight_format, "text"_a);
+  module.def("scale_block", scale_block, "format"_a, "How many values of a row share a scale.");
+
+  nb::enum_<GlobalScaleRule>(module, "GlobalScaleRule")
+      .value("Multiply", GlobalScaleRule::Multiply)
+      .value("Divide", GlobalScaleRule::Divide);
+
+  Fields(required("format", &MatrixView::format), required("codes", &MatrixView::codes),
+         defaulted("scales", &MatrixView::scales),
+         defaulted("global_scale", &MatrixView::global_scale),
+         defaulted("global_scale_rule", &MatrixView::global_scale_rule))
+      .def_class<validate>(module, "MatrixView",
+                           "A weight W[N, K] as checkpoints lay it out, on any device.")
+      .def("n", &MatrixView::n)
+      .def("k", &MatrixView::k);
+
+  bind_numbers(module);
+  bind_quantizers(module);
+}
+
+}  // namespace sluice::python

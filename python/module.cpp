@@ -1,0 +1,44 @@
+#include "bindings.hpp"
+#include "sluice/runtime/search_paths.hpp"
+
+namespace sluice::python {
+namespace {
+
+/// NVIDIA's wheels share the namespace package `nvidia`, which may span several folders.
+void add_wheel_directories() {
+  const nb::object spec = nb::module_::import_("importlib.util").attr("find_spec")("nvidia");
+  const nb::object folders = nb::getattr(spec, "submodule_search_locations", nb::none());
+  if (folders.is_none()) return;
+  for (const nb::handle folder : folders) {
+    const auto root = nb::cast<std::filesystem::path>(folder) / "cu13";
+    std::error_code ignored;
+    if (is_directory(root / "lib", ignored)) add_library_directory(root / "lib");
+    if (is_directory(root / "include", ignored)) add_include_directory(root / "include");
+  }
+}
+
+void bind(nb::module_& module) {
+  module.doc() = "An explicit-stream gateway to CUDA, with fast plans for LLM inference.";
+  module.attr("__version__") = SLUICE_VERSION;
+  // Work that is still enqueued at exit keeps its operands, by design.
+  nb::set_leak_warnings(false);
+  add_wheel_directories();
+
+  bind_errors(module);
+  bind_tensors(module);
+  bind_memory(module);
+  bind_streams(module);
+  bind_contexts(module);
+  bind_compiler(module);
+  bind_kernels(module);
+  bind_graphs(module);
+  bind_matrices(module);
+  bind_checkpoints(module);
+  bind_pack(module);
+  bind_linear(module);
+}
+
+}  // namespace
+}  // namespace sluice::python
+
+NB_MODULE(sluice, module) { sluice::python::bind(module); }

@@ -1,0 +1,100 @@
+#include "dlpack.hpp"
+
+namespace sluice::python {
+namespace {
+
+void bind_dtypes(nb::module_& module) {
+  nb::enum_<DType>(module, "DType")
+      .value("BF16", DType::BF16)
+      .value("F16", DType::F16)
+      .value("F32", DType::F32)
+      .value("F64", DType::F64)
+      .value("E4M3", DType::E4M3)
+      .value("E5M2", DType::E5M2)
+      .value("E8M0", DType::E8M0)
+      .value("E2M1", DType::E2M1)
+      .value("Bool", DType::Bool)
+      .value("U8", DType::U8)
+      .value("I8", DType::I8)
+      .value("U16", DType::U16)
+      .value("I16", DType::I16)
+      .value("U32", DType::U32)
+      .value("I32", DType::I32)
+      .value("U64", DType::U64)
+      .value("I64", DType::I64);
+  module.def("bit_width", bit_width, "dtype"_a);
+  module.def("byte_size", byte_size, "dtype"_a, "count"_a,
+             "Bytes that `count` consecutive elements occupy, rounded up.");
+}
+
+void bind_device(nb::module_& module) {
+  nb::class_<Device> device(module, "Device", "Where memory lives: the host, or a CUDA device.");
+  device.def_static("host", Device::host)
+      .def_static(
+          "cuda",
+          [](int ordinal) {
+            if (ordinal < 0) refuse("ordinal: expected 0 or more, got ", ordinal);
+            return Device::cuda(ordinal);
+          },
+          "ordinal"_a = 0)
+      .def_ro("ordinal", &Device::ordinal)
+      .def("is_host", &Device::is_host)
+      .def("__repr__", join<Device>);
+  def_equality(device, [](Device self) { return self.ordinal; });
+}
+
+TensorView borrow(const Tensor& tensor) {
+  if (PyCapsule_CheckExact(tensor.object.ptr())) {
+    refuse("tensor: expected an object that keeps its memory, got a capsule");
+  }
+  TensorView view = view_of(tensor, "tensor");
+  view.owner.reset();
+  return view;
+}
+
+}  // namespace
+
+void bind_tensors(nb::module_& module) {
+  bind_dtypes(module);
+  bind_device(module);
+
+  nb::class_<TensorView> type(module, "TensorView", nb::is_final(),
+                              "A typed window on memory. Shape and strides count elements.");
+  type.def(
+          "__init__",
+          [](TensorView* self, const Tensor& tensor) {
+            new (self) TensorView(view_of(tensor, "tensor"));
+          },
+          "tensor"_a, "Shares the memory of any DLPack tensor, and keeps it alive.")
+      .def_static("borrow", borrow, "tensor"_a, nb::keep_alive<0, 1>(),
+                  "A view with no owner: streams and graphs will not keep the memory alive.")
+      .def_prop_ro("data",
+                   [](const TensorView& self) { return reinterpret_cast<uintptr_t>(self.data); })
+      .def_ro("dtype", &TensorView::dtype)
+      .def_ro("shape", &TensorView::shape)
+      .def_ro("strides", &TensorView::strides)
+      .def_prop_ro("device", [](const TensorView& self) { return self.device; })
+      .def_ro("read_only", &TensorView::read_only)
+      .def("rank", &TensorView::rank)
+      .def("size", &TensorView::size)
+      .def("size_bytes", &TensorView::size_bytes)
+      .def("is_contiguous", &TensorView::is_contiguous)
+      .def("slice", &TensorView::slice, "axis"_a, "begin"_a, "end"_a,
+           "Indices [begin, end) of one axis.")
+      .def(
+          "reinterpret",
+          [](const TensorView& self, DType dtype, const Shape& shape) {
+            return self.reinterpret(dtype, Dims(shape));
+          },
+          "dtype"_a, "shape"_a, "The bytes of a contiguous view as another type and shape.")
+      .def(
+          "reshape",
+          [](const TensorView& self, const Shape& shape) { return self.reshape(Dims(shape)); },
+          "shape"_a)
+      .def("__repr__", [](const TensorView& self) {
+        return join("<TensorView ", self, " on ", self.device, ">");
+      });
+  def_dlpack_export(type);
+}
+
+}  // namespace sluice::python

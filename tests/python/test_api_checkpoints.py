@@ -1,0 +1,95 @@
+"""Matrices, quantising and checkpoints."""
+
+import os
+import signal
+
+import numpy as np
+import pytest
+from api_support import fp4_values, random, random_fp4, refused, sluice, torch
+from test_checkpoint_commands import save_random
+
+DType, WeightFormat = sluice.DType, sluice.WeightFormat
+SHAPES = {"embed_tokens.weight": (8, 64), "up_proj.weight": (8, 64), "down_proj.weight": (4, 32)}
+
+
+@pytest.fixture
+def checkpoint(tmp_path):
+    save_random(tmp_path / "plain.safetensors", SHAPES)
+    return sluice.Checkpoint.open(tmp_path / "plain.safetensors")
+
+
+@pytest.mark.parametrize("name", ["nvfp4", "mxfp4"])
+def test_values_agree_with_pytorch(name):
+    matrix, values = random_fp4(name, 5, 64)
+    assert (matrix.n(), matrix.k()) == (5, 64)
+    assert torch.equal(torch.from_dlpack(sluice.dequantize(matrix, DType.F32)), values.float())
+    assert torch.equal(torch.from_dlpack(sluice.decode_row(matrix, 3)), values[3])
+
+
+def test_quantize_rounds_to_the_nearest_code():
+    weight = random(6, 64)
+    plain = sluice.MatrixView(format=WeightFormat.BF16, codes=weight)
+    assert (plain.scales, sluice.largest_magnitude(plain)) == (None, weight.abs().max().item())
+    matrix = sluice.quantize(plain, WeightFormat.NVFP4, largest_magnitude=8)
+    assert matrix.global_scale_rule == sluice.GlobalScaleRule.Divide
+    divisor = torch.from_dlpack(matrix.global_scale).item()
+    assert divisor == 448 * 6 / 8
+
+    scales = torch.from_dlpack(matrix.scales).double().repeat_interleave(16, 1) / divisor
+    wanted, every_code = weight / scales, fp4_values(torch.arange(16))
+    nearest = (wanted[..., None] - every_code).abs().amin(-1)
+    chosen = (wanted - fp4_values(torch.from_dlpack(matrix.codes))).abs()
+    torch.testing.assert_close(chosen, nearest, rtol=0, atol=2**-20)
+
+
+def test_a_matrix_is_checked_when_it_is_made():
+    with refused("scales: expected"):
+        sluice.MatrixView(format=WeightFormat.NVFP4, codes=np.zeros((2, 8), np.uint8))
+    with refused("codes: expected a DLPack tensor"):
+        sluice.MatrixView(format=WeightFormat.NVFP4, codes="codes")
+
+
+def test_a_tensor_outlives_its_checkpoint(tmp_path):
+    path = tmp_path / "one.safetensors"
+    tensors = save_random(path, SHAPES)
+    checkpoint = sluice.Checkpoint.open(str(path))
+    assert (checkpoint.tensor_names(), checkpoint.files()) == (sorted(SHAPES), [path])
+    assert checkpoint.tensor_info("up_proj.weight").shape == [8, 64]
+    array = np.from_dlpack(checkpoint.tensor("up_proj.weight"))
+    del checkpoint
+    assert np.array_equal(array, tensors["up_proj.weight"]) and not array.flags.writeable
+
+
+def test_a_path_that_is_not_utf8_is_reported(tmp_path):
+    with refused("absent-\\xff", sluice.ErrorCode.Io):
+        sluice.Checkpoint.open(tmp_path / os.fsdecode(b"absent-\xff"))
+
+
+def test_a_model_is_quantised_and_restored(checkpoint, tmp_path):
+    steps = []
+    report = sluice.quantize_checkpoint(
+        checkpoint,
+        tmp_path / "small",
+        format=WeightFormat.MXFP4,
+        ignore=["down_*"],
+        progress=lambda done, total: steps.append((done, total)),
+    )
+    assert (report.converted, steps[-1]) == (["up_proj"], (report.size_bytes, report.size_bytes))
+    assert {layer.name for layer in report.kept} == {"embed_tokens", "down_proj"}
+
+    small = sluice.Checkpoint.open(tmp_path / "small")
+    assert (small.scheme(), small.folder()) == ("compressed-tensors", tmp_path / "small")
+    sluice.dequantize_checkpoint(small, tmp_path / "back", dtype=DType.F32)
+    restored = sluice.Checkpoint.open(tmp_path / "back").tensor("up_proj.weight")
+    direct = sluice.quantize(checkpoint.matrix("up_proj"), WeightFormat.MXFP4)
+    assert np.array_equal(
+        np.from_dlpack(restored), np.from_dlpack(sluice.dequantize(direct, DType.F32))
+    )
+
+
+def test_an_interrupt_abandons_a_conversion(checkpoint, tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        sluice.quantize_checkpoint(
+            checkpoint, tmp_path / "small", progress=lambda *_: signal.default_int_handler(2, None)
+        )
+    assert not (tmp_path / "small").exists()
