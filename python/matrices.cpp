@@ -79,18 +79,36 @@ void bind_matrices(nb::module_& module) {
       .value("F16", WeightFormat::F16)
       .value("F32", WeightFormat::F32)
       .value("NVFP4", WeightFormat::NVFP4)
-      .value("MXFP4", WeightFormat::MXFP4);
+      .value("MXFP4", WeightFormat::MXFP4)
+      .value("FP8", WeightFormat::FP8)
+      .value("FP8Block", WeightFormat::FP8Block)
+      .value("MXFP8", WeightFormat::MXFP8)
+      .value("INT4", WeightFormat::INT4);
+  module.def("is_plain", is_plain, "format"_a, "True for the formats that have no scales.");
   module.def("parse_weight_format", parse_weight_format, "text"_a);
-  module.def("scale_block", scale_block, "format"_a, "How many values of a row share a scale.");
+  module.def("scale_block", scale_block, "format"_a,
+             "How many values of a row share a scale, if the format fixes that.");
 
   nb::enum_<GlobalScaleRule>(module, "GlobalScaleRule")
       .value("Multiply", GlobalScaleRule::Multiply)
       .value("Divide", GlobalScaleRule::Divide);
+  nb::enum_<ScaleLayout>(module, "ScaleLayout")
+      .value("RowMajor", ScaleLayout::RowMajor)
+      .value("Swizzled", ScaleLayout::Swizzled);
+  nb::enum_<Int4Layout>(module, "Int4Layout")
+      .value("CompressedTensors", Int4Layout::CompressedTensors)
+      .value("AWQ", Int4Layout::AWQ)
+      .value("GPTQ", Int4Layout::GPTQ)
+      .value("GPTQv2", Int4Layout::GPTQv2);
 
   Fields(required("format", &MatrixView::format), required("codes", &MatrixView::codes),
          defaulted("scales", &MatrixView::scales),
          defaulted("global_scale", &MatrixView::global_scale),
-         defaulted("global_scale_rule", &MatrixView::global_scale_rule))
+         defaulted("global_scale_rule", &MatrixView::global_scale_rule),
+         defaulted("scale_layout", &MatrixView::scale_layout),
+         defaulted("zeros", &MatrixView::zeros), defaulted("group_index", &MatrixView::group_index),
+         defaulted("group_size", &MatrixView::group_size),
+         defaulted("int4_layout", &MatrixView::int4_layout))
       .def_class<validate>(module, "MatrixView",
                            "A weight W[N, K] as checkpoints lay it out, on any device.")
       .def("n", &MatrixView::n)

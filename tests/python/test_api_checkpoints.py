@@ -26,6 +26,26 @@ def test_values_agree_with_pytorch(name):
     assert torch.equal(torch.from_dlpack(sluice.decode_row(matrix, 3)), values[3])
 
 
+def test_every_format_is_bound():
+    with pytest.raises(sluice.Error) as caught:
+        sluice.parse_weight_format("")
+    names = str(caught.value).removeprefix("format: expected one of ").split(", ")[:-1]
+    assert [sluice.parse_weight_format(name) for name in names] == list(WeightFormat)
+
+
+def test_the_int4_fields_reach_the_matrix():
+    matrix = sluice.MatrixView(
+        format=WeightFormat.INT4,
+        codes=np.full((1, 8), 0x76543210, np.int32),
+        scales=np.repeat(np.float32([[1], [10]]), 8, axis=1),
+        zeros=np.full((2, 1), 0x11111111, np.int32),
+        group_index=np.int32([0, 1] * 4),
+        group_size=4,
+        int4_layout=sluice.Int4Layout.GPTQv2,
+    )
+    assert np.from_dlpack(sluice.decode_row(matrix, 5)).tolist() == [-1, 0, 1, 20, 3, 40, 5, 60]
+
+
 def test_quantize_rounds_to_the_nearest_code():
     weight = random(6, 64)
     plain = sluice.MatrixView(format=WeightFormat.BF16, codes=weight)

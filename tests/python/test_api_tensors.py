@@ -180,7 +180,7 @@ def test_what_cannot_be_viewed_is_refused():
         (np.zeros([1] * 7), "at most 6 axes, got 7"),
         (pairs.T, "consecutive FP4 pairs"),
         (np.array(["text"]), "a tensor that exports itself, got ndarray"),
-        (torch.zeros(4, device="meta"), "a tensor that exports itself, got Tensor"),
+        (torch.zeros(4, device="meta"), "a tensor that exports itself, got torch.Tensor"),
         (torch.eye(4).to_sparse(), "a tensor that exports itself"),
     ]:
         with refused(f"tensor: expected {text}"):
