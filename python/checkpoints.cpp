@@ -12,7 +12,7 @@ ProgressCallback report_to(const Progress& progress) {
   return [&progress](int64_t done, int64_t total) {
     const WithGil lock;
     if (PyErr_CheckSignals() != 0) throw nb::python_error();
-    if (progress) (*progress)(done, total);
+    if (progress) call(*progress, nb::make_tuple(done, total));
   };
 }
 

@@ -92,7 +92,7 @@ TensorView import_capsule(nb::handle capsule, const char* operand) {
   refuse(operand, ": expected an unused DLPack capsule, got ", nb::repr(capsule).c_str());
 }
 
-/// The C functions with which a type exports its tensors, at a tenth of the cost of __dlpack__.
+/// The C functions with which a type exports its tensors, with no Python code to run.
 const DLPackExchangeAPI* exchange_api(nb::handle object) {
   static const nb::handle attribute = PyUnicode_InternFromString("__dlpack_c_exchange_api__");
   constexpr const char* kName = "dlpack_exchange_api";
@@ -106,17 +106,19 @@ const DLPackExchangeAPI* exchange_api(nb::handle object) {
 }
 
 nb::object ask_for_capsule(nb::handle object) {
-  const int device_type = nb::cast<int>(nb::int_(object.attr("__dlpack_device__")()[0]));
-  // -1 asks the producer to order nothing. Host memory takes no stream.
-  const nb::object stream = is_host_memory(device_type) ? nb::none() : nb::cast(-1);
+  const int device_type = nb::cast<int>(nb::int_(call(object.attr("__dlpack_device__"))[0]));
   const nb::object method = object.attr("__dlpack__");
+  nb::dict request;
+  // -1 asks the producer to order nothing. Host memory takes no stream.
+  request["stream"] = is_host_memory(device_type) ? nb::none() : nb::cast(-1);
+  request["max_version"] = nb::make_tuple(DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION);
   try {
-    return method("stream"_a = stream,
-                  "max_version"_a = nb::make_tuple(DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION));
+    return call(method, nb::tuple(), request);
   } catch (const nb::python_error& error) {
     if (!error.matches(PyExc_TypeError)) throw;
   }
-  return method("stream"_a = stream);  // A producer from before DLPack 1.0.
+  nb::del(request["max_version"]);  // A producer from before DLPack 1.0.
+  return call(method, nb::tuple(), request);
 }
 
 TensorView import_foreign(nb::handle object, const char* operand) {

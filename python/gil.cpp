@@ -5,10 +5,10 @@
 namespace sluice::python {
 namespace {
 
-template <class Call>
-void call_or_park(const Call& call) noexcept {
+template <class Step>
+void run_or_park(const Step& step) noexcept {
   try {
-    call();
+    step();
   } catch (...) {
     for (;;) pause();
   }
@@ -23,8 +23,7 @@ class PythonOwner final : public Owner {
   ~PythonOwner() override {
     if (Py_IsInitialized() == 0) return;
     const WithGil lock;
-    // A release can run Python code, which may give up the lock and ask for it again.
-    call_or_park([this] { release_(resource_); });
+    run_or_park([this] { release_(resource_); });
   }
 
  private:
@@ -35,11 +34,18 @@ class PythonOwner final : public Owner {
 }  // namespace
 
 WithoutGil::~WithoutGil() {
-  if (state_ != nullptr) call_or_park([this] { PyEval_RestoreThread(state_); });
+  if (state_ != nullptr) run_or_park([this] { PyEval_RestoreThread(state_); });
 }
 
 WithGil::WithGil() {
-  call_or_park([this] { state_ = PyGILState_Ensure(); });
+  run_or_park([this] { state_ = PyGILState_Ensure(); });
+}
+
+nb::object call(nb::handle callable, const nb::tuple& arguments, nb::handle keywords) {
+  PyObject* result = nullptr;
+  run_or_park([&] { result = PyObject_Call(callable.ptr(), arguments.ptr(), keywords.ptr()); });
+  if (result == nullptr) throw nb::python_error();
+  return nb::steal(result);
 }
 
 std::shared_ptr<Owner> python_owner(void* resource, void (*release)(void*)) {

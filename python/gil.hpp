@@ -36,6 +36,10 @@ class WithGil {
   PyGILState_STATE state_{};
 };
 
+/// Calls Python code, which may give up the lock and ask for it again.
+nb::object call(nb::handle callable, const nb::tuple& arguments = nb::tuple(),
+                nb::handle keywords = {});
+
 /// Calls `release(resource)` with the lock when dropped, on any thread; not at all during exit.
 std::shared_ptr<Owner> python_owner(void* resource, void (*release)(void*));
 

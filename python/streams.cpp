@@ -13,7 +13,7 @@ uintptr_t handle_of(const Stream& stream) {
 
 uintptr_t foreign_handle(nb::handle stream) {
   if (nb::hasattr(stream, "__cuda_stream__")) {
-    return nb::cast<uintptr_t>(stream.attr("__cuda_stream__")()[1]);
+    return nb::cast<uintptr_t>(call(stream.attr("__cuda_stream__"))[1]);
   }
   if (nb::hasattr(stream, "cuda_stream")) return nb::cast<uintptr_t>(stream.attr("cuda_stream"));
   refuse("stream: expected an object with __cuda_stream__ or cuda_stream, got ", type_of(stream),
@@ -79,13 +79,17 @@ void def_memory_methods(nb::class_<Stream>& type) {
       .def(
           "fill",
           [](const Stream& self, const Tensor& destination, double value) {
-            self.fill(view_of(destination, "destination"), value);
+            const TensorView view = view_of(destination, "destination");
+            const WithoutGil unlocked(self.device());
+            self.fill(view, value);
           },
           "destination"_a, "value"_a, "Floats are rounded to nearest; integers must fit.")
       .def(
           "fill_bytes",
           [](const Stream& self, const Tensor& destination, uint8_t byte) {
-            self.fill_bytes(view_of(destination, "destination"), byte);
+            const TensorView view = view_of(destination, "destination");
+            const WithoutGil unlocked(self.device());
+            self.fill_bytes(view, byte);
           },
           "destination"_a, "byte"_a);
 }
@@ -100,7 +104,7 @@ void def_capture_methods(nb::module_& module, nb::class_<Stream>& type) {
       type, "capture",
       +[](const CaptureOptions& options, const Stream& self, const Callback& body) {
         Capture capture = self.begin_capture(options);
-        body();
+        call(body);
         const WithoutGil unlocked;
         return capture.finish();
       },
@@ -134,7 +138,7 @@ void bind_streams(nb::module_& module) {
       .def(
           "submit",
           [](const Stream& self, const std::vector<Tensor>& operands, const Callback& enqueue) {
-            self.submit(views_of(operands, "operands"), [&] { enqueue(); });
+            self.submit(views_of(operands, "operands"), [&] { call(enqueue); });
           },
           "operands"_a, "enqueue"_a,
           "Calls `enqueue`, which gives this stream another library's work, and keeps `operands` "

@@ -72,7 +72,7 @@ def test_waits_release_the_lock(cuda):
 
 def test_exit_is_clean_with_work_and_threads_left(device):
     code = f"""
-import threading, time, numpy, sluice
+import sys, threading, time, numpy, sluice
 context = sluice.Context.{"host" if device == "cpu" else "cuda"}()
 stream, capturing = context.create_stream(), context.create_stream()
 view = stream.allocate(sluice.DType.F64, [1000])
@@ -81,12 +81,31 @@ graph = stream.capture(lambda: stream.fill(owned, 1))
 graph.launch(stream)
 unused_capsule = owned.__dlpack__(stream=-1)
 
-def work():
+class SlowExit:
+    def __del__(self, sleep=time.sleep):
+        sleep(0.1)
+
+def nap():
+    while True:
+        time.sleep(0.001)
+
+def copy():
     own = context.create_stream()
     while True:
         own.copy_blocking(numpy.empty(1000), owned)
 
-for _ in range(3):
+class Napper:
+    __dlpack__ = __dlpack_device__ = __cuda_stream__ = staticmethod(nap)
+
+sys.modules["slow_exit"] = SlowExit()
+for work in (
+    copy,
+    copy,
+    lambda: context.create_stream().submit([owned], nap),
+    lambda: context.create_stream().capture(nap),
+    lambda: sluice.TensorView(Napper()),
+    lambda: sluice.Stream.wrap(Napper()),
+):
     threading.Thread(target=work, daemon=True).start()
 unfinished = capturing.begin_capture()
 capturing.fill(owned, 2)

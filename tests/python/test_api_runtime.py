@@ -163,6 +163,16 @@ def test_streams_are_shared_with_pytorch(cuda):
     assert ours.__cuda_stream__() == (0, lent.cuda_stream)
 
 
+def test_cupy_works_like_pytorch(cuda):
+    cupy = pytest.importorskip("cupy", reason="needs CuPy")
+    with cupy.cuda.Stream(non_blocking=True) as theirs:
+        stream, array = sluice.Stream.wrap(theirs), cupy.empty(4, cupy.float32)
+        view = stream.allocate(DType.F32, [4])
+        stream.fill(array, 3)
+        stream.copy(view, array)
+        assert (stream.native_handle(), cupy.from_dlpack(view).tolist()) == (theirs.ptr, [3] * 4)
+
+
 def test_an_import_waits_for_nothing_and_is_held_until_its_work_ends(cuda):
     stream, side = sluice.Stream.wrap(torch.cuda.current_stream()), torch.cuda.Stream()
     tensor = torch.empty(3 << 18, device="cuda")
