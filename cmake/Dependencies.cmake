@@ -23,6 +23,7 @@ if(SLUICE_BUILD_PYTHON)
   set(python_packages ${PROJECT_BINARY_DIR}/python_packages)
   cmake_path(GET nanobind_ROOT PARENT_PATH site_packages)
   file(CREATE_LINK ${site_packages} ${python_packages} SYMBOLIC)
+  set(NB_DIR ${python_packages}/nanobind)
 endif()
 
 set(chosen_cuda ${SLUICE_CUDA_ROOT})
