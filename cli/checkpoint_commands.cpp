@@ -109,11 +109,11 @@ void add_checkpoint_commands(CLI::App& app) {
       ->add_flag("--json", arguments->json, "Print every layer and tensor as JSON");
 
   CLI::App* quantize =
-      add_command("quantize", "Write a model with its linear layers in 4 bits", run_quantize);
+      add_command("quantize", "Write a model with its linear layers in 4 or 8 bits", run_quantize);
   add_out_dir(quantize);
   quantize->add_option("--format", arguments->format, "The format of the quantised weights")
       ->required()
-      ->transform(CLI::IsMember({"nvfp4", "mxfp4"}, CLI::ignore_case));
+      ->transform(CLI::IsMember({"nvfp4", "mxfp4", "mxfp8", "fp8-block", "fp8"}, CLI::ignore_case));
   quantize
       ->add_option("--ignore", arguments->ignore,
                    "Leave matching layers as they are, such as '*.down_proj'; may be repeated")
@@ -122,7 +122,7 @@ void add_checkpoint_commands(CLI::App& app) {
   quantize->footer(
       "The result is a compressed-tensors folder, with the config and tokenizer files.\n"
       "Embeddings, output heads, routers, norms, vision and audio towers, and layers whose K\n"
-      "is no multiple of the block (16 for nvfp4, 32 for mxfp4) stay as they are.");
+      "is no multiple of the block (16 for nvfp4, 32 for mxfp4 and mxfp8) stay as they are.");
 
   CLI::App* dequantize =
       add_command("dequantize", "Write a quantised model with plain weights", run_dequantize);

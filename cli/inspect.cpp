@@ -125,10 +125,15 @@ void print_json(const Checkpoint& checkpoint, std::ostream& out) {
                  {"matrices", Json::array()},         {"tensors", Json::array()}};
   for (const auto& file : checkpoint.files()) report["files"].push_back(file.string());
   for (const Item& item : contents.matrices) {
-    report["matrices"].push_back({{"name", item.name},
-                                  {"format", item.type},
-                                  {"shape", item.shape},
-                                  {"size_bytes", item.size_bytes}});
+    Json entry = {{"name", item.name},
+                  {"format", item.type},
+                  {"shape", item.shape},
+                  {"size_bytes", item.size_bytes}};
+    if (const MatrixView matrix = checkpoint.matrix(item.name); matrix.group_size > 0) {
+      entry["group_size"] = matrix.group_size;
+      entry["act_order"] = matrix.group_index.is_set();
+    }
+    report["matrices"].push_back(std::move(entry));
   }
   for (const std::string& tensor : checkpoint.tensor_names()) {
     const TensorInfo& info = checkpoint.tensor_info(tensor);

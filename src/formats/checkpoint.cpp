@@ -2,9 +2,9 @@
 
 #include <cmath>
 
+#include "formats/host_matrix.hpp"
 #include "formats/layers.hpp"
 #include "formats/quantization_config.hpp"
-#include "sluice/formats/numbers.hpp"
 
 namespace sluice {
 namespace {
@@ -17,10 +17,19 @@ std::vector<std::string> keys_of(const Table& table) {
   return keys;
 }
 
+/// GPTQ stores an index with or without act-order.
+bool has_groups_in_order(const MatrixView& matrix) {
+  for (int64_t k = 0; k < matrix.group_index.shape[0]; ++k) {
+    if (read_i32(matrix.group_index, k) != k / matrix.group_size) return false;
+  }
+  return true;
+}
+
 }  // namespace
 
 struct Checkpoint::State {
   ModelFiles model;
+  std::vector<Convention> declared;
   LayerTable layers;
 
   [[nodiscard]] const Convention& convention(std::string_view layer) const {
@@ -34,7 +43,8 @@ struct Checkpoint::State {
 Checkpoint Checkpoint::open(const std::filesystem::path& path) {
   auto state = std::make_shared<State>();
   state->model = open_model_files(path);
-  state->layers = find_layers(state->model, declared_conventions(state->model));
+  state->declared = declared_conventions(state->model);
+  state->layers = find_layers(state->model, state->declared);
   return Checkpoint(std::move(state));
 }
 
@@ -64,8 +74,7 @@ MatrixView Checkpoint::matrix(std::string_view layer) const {
   const Convention& convention = state_->convention(layer);
   MatrixView matrix = layer_matrix(state_->model, layer, convention);
   if (matrix.global_scale.is_set()) {
-    double scale = 0;
-    decode(DType::F32, matrix.global_scale.data, {&scale, 1});
+    const float scale = read_float(DType::F32, matrix.global_scale.data);
     const bool divides = convention.global_scale_rule == GlobalScaleRule::Divide;
     if (!std::isfinite(scale) || (divides && scale == 0)) {
       const std::string name = join_name(layer, convention.global_scale.suffix);
@@ -73,17 +82,40 @@ MatrixView Checkpoint::matrix(std::string_view layer) const {
                 divides ? " nonzero" : "", " scale, got ", scale);
     }
   }
+  if (matrix.group_index.is_set() && has_groups_in_order(matrix)) matrix.group_index = {};
   return matrix;
+}
+
+std::optional<ActivationScale> Checkpoint::activation_scale(std::string_view layer) const {
+  if (state_->convention(layer).scheme.empty()) return {};
+  for (const std::string_view suffix : kActivationScaleSuffixes) {
+    const std::string name = join_name(layer, suffix);
+    if (!has_tensor(name)) continue;
+    const TensorInfo& info = tensor_info(name);
+    const DType dtype = dtype_of(info).value_or(DType::U8);
+    const bool is_one = is_plain_dtype(dtype) && info.size_bytes == byte_size(dtype, 1);
+    const float value = is_one ? read_float(dtype, tensor_bytes(name).data) : 0;
+    if (!std::isfinite(value) || value <= 0) {
+      fail_file(files()[info.file], "tensor '", excerpt(name),
+                "': expected one finite positive scale, got ",
+                is_one ? concat(value) : concat(info));
+    }
+    const bool divides = suffix == kActivationScaleSuffixes.back();
+    return ActivationScale{value, divides ? GlobalScaleRule::Divide : GlobalScaleRule::Multiply};
+  }
+  return {};
 }
 
 std::vector<std::string> Checkpoint::matrix_tensor_names(std::string_view layer) const {
   const Convention& convention = state_->convention(layer);
-  std::vector<std::string> names = part_names(layer, convention);
+  std::vector<std::string> names = part_names(state_->model, layer, convention);
   if (convention.scheme.empty()) return names;
-  for (const std::string_view suffix : kCompanionSuffixes) {
+  const auto add = [&](std::string_view suffix) {
     std::string name = join_name(layer, suffix);
     if (has_tensor(name)) names.push_back(std::move(name));
-  }
+  };
+  std::ranges::for_each(kActivationScaleSuffixes, add);
+  add(kShapeSuffix);
   return names;
 }
 

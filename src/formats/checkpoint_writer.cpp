@@ -15,11 +15,12 @@ namespace fs = std::filesystem;
 // Weights in any format would be stale, and the configs are written anew.
 constexpr auto kEndingsLeftBehind = std::to_array<std::string_view>(
     {".safetensors", ".index.json", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".onnx", ".onnx_data",
-     ".h5", ".msgpack", ".ot", ".tflite", ".nemo", kModelOptConfigFile});
+     ".h5", ".msgpack", ".ot", ".tflite", ".nemo"});
 
 bool is_side_file(const fs::path& folder, const std::string& name) {
   std::error_code ignored;
   return !name.starts_with('.') && name != kConfigFile &&
+         std::ranges::count(kSideConfigs, name, &SideConfig::file) == 0 &&
          std::ranges::none_of(kEndingsLeftBehind, [&](auto end) { return name.ends_with(end); }) &&
          fs::is_regular_file(folder / name, ignored);
 }

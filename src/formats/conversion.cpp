@@ -49,14 +49,11 @@ void Conversion::for_each_band(const std::string& layer,
   const MatrixView whole = source_.matrix(layer);
   if (whole.codes.size() == 0) return;
   const int64_t n = whole.n();
-  const int64_t step = is_transposed(layer) ? n : ceil_div(kPieceBytes / sizeof(float), whole.k());
+  const int64_t rows = round_up(ceil_div(kPieceBytes / sizeof(float), whole.k()), kFp8Block);
+  const int64_t step = is_transposed(layer) ? n : rows;
   for (int64_t begin = 0; begin < n; begin += step) {
     // New views for each band, so that the pages of the last one leave memory.
-    MatrixView band = source_.matrix(layer);
-    for (TensorView* part : {&band.codes, &band.scales}) {
-      if (part->is_set()) *part = part->slice(0, begin, std::min(begin + step, n));
-    }
-    visit(band);
+    visit(slice_rows(source_.matrix(layer), begin, std::min(begin + step, n)));
   }
 }
 

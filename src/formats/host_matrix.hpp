@@ -41,8 +41,7 @@ inline void require_host(const MatrixView& matrix) {
 }
 
 inline void require_plain_dtype(DType dtype) {
-  require(dtype == DType::BF16 || dtype == DType::F16 || dtype == DType::F32,
-          "dtype: expected bf16, f16 or f32, got ", dtype);
+  require(is_plain_dtype(dtype), "dtype: expected bf16, f16 or f32, got ", dtype);
 }
 
 /// As dequantize(), for one row of a valid matrix and before the rounding to its type.

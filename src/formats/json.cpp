@@ -128,7 +128,10 @@ const Json& member(const Json& object, std::string_view key) {
 
 std::string describe(const Json& value) {
   if (value.is_null()) return "nothing";
-  if (value.is_structured()) return concat("an ", value.type_name());
+  const bool is_shape =
+      value.is_array() && value.size() <= 4 &&
+      std::ranges::all_of(value, [](const Json& each) { return each.is_number(); });
+  if (value.is_structured() && !is_shape) return concat("an ", value.type_name());
   return excerpt(respell(value.dump(), kQuotedWords, kBareWords));
 }
 

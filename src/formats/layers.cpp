@@ -5,59 +5,88 @@
 namespace sluice {
 namespace {
 
-const StoredTensor* find_part(const ModelFiles& model, std::string_view layer, const Part& part) {
-  if (part.suffix.empty()) return nullptr;
-  const auto found = model.tensors.find(join_name(layer, part.suffix));
-  return found == model.tensors.end() ? nullptr : &found->second;
-}
+using Candidates = std::vector<const Convention*>;
 
 bool has_part(const ModelFiles& model, std::string_view layer, const Part& part) {
-  const StoredTensor* tensor = find_part(model, layer, part);
-  return tensor != nullptr && dtype_of(tensor->info) == part.dtype;
+  if (part.suffix.empty()) return false;
+  const auto found = model.tensors.find(join_name(layer, part.suffix));
+  if (found == model.tensors.end()) return false;
+  const std::optional<DType> dtype = dtype_of(found->second.info);
+  const bool is_half = dtype == DType::BF16 || dtype == DType::F16;
+  return dtype == part.dtype || (is_half && part.dtype == DType::F32) ||
+         (dtype == DType::E8M0 && part.dtype != DType::E4M3);
 }
 
-/// Of the conventions whose codes could be this tensor, the one that the layer fits best.
-const Convention* match_convention(const ModelFiles& model, const std::string& name,
-                                   const TensorInfo& info,
-                                   std::span<const Convention* const> declared) {
+/// Of the conventions whose codes could be this tensor, those that find the most of their parts.
+Candidates match_conventions(const ModelFiles& model, const std::string& name,
+                             const TensorInfo& info, std::span<const Convention> declared) {
   const auto [layer, suffix] = split_name(name);
-  if (layer.empty() || info.shape.size() != 2) return nullptr;
+  if (layer.empty() || info.shape.size() != 2) return {};
   const auto holds_codes = [&, suffix = suffix](const Convention& convention) {
     return convention.codes.suffix == suffix && convention.codes.dtype == dtype_of(info);
   };
   const auto* plain = std::ranges::find_if(kPlainConventions, holds_codes);
-  if (plain != kPlainConventions.end()) return plain;
+  if (plain != kPlainConventions.end()) return {plain};
 
-  const Convention* best = nullptr;
-  // With nothing declared, bytes with no scale beside them are just a tensor.
-  int best_fit = declared.empty() ? 0 : -1;
-  for (const Convention& convention : kQuantizedConventions) {
+  Candidates best;
+  // With nothing declared, codes with no scale beside them are just a tensor.
+  int64_t best_fit = declared.empty() ? 2 : 1;
+  for (const Convention& convention : declared.empty() ? kQuantizedConventions : declared) {
     if (!holds_codes(convention)) continue;
-    if (!declared.empty() && std::ranges::count(declared, &convention) == 0) continue;
-    const int fit =
-        has_part(model, layer, convention.scales) + has_part(model, layer, convention.global_scale);
-    if (fit > best_fit) {
-      best = &convention;
-      best_fit = fit;
-    }
+    const int64_t fit = std::ranges::count_if(
+        convention.parts(), [&, layer = layer](auto part) { return has_part(model, layer, part); });
+    if (fit > best_fit) best.clear();
+    if (fit >= best_fit) best.push_back(&convention);
+    best_fit = std::max(best_fit, fit);
   }
   return best;
 }
 
-void check_layer(const ModelFiles& model, std::string_view layer, const Convention& convention) {
-  const std::filesystem::path& file =
-      model.paths[find_part(model, layer, convention.codes)->info.file];
-  for (const std::string& name : part_names(layer, convention)) {
+/// Why the layer does not follow the convention; empty if it does.
+std::string objection(const ModelFiles& model, std::string_view layer,
+                      const Convention& convention) {
+  for (const std::string& name : part_names(model, layer, convention)) {
     if (!model.tensors.contains(name)) {
-      fail_file(file, "tensor '", excerpt(name), "' is missing: ", convention.scheme, " ",
-                convention.format, " needs it");
+      return concat("tensor '", excerpt(name), "' is missing: ", convention.scheme, " ",
+                    convention.format, " needs it");
     }
   }
   try {
     validate(layer_matrix(model, layer, convention));
+    return {};
   } catch (const Error& error) {
-    fail_file(file, "layer '", excerpt(layer), "' (", convention.format, "): ", error.what());
+    return concat("layer '", excerpt(layer), "' (", convention.format, "): ", error.what());
   }
+}
+
+const Convention& choose_convention(const ModelFiles& model, const std::filesystem::path& file,
+                                    std::string_view layer, Candidates candidates) {
+  std::string first_objection;
+  std::erase_if(candidates, [&](const Convention* convention) {
+    const std::string found = objection(model, layer, *convention);
+    if (first_objection.empty()) first_objection = found;
+    return !found.empty();
+  });
+  if (candidates.empty()) fail_file(file, first_objection);
+
+  // Where several fit, they give the same values, but for INT4.
+  const Convention& chosen = *candidates.front();
+  for (const Convention* other : std::span(candidates).subspan(1)) {
+    if (other->int4_layout != chosen.int4_layout) {
+      fail_file(file, "layer '", excerpt(layer), "': only a config can tell whether it is ",
+                chosen.config_name, " or ", other->config_name, "; open the model's folder");
+    }
+    const auto size = [&](const Convention& convention) {
+      const MatrixView matrix = layer_matrix(model, layer, convention);
+      return matrix.group_index.is_set() ? 0 : std::min(matrix.group_size, matrix.k());
+    };
+    if (other->group_size != chosen.group_size && size(*other) != size(chosen)) {
+      fail_file(file, "layer '", excerpt(layer),
+                "': its scales fit two of the config's group sizes, ", size(chosen), " and ",
+                size(*other));
+    }
+  }
+  return chosen;
 }
 
 void refuse_unclaimed_parts(const ModelFiles& model, const std::set<std::string>& claimed) {
@@ -72,41 +101,33 @@ void refuse_unclaimed_parts(const ModelFiles& model, const std::set<std::string>
 
 }  // namespace
 
-LayerTable find_layers(const ModelFiles& model, std::span<const Convention* const> declared) {
+LayerTable find_layers(const ModelFiles& model, std::span<const Convention> declared) {
   LayerTable layers;
   std::set<std::string> claimed;
   for (const auto& [name, tensor] : model.tensors) {
-    const Convention* convention = match_convention(model, name, tensor.info, declared);
-    if (convention == nullptr) continue;
+    Candidates candidates = match_conventions(model, name, tensor.info, declared);
+    if (candidates.empty()) continue;
+    const std::filesystem::path& file = model.paths[tensor.info.file];
     const std::string_view layer = split_name(name).first;
-    if (!layers.emplace(layer, convention).second) {
-      fail_file(model.paths[tensor.info.file], "layer '", excerpt(layer),
-                "' has two weights, one of them '", excerpt(name), "'");
+    if (layers.contains(layer)) {
+      fail_file(file, "layer '", excerpt(layer), "' has two weights, one of them '", excerpt(name),
+                "'");
     }
-    check_layer(model, layer, *convention);
-    for (std::string& part : part_names(layer, *convention)) claimed.insert(std::move(part));
+    const Convention& convention = choose_convention(model, file, layer, std::move(candidates));
+    layers.emplace(layer, &convention);
+    for (std::string& part : part_names(model, layer, convention)) claimed.insert(std::move(part));
   }
   refuse_unclaimed_parts(model, claimed);
   return layers;
 }
 
-MatrixView layer_matrix(const ModelFiles& model, std::string_view layer,
-                        const Convention& convention) {
-  const auto view = [&](const Part& part) {
-    if (part.suffix.empty()) return TensorView{};
-    return tensor_view(model, join_name(layer, part.suffix));
-  };
-  return {.format = convention.format,
-          .codes = view(convention.codes),
-          .scales = view(convention.scales),
-          .global_scale = view(convention.global_scale),
-          .global_scale_rule = convention.global_scale_rule};
-}
-
-std::vector<std::string> part_names(std::string_view layer, const Convention& convention) {
+std::vector<std::string> part_names(const ModelFiles& model, std::string_view layer,
+                                    const Convention& convention) {
   std::vector<std::string> names;
-  for (const Part& part : {convention.codes, convention.scales, convention.global_scale}) {
-    if (!part.suffix.empty()) names.push_back(join_name(layer, part.suffix));
+  for (const Part& part : convention.parts()) {
+    if (part.suffix.empty()) continue;
+    std::string name = join_name(layer, part.suffix);
+    if (!part.optional || model.tensors.contains(name)) names.push_back(std::move(name));
   }
   return names;
 }

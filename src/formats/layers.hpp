@@ -13,14 +13,15 @@ using LayerTable = std::map<std::string, const Convention*, std::less<>>;
 /// Groups tensors into layers, and checks their types and shapes. The tensors themselves tell which
 /// of the `declared` conventions a layer follows, or with none declared, which of all. So a
 /// config's patterns for targets and ignored layers need no evaluation.
-LayerTable find_layers(const ModelFiles& model, std::span<const Convention* const> declared);
+LayerTable find_layers(const ModelFiles& model, std::span<const Convention> declared);
 
-/// The matrix of a layer whose tensors are all present. Its views keep the files mapped.
+/// The matrix of a layer that has the tensors it needs. Its views keep the files mapped.
 MatrixView layer_matrix(const ModelFiles& model, std::string_view layer,
                         const Convention& convention);
 
-/// The tensors that `convention` needs for a layer, codes first.
-std::vector<std::string> part_names(std::string_view layer, const Convention& convention);
+/// The tensors that `convention` needs for a layer, codes first, and the optional ones that it has.
+std::vector<std::string> part_names(const ModelFiles& model, std::string_view layer,
+                                    const Convention& convention);
 
 inline std::string join_name(std::string_view layer, std::string_view suffix) {
   return std::string(layer).append(".").append(suffix);

@@ -21,6 +21,10 @@ void for_each_part(Matrix& matrix, const Visitor& visit) {
   }
 }
 
+inline bool is_plain_dtype(DType dtype) {
+  return dtype == DType::BF16 || dtype == DType::F16 || dtype == DType::F32;
+}
+
 /// The type of a format's codes, which a view may also give as u8 if they fit a byte.
 DType code_dtype(WeightFormat format);
 /// The type of a format's scales: f32 for those that take several.

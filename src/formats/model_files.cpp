@@ -113,7 +113,10 @@ ModelFiles open_model_files(const fs::path& path) {
   }
   if (is_folder || is_index || entry.filename() == kWeightsFile) {
     model.config_text = read_if_present(model.folder / kConfigFile);
-    model.modelopt_config_text = read_if_present(model.folder / kModelOptConfigFile);
+    for (const SideConfig& side : kSideConfigs) {
+      std::string text = read_if_present(model.folder / side.file);
+      if (!text.empty()) model.side_config_texts[side.file] = std::move(text);
+    }
   }
   return model;
 }

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "formats/conventions.hpp"
 #include "formats/safetensors.hpp"
 
 namespace sluice {
@@ -9,7 +10,15 @@ namespace sluice {
 constexpr std::string_view kWeightsFile = "model.safetensors";
 constexpr std::string_view kIndexFile = "model.safetensors.index.json";
 constexpr std::string_view kConfigFile = "config.json";
-constexpr std::string_view kModelOptConfigFile = "hf_quant_config.json";
+
+/// Where producers kept their settings before config.json had a place for them.
+struct SideConfig {
+  std::string_view file;
+  std::string_view method;
+};
+inline constexpr auto kSideConfigs = std::to_array<SideConfig>({{"hf_quant_config.json", kModelOpt},
+                                                                {"quantize_config.json", kGptq},
+                                                                {"quant_config.json", kAwq}});
 
 /// The files of a checkpoint and their tensors, before any meaning is given to them.
 struct ModelFiles {
@@ -17,8 +26,8 @@ struct ModelFiles {
   std::vector<std::filesystem::path> paths;
   std::vector<MappedFile> mappings;  ///< One for each path.
   TensorTable tensors;
-  std::string config_text;           ///< Empty if there is no such file.
-  std::string modelopt_config_text;  ///< Likewise.
+  std::string config_text;                                    ///< Empty if there is no such file.
+  std::map<std::string_view, std::string> side_config_texts;  ///< By file, for those that exist.
 };
 
 /// Finds and maps the files of a folder, or one file.

@@ -5,17 +5,18 @@
 #include "formats/conversion.hpp"
 #include "formats/layer_roles.hpp"
 #include "formats/layers.hpp"
+#include "formats/matrix_parts.hpp"
 #include "formats/quantization_config.hpp"
-#include "sluice/formats/quantize.hpp"
+#include "formats/quantized_layout.hpp"
 
 namespace sluice {
 namespace {
 
 const Convention& written_convention(WeightFormat format) {
-  for (const Convention& convention : kQuantizedConventions) {
-    if (convention.scheme == kCompressedTensors && convention.format == format) return convention;
-  }
-  fail(ErrorCode::InvalidArgument, "format: expected nvfp4 or mxfp4, got ", format);
+  QuantizedLayout{format, 0, weight_span(format)}.validate(false);
+  return *std::ranges::find_if(kQuantizedConventions, [&](const Convention& convention) {
+    return convention.scheme == kCompressedTensors && convention.format == format;
+  });
 }
 
 bool matches(const std::string& pattern, const std::string& layer) {
@@ -66,7 +67,7 @@ class ModelQuantizer {
     }
     const Dims shape = shape_of(layer);
     if (element_count(shape) == 0) return "empty";
-    const int block = scale_block(options_.format);
+    const int block = is_microscaled(options_.format) ? scale_block(options_.format) : 1;
     return shape[1] % block == 0 ? "" : concat("K is no multiple of ", block);
   }
 
@@ -90,6 +91,11 @@ class ModelQuantizer {
                                    kept_.back().reason, ")"));
   }
 
+  /// Loaders cast float scales to the model's type, so they are chosen within it.
+  [[nodiscard]] DType float_scale(const std::string& layer) const {
+    return is_microscaled(options_.format) ? DType::F32 : source_.matrix(layer).codes.dtype;
+  }
+
   void plan_layer(const std::string& layer) {
     const Dims shape = shape_of(layer);
     std::map<std::string, TensorInfo> tensors;
@@ -97,8 +103,11 @@ class ModelQuantizer {
       if (part.suffix.empty()) return;
       tensors[join_name(layer, part.suffix)] = make_tensor_info(part.dtype, dims);
     };
-    add(convention_.codes, {shape[0], shape[1] / 2});
-    add(convention_.scales, {shape[0], shape[1] / scale_block(options_.format)});
+    const WeightFormat format = options_.format;
+    Part scales = convention_.scales;
+    if (!is_microscaled(format)) scales.dtype = float_scale(layer);
+    add(convention_.codes, {shape[0], byte_size(code_dtype(format), shape[1])});
+    add(scales, QuantizedLayout{format, shape[1], weight_span(format)}.scale_shape(shape[0]));
     add(convention_.global_scale, {1});
     conversion_.replace(layer, tensors);
   }
@@ -136,7 +145,7 @@ class ModelQuantizer {
 
   void write_layer(const std::string& layer, CheckpointWriter& writer) {
     const bool has_global_scale = !convention_.global_scale.suffix.empty();
-    QuantizeOptions options;
+    QuantizeOptions options{.scale_dtype = float_scale(layer)};
     if (has_global_scale)
       options.largest_magnitude = shared_magnitude(groups_[fusion_group(layer)]);
     MatrixView result;

@@ -3,10 +3,6 @@
 namespace sluice {
 namespace {
 
-bool is_float(DType dtype) {
-  return dtype == DType::F32 || dtype == DType::BF16 || dtype == DType::F16;
-}
-
 void require_memory(const char* part, const TensorView& view) {
   require(view.size() == 0 || view.data != nullptr, part, ": expected memory, got a null pointer");
   require(view.strides.rank() == view.rank() &&
@@ -52,14 +48,14 @@ void validate_microscaled(const MatrixView& matrix) {
 void validate_fp8(const MatrixView& matrix) {
   const TensorView& scales = matrix.scales;
   const int64_t n = matrix.n();
-  require(scales.is_set() && is_float(scales.dtype) &&
+  require(scales.is_set() && is_plain_dtype(scales.dtype) &&
               (scales.size() == 1 || scales.shape == Dims{n} || scales.shape == Dims{n, 1}),
           "scales: expected one or ", n, " of f32, bf16 or f16, got ", scales);
 }
 
 void validate_fp8_block(const MatrixView& matrix) {
   const TensorView& scales = matrix.scales;
-  require(is_float(scales.dtype) || scales.dtype == DType::E8M0 || scales.dtype == DType::U8,
+  require(is_plain_dtype(scales.dtype) || scales.dtype == DType::E8M0 || scales.dtype == DType::U8,
           "scales: expected f32, bf16, f16 or e8m0, got ", scales);
   const Dims by_row{matrix.n(), ceil_div(matrix.k(), kFp8Block)};
   const Dims by_block{ceil_div(by_row[0], kFp8Block), by_row[1]};
@@ -73,7 +69,8 @@ void validate_int4(const MatrixView& matrix) {
           static_cast<int>(matrix.int4_layout));
   require(matrix.group_size >= 1 && matrix.group_size <= int64_t{1} << 30,
           "group_size: expected 1 to 2^30, got ", matrix.group_size);
-  require(is_float(matrix.scales.dtype), "scales: expected f32, bf16 or f16, got ", matrix.scales);
+  require(is_plain_dtype(matrix.scales.dtype), "scales: expected f32, bf16 or f16, got ",
+          matrix.scales);
   const int64_t groups = ceil_div(matrix.k(), matrix.group_size);
   const auto by_group = [&](int64_t channels) {
     return matrix.int4_layout == Int4Layout::CompressedTensors ? Dims{channels, groups}

@@ -2,6 +2,7 @@
 
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -18,14 +19,20 @@ struct TensorInfo {
   size_t file = 0;  ///< An index into Checkpoint::files().
 };
 
+/// The scale that calibration chose for a layer's inputs: FP8's only one, or NVFP4's global one.
+struct ActivationScale {
+  float value = 1;
+  GlobalScaleRule rule = GlobalScaleRule::Multiply;
+};
+
 /// The weights of a model, memory-mapped from safetensors files. Copies share the mappings, and any
 /// thread may read. Views are read-only, may be misaligned, and stay valid after the checkpoint is
 /// gone. A view's pages leave memory with its last copy.
 class Checkpoint {
  public:
   /// Opens a model folder, sharded or not, or one .safetensors file. A file named model.safetensors
-  /// is read with the config beside it; any other stands alone. Reads only headers and configs.
-  /// Throws InvalidFile or Io, naming the file and the cause.
+  /// is read with the config beside it; any other stands alone. Reads headers, configs and little
+  /// else. Throws InvalidFile or Io, naming the file and the cause.
   static Checkpoint open(const std::filesystem::path& path);
 
   /// Sorted.
@@ -40,12 +47,14 @@ class Checkpoint {
   /// Sorted names, without ".weight", of the quantised layers and of every plain weight with two
   /// axes. Embedding tables are among them.
   [[nodiscard]] std::vector<std::string> matrix_names() const;
-  /// A valid host matrix, as stored.
+  /// A valid host matrix, as stored. It has a group_index only if that is out of order.
   [[nodiscard]] MatrixView matrix(std::string_view layer) const;
+  /// Nothing where activations are scaled as they come, or not quantised.
+  [[nodiscard]] std::optional<ActivationScale> activation_scale(std::string_view layer) const;
   /// The tensors that hold a layer's weight, codes first, and the scales for its activations.
   [[nodiscard]] std::vector<std::string> matrix_tensor_names(std::string_view layer) const;
 
-  /// "modelopt", "compressed-tensors", or "none" if no layer is quantised.
+  /// "modelopt", "compressed-tensors", "fp8", "awq", "gptq", or "none" if no layer is quantised.
   [[nodiscard]] std::string_view scheme() const;
   /// The text of config.json; empty if there is none.
   [[nodiscard]] const std::string& config_text() const;

@@ -75,6 +75,10 @@ struct MatrixView {
 /// Throws InvalidArgument, naming the part, unless types and shapes agree with the format.
 void validate(const MatrixView& matrix);
 
+/// Rows [begin, end), sharing the matrix's memory. `begin` is a multiple of 128 with 128x128 blocks
+/// or swizzled scales, and of 8 for INT4; for AWQ so is `end`.
+MatrixView slice_rows(const MatrixView& matrix, int64_t begin, int64_t end);
+
 /// The exact values of one row of a valid host matrix; `values` holds K of them.
 void decode_row(const MatrixView& matrix, int64_t row, std::span<double> values);
 
