@@ -1,8 +1,7 @@
 #include "ops/dequantize/dequantizer.hpp"
 
-#include <bit>
-
 #include "ops/dequantize/kernels/arguments.cuh"
+#include "ops/stored/launch_shape.hpp"
 #include "ops/stored/stored.hpp"
 #include "runtime/cuda/launch.hpp"
 
@@ -49,19 +48,12 @@ void Dequantizer::launch(cuda::Submission& submission, const MatrixView& source,
       .wide_ids = bit_width(ids.dtype) == 64,
       .by_pieces = has_whole_pieces(source) && has_aligned_rows(output, 16),
   };
-  const auto pieces = static_cast<uint32_t>(ceil_div(output.shape[1], kPiece));
-  const uint32_t width = std::min(std::bit_ceil(pieces), 64U);
-  const uint32_t height = device::kDequantizeThreads / width;
-  const int64_t across = ceil_div(pieces, width);
+  const int64_t pieces = ceil_div(output.shape[1], kPiece);
   // A thread takes several rows only once the device is full.
-  const int64_t full = 4 * submission.stream().state().properties().multiprocessors;
-  const int64_t bands = ceil_div(arguments.rows, height);
-  const int64_t depth = std::min<int64_t>(ceil_div(across * bands, full), 4);
-  const int64_t down = std::min<int64_t>(ceil_div(bands, depth), 65535);
+  const int64_t full = 1024 * submission.stream().state().properties().multiprocessors;
+  const int64_t depth = std::min<int64_t>(ceil_div(pieces * arguments.rows, full), 4);
   cuda::launch_with(submission, kernel_,
-                    {.grid = {static_cast<uint32_t>(across), static_cast<uint32_t>(down)},
-                     .block = {width, height},
-                     .dependent = true},
+                    cover_rows(ceil_div(arguments.rows, depth), pieces, device::kDequantizeThreads),
                     arguments);
 }
 

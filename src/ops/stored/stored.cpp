@@ -1,6 +1,7 @@
 #include "ops/stored/stored.hpp"
 
 #include "formats/host_matrix.hpp"
+#include "runtime/operands.hpp"
 #include "runtime/upload.hpp"
 
 namespace sluice {
@@ -56,6 +57,11 @@ const char* device_type(DType dtype) {
 }
 
 MatrixView upload(const Stream& stream, const MatrixView& matrix) {
+  validate(matrix);
+  for_each_part(matrix, [&](const char* name, const TensorView& part) {
+    if (!part.device.is_host()) require_device(name, part.device, stream.device());
+  });
+  require_not_capturing("upload", stream);
   MatrixView copy = matrix;
   for_each_part(copy, [&](const char*, TensorView& part) {
     if (!part.device.is_host()) return;

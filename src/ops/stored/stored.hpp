@@ -5,16 +5,13 @@
 #include "formats/matrix_parts.hpp"
 #include "ops/stored/kernels/stored_matrix.cuh"
 #include "runtime/cuda/submission.hpp"
+#include "sluice/ops/upload.hpp"
 
 namespace sluice {
 
 /// A valid matrix of at most 2^30 rows and columns, for a kernel. Its parts are on the device, and
 /// their use is noted; only a global scale may be on the host, and goes by value.
 device::StoredMatrix stored_matrix(cuda::Submission& submission, const MatrixView& matrix);
-
-/// A valid matrix with copies, on the stream's device, of the parts that are on the host. Those
-/// have been read when this returns. On CUDA a global scale stays on the host, as a copy.
-MatrixView upload(const Stream& stream, const MatrixView& matrix);
 
 /// A part that is contiguous, or has unit stride along its rows, as a matrix of bytes.
 TensorView as_bytes(const TensorView& part);

@@ -16,6 +16,12 @@ inline float e2m1_to_float(uint32_t bits) {
   return __uint_as_float(static_cast<int>(bits << 28) >> 6 & 0x81C00000) * 0x1p126f;
 }
 
+/// Of the low byte, for cards that have no instruction for it.
+inline float e4m3_to_float_by_arithmetic(uint32_t bits) {
+  const float value = __uint_as_float(static_cast<int>(bits << 24) >> 4 & 0x87F00000) * 0x1p120f;
+  return (bits & 0x7F) == 0x7F ? quiet_nan() : value;
+}
+
 /// Of the low two bytes.
 inline float2 e4m3_pair_to_float(uint32_t bits) {
 #if __CUDA_ARCH__ >= 890
@@ -23,11 +29,7 @@ inline float2 e4m3_pair_to_float(uint32_t bits) {
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(static_cast<uint16_t>(bits)));
   return {F16::to_float(halves), F16::to_float(halves >> 16)};
 #else
-  const auto widen = [](uint32_t byte) {
-    const float value = __uint_as_float(static_cast<int>(byte << 24) >> 4 & 0x87F00000) * 0x1p120f;
-    return (byte & 0x7F) == 0x7F ? quiet_nan() : value;
-  };
-  return {widen(bits), widen(bits >> 8)};
+  return {e4m3_to_float_by_arithmetic(bits), e4m3_to_float_by_arithmetic(bits >> 8)};
 #endif
 }
 

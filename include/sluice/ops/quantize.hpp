@@ -1,0 +1,62 @@
+#pragma once
+
+#include "sluice/formats/quantize.hpp"
+#include "sluice/runtime/device.hpp"
+#include "sluice/runtime/stream.hpp"
+
+namespace sluice {
+
+namespace detail {
+struct QuantizeState;
+}
+
+struct QuantizeSpec {
+  /// NVFP4, MXFP4, FP8, FP8Block or MXFP8.
+  WeightFormat format = WeightFormat::FP8;
+  int64_t k = 0;
+  int64_t max_rows = 0;
+  DType input = DType::BF16;  ///< bf16, f16 or f32.
+  /// Row suits activations: a scale for each token, or for each 128 of its values. The weights of
+  /// FP8Block have Block.
+  ScaleSpan span = ScaleSpan::Row;
+  /// FP8 and FP8Block: rounds the scales that the plan chooses up to powers of two.
+  bool power_of_two = false;
+  /// NVFP4, MXFP4 and MXFP8. The padding of swizzled scales is left as it is.
+  ScaleLayout scale_layout = ScaleLayout::RowMajor;
+  /// NVFP4's global scale, or FP8's only one, is read from the output and not computed.
+  bool given_scale = false;
+
+  bool operator==(const QuantizeSpec&) const = default;
+};
+
+struct QuantizeOperands {
+  /// [M, K], M at most max_rows. Rows that start on 16-byte boundaries are faster.
+  TensorView input{};
+  /// M rows in the spec's format. Float scales are f32, by rows or by columns. NVFP4 has a global
+  /// scale, with either rule. No part overlaps another, or the input.
+  MatrixView output{};
+};
+
+/// Rounds activations or weights on the device, to the bits that quantize() gives. NaN and infinity
+/// count towards no scale: FP8 stores them as NaN, and FP4 makes their block NaN. docs/quantize.md
+/// has the arithmetic.
+class QuantizePlan : public detail::Handle<const detail::QuantizeState> {
+ public:
+  /// Checks the spec, and compiles or loads its kernels. It cannot be captured.
+  QuantizePlan(const Stream& stream, const QuantizeSpec& spec);
+
+  /// Fills the compiler's cache for that device. It needs no GPU.
+  static void precompile(const QuantizeSpec& spec, const DeviceProperties& device);
+
+  /// A new output on the plan's stream, with scales of zero. slice_rows() makes it serve fewer
+  /// rows.
+  [[nodiscard]] MatrixView allocate_output(int64_t rows) const;
+
+  /// Checks the operands and enqueues; never allocates, compiles or waits. `stream` is the plan's
+  /// own, or a capturing stream of the same context.
+  void execute(const Stream& stream, const QuantizeOperands& operands) const;
+
+  [[nodiscard]] const QuantizeSpec& spec() const;
+};
+
+}  // namespace sluice

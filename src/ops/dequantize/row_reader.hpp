@@ -1,0 +1,29 @@
+#pragma once
+
+#include <optional>
+
+#include "ops/dequantize/dequantizer.hpp"
+#include "sluice/runtime/stream.hpp"
+
+namespace sluice {
+
+/// What the dequantiser's plan and the look-up's share: rows of a matrix as plain values, all of
+/// them in order or those that ids name, on any context.
+class RowReader {
+ public:
+  RowReader(const Stream& stream, WeightFormat format, DType output);
+
+  static void precompile(WeightFormat format, DType output, const DeviceProperties& device);
+
+  /// Checks all but `ids` themselves, and enqueues. `operand` is the caller's name for `source`.
+  void execute(const Stream& stream, const char* operand, const MatrixView& source,
+               const TensorView& ids, const TensorView& output) const;
+
+ private:
+  Stream stream_;
+  WeightFormat format_;
+  DType output_;
+  std::optional<Dequantizer> dequantizer_;  ///< None on the host context.
+};
+
+}  // namespace sluice

@@ -1,0 +1,140 @@
+#pragma once
+
+// Each kernel reads its input once, but for rows too long for a block's registers.
+
+#include "device/sync.cuh"
+#include "ops/quantize/kernels/run.cuh"
+
+namespace sluice::device {
+
+/// The largest of all threads' values, in all of them. Call it once.
+inline uint32_t block_max(uint32_t value) {
+  __shared__ uint32_t by_warp[kRegionThreads / kWarpSize];
+  const int thread = threadIdx.y * blockDim.x + threadIdx.x;
+  const int lane = thread % kWarpSize;
+  value = __reduce_max_sync(kAllLanes, value);
+  if (lane == 0) by_warp[thread / kWarpSize] = value;
+  __syncthreads();
+  return __reduce_max_sync(kAllLanes,
+                           lane * kWarpSize < blockDim.x * blockDim.y ? by_warp[lane] : 0);
+}
+
+/// The largest value among each `kLanes` neighbours.
+template <int kLanes>
+uint32_t neighbours_max(uint32_t value) {
+#pragma unroll
+  for (int distance = 1; distance < kLanes; distance *= 2) {
+    value = max(value, __shfl_xor_sync(kAllLanes, value, distance));
+  }
+  return value;
+}
+
+template <class T>
+void store_scale(const QuantizeArguments& arguments, int row, int column, T scale) {
+  const int64_t offset = row * arguments.scale_row_pitch + column * arguments.scale_column_pitch;
+  *reinterpret_cast<T*>(arguments.scales + offset) = scale;
+}
+
+/// Calls `visit(run, row, k)` in all threads alike. A thread keeps its columns and walks down.
+template <class Input, class Visitor>
+void for_each_run(const QuantizeArguments& arguments, Visitor visit) {
+  const int k = (blockIdx.x * blockDim.x + threadIdx.x) * kRun;
+  for (int top = blockIdx.y * blockDim.y; top < arguments.rows; top += gridDim.y * blockDim.y) {
+    const int row = top + threadIdx.y;
+    visit(Run<Input>(arguments, row, k), row, k);
+  }
+}
+
+/// Writes the tensor's scale. The block that ends last does that, and clears the survey.
+template <class Input, StoredFormat kFormat>
+void survey_tensor(const QuantizeArguments& arguments) {
+  uint32_t largest = 0;
+  for_each_run<Input>(arguments, [&](const Run<Input>& run, int, int) {
+    largest = max(largest, run.largest_finite());
+  });
+  largest = block_max(largest);
+  if (threadIdx.x != 0 || threadIdx.y != 0) return;
+  if (const uint32_t blocks = gridDim.x * gridDim.y; blocks > 1) {
+    Survey& survey = *arguments.survey;
+    atomicMax(&survey.largest_bits, largest);
+    __threadfence();
+    if (atomicInc(&survey.blocks_done, blocks - 1) != blocks - 1) return;
+    __threadfence();
+    largest = atomicExch(&survey.largest_bits, 0);
+  }
+  *arguments.tensor_scale = kFormat == StoredFormat::NVFP4
+                                ? nvfp4_global_scale(__uint_as_float(largest), arguments.divides)
+                                : fp8_scale(__uint_as_float(largest), arguments.power_of_two);
+}
+
+/// For scales that a few neighbouring lanes share, and for FP8 under its tensor's scale.
+template <class Input, StoredFormat kFormat>
+void quantize_runs(const QuantizeArguments& arguments) {
+  constexpr int kCodeBits = code_bits(kFormat);
+  constexpr bool kIsNvfp4 = kFormat == StoredFormat::NVFP4;
+  constexpr int kBlock = kFormat == StoredFormat::FP8Block ? 128 : kIsNvfp4 ? 16 : 32;
+  const float given = kIsNvfp4 || kFormat == StoredFormat::FP8 ? *arguments.tensor_scale : 1;
+
+  for_each_run<Input>(arguments, [&](const Run<Input>& run, int row, uint32_t k) {
+    float step = is_usable_scale(given) ? given : quiet_nan();
+    if constexpr (kFormat != StoredFormat::FP8) {
+      const uint32_t largest =
+          neighbours_max<kBlock / kRun>(kCodeBits == 4 ? run.largest() : run.largest_finite());
+      const bool leads = run.exists() && k % kBlock == 0;
+      if constexpr (kFormat == StoredFormat::FP8Block) {
+        step = fp8_scale(__uint_as_float(largest), arguments.power_of_two);
+        if (leads) store_scale(arguments, row, k / kBlock, step);
+      } else {
+        const BlockScale scale = kIsNvfp4 ? nvfp4_scale(largest, step, arguments.divides)
+                                 : mx_scale < kCodeBits == 4 ? 2
+                                                             : 8 > (largest);
+        step = scale.step;
+        const int64_t offset = arguments.swizzled
+                                   ? swizzled_scale_offset(row, k / kBlock, arguments.k / kBlock)
+                                   : row * arguments.scale_row_pitch + k / kBlock;
+        if (leads) arguments.scales[offset] = scale.byte;
+      }
+    }
+    if (run.exists()) run.template store<kCodeBits>(arguments, step);
+  });
+}
+
+/// For FP8 where a block takes all that shares one scale: a row, or a tile of 128 by 128.
+template <class Input, StoredFormat kFormat>
+void quantize_region(const QuantizeArguments& arguments) {
+  constexpr bool kIsTile = kFormat == StoredFormat::FP8Block;
+  constexpr int kTileRuns = 128 / kRun;
+  static_assert(kKeptRuns * kRegionThreads == 128 * kTileRuns);
+  const uint32_t columns = kIsTile ? divide_up(arguments.k, 128) : 1;
+  const int scale_row = blockIdx.x / columns;
+  const int scale_column = blockIdx.x % columns;
+  const auto load = [&](uint32_t index) {
+    if (!kIsTile) return Run<Input>(arguments, scale_row, index * kRun);
+    return Run<Input>(arguments, scale_row * 128 + index / kTileRuns,
+                      scale_column * 128 + index % kTileRuns * kRun);
+  };
+  const auto for_the_rest = [&](auto visit) {
+    for (int index = kKeptRuns * blockDim.x + threadIdx.x; !kIsTile && index * kRun < arguments.k;
+         index += blockDim.x) {
+      visit(load(index));
+    }
+  };
+
+  Run<Input> kept[kKeptRuns];
+  uint32_t largest = 0;
+#pragma unroll
+  for (int i = 0; i < kKeptRuns; ++i) kept[i] = load(i * blockDim.x + threadIdx.x);
+#pragma unroll
+  for (const Run<Input>& run : kept) largest = max(largest, run.largest_finite());
+  for_the_rest([&](const Run<Input>& run) { largest = max(largest, run.largest_finite()); });
+
+  const float step = fp8_scale(__uint_as_float(block_max(largest)), arguments.power_of_two);
+  if (threadIdx.x == 0) store_scale(arguments, scale_row, scale_column, step);
+#pragma unroll
+  for (const Run<Input>& run : kept) {
+    if (run.exists()) run.template store<8>(arguments, step);
+  }
+  for_the_rest([&](const Run<Input>& run) { run.template store<8>(arguments, step); });
+}
+
+}  // namespace sluice::device

@@ -1,0 +1,115 @@
+#pragma once
+
+#include "ops/quantize/kernels/arguments.cuh"
+#include "ops/quantize/kernels/rounding.cuh"
+#include "ops/stored/kernels/pieces.cuh"
+
+namespace sluice::device {
+
+/// A thread's values, as they were loaded. What lies outside the matrix is zero, and never stored.
+/// Magnitudes are the bits of an f32, which order as the numbers do, with infinity and NaN on top.
+template <class Input>
+class Run {
+ public:
+  Run() = default;
+
+  Run(const QuantizeArguments& arguments, int row, int k) : row_(row), k_(k) {
+    count_ = row < arguments.rows ? min(arguments.k - k, kRun) : 0;
+    const auto* source =
+        reinterpret_cast<const Storage*>(arguments.input + row * arguments.input_pitch) + k;
+    if (is_whole(arguments)) {
+      pieces_[0] = reinterpret_cast<const Piece<kBits>*>(source)[0];
+      pieces_[1] = reinterpret_cast<const Piece<kBits>*>(source)[1];
+    } else if (exists()) {
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) {
+        const uint32_t bits = i < count_ ? bits_of(source[i]) : 0;
+        pieces_[i / kPiece].words[i % kPiece * kBits / 32] |= bits << i * kBits % 32;
+      }
+    }
+  }
+
+  [[nodiscard]] bool exists() const { return count_ > 0; }
+
+  [[nodiscard]] uint32_t largest() const {
+    uint32_t most = 0;
+#pragma unroll
+    for (int i = 0; i < kRun * kBits / 32; ++i) {
+      const uint32_t word = pieces_[i / (kBits / 4)].words[i % (kBits / 4)];
+      most = kBits == 32 ? max(most, word & 0x7FFFFFFF) : __vmaxu2(most, word & 0x7FFF7FFF);
+    }
+    return kBits == 32 ? most : __float_as_uint(widen(max(most & 0xFFFF, most >> 16)));
+  }
+
+  [[nodiscard]] uint32_t largest_finite() const {
+    if (const uint32_t most = largest(); most < kInfinityBits) return most;
+    float most = 0;
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) most = fmaxf(most, isfinite(value(i)) ? fabsf(value(i)) : 0);
+    return __float_as_uint(most);
+  }
+
+  /// Divides by `step`, rounds to FP8 or FP4, and stores.
+  template <int kCodeBits>
+  void store(const QuantizeArguments& arguments, float step) const {
+    constexpr bool kIsFp8 = kCodeBits == 8;
+    float quotients[kRun];
+    const uint32_t most = largest();
+    // Zeros, whose step may be tiny, are common in padding.
+    if (const Divisor divisor(most == 0 && step > 0 ? 1 : step); divisor.serves(most)) {
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) quotients[i] = divisor.divide<kIsFp8>(value(i));
+    } else {
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) quotients[i] = careful_quotient<kIsFp8>(value(i), step);
+    }
+
+    Piece<2 * kCodeBits> codes;
+#pragma unroll
+    for (int i = 0; i < kCodeBits / 2; ++i) {
+      const float* q = quotients + i * 32 / kCodeBits;
+      codes.words[i] = kIsFp8 ? e4m3_pair(q[0], q[1]) | e4m3_pair(q[2], q[3]) << 16 : e2m1_word(q);
+    }
+    uint8_t* target = arguments.codes + row_ * arguments.code_pitch + (kIsFp8 ? k_ : k_ / 2);
+    if (is_whole(arguments)) {
+      *reinterpret_cast<decltype(codes)*>(target) = codes;
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < 2 * kCodeBits; ++i) {
+      if (i * 8 / kCodeBits < count_) target[i] = codes.words[i / 4] >> i % 4 * 8;
+    }
+  }
+
+ private:
+  using Storage = typename Input::Storage;
+  static constexpr int kBits = 8 * sizeof(Storage);
+
+  static uint32_t bits_of(uint16_t element) { return element; }
+  static uint32_t bits_of(float element) { return __float_as_uint(element); }
+  static float widen(uint32_t bits) {
+    if constexpr (kBits == 32) {
+      return __uint_as_float(bits);
+    } else {
+      return Input::to_float(bits);
+    }
+  }
+
+  template <bool kIsFp8>
+  static __noinline__ float careful_quotient(float x, float step) {
+    if (kIsFp8) return isfinite(x) ? __fdiv_rn(x, step) : quiet_nan();
+    return isnan(step) || x == 0 ? 0 : __fdiv_rn(x, step);
+  }
+
+  [[nodiscard]] bool is_whole(const QuantizeArguments& arguments) const {
+    return arguments.aligned && count_ == kRun;
+  }
+  [[nodiscard]] float value(int i) const { return widen(pieces_[i / kPiece].at(i % kPiece)); }
+
+  Piece<kBits> pieces_[2] = {};
+  int row_;
+  int k_;
+  int count_;
+};
+
+}  // namespace sluice::device

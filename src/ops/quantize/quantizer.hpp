@@ -1,0 +1,28 @@
+#pragma once
+
+#include "jit/builtin.hpp"
+#include "runtime/cuda/submission.hpp"
+#include "sluice/ops/quantize.hpp"
+
+namespace sluice {
+
+/// The kernels of a valid spec, in the order that they run.
+std::vector<BuiltinKernel> quantize_kernels(const QuantizeSpec& spec);
+
+/// A QuantizePlan's work on CUDA.
+class Quantizer {
+ public:
+  /// For a valid spec. If that computes a tensor's scale, this takes a workspace on the stream.
+  Quantizer(const Stream& stream, const QuantizeSpec& spec);
+
+  /// Dependent launches that note the use of their operands, and check none of them.
+  void launch(cuda::Submission& submission, const TensorView& input,
+              const MatrixView& output) const;
+
+ private:
+  QuantizeSpec spec_;
+  std::vector<CUfunction> kernels_;
+  TensorView survey_;
+};
+
+}  // namespace sluice
