@@ -220,8 +220,9 @@ TEST_P(CudaGraphs, AForeignGraphKeepsWhatItUsesUntilItIsGone) {
     TensorView input =
         as_foreign(upload(stream(), {1, 2}), [&] { released_on = std::this_thread::get_id(); });
     (void)context().allocate_pinned(DType::U8, {1});
+    load_test_kernels(context());
     const ForeignGraph graph(side, [&] {
-      (void)context().allocate_pinned(DType::U8, {1});  // Frees the one above.
+      (void)context().allocate_pinned(DType::U8, {1});  // Releases the two above.
       const auto scratch = side.allocate<int>(2);
       const AddKernel own(load_test_kernels(context()), "add");
       own.launch(side, kOneWarp, scratch, std::exchange(input, {}), 2, 10);
