@@ -17,7 +17,7 @@ using Microseconds = std::chrono::duration<double, std::micro>;
 
 /// Few enough that the driver's queue never fills, which would time the device instead.
 constexpr int kCallsPerBatch = 100;
-constexpr int kBatches = 201;
+constexpr int kBatches = 501;
 
 constexpr const char* kCountKernel = R"(
 extern "C" __global__ void count(int* total, const int* step, int factor) { *total += *step * factor; }
@@ -139,9 +139,15 @@ void time_kernel_calls(const Stream& stream, Report& report) {
   const auto launch = [&] { kernel.launch(stream, {}, total, step, 1); };
   TensorView foreign = step;
   foreign.owner = make_owner(step);
+  // As on a thread where the CUDA runtime or PyTorch has run.
+  const auto with_context_current = [&] {
+    const cuda::CurrentContext scope(cuda::StreamState::of(stream).state().raw());
+    return compare_with_its_launches(stream, "typed launch, context set", launch);
+  };
 
   const std::array rows{
       compare_with_its_launches(stream, "typed launch, pooled memory", launch),
+      with_context_current(),
       compare_with_its_launches(stream, "typed launch, foreign owner",
                                 [&] { kernel.launch(stream, {}, total, foreign, 1); }),
       time_graph_launch(stream, launch)};
@@ -176,7 +182,7 @@ void time_plan_calls(const Stream& stream, Report& report) {
 }  // namespace
 
 void run_runtime_suite(const Stream& stream, Report& report) {
-  report.expect(7);
+  report.expect(8);
   time_kernel_calls(stream, report);
   time_plan_calls(stream, report);
   report.add(time_checkpoint_load(stream));
