@@ -53,6 +53,9 @@ void bind_checkpoints(nb::module_& module) {
   Fields(required("dtype", &TensorInfo::dtype), required("shape", &TensorInfo::shape),
          required("size_bytes", &TensorInfo::size_bytes), required("file", &TensorInfo::file))
       .def_class(module, "TensorInfo", "A tensor as its file's header describes it.");
+  Fields(required("value", &ActivationScale::value), defaulted("rule", &ActivationScale::rule))
+      .def_class(module, "ActivationScale",
+                 "The scale that calibration chose for a layer's inputs.");
 
   nb::class_<Checkpoint>(module, "Checkpoint",
                          "A model's weights, mapped read-only from safetensors files.")
@@ -67,7 +70,8 @@ void bind_checkpoints(nb::module_& module) {
            "The quantised layers and the plain weights with two axes, without '.weight'.")
       .def("matrix", &Checkpoint::matrix, "layer"_a)
       .def("matrix_tensor_names", &Checkpoint::matrix_tensor_names, "layer"_a)
-      .def("scheme", &Checkpoint::scheme, "'modelopt', 'compressed-tensors' or 'none'.")
+      .def("activation_scale", &Checkpoint::activation_scale, "layer"_a)
+      .def("scheme", &Checkpoint::scheme, "Such as 'compressed-tensors'; 'none' if plain.")
       .def("config_text", &Checkpoint::config_text, "Empty if there is no config.json.")
       .def("folder", &Checkpoint::folder)
       .def("files", &Checkpoint::files);

@@ -51,7 +51,15 @@ void bind_numbers(nb::module_& module) {
 
 void bind_quantizers(nb::module_& module) {
   module.def("largest_magnitude", largest_magnitude, "plain"_a, Blocking());
-  Fields(defaulted("largest_magnitude", &QuantizeOptions::largest_magnitude))
+  nb::enum_<ScaleSpan>(module, "ScaleSpan")
+      .value("Row", ScaleSpan::Row)
+      .value("Block", ScaleSpan::Block)
+      .value("Tensor", ScaleSpan::Tensor);
+  Fields(defaulted("largest_magnitude", &QuantizeOptions::largest_magnitude),
+         defaulted("span", &QuantizeOptions::span),
+         defaulted("power_of_two", &QuantizeOptions::power_of_two),
+         defaulted("scale_dtype", &QuantizeOptions::scale_dtype),
+         defaulted("scale_layout", &QuantizeOptions::scale_layout))
       .def(
           module, "quantize",
           +[](const QuantizeOptions& options, const MatrixView& plain, WeightFormat format) {
@@ -113,6 +121,8 @@ void bind_matrices(nb::module_& module) {
                            "A weight W[N, K] as checkpoints lay it out, on any device.")
       .def("n", &MatrixView::n)
       .def("k", &MatrixView::k);
+  module.def("slice_rows", slice_rows, "matrix"_a, "begin"_a, "end"_a,
+             "Rows [begin, end), sharing the matrix's memory.");
 
   bind_numbers(module);
   bind_quantizers(module);

@@ -62,6 +62,23 @@ def test_quantize_rounds_to_the_nearest_code():
     torch.testing.assert_close(chosen, nearest, rtol=0, atol=2**-20)
 
 
+def test_fp8_options_reach_the_quantiser():
+    weight = random(6, 64)
+    plain = sluice.MatrixView(format=WeightFormat.BF16, codes=weight)
+    matrix = sluice.quantize(
+        sluice.slice_rows(plain, 2, 5),
+        WeightFormat.FP8,
+        span=sluice.ScaleSpan.Tensor,
+        power_of_two=True,
+        scale_dtype=DType.BF16,
+    )
+    scale = torch.from_dlpack(matrix.scales)
+    expected = (weight[2:5].float().abs().max() / 448).log2().ceil().exp2()
+    assert (scale.dtype, scale.item()) == (torch.bfloat16, expected.item())
+    codes = (weight[2:5] / expected).to(torch.float8_e4m3fn)
+    assert torch.equal(torch.from_dlpack(matrix.codes).view(torch.uint8), codes.view(torch.uint8))
+
+
 def test_a_matrix_is_checked_when_it_is_made():
     with refused("scales: expected"):
         sluice.MatrixView(format=WeightFormat.NVFP4, codes=np.zeros((2, 8), np.uint8))
@@ -99,6 +116,7 @@ def test_a_model_is_quantised_and_restored(checkpoint, tmp_path):
 
     small = sluice.Checkpoint.open(tmp_path / "small")
     assert (small.scheme(), small.folder()) == ("compressed-tensors", tmp_path / "small")
+    assert small.activation_scale("up_proj") is None
     sluice.dequantize_checkpoint(small, tmp_path / "back", dtype=DType.F32)
     restored = sluice.Checkpoint.open(tmp_path / "back").tensor("up_proj.weight")
     direct = sluice.quantize(checkpoint.matrix("up_proj"), WeightFormat.MXFP4)
