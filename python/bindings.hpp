@@ -35,6 +35,7 @@ void bind_kernels(nb::module_& module);
 void bind_graphs(nb::module_& module);
 void bind_matrices(nb::module_& module);
 void bind_checkpoints(nb::module_& module);
+void bind_quantize(nb::module_& module);
 void bind_pack(nb::module_& module);
 void bind_linear(nb::module_& module);
 

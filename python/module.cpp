@@ -34,6 +34,7 @@ void bind(nb::module_& module) {
   bind_graphs(module);
   bind_matrices(module);
   bind_checkpoints(module);
+  bind_quantize(module);
   bind_pack(module);
   bind_linear(module);
 }
