@@ -1,3 +1,4 @@
+#include <bit>
 #include <vector>
 
 #include "formats/host_matrix.hpp"
@@ -50,12 +51,25 @@ void dequantize_fp4(const MatrixView& matrix, const TensorView& result) {
   });
 }
 
+/// As encode(), for values that f32 holds, and in vectors.
+void encode_bf16(std::span<const double> values, uint16_t* elements) {
+  for (size_t i = 0; i < values.size(); ++i) {
+    const auto bits = std::bit_cast<uint32_t>(static_cast<float>(values[i]));
+    const uint32_t rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+    elements[i] = (bits & 0x7FFFFFFF) > 0x7F800000 ? 0x7FFF : rounded;
+  }
+}
+
 void convert_rows(const MatrixView& matrix, const TensorView& result) {
   parallel_rows(matrix.n(), matrix.k(), [&](int64_t begin, int64_t end) {
     std::vector<double> values(matrix.k());
     for (int64_t row = begin; row < end; ++row) {
       dequantize_row(matrix, row, values);
-      encode(result.dtype, values, row_start(result, row));
+      if (result.dtype == DType::BF16) {
+        encode_bf16(values, reinterpret_cast<uint16_t*>(row_start(result, row)));
+      } else {
+        encode(result.dtype, values, row_start(result, row));
+      }
     }
   });
 }

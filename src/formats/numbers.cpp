@@ -1,6 +1,7 @@
 #include "sluice/formats/numbers.hpp"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 #include <cstring>
@@ -54,9 +55,14 @@ struct SmallFloat {
   }
 
   static void decode(const uint8_t* bytes, std::span<double> values) {
+    static const auto kByteValues = [] {
+      std::array<double, 256> table{};
+      for (uint32_t code = 0; code < table.size(); ++code) table[code] = value(code);
+      return table;
+    }();
     for (size_t i = 0; i < values.size(); ++i) {
-      if constexpr (kBits == 4) values[i] = value((bytes[i / 2] >> (i % 2 * 4)) & 15);
-      if constexpr (kBits == 8) values[i] = value(bytes[i]);
+      if constexpr (kBits == 4) values[i] = kByteValues[(bytes[i / 2] >> (i % 2 * 4)) & 15];
+      if constexpr (kBits == 8) values[i] = kByteValues[bytes[i]];
       if constexpr (kBits == 16) values[i] = value(bytes[2 * i] | bytes[2 * i + 1] << 8);
     }
   }

@@ -140,6 +140,19 @@ TEST(Matrix, RefusesInt4PartsThatDoNotFit) {
                  "zeros: expected none for bf16");
 }
 
+TEST(Matrix, DequantisingRoundsItsF32ValuesOnce) {
+  Random random(2);
+  for (const WeightFormat format : kAllFormats) {
+    const MatrixView matrix = random_stored(random, format, 64, 256);
+    const Values wide = values_of(dequantize(matrix, DType::F32));
+    for (const DType dtype : {DType::BF16, DType::F16}) {
+      const TensorView expected =
+          generate(dtype, {std::ssize(wide)}, [&](int64_t i) { return wide[i]; });
+      EXPECT_TRUE(same_values(values_of(dequantize(matrix, dtype)), values_of(expected))) << format;
+    }
+  }
+}
+
 TEST(Matrix, SlicesKeepTheirValues) {
   Random random(1);
   for (const WeightFormat format : kAllFormats) {

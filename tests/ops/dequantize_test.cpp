@@ -142,6 +142,15 @@ TEST_P(Embedding, TakesRowsOfEveryFormatAndZerosForBadIds) {
   }
 }
 
+TEST_P(Embedding, NoIdIsARowOfAnEmptyTable) {
+  const TensorView output = to_device(stream(), filled(DType::BF16, {1, 8}, 1));
+  EmbeddingPlan(stream(), {})
+      .execute(stream(), {{.codes = stream().allocate(DType::BF16, {0, 8})},
+                          to_device(stream(), ids_of(DType::I32, {0})),
+                          output});
+  EXPECT_EQ(values_of(to_host(stream(), output)), Values(8, 0));
+}
+
 TEST_P(Embedding, AGraphFollowsItsIdsAndKeepsItsTable) {
   const TensorView ids = stream().allocate(DType::I32, {2});
   const TensorView output = stream().allocate(DType::BF16, {2, 8});

@@ -1,9 +1,7 @@
-#include <gmock/gmock.h>
-
 #include "ops/dequantize/dequantizer.hpp"
 #include "ops/quantize/quantizer.hpp"
 #include "support/contexts.hpp"
-#include "support/stored_matrices.hpp"
+#include "support/expect_error.hpp"
 
 namespace sluice::test {
 namespace {
@@ -27,6 +25,17 @@ TEST_P(QuantizeKernels, CompileWithNoWarning) {
   for (const Binary& binary : compile_all(Compiler::shared(), sources, GetParam())) {
     EXPECT_THAT(binary.log, testing::IsEmpty());
   }
+}
+
+TEST(QuantizeKernel, PrecompilingNeedsNoGpuButRefusesAnOldOne) {
+  const DeviceProperties ampere{"A100", 80, 108};
+  const QuantizeSpec spec{WeightFormat::NVFP4, 16, 1};
+  EXPECT_NO_THROW(QuantizePlan::precompile(spec, ampere));
+  EXPECT_NO_THROW(DequantizePlan::precompile({}, ampere));
+  const DeviceProperties turing{"T4", 75, 40};
+  const auto refused = fails_with(ErrorCode::Unsupported, "expected sm_80 or newer");
+  EXPECT_THAT([&] { QuantizePlan::precompile(spec, turing); }, refused);
+  EXPECT_THAT([&] { EmbeddingPlan::precompile({}, turing); }, refused);
 }
 
 constexpr const char* kCountMistakes = R"(#include "ops/quantize/kernels/rounding.cuh"

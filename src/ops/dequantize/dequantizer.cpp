@@ -16,7 +16,10 @@ bool has_whole_pieces(const MatrixView& source) {
       (source.int4_layout != Int4Layout::CompressedTensors || source.group_index.is_set() ||
        source.group_size % kPiece != 0);
   const int piece_bytes = device::code_bits(static_cast<device::StoredFormat>(source.format));
-  return !mixes_rows_or_groups && has_aligned_rows(source.codes, std::min(piece_bytes, 16));
+  const bool has_aligned_scales =
+      reinterpret_cast<uintptr_t>(source.scales.data) % byte_size(source.scales.dtype, 1) == 0;
+  return source.n() > 0 && has_aligned_scales && !mixes_rows_or_groups &&
+         has_aligned_rows(source.codes, std::min(piece_bytes, 16));
 }
 
 }  // namespace

@@ -8,6 +8,7 @@
 namespace sluice {
 namespace {
 
+using device::kQuantizeThreads;
 using device::kRegionThreads;
 
 bool computes_tensor_scale(const QuantizeSpec& spec) {
@@ -87,12 +88,14 @@ void Quantizer::launch(cuda::Submission& submission, const TensorView& input,
       .power_of_two = spec_.power_of_two,
   };
   const int64_t runs = ceil_div(spec_.k, device::kRun);
-  const LaunchConfig config = has_regions(spec_)
-                                  ? cover_regions(grid, runs, spec_.span)
-                                  : cover_rows(arguments.rows, runs, device::kQuantizeThreads);
+  const int64_t resident = 8 * submission.stream().state().properties().multiprocessors;
+  // With many rounds of blocks, a second row for each thread spreads the cost of starting it.
+  const int64_t depth = runs * arguments.rows > 8 * resident * kQuantizeThreads ? 2 : 1;
+  const LaunchConfig config =
+      has_regions(spec_) ? cover_regions(grid, runs, spec_.span)
+                         : cover_rows(ceil_div(arguments.rows, depth), runs, kQuantizeThreads);
   if (computes_tensor_scale(spec_)) {
     // No more blocks than run at once, as they all meet at one counter.
-    const int64_t resident = 6 * submission.stream().state().properties().multiprocessors;
     LaunchConfig survey = config;
     survey.grid.y = std::clamp<int64_t>(resident / config.grid.x, 1, config.grid.y);
     cuda::launch_with(submission, kernels_.front(), survey, arguments);

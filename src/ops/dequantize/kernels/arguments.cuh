@@ -15,7 +15,7 @@ struct DequantizeArguments {
   int64_t output_pitch;
   int rows;
   bool wide_ids;
-  /// Whole pieces lie on their alignment and, in the source, under one scale.
+  /// Scales and whole pieces lie on their alignment, and each piece under one scale.
   bool by_pieces;
 };
 

@@ -14,7 +14,7 @@ class Dequantizer {
       : arguments_(arguments), source_(arguments.source) {
     // What the format implies becomes constants.
     source_.format = kFormat;
-    if (kFormat != StoredFormat::INT4) source_.group_index = nullptr;
+    if (kFormat != StoredFormat::INT4) source_.group_index = source_.zeros = nullptr;
     if (kFormat <= StoredFormat::F32) source_.scale_type = ScaleType::None;
     if (kFormat == StoredFormat::FP8Block) source_.block_columns = 128;
     if (kFormat == StoredFormat::NVFP4) {
@@ -31,7 +31,7 @@ class Dequantizer {
   void run() {
     let_next_kernel_start();
     wait_for_previous_kernel();
-    const int k = (blockIdx.x * blockDim.x + threadIdx.x) * kPiece;
+    const uint32_t k = (blockIdx.x * blockDim.x + threadIdx.x) * kPiece;
     if (k >= source_.k) return;
     source_.global_value = source_.stored_global();
     source_.global_scale = nullptr;
@@ -51,12 +51,30 @@ class Dequantizer {
   /// Rows whose loads are in flight together.
   static constexpr int kDepth = kBits == 32 ? 2 : 4;
 
-  /// Negative for an id that is no row.
-  [[nodiscard]] int source_row(int row) const {
-    if (arguments_.ids == nullptr) return row;
-    const uint64_t id = arguments_.wide_ids ? static_cast<const uint64_t*>(arguments_.ids)[row]
-                                            : static_cast<const uint32_t*>(arguments_.ids)[row];
-    return id < source_.n ? static_cast<int>(id) : -1;
+  /// Turns rows of the output into those of the source: negative for an id that is no row.
+  template <int kCount>
+  void look_up(int (&rows)[kCount]) const {
+    if (arguments_.ids == nullptr) return;
+    const auto through = [&](const auto* ids) {
+#pragma unroll
+      for (int& row : rows) row = ids[row] < source_.n ? static_cast<int>(ids[row]) : -1;
+    };
+    if (arguments_.wide_ids) return through(static_cast<const uint64_t*>(arguments_.ids));
+    through(static_cast<const uint32_t*>(arguments_.ids));
+  }
+
+  /// For aligned scales.
+  void load_scales(const int (&rows)[kDepth], int group, uint32_t (&bits)[kDepth]) const {
+    const auto load = [&](auto element) {
+#pragma unroll
+      for (int i = 0; i < kDepth; ++i) {
+        const uint8_t* address = source_.scale_address(max(rows[i], 0), group);
+        bits[i] = *reinterpret_cast<const decltype(element)*>(address);
+      }
+    };
+    if (source_.scale_size() == 4) return load(uint32_t{});
+    if (source_.scale_size() == 2) return load(uint16_t{});
+    load(uint8_t{});
   }
 
   [[nodiscard]] Storage* output(int row, int k) const {
@@ -64,36 +82,40 @@ class Dequantizer {
   }
 
   void convert_elements(int row, int k) const {
-    const int from = source_row(row);
+    int from[] = {row};
+    look_up(from);
     for (int i = k; i < min(k + kPiece, source_.k); ++i) {
-      *output(row, i) = Output::from_float(from < 0 ? 0 : source_.value(from, i));
+      *output(row, i) = Output::from_float(from[0] < 0 ? 0 : source_.value(from[0], i));
     }
   }
 
-  void convert_pieces(int first, int stride, int k) const {
+  void convert_pieces(int first, int stride, uint32_t k) const {
     const int group = source_.group(k);
     for (; first < arguments_.rows; first += kDepth * stride) {
-      Piece<kBits> codes[kDepth] = {};
-      float scales[kDepth] = {};
-      int zeros[kDepth] = {};
-      bool found[kDepth];
+      // No load is used before all are under way. Row 0 stands in for rows that are none.
+      int sources[kDepth];
+      Piece<kBits> codes[kDepth];
+      uint32_t scales[kDepth] = {};
 #pragma unroll
       for (int i = 0; i < kDepth; ++i) {
-        const int row = first + i * stride;
-        const int from = row < arguments_.rows ? source_row(row) : -1;
-        found[i] = from >= 0;
-        if (!found[i]) continue;
-        codes[i] = reinterpret_cast<const Piece<kBits>*>(source_.codes +
-                                                         from * source_.code_pitch)[k / kPiece];
-        scales[i] = source_.group_scale(from, group);
-        if (kFormat == StoredFormat::INT4) zeros[i] = source_.group_zero(from, group);
+        sources[i] = first + i * stride < arguments_.rows ? first + i * stride : first;
       }
+      look_up(sources);
+#pragma unroll
+      for (int i = 0; i < kDepth; ++i) {
+        const uint8_t* start = source_.codes + max(sources[i], 0) * source_.code_pitch;
+        codes[i] = reinterpret_cast<const Piece<kBits>*>(start)[k / kPiece];
+      }
+      if (source_.scale_type != ScaleType::None) load_scales(sources, group, scales);
 #pragma unroll
       for (int i = 0; i < kDepth; ++i) {
         const int row = first + i * stride;
         if (row >= arguments_.rows) break;
-        *reinterpret_cast<Piece<kOutputBits>*>(output(row, k)) =
-            convert(codes[i], zeros[i], found[i] ? source_.step(scales[i]) : 0);
+        const int zero = source_.group_zero(max(sources[i], 0), group);
+        Piece<kOutputBits> values =
+            convert(codes[i], zero, source_.step(source_.widen_scale(scales[i])));
+        if (sources[i] < 0) values = {};
+        *reinterpret_cast<Piece<kOutputBits>*>(output(row, k)) = values;
       }
     }
   }

@@ -82,13 +82,25 @@ struct StoredMatrix {
   [[nodiscard]] float group_scale(int row, int group) const {
     if (scale_type == ScaleType::None) return 1;
     if (group < 0) return quiet_nan();
+    uint32_t bits = 0;
     const uint8_t* address = scale_address(row, group);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) bits |= i < scale_size() ? uint32_t{address[i]} << 8 * i : 0;
+    return widen_scale(bits);
+  }
+
+  /// In bytes.
+  [[nodiscard]] int scale_size() const {
+    return scale_type == ScaleType::F32 ? 4 : scale_type <= ScaleType::F16 ? 2 : 1;
+  }
+  [[nodiscard]] float widen_scale(uint32_t bits) const {
     switch (scale_type) {
-      case ScaleType::F32: return load<float>(address);
-      case ScaleType::BF16: return BF16::to_float(load<uint16_t>(address));
-      case ScaleType::F16: return F16::to_float(load<uint16_t>(address));
-      case ScaleType::E4M3: return e4m3_to_float(*address);
-      default: return e8m0_to_float(*address);
+      case ScaleType::None: return 1;
+      case ScaleType::F32: return __uint_as_float(bits);
+      case ScaleType::BF16: return BF16::to_float(bits);
+      case ScaleType::F16: return F16::to_float(bits);
+      case ScaleType::E4M3: return e4m3_to_float(bits);
+      default: return e8m0_to_float(bits);
     }
   }
 
