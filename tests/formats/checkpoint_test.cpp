@@ -32,6 +32,16 @@ Tensors mxfp4_layer() {
           {"mx.weight_scale", "U8", "[1,1]", "\x80"}};
 }
 
+/// One row of 24 threes, under scales of 1 and 2 for groups of 16.
+Tensors gptq_layer(int zeros) {
+  std::vector<int32_t> groups(16, 0);
+  groups.resize(24, 1);
+  return {{"q.qweight", "I32", "[3,1]", std::string(12, 0x33)},
+          {"q.qzeros", "I32", "[2,1]", std::string(8, static_cast<char>(zeros))},
+          {"q.scales", "F32", "[2,1]", bytes_of<float>({1, 2})},
+          {"q.g_idx", "I32", "[24]", bytes_of(groups)}};
+}
+
 Tensors operator+(Tensors first, const Tensors& second) {
   first.insert(first.end(), second.begin(), second.end());
   return first;
@@ -101,6 +111,168 @@ TEST_F(Checkpoints, CompressedTensorsMixesFormatsAndDivides) {
   EXPECT_EQ(first_value("nv"), 0.75);
   EXPECT_EQ(first_value("mx"), 3);
   EXPECT_EQ(open().matrix("head").format, WeightFormat::F16);
+}
+
+TEST_F(Checkpoints, EveryProducersFp8Multiplies) {
+  const std::string two = bytes_of<float>({2});
+  const std::string ct = R"("quant_method":"compressed-tensors",)";
+  const auto ct_fp8 = [&](const std::string& weights) {
+    return ct + R"("format":"naive-quantized","config_groups":{"a":{"weights":)" + weights + "}}";
+  };
+  const std::string blocks = R"("quant_method":"fp8","fmt":"e4m3","weight_block_size":[128,128])";
+  using Case = std::tuple<WeightFormat, std::string, test::RawTensor>;
+  for (const auto& [format, settings, scale] : std::vector<Case>{
+           {WeightFormat::FP8, R"("quant_algo":"FP8")", {"m.weight_scale", "F32", "[]", two}},
+           {WeightFormat::FP8, R"("quant_method":"fp8")", {"m.weight_scale", "F32", "[1]", two}},
+           {WeightFormat::FP8, R"("quant_method":"fp8")", {"m.weight_scale_inv", "F32", "[]", two}},
+           {WeightFormat::FP8,
+            ct_fp8(R"({"strategy":"channel"})"),
+            {"m.weight_scale", "F32", "[1,1]", two}},
+           {WeightFormat::FP8Block,
+            blocks,
+            {"m.weight_scale_inv", "BF16", "[1,2]", bytes_of<uint16_t>({0x4000, 0})}},
+           {WeightFormat::FP8Block, blocks, {"m.scale", "F8_E8M0", "[1,2]", "\x80x"}},
+           {WeightFormat::FP8Block,
+            ct_fp8(R"({"strategy":"block"})"),
+            {"m.weight_scale", "F32", "[1,2]", two + "1234"}},
+           {WeightFormat::FP8Block,
+            R"("quant_algo":"fp8_pb_wo")",
+            {"m.weight_scale", "F32", "[1,1,2,1]", two + "1234"}},
+           {WeightFormat::MXFP8,
+            R"("quant_algo":"MXFP8")",
+            {"m.weight_scale", "U8", "[1,5]", "\x80xxxx"}},
+           {WeightFormat::MXFP8,
+            ct + R"("format":"mxfp8-quantized")",
+            {"m.weight_scale", "U8", "[1,5]", "\x80xxxx"}}}) {
+    write_weights({{"m.weight", "F8_E4M3", "[1,160]", std::string(160, 0x3C)}, scale});
+    for (const std::string& declared : {settings, std::string()}) {
+      write_settings("{" + declared + "}");
+      EXPECT_EQ(open().matrix("m").format, format) << settings;
+      EXPECT_EQ(first_value("m"), 3) << settings;
+    }
+  }
+}
+
+TEST_F(Checkpoints, GivesTheScalesOfActivations) {
+  const auto scale = [](const char* name, float value) {
+    return Tensors{{name, "F32", "[]", bytes_of<float>({value})}};
+  };
+  write_weights(modelopt_layer() + nvfp4_layer() + mxfp4_layer() + scale("m.input_scale", 2) +
+                scale("nv.input_global_scale", 3));
+  EXPECT_THAT(open().activation_scale("m"),
+              testing::Optional(testing::FieldsAre(2, GlobalScaleRule::Multiply)));
+  EXPECT_THAT(open().activation_scale("nv"),
+              testing::Optional(testing::FieldsAre(3, GlobalScaleRule::Divide)));
+  EXPECT_FALSE(open().activation_scale("mx"));
+  write_weights(modelopt_layer() + scale("m.input_scale", 0));
+  EXPECT_THAT([&] { (void)open().activation_scale("m"); },
+              fails_with(ErrorCode::InvalidFile, "'m.input_scale': expected one finite positive"));
+}
+
+TEST_F(Checkpoints, GptqTakesItsZerosOffsetFromAConfig) {
+  write_weights({{"q.qweight", "I32", "[1,1]", "3333"},
+                 {"q.qzeros", "I32", "[1,1]", "7777"},
+                 {"q.scales", "F16", "[1,1]", "xy"}});
+  expect_refusal("only a config can tell whether it is gptq or gptq_v2");
+  write_weights(gptq_layer(0x77));
+  folder_.write("quantize_config.json", R"({"bits":4,"group_size":16,"sym":true})");
+  EXPECT_EQ(first_value("q"), -5);
+  EXPECT_EQ(open().scheme(), "gptq");
+  EXPECT_FALSE(open().matrix("q").group_index.is_set());
+  write_weights(gptq_layer(0x88));
+  EXPECT_EQ(first_value("q"), -5);
+  write_settings(R"({"quant_method":"gptq","group_size":16,"sym":false})");
+  EXPECT_EQ(first_value("q"), -6);
+  write_settings(R"({"quant_method":"gptq","group_size":16,"checkpoint_format":"gptq_v2"})");
+  EXPECT_EQ(first_value("q"), -5);
+}
+
+TEST_F(Checkpoints, GptqActOrderNeedsAnIndexOfGroups) {
+  write_settings(R"({"quant_method":"gptq","group_size":16,"desc_act":true})");
+  Tensors layer = gptq_layer(0x77);
+  layer[3].bytes[0] = 1;
+  write_weights(layer);
+  EXPECT_EQ(first_value("q"), -10);
+  layer[3].bytes[0] = 2;
+  write_weights(layer);
+  expect_refusal("layer 'q' (int4): group_index: expected 0 to 1, got 2");
+  layer.pop_back();
+  write_weights(layer);
+  expect_refusal("'q.g_idx' is missing");
+}
+
+TEST_F(Checkpoints, AGroupSizeIsNotGuessed) {
+  write_weights(gptq_layer(0x77));
+  write_settings(R"({"quant_method":"gptq"})");
+  expect_refusal("unclear for 2 groups in K = 24");
+  write_settings(R"({"quant_method":"gptq","group_size":-1,"dynamic":{"+:q":{"group_size":16}}})");
+  EXPECT_EQ(open().matrix("q").group_size, 16);
+  Tensors layer = gptq_layer(0x77);
+  layer.pop_back();
+  write_weights(layer);
+  write_settings(R"({"quant_method":"gptq","group_size":12,"dynamic":{"+:q":{"group_size":16}}})");
+  expect_refusal("two of the config's group sizes, 12 and 16");
+}
+
+TEST_F(Checkpoints, AwqIsReadUnderEveryFormOfConfig) {
+  write_weights({{"q.qweight", "I32", "[1,1]", "3333"},
+                 {"q.qzeros", "I32", "[1,1]", "0000"},
+                 {"q.scales", "F16", "[1,8]", bytes_of(std::vector<uint16_t>(8, 0x3800))}});
+  EXPECT_EQ(first_value("q"), 1.5);
+  folder_.write("quant_config.json", R"({"w_bit":4,"q_group_size":128,"version":"GEMM"})");
+  EXPECT_EQ(open().matrix("q").group_size, 128);
+  write_settings(R"({"quant_method":"awq","bits":4,"group_size":64,"version":"gemm"})");
+  EXPECT_EQ(open().matrix("q").group_size, 64);
+  EXPECT_EQ(open().scheme(), "awq");
+}
+
+TEST_F(Checkpoints, PackedInt4AgreesWithItsShapeAndItsConfig) {
+  Tensors layer = {{"q.weight_packed", "I32", "[1,2]", "33333333"},
+                   {"q.weight_scale", "F32", "[1,1]", bytes_of<float>({2})},
+                   {"q.weight_shape", "I64", "[2]", bytes_of<int64_t>({1, 13})}};
+  write_weights(layer);
+  EXPECT_EQ(open().matrix("q").k(), 13);
+  EXPECT_EQ(first_value("q"), -10);
+  layer[2].bytes = bytes_of<int64_t>({1, 8});  // Eight bits.
+  write_weights(layer);
+  expect_refusal("weight_shape: expected [1, 16] for 4-bit codes");
+  layer[2].bytes = bytes_of<int64_t>({1, 16});
+  write_settings(R"({"quant_method":"compressed-tensors","format":"pack-quantized","config_groups":
+    {"a":{"weights":{"strategy":"group","group_size":16,"symmetric":false,"actorder":"group"}}}})");
+  write_weights(layer);
+  expect_refusal("'q.weight_zero_point' is missing");
+  layer.push_back({"q.weight_zero_point", "I32", "[1,1]", "1111"});
+  write_weights(layer);
+  expect_refusal("'q.weight_g_idx' is missing");
+  write_weights(layer + Tensors{{"q.weight_g_idx", "I32", "[16]", std::string(64, 0)}});
+  EXPECT_EQ(first_value("q"), 4);
+}
+
+TEST_F(Checkpoints, RefusesWhatItCannotRun) {
+  write_weights({});
+  const auto ct = [](const std::string& format, const std::string& weights) {
+    return R"("compressed-tensors","format":")" + format +
+           R"(","config_groups":{"a":{"weights":{)" + weights + "}}}";
+  };
+  for (const auto& [settings, cause] : std::vector<std::pair<std::string, std::string>>{
+           {R"("fp8","weight_block_size":[32,32])", "expected [128,128] for fp8, got [32,32]"},
+           {R"("fp8","fmt":"e5m2")", "fmt: expected"},
+           {R"("awq","version":"gemv")", "expected version gemm"},
+           {R"("awq","bits":8)", "bits: expected 4"},
+           {R"("awq","group_size":"128")", "group_size: expected -1 or 1 to 2^30"},
+           {R"("gptq","bits":3)", "bits: expected 4 for gptq, got 3"},
+           {R"("gptq","dynamic":{"+:a":{"bits":8}})", "bits: expected 4"},
+           {R"("gptq","checkpoint_format":"marlin")", "gptq or gptq_v2"},
+           {ct("pack-quantized", R"("num_bits":8)"), "num_bits: expected 4"},
+           {ct("naive-quantized", R"("type":"int")"), "type: expected"},
+           {ct("float-quantized", R"("strategy":"group","group_size":64)"),
+            "group_size: expected 128"},
+           {ct("float-quantized", R"("strategy":"block","block_structure":[64,64])"),
+            "got [64,64]"}}) {
+    write_settings(R"({"quant_method":)" + settings + "}");
+    expect_refusal("config.json: ");
+    expect_refusal(cause);
+  }
 }
 
 TEST_F(Checkpoints, NamesAnyMissingPart) {

@@ -13,7 +13,7 @@ import sys
 import numpy as np
 import pytest
 
-FORMATS = ["nvfp4", "mxfp4"]
+FORMATS = ["nvfp4", "mxfp4", "mxfp8", "fp8-block", "fp8"]
 
 
 def write_header(file, shapes):
@@ -100,8 +100,20 @@ def test_round_trip_changes_only_the_linear_weights(cli, model, out, tmp_path, f
     assert restored.keys() == original.keys()
     for name, tensor in restored.items():
         error = relative_error(tensor, original[name])
-        assert 0 < error < 0.13 if name.endswith("up_proj.weight") else error == 0
+        bound = 0.03 if "fp8" in fmt else 0.13
+        assert 0 < error < bound if name.endswith("up_proj.weight") else error == 0
     assert json.loads((tmp_path / "back/config.json").read_text()) == CONFIG
+
+
+def test_blocks_span_the_bands_of_a_large_layer(cli, tmp_path, out):
+    source = tmp_path / "w.safetensors"
+    weight = save_random(source, {"a.weight": (700, 5000)})["a.weight"]
+    cli.succeed("quantize", source, out, "--format", "fp8-block")
+    cli.succeed("dequantize", out, tmp_path / "back", "--dtype", "f32")
+    restored = load_f32(tmp_path / "back/model.safetensors")["a.weight"]
+    for block in np.s_[:128, :128], np.s_[384:512, 128:256], np.s_[640:, 4992:]:
+        assert np.abs(restored[block]).max() == pytest.approx(np.abs(weight[block]).max())
+    assert relative_error(restored, weight) < 0.03
 
 
 def test_inspect_describes_layers(cli, model, out):
