@@ -1,3 +1,4 @@
+#include <cmath>
 #include <vector>
 
 #include "formats/host_matrix.hpp"
@@ -55,7 +56,10 @@ void decode_as(const MatrixView& matrix, int64_t row, std::span<double> values) 
     for (int64_t group = 0; group < grid.columns; ++group) steps[group] = step(group);
     for (int64_t i = 0; i < k; ++i) {
       const int32_t group = read_i32(matrix.group_index, i);
-      values[i] = (int4_code(matrix, row, i) - int4_zero(matrix, row, group)) * steps.at(group);
+      // A graph may find other indices than those that were checked.
+      const bool exists = group >= 0 && group < grid.columns;
+      values[i] =
+          exists ? (int4_code(matrix, row, i) - int4_zero(matrix, row, group)) * steps[group] : NAN;
     }
     return;
   }

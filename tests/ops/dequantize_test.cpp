@@ -185,14 +185,15 @@ TEST_P(Embedding, RefusesBadIds) {
   refuses(output.reinterpret(DType::I32, {8}).slice(0, 0, 2), "overlaps ids");
 }
 
-using DequantizeOnGpu = OnGpu;
-
-TEST_F(DequantizeOnGpu, AGroupIndexThatIsNoGroupGivesNan) {
+TEST_P(Dequantize, AGroupIndexThatBecomesNoGroupGivesNan) {
   const Table one = [](int64_t, int64_t) { return 1; };
   MatrixView matrix = upload(stream(), int4_matrix(Int4Layout::GPTQ, 1, 8, 4, one, {}, one));
-  matrix.group_index = to_device(stream(), ids_of(DType::I32, {0, 1, 2, -1, 0, 0, 0, 0}));
+  matrix.group_index = to_device(stream(), ids_of(DType::I32, {0, 0, 0, 0, 1, 1, 1, 1}));
   const TensorView output = stream().allocate(DType::F32, {1, 8});
-  DequantizePlan(stream(), {WeightFormat::INT4, DType::F32}).execute(stream(), {matrix, output});
+  const DequantizePlan plan(stream(), {WeightFormat::INT4, DType::F32});
+  const Graph graph = stream().capture([&] { plan.execute(stream(), {matrix, output}); });
+  stream().copy_blocking(matrix.group_index, ids_of(DType::I32, {0, 1, 2, -1, 0, 0, 0, 0}));
+  graph.launch(stream());
   EXPECT_TRUE(
       same_values(values_of(to_host(stream(), output)), {-7, -7, NAN, NAN, -7, -7, -7, -7}));
 }

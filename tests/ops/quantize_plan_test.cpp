@@ -139,9 +139,9 @@ TEST_P(QuantizePlans, TakesLongRowsAndManyRows) {
 TEST_P(QuantizePlans, ARowOfZerosHasFiniteScalesAndDecodesToZero) {
   for (const QuantizeSpec& spec : kKinds) {
     for (const double second_row : {0.0, 3.0}) {
-      const MatrixView matrix =
-          run_on(stream(), spec,
-                 generate(DType::BF16, {2, 128}, [&](int64_t i) { return i / 128 * second_row; }));
+      const MatrixView matrix = run_on(
+          stream(), spec,
+          generate(DType::BF16, {2, 128}, [&](int64_t i) { return i < 128 ? 0 : second_row; }));
       for (const double scale : values_of(matrix.scales))
         ASSERT_TRUE(std::isfinite(scale) && scale > 0);
       const Values values = values_of(dequantize(matrix, DType::BF16));
