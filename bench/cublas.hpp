@@ -1,24 +1,30 @@
 #pragma once
 
-#include <memory>
+#include <array>
+#include <map>
 
+#include "matmul/cublaslt.hpp"
 #include "sluice/sluice.hpp"
 
 namespace sluice::bench {
 
-/// cuBLAS as a peer, loaded on first use. Throws MissingLibrary without it.
+/// cuBLASLt as a peer, with its first choice of kernel. Throws MissingLibrary without it.
 class Cublas {
  public:
-  explicit Cublas(const Stream& stream);
+  enum class Kind { BF16, Fp8ByTensor, Fp8ByRow, Fp8ByBlock };
 
-  /// Microseconds for a bf16 product of [m, k] by [n, k] transposed, with cold weights.
-  double product_us(int64_t m, int64_t n, int64_t k);
+  explicit Cublas(const Stream& stream) : stream_(stream), multiplier_(stream) {}
+
+  /// Microseconds for [m, k] by [n, k] transposed, with cold weights and a bf16 output; 0 if it has
+  /// no kernel. Each case is measured once.
+  double product_us(Kind kind, int64_t m, int64_t n, int64_t k);
 
  private:
+  double measure(Kind kind, int64_t m, int64_t n, int64_t k);
+
   Stream stream_;
-  TensorView workspace_;
-  TensorView weights_;
-  std::shared_ptr<void> handle_;
+  lt::Multiplier multiplier_;
+  std::map<std::pair<Kind, std::array<int64_t, 3>>, double> times_;
 };
 
 }  // namespace sluice::bench

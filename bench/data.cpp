@@ -4,6 +4,7 @@
 #include <random>
 #include <vector>
 
+#include "ops/stored/stored.hpp"
 #include "timing.hpp"
 
 namespace sluice::bench {
@@ -36,6 +37,27 @@ TensorView random_bytes(const Dims& shape, int first, int last) {
   return bytes.reshape(shape);
 }
 
+TensorView random_scales(DType dtype, const Dims& shape) {
+  const TensorView bytes = random_bytes(shape, 16, 255);
+  std::vector<double> values(bytes.size());
+  for (size_t i = 0; i < values.size(); ++i)
+    values[i] = 1e-5 * static_cast<uint8_t*>(bytes.data)[i];
+  TensorView scales = host_tensor(dtype, shape);
+  encode(dtype, values, scales.data);
+  return scales;
+}
+
+/// Of a matrix from this file. Weights in blocks are cut at a multiple of 128.
+MatrixView slice_rows(MatrixView matrix, int64_t first, int64_t end) {
+  const int64_t n = matrix.n();
+  for_each_part(matrix, [&](const char*, TensorView& part) {
+    if (part.size() == 1) return;
+    const int64_t sharing = part.shape[0] == n ? 1 : matrix.format == WeightFormat::INT4 ? 8 : 128;
+    part = part.slice(0, first / sharing, ceil_div(end, sharing));
+  });
+  return matrix;
+}
+
 }  // namespace
 
 TensorView random_activations(const Stream& stream, DType dtype, int64_t rows, int64_t columns) {
@@ -48,29 +70,70 @@ TensorView random_activations(const Stream& stream, DType dtype, int64_t rows, i
   }();
   const TensorView vector = stream.allocate(dtype, {element_count({rows, columns})});
   const TensorView pattern = host_tensor(dtype, {std::min(kPatternLength, vector.size())});
-  encode(dtype, std::span(values).first(pattern.size()), pattern.data);
+  std::vector<double> scaled(values.begin(), values.begin() + pattern.size());
+  for (double& value : scaled) value *= dtype == DType::E4M3 ? 128 : 1;  // As a quantiser would.
+  encode(dtype, scaled, pattern.data);
   repeat(stream, vector, pattern);
   return vector.reshape({rows, columns});
 }
 
 MatrixView random_weight(WeightFormat format, int64_t n, int64_t k) {
+  MatrixView matrix{.format = format};
+  if (format == WeightFormat::INT4) {
+    require(k % 8 == 0, "shape: expected K to be a multiple of 8 for int4, got ", k);
+    matrix.group_size = 128;
+    const int64_t groups = ceil_div(k, matrix.group_size);
+    matrix.codes = random_bytes({n, k / 2}, 0, 255).reinterpret(DType::I32, {n, k / 8});
+    matrix.scales = random_scales(DType::BF16, {n, groups});
+    matrix.zeros = random_bytes({ceil_div(n, 8), 4 * groups}, 0x66, 0x99)
+                       .reinterpret(DType::I32, {ceil_div(n, 8), groups});
+    return matrix;
+  }
+  matrix.codes =
+      code_dtype(format) == DType::E2M1
+          ? random_bytes({n, k / 2}, 0, 255)
+          : random_activations(Context::host().create_stream(), code_dtype(format), n, k);
   const Dims blocks{n, k / scale_block(format)};
-  return {.format = format,
-          .codes = random_bytes({n, k / 2}, 0, 255),
-          // From 2^-6 to about 2^-3, as E4M3 and as E8M0.
-          .scales = format == WeightFormat::NVFP4 ? random_bytes(blocks, 0x08, 0x20)
-                                                  : random_bytes(blocks, 121, 124)};
+  if (format == WeightFormat::NVFP4) {
+    matrix.scales = random_bytes(blocks, 0x08, 0x20);
+  } else if (is_microscaled(format)) {
+    matrix.scales = random_bytes(blocks, 121, 124);
+  } else if (format == WeightFormat::FP8) {
+    matrix.scales = random_scales(DType::F32, {n});
+  } else if (format == WeightFormat::FP8Block) {
+    matrix.scales = random_scales(DType::F32, {ceil_div(n, kFp8Block), ceil_div(k, kFp8Block)});
+  }
+  return matrix;
+}
+
+LinearOperands random_operands(const Stream& stream, const PackedWeight& weight, int64_t rows) {
+  const WeightSpec& spec = weight.spec();
+  const bool is_fp8 = spec.activation == DType::E4M3;
+  LinearOperands operands{
+      .weight = weight,
+      .output = stream.allocate(is_fp8 ? DType::BF16 : spec.activation, {rows, spec.n})};
+  stream.fill_bytes(operands.output, 0xFF);
+  const TensorView input =
+      random_activations(stream, spec.activation, rows, round_up(spec.k, 16)).slice(1, 0, spec.k);
+  if (is_fp8) {
+    const Dims scales{rows, spec.format == WeightFormat::FP8 ? 1 : ceil_div(spec.k, kFp8Block)};
+    operands.quantized_input = {spec.format, input,
+                                to_device(stream, random_scales(DType::F32, scales))};
+  } else {
+    operands.input = input;
+  }
+  return operands;
 }
 
 int64_t stored_bytes(const MatrixView& matrix) {
-  return matrix.codes.size_bytes() + matrix.scales.size_bytes();
+  int64_t bytes = 0;
+  for_each_part(matrix, [&](const char*, const TensorView& part) { bytes += part.size_bytes(); });
+  return bytes;
 }
 
 std::vector<PackedWeight> rotated_weights(const Stream& stream, const MatrixView& matrix,
                                           const PackOptions& options) {
-  MatrixView uploaded = matrix;
-  uploaded.codes = to_device(stream, matrix.codes);
-  uploaded.scales = to_device(stream, matrix.scales);
+  const MatrixView uploaded = upload(stream, matrix);
   const size_t copies = stream.device().is_host() ? 1 : rotation_count(stored_bytes(matrix));
   std::vector<PackedWeight> weights;
   while (weights.size() < copies) weights.push_back(pack(stream, uploaded, options));
@@ -89,26 +152,31 @@ TensorView to_host(const Stream& stream, const TensorView& view) {
   return copy;
 }
 
-LinearError check_samples(const Stream& stream, const TensorView& input, const MatrixView& weight,
-                          const TensorView& output) {
+LinearError check_samples(const Stream& stream, const LinearOperands& operands,
+                          const MatrixView& weight) {
   constexpr int kPatches = 4;
-  const int64_t height = std::min<int64_t>(input.shape[0], 4);
-  const int64_t width = std::min<int64_t>(weight.n(), 32);
-  std::mt19937_64 random(input.shape[0]);
+  const int64_t rows = operands.output.shape[0];
+  const int64_t height = std::min<int64_t>(rows, 4);
+  std::mt19937_64 random(rows);
   const auto start = [&](int patch, int64_t last) {
     return patch < 2 ? patch * last : static_cast<int64_t>(random() % (last + 1));
   };
   LinearError worst;
   for (int patch = 0; patch < kPatches; ++patch) {
-    const int64_t row = start(patch, input.shape[0] - height);
-    const int64_t column = start(patch, weight.n() - width);
-    MatrixView channels = weight;
-    channels.codes = weight.codes.slice(0, column, column + width);
-    channels.scales = weight.scales.slice(0, column, column + width);
-    const TensorView inputs = to_host(stream, input.slice(0, row, row + height));
-    const TensorView outputs =
-        to_host(stream, output.slice(0, row, row + height).slice(1, column, column + width));
-    LinearError error = check_linear({.input = inputs, .weight = channels, .output = outputs});
+    const int64_t row = start(patch, rows - height);
+    const int64_t column = start(patch, weight.n() - 1) / kFp8Block * kFp8Block;
+    const int64_t end = std::min(column + kFp8Block, weight.n());
+    LinearResult result{.weights = {slice_rows(weight, column, end)}};
+    result.output =
+        to_host(stream, operands.output.slice(0, row, row + height).slice(1, column, end));
+    if (operands.input.is_set()) {
+      result.input = to_host(stream, operands.input.slice(0, row, row + height));
+    } else {
+      result.quantized_input = slice_rows(operands.quantized_input, row, row + height);
+      for_each_part(result.quantized_input,
+                    [&](const char*, TensorView& part) { part = to_host(stream, part); });
+    }
+    LinearError error = check_linear(result);
     error.worst_row += row;
     error.worst_column += column;
     if (error.worst_share_of_bound >= worst.worst_share_of_bound) worst = error;

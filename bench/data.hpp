@@ -10,8 +10,12 @@ namespace sluice::bench {
 /// data does.
 TensorView random_activations(const Stream& stream, DType dtype, int64_t rows, int64_t columns);
 
-/// A host matrix of uniform codes, with scales that vary by a few binades.
+/// A host matrix with scales that vary by a few binades. FP8 has a scale for each row, and INT4 a
+/// scale and a zero point for each 128 columns.
 MatrixView random_weight(WeightFormat format, int64_t n, int64_t k);
+
+/// Random inputs for a weight, quantised if it was packed for e4m3, and an output full of NaN.
+LinearOperands random_operands(const Stream& stream, const PackedWeight& weight, int64_t rows);
 
 /// Bytes of a matrix as its format stores it.
 int64_t stored_bytes(const MatrixView& matrix);
@@ -24,9 +28,9 @@ std::vector<PackedWeight> rotated_weights(const Stream& stream, const MatrixView
 TensorView to_device(const Stream& stream, const TensorView& view);
 TensorView to_host(const Stream& stream, const TensorView& view);
 
-/// Checks the corners of a product's output and a few random patches; `weight` is on the host.
-/// Returns the patch with the worst error.
-LinearError check_samples(const Stream& stream, const TensorView& input, const MatrixView& weight,
-                          const TensorView& output);
+/// Checks the corners of a product's output and a few random patches; `weight` is from
+/// random_weight(). Returns the patch with the worst error.
+LinearError check_samples(const Stream& stream, const LinearOperands& operands,
+                          const MatrixView& weight);
 
 }  // namespace sluice::bench

@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <chrono>
 #include <iostream>
-#include <map>
 
 #include "core/fail.hpp"
 #include "cublas.hpp"
 #include "data.hpp"
+#include "formats/matrix_parts.hpp"
 #include "timing.hpp"
 
 namespace sluice::bench {
@@ -23,35 +23,45 @@ double target_us(int64_t rows, double floor, double roof) {
 class LinearSuite {
  public:
   LinearSuite(const Stream& stream, Report& report)
-      : stream_(stream), report_(report), floor_(stream) {}
+      : stream_(stream), report_(report), floor_(stream) {
+    try {
+      cublas_.emplace(stream);
+    } catch (const Error& error) {
+      if (error.code() != ErrorCode::MissingLibrary) throw;
+      std::cerr << "No roofs or peers: " << error.what() << '\n';
+    }
+  }
 
   void run(const LinearSpec& spec, const std::vector<int64_t>& row_counts) {
+    require_memory(spec);
     const auto start = std::chrono::steady_clock::now();
     const LinearPlan plan(stream_, spec);
     const std::chrono::duration<double, std::milli> ready =
         std::chrono::steady_clock::now() - start;
 
-    const auto& [format, n, k, activation] = spec.weight;
-    require_memory(spec);
-    const MatrixView matrix = random_weight(format, n, k);
-    const std::vector<PackedWeight> weights = rotated_weights(stream_, matrix, {activation});
+    const WeightSpec& weight = spec.weight;
+    const MatrixView matrix = random_weight(weight.format, weight.n, weight.k);
+    const std::vector<PackedWeight> weights = rotated_weights(stream_, matrix, {weight.activation});
     for (const int64_t rows : row_counts) {
-      const TensorView input = random_activations(stream_, activation, rows, k);
-      const TensorView output = stream_.allocate(activation, {rows, n});
-      stream_.fill_bytes(output, 0xFF);
+      LinearOperands operands = random_operands(stream_, weights[0], rows);
       const double us = time_us(stream_, std::ssize(weights), [&](int copy) {
-        plan.execute(stream_, {.input = input, .weight = weights[copy], .output = output});
+        operands.weight = weights[copy];
+        plan.execute(stream_, operands);
       });
-      if (const LinearError error = check_samples(stream_, input, matrix, output);
+      if (const LinearError error = check_samples(stream_, operands, matrix);
           !error.is_within_bound()) {
         throw std::runtime_error(concat("wrong output [", error.worst_row, ", ", error.worst_column,
-                                        "] of ", spec.weight, " at ", rows, " rows"));
+                                        "] of ", weight, " at ", rows, " rows"));
       }
+      const int64_t input_bytes = operands.input.is_set() ? operands.input.size_bytes()
+                                                          : stored_bytes(operands.quantized_input);
       const double floor =
-          floor_.read_us(stored_bytes(matrix) + input.size_bytes() + output.size_bytes());
-      Row row{{"suite", "linear"}, {"format", name(format)}, {"m", rows}, {"n", n}, {"k", k},
-              {"us", us},          {"floor_us", floor}};
-      add_peers(row);
+          floor_.read_us(stored_bytes(matrix) + input_bytes + operands.output.size_bytes());
+      Row row{{"suite", "linear"}, {"format", name(weight.format)},
+              {"m", rows},         {"n", weight.n},
+              {"k", weight.k},     {"us", us},
+              {"floor_us", floor}};
+      add_peers(row, weight);
       row["plan_ms"] = ready.count();
       row["kernel"] = plan.describe(rows);
       report_.add(row);
@@ -63,7 +73,7 @@ class LinearSuite {
   void require_memory(const LinearSpec& spec) const {
     const double n = spec.weight.n;
     const double k = spec.weight.k;
-    const double needed = 8 * n * k + 8 * spec.max_rows * (n + k);
+    const double needed = 16 * n * k + 8 * spec.max_rows * (n + k);
     const int64_t memory = stream_.context().properties().memory_bytes;
     if (needed > memory) {
       fail(ErrorCode::OutOfMemory, "shape: expected a case that fits in ", memory / 1e9,
@@ -72,39 +82,34 @@ class LinearSuite {
   }
 
   /// The roof and most targets need cuBLAS too.
-  void add_peers(Row& row) {
-    if (!has_cublas_) return;
-    try {
-      const int64_t m = row["m"];
-      const int64_t n = row["n"];
-      const int64_t k = row["k"];
-      constexpr int64_t kSide = 8192;
-      const double us_per_product = cublas_us(kSide, kSide, kSide) / (kSide * kSide * kSide);
-      const double floor = row["floor_us"];
-      const double roof = std::max(floor, us_per_product * m * n * k);
-      row["roof_us"] = roof;
-      row["target_us"] = target_us(m, floor, roof);
-      row["peers"]["cublas-bf16"] = cublas_us(m, n, k);
-    } catch (const Error& error) {
-      if (error.code() != ErrorCode::MissingLibrary) throw;
-      std::cerr << "No roofs or peers: " << error.what() << '\n';
-      has_cublas_ = false;
-    }
-  }
-
-  double cublas_us(int64_t m, int64_t n, int64_t k) {
-    if (!cublas_) cublas_.emplace(stream_);
-    double& us = cublas_times_[{m, n, k}];
-    if (us == 0) us = cublas_->product_us(m, n, k);
-    return us;
+  void add_peers(Row& row, const WeightSpec& weight) {
+    if (!cublas_) return;
+    using Kind = Cublas::Kind;
+    const int64_t m = row["m"];
+    const bool is_fp8 = weight.activation == DType::E4M3;
+    constexpr int64_t kSide = 8192;
+    const double cube_us =
+        cublas_->product_us(is_fp8 ? Kind::Fp8ByTensor : Kind::BF16, kSide, kSide, kSide);
+    const double floor = row["floor_us"];
+    const double roof =
+        std::max(floor, cube_us / (kSide * kSide * kSide) * m * weight.n * weight.k);
+    row["roof_us"] = roof;
+    row["target_us"] = target_us(m, floor, roof);
+    row["peers"] = Row::object();
+    const auto add = [&](const char* peer, Kind kind) {
+      if (const double us = cublas_->product_us(kind, m, weight.n, weight.k); us > 0)
+        row["peers"][peer] = us;
+    };
+    add("cublas-bf16", Kind::BF16);
+    if (is_fp8 && weight.format == WeightFormat::FP8) add("cublas-fp8", Kind::Fp8ByRow);
+    if (is_fp8 && weight.format == WeightFormat::FP8Block)
+      add("cublas-fp8-block", Kind::Fp8ByBlock);
   }
 
   Stream stream_;
   Report& report_;
   Floor floor_;
-  bool has_cublas_ = true;
   std::optional<Cublas> cublas_;
-  std::map<std::array<int64_t, 3>, double> cublas_times_;
 };
 
 }  // namespace
@@ -113,11 +118,19 @@ void run_linear_suite(const Stream& stream, const LinearCases& cases, Report& re
   report.expect(std::ssize(cases.formats) * std::ssize(cases.shapes) * std::ssize(cases.rows));
   LinearSuite suite(stream, report);
   for (const WeightFormat format : cases.formats) {
+    const bool is_own =
+        is_plain(format) || format == WeightFormat::FP8 || format == WeightFormat::FP8Block;
+    const DType activation = cases.activation.value_or(is_own ? code_dtype(format) : DType::BF16);
     for (const auto& [n, k] : cases.shapes) {
-      suite.run({.weight = {format, n, k, cases.activation},
-                 .max_rows = *std::max_element(cases.rows.begin(), cases.rows.end()),
-                 .portable = cases.portable},
-                cases.rows);
+      suite.run(
+          {.weight = {.format = format,
+                      .n = n,
+                      .k = k,
+                      .activation = activation,
+                      .group_size = format == WeightFormat::INT4 ? std::min<int64_t>(128, k) : 0},
+           .max_rows = *std::max_element(cases.rows.begin(), cases.rows.end()),
+           .portable = cases.portable},
+          cases.rows);
     }
   }
 }

@@ -79,12 +79,10 @@ std::vector<PackedWeight> load(const Stream& stream, const fs::path& path) {
 
 void check_last(const Stream& stream, const fs::path& path, const PackedWeight& weight) {
   const Checkpoint checkpoint = Checkpoint::open(path);
-  const TensorView input = random_activations(stream, DType::BF16, 1, weight.spec().k);
-  const TensorView output = stream.allocate(DType::BF16, {1, weight.spec().n});
-  LinearPlan(stream, {.weight = weight.spec(), .max_rows = 1})
-      .execute(stream, {.input = input, .weight = weight, .output = output});
+  const LinearOperands operands = random_operands(stream, weight, 1);
+  LinearPlan(stream, {.weight = weight.spec(), .max_rows = 1}).execute(stream, operands);
   const MatrixView matrix = checkpoint.matrix(checkpoint.matrix_names().back());
-  if (!check_samples(stream, input, matrix, output).is_within_bound()) {
+  if (!check_samples(stream, operands, matrix).is_within_bound()) {
     fail(ErrorCode::Driver, "a weight that was loaded gives a wrong product");
   }
 }

@@ -20,7 +20,7 @@ struct Arguments {
   std::string json;
   std::vector<std::string> formats;
   std::vector<int64_t> shape;
-  std::string activation = "bf16";
+  std::string activation;
   bench::LinearCases linear;
 };
 
@@ -37,7 +37,8 @@ bench::LinearCases linear_cases(const Arguments& arguments) {
   if (!arguments.formats.empty()) cases.formats.clear();
   for (const auto& format : arguments.formats) cases.formats.push_back(parse_weight_format(format));
   if (!arguments.shape.empty()) cases.shapes = {{arguments.shape[0], arguments.shape[1]}};
-  cases.activation = arguments.activation == "f16" ? DType::F16 : DType::BF16;
+  if (!arguments.activation.empty())
+    cases.activation = arguments.activation == "f16" ? DType::F16 : DType::BF16;
   return cases;
 }
 
@@ -84,9 +85,12 @@ void add_bench_command(CLI::App& app) {
 
   CLI::App* linear = add_common_options(bench->add_subcommand("linear", "Time LinearPlan"));
   const auto extent = CLI::Range(int64_t{1}, int64_t{1} << 30).description("");
-  linear->add_option("--format", arguments->formats, "Weight formats; by default all")
+  linear
+      ->add_option("--format", arguments->formats, "Weight formats; by default all but f16 and f32")
       ->delimiter(',')
-      ->transform(CLI::IsMember({"nvfp4", "mxfp4"}, CLI::ignore_case));
+      ->transform(CLI::IsMember(
+          {"nvfp4", "mxfp4", "int4", "mxfp8", "fp8-block", "fp8", "bf16", "f16", "f32"},
+          CLI::ignore_case));
   linear->add_option("--shape", arguments->shape, "One weight shape; by default seven")
       ->type_name("N,K")
       ->delimiter(',')
@@ -96,8 +100,10 @@ void add_bench_command(CLI::App& app) {
       ->type_name("M,...")
       ->delimiter(',')
       ->check(extent);
-  linear->add_option("--activation", arguments->activation, "The type of inputs and outputs")
-      ->capture_default_str()
+  linear
+      ->add_option(
+          "--activation", arguments->activation,
+          "The type of inputs and outputs; by default bf16, with e4m3 inputs for fp8 and fp8-block")
       ->transform(CLI::IsMember({"bf16", "f16"}, CLI::ignore_case));
   linear->add_flag("--portable", arguments->linear.portable, "Use the kernels for other cards");
 

@@ -25,7 +25,7 @@ std::vector<std::string> distinct_layers(const Checkpoint& checkpoint) {
   std::map<std::tuple<std::string, WeightFormat, int64_t, int64_t>, std::string> kinds;
   for (const std::string& layer : checkpoint.matrix_names()) {
     const MatrixView matrix = checkpoint.matrix(layer);
-    if (scale_block(matrix.format) == 1 || matrix.codes.size() == 0) continue;
+    if (matrix.codes.size() == 0) continue;
     kinds.try_emplace({name_pattern(layer), matrix.format, matrix.n(), matrix.k()}, layer);
   }
   std::vector<std::string> layers;
@@ -43,11 +43,10 @@ struct Measurement {
 /// Checks every channel of the last rows.
 Measurement measure(const Stream& stream, const LinearPlan& plan, const MatrixView& matrix,
                     const std::vector<PackedWeight>& weights, int64_t rows) {
-  const TensorView input = bench::random_activations(stream, DType::BF16, rows, matrix.k());
-  const TensorView output = stream.allocate(DType::BF16, {rows, matrix.n()});
-  stream.fill_bytes(output, 0xFF);
+  LinearOperands operands = bench::random_operands(stream, weights[0], rows);
   const auto execute = [&](int copy) {
-    plan.execute(stream, {.input = input, .weight = weights[copy], .output = output});
+    operands.weight = weights[copy];
+    plan.execute(stream, operands);
   };
   Measurement result;
   if (stream.device().is_host()) {
@@ -60,8 +59,9 @@ Measurement measure(const Stream& stream, const LinearPlan& plan, const MatrixVi
   const auto last_rows = [&](const TensorView& view) {
     return bench::to_host(stream, view.slice(0, std::max<int64_t>(rows - 4, 0), rows));
   };
-  const TensorView checked = last_rows(output);
-  result.error = check_linear({.input = last_rows(input), .weight = matrix, .output = checked});
+  const TensorView checked = last_rows(operands.output);
+  result.error =
+      check_linear({.input = last_rows(operands.input), .weights = {matrix}, .output = checked});
   std::vector<double> values(checked.size());
   decode(checked.dtype, checked.data, values);
   result.has_nan =
@@ -83,8 +83,7 @@ void run_check(const Arguments& arguments) {
   const Stream stream = context.create_stream();
   const std::vector<std::string> layers = distinct_layers(checkpoint);
   if (layers.empty()) {
-    throw Error(ErrorCode::Unsupported,
-                arguments.checkpoint + ": no layer is in FP4; run sluice quantize first");
+    throw Error(ErrorCode::InvalidFile, arguments.checkpoint + ": it has no matrix to check");
   }
   const auto row_counts = context.device().is_host() ? std::vector<int64_t>{1, 4}
                                                      : std::vector<int64_t>{1, 16, 64, 1024};
@@ -129,7 +128,8 @@ void add_check_command(CLI::App& app) {
   check->add_option("--device", arguments->device, "By default cuda:0 if there is one, else host")
       ->type_name("host|cuda:N");
   check->footer(
-      "Inputs are random bf16. error is the norm of the errors over the norm of the fp64 output.\n"
+      "Inputs are random bf16, or of a plain layer's type.\n"
+      "error is the norm of the errors over the norm of the fp64 output.\n"
       "of_bound is the worst element's error over its bound: above 1 the command fails.");
   check->callback([arguments] { run_check(*arguments); });
 }

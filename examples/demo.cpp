@@ -63,7 +63,7 @@ int main() try {
 
   const auto output = host_matrix(kRows, kN);
   stream.copy_blocking(output, y);
-  const auto error = sluice::check_linear({.input = input, .weight = matrix, .output = output});
+  const auto error = sluice::check_linear({.input = input, .weights = {matrix}, .output = output});
   std::cout << "Product  " << x << " by " << weight.spec() << '\n'
             << "Kernel   " << plan.describe(kRows) << '\n'
             << "Time     " << time.count() / products << " us, in a graph of " << products << '\n'

@@ -11,6 +11,7 @@
 #include "sluice/ops/embedding.hpp"
 #include "sluice/ops/linear.hpp"
 #include "sluice/ops/linear_check.hpp"
+#include "sluice/ops/matmul.hpp"
 #include "sluice/ops/quantize.hpp"
 #include "sluice/ops/upload.hpp"
 #include "sluice/runtime/context.hpp"

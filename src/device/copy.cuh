@@ -6,14 +6,21 @@
 
 namespace sluice::device {
 
-/// Copies 16 bytes or, if `valid` is false, writes zeros and reads nothing.
-inline void copy_16_bytes(uint32_t destination, const void* source, bool valid) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
-               "r"(valid ? 16 : 0)
-               : "memory");
+/// Writes kBytes: the first `present` from the source, which is not read further, then zeros.
+template <int kBytes>
+void copy_bytes(uint32_t destination, const void* source, int present) {
+  if constexpr (kBytes == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
+                 "r"(present)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(destination), "l"(source),
+                 "n"(kBytes), "r"(present)
+                 : "memory");
+  }
 }
 
-/// This thread arrives once all its copy_16_bytes so far have landed.
+/// This thread arrives once all its copy_bytes so far have landed.
 inline void arrive_after_copies(Barrier barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier.address) : "memory");
 }
@@ -39,6 +46,16 @@ inline void copy_box(uint32_t destination, const TensorMap& map, int x, int y, i
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(destination),
       "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier.address), "l"(policy)
+      : "memory");
+}
+
+/// The same with five axes, from (0, 0, 0, y, z).
+inline void copy_box_5d(uint32_t destination, const TensorMap& map, int y, int z, Barrier barrier,
+                        uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {0, 0, 0, %2, %3}], [%4], %5;" ::"r"(destination),
+      "l"(&map), "r"(y), "r"(z), "r"(barrier.address), "l"(policy)
       : "memory");
 }
 

@@ -28,6 +28,11 @@ struct BF16 {
 #endif
     return product;
   }
+
+  static uint32_t multiply_add(uint32_t a, uint32_t b, uint32_t c) {
+    asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
+    return c;
+  }
 };
 
 struct F16 {
@@ -52,11 +57,29 @@ struct F16 {
     asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
     return product;
   }
+
+  static uint32_t multiply_add(uint32_t a, uint32_t b, uint32_t c) {
+    asm("fma.rn.f16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
+    return c;
+  }
+};
+
+struct E4M3 {
+  using Storage = uint8_t;
+
+  /// Bytes 0 and 2 of a word, or 1 and 3, as f16.
+  static uint32_t widen(uint32_t word, bool odd) {
+    const uint32_t high = odd ? word : word << 8;
+    const uint32_t magnitudes = high >> 1 & 0x3F803F80;
+    const uint32_t nans = (magnitudes + 0x00800080) & 0x40004000;
+    return F16::multiply((high & 0x80008000) | magnitudes | nans, 0x5C005C00);  // By 2^8.
+  }
 };
 
 struct F32 {
   using Storage = float;
 
+  static float to_float(float value) { return value; }
   static float from_float(float value) { return value; }
   static float2 pair(float first, float second) { return {first, second}; }
 };

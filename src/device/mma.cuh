@@ -1,7 +1,7 @@
 #pragma once
 
-// Tensor-core products. In all of them lane 4g + t holds rows g and g + 8 of 16: columns 2t, 2t +
-// 1, 2t + 8 and 2t + 9 of A, and columns 2t and 2t + 1 of each 8 of the sums.
+// Tensor-core products. In all of them lane 4g + t holds rows g and g + 8 of 16: words t and t + 4
+// of the eight in a row of A, and columns 2t and 2t + 1 of each 8 of the sums.
 
 #include "device/floats.cuh"
 
@@ -15,28 +15,72 @@ inline void load_matrices(uint32_t* words, uint32_t row_address) {
                : "memory");
 }
 
-/// sums[16x8] += a[16x16] b[16x8], by one warp.
+/// sums[16x8] += a b, by one warp, over 32 bytes of K.
 template <class Element>
-void warp_mma(float* sums, const uint32_t* a, const uint32_t* b) {
-#define SLUICE_MMA(type)                                                     \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
-  if constexpr (Element::kIsBF16) {
-    SLUICE_MMA("bf16");
-  } else {
-    SLUICE_MMA("f16");
+void warp_mma(float* sums, const uint32_t* a, const uint32_t* b);
+
+#define SLUICE_WARP_MMA(Element, shape, type)                                        \
+  template <>                                                                        \
+  inline void warp_mma<Element>(float* sums, const uint32_t* a, const uint32_t* b) { \
+    asm("mma.sync.aligned." shape ".row.col.f32." type "." type                      \
+        ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"       \
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                 \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));         \
   }
-#undef SLUICE_MMA
+SLUICE_WARP_MMA(BF16, "m16n8k16", "bf16")
+SLUICE_WARP_MMA(F16, "m16n8k16", "f16")
+#if __CUDA_ARCH__ >= 890
+SLUICE_WARP_MMA(E4M3, "m16n8k32", "e4m3")
+#endif
+#undef SLUICE_WARP_MMA
+
+/// E4M3 on tensor cores that lack it. Every E4M3 value is an f16, and K may come in any order.
+struct WidenedE4M3 : E4M3 {};
+
+template <>
+inline void warp_mma<WidenedE4M3>(float* sums, const uint32_t* a, const uint32_t* b) {
+#pragma unroll
+  for (int odd = 0; odd < 2; ++odd) {
+    const uint32_t wide_a[] = {E4M3::widen(a[0], odd), E4M3::widen(a[1], odd),
+                               E4M3::widen(a[2], odd), E4M3::widen(a[3], odd)};
+    const uint32_t wide_b[] = {E4M3::widen(b[0], odd), E4M3::widen(b[1], odd)};
+    warp_mma<F16>(sums, wide_a, wide_b);
+  }
 }
 
-/// sums[64 x kColumns] += a[64x16] b[16 x kColumns], by four warps, asynchronously. Inline assembly
-/// cannot take a pack of operands, so the host writes the widths that a kernel uses.
-template <class Element, int kColumns>
-void warpgroup_mma(float* sums, const uint32_t* a, uint64_t b_descriptor);
+// The portable kernels widen on Hopper too, so that this is tested there.
+#if __CUDA_ARCH__ < 890 || __CUDA_ARCH__ == 900
+using PortableE4M3 = WidenedE4M3;
+#else
+using PortableE4M3 = E4M3;
+#endif
 
-/// Describes a B whose columns are swizzled 128-byte rows in shared memory.
+/// Tensor cores would round f32 to 11 bits, so lanes exchange operands and multiply them
+/// themselves.
+template <>
+inline void warp_mma<F32>(float* sums, const uint32_t* a, const uint32_t* b) {
+  const int lane = threadIdx.x % kWarpSize;
+  const auto from = [](uint32_t word, int source) {
+    return __uint_as_float(__shfl_sync(0xFFFFFFFF, word, source));
+  };
+#pragma unroll
+  for (int k = 0; k < 8; ++k) {
+    const float rows[] = {from(a[k / 4 * 2], lane / 4 * 4 + k % 4),
+                          from(a[k / 4 * 2 + 1], lane / 4 * 4 + k % 4)};
+    const float columns[] = {from(b[k / 4], lane % 4 * 8 + k % 4),
+                             from(b[k / 4], lane % 4 * 8 + 4 + k % 4)};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) sums[i] = fmaf(rows[i / 2], columns[i % 2], sums[i]);
+  }
+}
+
+/// sums[64 x kColumns] += a b, by four warps, asynchronously, over 32 bytes of K. A is four
+/// registers or a descriptor. Inline assembly cannot take a pack of operands, so the host writes
+/// the forms that a kernel uses.
+template <int kColumns, class A>
+void warpgroup_mma(float* sums, A a, uint64_t b_descriptor, bool accumulate = true);
+
+/// Describes an A whose rows, or a B whose columns, are swizzled 128-byte rows in shared memory.
 inline uint64_t swizzled_descriptor(uint32_t address) {
   constexpr uint64_t kEightRowsApart = uint64_t{1024 / 16} << 32;
   constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;

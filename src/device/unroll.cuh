@@ -1,5 +1,8 @@
 #pragma once
 
+/// For a long body, which would otherwise be left as a call.
+#define SLUICE_INLINE __attribute__((always_inline))
+
 namespace sluice::device {
 
 template <int kValue>

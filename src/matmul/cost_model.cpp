@@ -25,9 +25,15 @@ int usable_multiprocessors(int cluster, const DeviceProperties& device) {
 
 /// Cycles for which a stage occupies the busiest quarter of a multiprocessor.
 double stage_cycles(const Tiling& tiling, int rows) {
-  const double step = tiling.engine == Engine::Warpgroup
-                          ? std::max(20.5 + 0.343 * rows, 5 + 0.502 * rows)
-                          : 14.9 + 5.8 * divide_up(rows, 8);
+  const int groups = divide_up(rows, 8);
+  const device::TileKind& tile = tiling.tile;
+  double step = 14.9 + (tile.promotes ? 24 : 5.8) * groups;
+  if (tiling.engine == Engine::Warpgroup) {
+    step = std::max((tile.is_plain() ? 12 : 20.5) + 0.343 * rows, 5 + 0.502 * rows);
+    if (tiling.is_by_rows() && tiling.tiles_per_warp == 1) step *= 1.2;
+    if (tile.has_block_scales && !tiling.is_by_rows()) step *= 1.3;
+    if (tile.promotes && tiling.consumer_warps() == 4) step *= 1.4;
+  }
   return 51 + step * divide_up(tiling.consumer_warps(), 4) * tiling.tiles_per_warp *
                   tiling.chunks_per_warp * device::kStepsPerChunk;
 }
@@ -52,7 +58,7 @@ double bottleneck(std::initializer_list<double> times) {
 double estimate_time(const Tiling& tiling, const Problem& problem, const DeviceProperties& device) {
   const int slots = usable_multiprocessors(tiling.cluster, device) / tiling.cluster;
   const device::DenseWork work = dense_work(tiling, problem.rows, problem.n, slots);
-  const int chunks = divide_up(problem.k, device::kChunk);
+  const int chunks = problem.chunks;
   const int stages = divide_up(chunks, tiling.chunks() * tiling.cluster);
   double multiply = 0;
   double load = 0;
@@ -67,7 +73,7 @@ double estimate_time(const Tiling& tiling, const Problem& problem, const DeviceP
   }
   // A narrow tile reads memory in short runs.
   const double memory = (1 + 0.11 / tiling.tiles()) * divide_up(problem.n, device::kTileChannels) *
-                        chunks * tiling.tile_bytes / kMemoryBytesPerMicrosecond;
+                        chunks * tiling.tile.bytes / kMemoryBytesPerMicrosecond;
   return bottleneck({multiply, load, memory}) + finish + (tiling.residents == 2 ? 1.0 : 1.7);
 }
 

@@ -9,44 +9,63 @@ namespace sluice::matmul {
 namespace {
 
 using device::divide_up;
-using device::kChunk;
+using device::kChunkBytes;
 using device::Tiling;
 
-void encode_maps(device::ProductArguments& arguments, const Tiling& tiling) {
-  const auto size = [](int64_t value) { return static_cast<cuuint64_t>(value); };
-  const auto side = [](int value) { return static_cast<cuuint32_t>(value); };
-  const device::PackedMatrix& weight = arguments.weight;
-  const int words = tiling.tile_bytes / 8;  // A side of a box has at most 256 elements.
-  cuda::encode(arguments.weight_map,
-               {.data = weight.tiles,
-                .type = CU_TENSOR_MAP_DATA_TYPE_UINT64,
-                .shape = {size(words), size(weight.tile_count()), size(weight.chunk_count())},
-                .pitches = {size(weight.tile_index(1, 0) * tiling.tile_bytes),
-                            size(weight.tile_index(0, 1) * tiling.tile_bytes)},
-                .box = {side(words), side(tiling.tiles()), side(tiling.chunks())}});
+cuuint64_t size(int64_t value) { return value; }
+cuuint32_t side(int value) { return value; }
 
-  // Seen as whole chunks, a row would run on past a K that ends inside one.
-  const bool by_stage = weight.k % kChunk == 0 && tiling.pieces == 1;
-  arguments.input_by_stage = by_stage;
+void encode_weight_map(device::ProductArguments& arguments, const Tiling& tiling) {
+  const device::PackedMatrix& weight = arguments.weight;
+  if (tiling.tile.is_plain()) {
+    // A tile's even channels come first, then its odd ones.
+    const cuuint64_t pitch = weight.plain_pitch();
+    cuda::encode<5>(arguments.weight_map,
+                    {.data = weight.data,
+                     .type = CU_TENSOR_MAP_DATA_TYPE_UINT8,
+                     .shape = {kChunkBytes, 8, 2, size(weight.tile_count()), size(weight.chunks)},
+                     .pitches = {2 * pitch, pitch, device::kTileChannels * pitch, kChunkBytes},
+                     .box = {kChunkBytes, 8, 2, side(tiling.tiles()), side(tiling.chunks())},
+                     .swizzle = CU_TENSOR_MAP_SWIZZLE_128B});
+    return;
+  }
+  const int words = tiling.tile.bytes / 8;  // A side of a box has at most 256 elements.
   cuda::encode(
-      arguments.input_map,
-      {.data = arguments.input,
-       .type = CU_TENSOR_MAP_DATA_TYPE_UINT16,
-       .shape = {size(by_stage ? kChunk : weight.k), size(arguments.rows),
-                 size(by_stage ? weight.chunk_count() : 1)},
-       .pitches = {size(arguments.input_stride * 2), Tiling::kRowBytes},
-       .box = {kChunk, side(tiling.rows / tiling.pieces), side(by_stage ? tiling.chunks() : 1)},
-       .swizzle = CU_TENSOR_MAP_SWIZZLE_128B});
+      arguments.weight_map,
+      {.data = weight.data,
+       .type = CU_TENSOR_MAP_DATA_TYPE_UINT64,
+       .shape = {size(words), size(weight.tile_count()), size(weight.chunks)},
+       .pitches = {size(tiling.tile.bytes), size(weight.tile_index(0, 1) * tiling.tile.bytes)},
+       .box = {side(words), side(tiling.tiles()), side(tiling.chunks())}});
+}
+
+void encode_input_map(device::ProductArguments& arguments, const Tiling& tiling, int bytes) {
+  const device::PackedMatrix& weight = arguments.weight;
+  const int chunk = kChunkBytes / bytes;
+  // Seen as whole chunks, a row would run on past a K that ends inside one.
+  const bool by_stage = weight.k % chunk == 0 && tiling.pieces == 1;
+  arguments.input_by_stage = by_stage;
+  cuda::encode(arguments.input_map,
+               {.data = arguments.input,
+                .type = bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
+                        : bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+                                     : CU_TENSOR_MAP_DATA_TYPE_UINT32,
+                .shape = {size(by_stage ? chunk : weight.k), size(arguments.rows),
+                          size(by_stage ? weight.chunks : 1)},
+                .pitches = {size(arguments.input_pitch), kChunkBytes},
+                .box = {side(chunk), side(tiling.rows / tiling.pieces),
+                        side(by_stage ? tiling.chunks() : 1)},
+                .swizzle = CU_TENSOR_MAP_SWIZZLE_128B});
 }
 
 /// The next kernel's early requests take bandwidth from this one, so it is let in late. A block
 /// that has a multiprocessor to itself starts late, and its first inputs should not queue behind
 /// weights.
-device::Pacing choose_pacing(const Tiling& tiling, int k) {
-  const int stages = divide_up(divide_up(k, kChunk), tiling.chunks() * tiling.cluster);
+device::Pacing choose_pacing(const Tiling& tiling, int chunks) {
+  const int stages = divide_up(chunks, tiling.chunks() * tiling.cluster);
   if (tiling.residents == 1) return {.early = 2, .handover = 2};
   if (stages <= tiling.stages) return {.early = std::max(2, stages - 1), .handover = stages};
-  return {.early = tiling.stages, .handover = std::min(tiling.stages - 3, 3)};
+  return {.early = tiling.stages, .handover = std::clamp(tiling.stages - 3, 1, 3)};
 }
 
 }  // namespace
@@ -73,10 +92,15 @@ device::DenseWork dense_work(const Tiling& tiling, int rows, int n, int blocks) 
   return {channel_tiles, row_tiles, whole, pieces, first_narrow, first_narrow + narrow};
 }
 
-Product::Product(cuda::ContextState& context, const Tiling& tiling, CUfunction kernel, int n, int k)
-    : tiling(tiling), kernel(kernel), threads(tiling.threads()), pacing(choose_pacing(tiling, k)) {
+Product::Product(cuda::ContextState& context, const Tiling& tiling, CUfunction kernel, int n,
+                 int chunks)
+    : tiling(tiling),
+      kernel(kernel),
+      threads(tiling.threads()),
+      pacing(choose_pacing(tiling, chunks)) {
   // On a kernel of a microsecond or two, starting the ballast costs more than it saves.
-  if (tiling.residents == 1 || int64_t{n} * k < 2'000'000) return;
+  const int64_t bytes = int64_t{divide_up(n, device::kTileChannels)} * chunks * tiling.tile.bytes;
+  if (tiling.residents == 1 || bytes < 1 << 20) return;
   const cuda::CurrentContext scope(context.raw());
   int registers = 0;
   SLUICE_CU(cuFuncGetAttribute, &registers, CU_FUNC_ATTRIBUTE_NUM_REGS, kernel);
@@ -84,27 +108,43 @@ Product::Product(cuda::ContextState& context, const Tiling& tiling, CUfunction k
   threads = std::clamp((warps_that_fit / 2 + 1) * device::kWarpSize, threads, 1024);
 }
 
-void Product::launch(const cuda::Submission& submission, const TensorView& input,
-                     const device::PackedMatrix& weight, const TensorView& bias,
-                     const TensorView& output) const {
-  const int rows = static_cast<int>(input.shape[0]);
+void Product::launch(const cuda::Submission& submission, const ProductCall& call) const {
+  const int rows = static_cast<int>(call.input.shape[0]);
   const int processors = submission.stream().state().properties().multiprocessors;
-  const int64_t output_stride = rows > 1 ? output.strides[0] : 0;
+  // The stride of a single row may be anything.
+  const auto stride = [&](const TensorView& view) { return rows > 1 ? view.strides[0] : 0; };
+  const int bytes = bit_width(call.input.dtype) / 8;
+  const TensorView& output = call.output;
+  const DType bias = call.bias != nullptr ? call.bias->dtype : DType::F32;
   device::ProductArguments arguments{
-      .weight = weight,
-      .work = dense_work(tiling, rows, weight.n, processors),
-      .input = static_cast<const uint16_t*>(input.data),
-      .input_stride = rows > 1 ? input.strides[0] : weight.k,
-      .output = output.data,
-      .output_stride = output_stride,
-      .bias = bias.data,
-      .rows = rows,
-      .bias_is_f32 = bias.dtype == DType::F32,
-      .paired_output = output_stride % 2 == 0 &&
-                       reinterpret_cast<uintptr_t>(output.data) % byte_size(output.dtype, 2) == 0,
+      .weight = call.weight,
+      .work = dense_work(tiling, rows, call.weight.n, processors),
       .pacing = pacing,
+      .input = static_cast<const uint8_t*>(call.input.data),
+      .input_pitch = rows > 1 ? call.input.strides[0] * bytes : call.weight.plain_pitch(),
+      .input_scales = call.input_scales,
+      .input_global_scale = call.input_global_scale,
+      .output = output.data,
+      .output_stride = stride(output),
+      .residual = call.residual != nullptr ? call.residual->data : nullptr,
+      .residual_stride = call.residual != nullptr ? stride(*call.residual) : 0,
+      .bias = call.bias != nullptr ? call.bias->data : nullptr,
+      .alpha = call.alpha,
+      .beta = call.beta,
+      .gate_limit = call.gate_limit,
+      .rows = rows,
+      .bias_type = bias == DType::BF16  ? device::BiasType::BF16
+                   : bias == DType::F16 ? device::BiasType::F16
+                                        : device::BiasType::F32,
+      .bias_in_halves = call.bias_in_halves,
+      .global_divides = call.global_divides,
+      .paired_output = stride(output) % 2 == 0 &&
+                       reinterpret_cast<uintptr_t>(output.data) % byte_size(output.dtype, 2) == 0,
   };
-  if (tiling.engine != device::Engine::Portable) encode_maps(arguments, tiling);
+  if (tiling.engine != device::Engine::Portable) {
+    encode_weight_map(arguments, tiling);
+    encode_input_map(arguments, tiling, bytes);
+  }
 
   const int blocks = tiling.parts() > 1 ? arguments.work.count * tiling.cluster
                                         : std::min(arguments.work.count, processors);

@@ -9,15 +9,28 @@ namespace sluice::matmul {
 /// Cuts [rows, n] into tiles for `blocks` blocks, so that the last to finish does so soonest.
 device::DenseWork dense_work(const device::Tiling& tiling, int rows, int n, int blocks);
 
+/// Checked operands with at least one row. Those that are left out are null.
+struct ProductCall {
+  const device::PackedMatrix& weight;
+  const TensorView& input;
+  const TensorView& output;
+  const TensorView* bias = nullptr;
+  const TensorView* residual = nullptr;
+  device::InputScales input_scales{};
+  const float* input_global_scale = nullptr;
+  bool global_divides = false;
+  bool bias_in_halves = false;
+  float alpha = 1;
+  float beta = 1;
+  float gate_limit = 0;
+};
+
 /// A loaded kernel, ready for weights of one shape.
 struct Product {
   Product(cuda::ContextState& context, const device::Tiling& tiling, CUfunction kernel, int n,
-          int k);
+          int chunks);
 
-  /// The operands have been checked, and have at least one row. `bias` may be unset.
-  void launch(const cuda::Submission& submission, const TensorView& input,
-              const device::PackedMatrix& weight, const TensorView& bias,
-              const TensorView& output) const;
+  void launch(const cuda::Submission& submission, const ProductCall& call) const;
 
   device::Tiling tiling;
   CUfunction kernel;

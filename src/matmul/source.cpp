@@ -8,12 +8,8 @@ namespace {
 using device::Engine;
 using device::Tiling;
 
-const char* element_type(DType dtype) {
-  return dtype == DType::BF16 ? "BF16" : dtype == DType::F16 ? "F16" : "F32";
-}
-
 /// One instruction, for `columns` columns from `first` on.
-std::string wgmma_statement(DType input, int first, int columns) {
+std::string wgmma_statement(const Decoder& decoder, int first, int columns) {
   const int count = columns / 2;
   std::string places;
   std::string sums;
@@ -21,19 +17,30 @@ std::string wgmma_statement(DType input, int first, int columns) {
     places += concat(i > 0 ? ", %" : "%", i);
     sums += concat(i > 0 ? ", " : "", R"("+f"(sums[)", first / 2 + i, "])");
   }
-  return concat(R"(  asm volatile("wgmma.mma_async.sync.aligned.m64n)", columns, "k16.f32.", input,
-                ".", input, " {", places, "}, {%", count, ", %", count + 1, ", %", count + 2, ", %",
-                count + 3, "}, %", count + 4, R"(, 1, 1, 1, 0;" : )", sums,
-                R"( : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b + )",
-                first * Tiling::kRowBytes / 16, "));\n");
+  const bool is_plain = decoder.tile.is_plain();
+  const bool is_fp8 = decoder.operand == DType::E4M3;
+  const std::string a =
+      is_plain ? concat("%", count + 2)
+               : concat("{%", count + 2, ", %", count + 3, ", %", count + 4, ", %", count + 5, "}");
+  // Only 16-bit operands in shared memory say whether they are transposed.
+  const char* not_transposed = is_fp8 ? "" : is_plain ? ", 0, 0" : ", 0";
+  return concat(R"(  asm volatile("{ .reg .pred p; setp.ne.b32 p, %)", count + 1,
+                ", 0; wgmma.mma_async.sync.aligned.m64n", columns, is_fp8 ? "k32" : "k16", ".f32.",
+                decoder.operand, ".", decoder.operand, " {", places, "}, ", a, ", %", count,
+                ", p, 1, 1", not_transposed, R"(; }" : )", sums, R"( : "l"(b + )",
+                first * device::kChunkBytes / 16, R"(), "r"(int{accumulate}), )",
+                is_plain ? R"("l"(a))" : R"("r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))", ");\n");
 }
 
-std::string warpgroup_mma(const Tiling& tiling, DType input, int columns) {
+std::string warpgroup_mma(const Tiling& tiling, const Decoder& decoder, int columns) {
   // ptxas wants an instruction to fit the registers that a thread starts with, plus 30.
   const int width = columns / 2 + 30 <= tiling.launch_registers() ? columns : columns / 2;
-  std::string text = concat("template <> __forceinline__ void warpgroup_mma<", element_type(input),
-                            ", ", columns, ">(float* sums, const uint32_t* a, uint64_t b) {\n");
-  for (int first = 0; first < columns; first += width) text += wgmma_statement(input, first, width);
+  std::string text =
+      concat("template <> __forceinline__ void warpgroup_mma<", columns, ">(float* sums, ",
+             decoder.tile.is_plain() ? "uint64_t" : "const uint32_t*",
+             " a, uint64_t b, bool accumulate) {\n");
+  for (int first = 0; first < columns; first += width)
+    text += wgmma_statement(decoder, first, width);
   return text + "}\n";
 }
 
@@ -42,28 +49,32 @@ std::string initializer(const Tiling& t) {
                 ", .warps_n = ", t.warps_n, ", .tiles_per_warp = ", t.tiles_per_warp,
                 ", .warps_k = ", t.warps_k, ", .chunks_per_warp = ", t.chunks_per_warp,
                 ", .cluster = ", t.cluster, ", .stages = ", t.stages, ", .pieces = ", t.pieces,
-                ", .residents = ", t.residents, ", .tile_bytes = ", t.tile_bytes, "}");
+                ", .residents = ", t.residents, ", .tile = {", t.tile.bytes, ", ", t.tile.promotes,
+                ", ", t.tile.has_block_scales, "}}");
 }
 
 }  // namespace
 
-std::string decoder_type(WeightFormat weight, DType input) {
-  return concat("Fp4<", element_type(input), ", ", scale_block(weight), ">");
-}
-
 BuiltinKernel product_kernel(const Tiling& tiling, const ProductTypes& types) {
-  std::string text = "#include \"matmul/kernels/product.cuh\"\nnamespace sluice::device {\n";
-  for (int pieces = 1; tiling.engine == Engine::Warpgroup && pieces <= tiling.pieces; pieces *= 2) {
-    text += warpgroup_mma(tiling, types.input, tiling.rows / pieces);
+  const Decoder& decoder = types.decoder;
+  const bool is_portable = tiling.engine == Engine::Portable;
+  std::string text =
+      concat("#include \"matmul/kernels/formats/", decoder.header,
+             "\"\n#include \"matmul/kernels/product.cuh\"\n", "namespace sluice::device {\n");
+  const int narrowest = tiling.is_by_rows() ? 1 : tiling.pieces;
+  for (int pieces = 1; tiling.engine == Engine::Warpgroup && pieces <= narrowest; pieces *= 2) {
+    text += warpgroup_mma(tiling, decoder, tiling.columns() / pieces);
   }
   const std::string name = concat("sluice_product_", tiling.rows, "x", tiling.channels());
   text +=
-      concat("constexpr Tiling kTiling", initializer(tiling), ";\n",
-             "extern \"C\" __global__ __maxnreg__(", tiling.launch_registers(), ")\nvoid ", name,
-             "(const __grid_constant__ ProductArguments arguments) {\n  Product<kTiling, ",
-             decoder_type(types.weight, types.input), ", ", element_type(types.output),
-             tiling.engine == Engine::Portable ? ", Portable" : ", Bulk",
-             "Loader<kTiling>>::run(arguments);\n}\n}\n");
+      concat("constexpr Tiling kTiling", initializer(tiling), ";\nusing Format = ",
+             is_portable && decoder.operand == DType::E4M3 ? "Plain<PortableE4M3>" : decoder.type,
+             ";\nextern \"C\" __global__ __maxnreg__(", tiling.launch_registers(), ")\nvoid ", name,
+             "(const __grid_constant__ ProductArguments arguments) {\n",
+             "  Product<kTiling, Format, Terms<", element_type(types.output), ", Gate(",
+             static_cast<int>(types.gate), "), LateScale(", static_cast<int>(types.late_scale),
+             ")>, ", is_portable ? "Portable" : "Bulk",
+             "Loader<kTiling, Format::Element>>::run(arguments);\n}\n}\n");
   return {name, text};
 }
 

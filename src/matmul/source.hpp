@@ -3,19 +3,18 @@
 #include <string>
 
 #include "jit/builtin.hpp"
-#include "matmul/kernels/tiling.cuh"
-#include "sluice/formats/matrix.hpp"
+#include "matmul/decoder.hpp"
+#include "matmul/kernels/arguments.cuh"
 
 namespace sluice::matmul {
 
+/// All that selects a kernel beside its tiling.
 struct ProductTypes {
-  WeightFormat weight;
-  DType input;
+  Decoder decoder;
   DType output;
+  device::Gate gate = device::Gate::None;
+  device::LateScale late_scale = device::LateScale::None;
 };
-
-/// The device-side type that decodes this format.
-std::string decoder_type(WeightFormat weight, DType input);
 
 /// N and K are arguments, so every shape that chooses this tiling shares the kernel.
 BuiltinKernel product_kernel(const device::Tiling& tiling, const ProductTypes& types);

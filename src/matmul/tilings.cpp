@@ -21,7 +21,7 @@ std::vector<int> tile_heights(int rows, int most) {
   if (rows <= 8) return {static_cast<int>(std::bit_ceil(static_cast<unsigned>(rows)))};
   if (rows > 2 * most) return {most, most / 2, most / 4};
   std::vector<int> heights;
-  for (int tiles = divide_up(rows, most); tiles <= 4 && (tiles == 1 || rows / tiles >= 32);
+  for (int tiles = divide_up(rows, most); tiles <= 4 && (heights.empty() || rows / tiles >= 32);
        ++tiles) {
     heights.push_back(divide_up(rows, 8 * tiles) * 8);
   }
@@ -29,15 +29,19 @@ std::vector<int> tile_heights(int rows, int most) {
 }
 
 /// Ways to arrange the consumer warps.
-std::vector<Tiling> warp_layouts(Engine engine) {
+std::vector<Tiling> warp_layouts(Engine engine, device::TileKind tile) {
   std::vector<Tiling> layouts;
   const auto add = [&](int warps_n, int warps_k, int most_tiles) {
     for (int tiles = 1; tiles <= most_tiles; ++tiles) {
-      layouts.push_back(
-          {.engine = engine, .warps_n = warps_n, .tiles_per_warp = tiles, .warps_k = warps_k});
+      layouts.push_back({.engine = engine,
+                         .warps_n = warps_n,
+                         .tiles_per_warp = tiles,
+                         .warps_k = warps_k,
+                         .tile = tile});
     }
   };
   if (engine == Engine::Warpgroup) {
+    if (tile.is_plain()) add(4, 1, 3);
     add(4, 2, 1);
     add(8, 1, 3);
     for (const int warps : {12, 16, 20, 28}) add(warps, 1, 1);
@@ -46,13 +50,16 @@ std::vector<Tiling> warp_layouts(Engine engine) {
     for (const int warps : {2, 4, 7, 8}) add(warps, 8 / warps, 4);
     add(3, 3, 3);
     add(5, 2, 4);
+    if (tile.bytes > 1024) {
+      for (const int warps : {3, 5, 6}) add(warps, 8 / warps, 1);
+    }
   }
   return layouts;
 }
 
 bool fits_registers(const Tiling& tiling) {
   // ptxas wants a wgmma to fit the registers of the launch, and only some can be cut in two.
-  const int instruction = tiling.rows / (tiling.rows % 16 == 0 ? 4 : 2) + 30;
+  const int instruction = tiling.columns() / (tiling.columns() % 16 == 0 ? 4 : 2) + 30;
   return tiling.registers_needed(4) <= tiling.consumer_registers() &&
          (tiling.engine != Engine::Warpgroup || instruction <= tiling.launch_registers());
 }
@@ -65,11 +72,13 @@ void add_with_stages(std::vector<Tiling>& tilings, Tiling tiling, const DevicePr
        device.shared_bytes_per_block,
        device.shared_bytes_per_multiprocessor / tiling.residents - kReservedSharedBytes});
   for (; tiling.chunks_per_warp <= 8; tiling.chunks_per_warp *= 2) {
-    const int fit = (room - Tiling::kBarrierBytes) / tiling.stage_bytes();
+    const int fit = (room - Tiling::kBarrierBytes) /
+                    (tiling.stage_bytes() + tiling.chunks() * tiling.chunk_scale_bytes());
     tiling.stages = std::min(fit, kMaxStages);
     // A short stage spends its time on barriers, and a short ring leaves the memory idle.
     const bool is_short = fit > kMaxStages && tiling.chunks_per_warp < 8;
-    if (!is_short && fit >= 4 && tiling.shared_bytes() <= room) tilings.push_back(tiling);
+    if (!is_short && fit >= (tiling.tile.bytes > 1024 ? 3 : 4) && tiling.shared_bytes() <= room)
+      tilings.push_back(tiling);
   }
 }
 
@@ -78,7 +87,7 @@ void add_hopper_tilings(std::vector<Tiling>& tilings, Tiling tiling, int rows,
   for (const int cluster : {1, 2, 3, 4, 5}) {
     tiling.cluster = cluster;
     const bool has_rounds = rows > 256 && tiling.parts() == 1 && tiling.rows % 128 == 0;
-    tiling.pieces = has_rounds ? 4 : 1;
+    tiling.pieces = !has_rounds ? 1 : tiling.is_by_rows() ? tiling.rows / 64 : 4;
     const int fewest = tiling.engine == Engine::Warpgroup ? 1 : 2;
     for (tiling.residents = fewest; tiling.residents <= 2; ++tiling.residents) {
       add_with_stages(tilings, tiling, device);
@@ -90,15 +99,20 @@ void add_hopper_tilings(std::vector<Tiling>& tilings, Tiling tiling, int rows,
 
 std::vector<Tiling> candidate_tilings(const Problem& problem, const DeviceProperties& device) {
   std::vector<Engine> engines;
-  if (problem.portable) engines.push_back(Engine::Portable);
-  if (!problem.portable && problem.rows <= 16) engines.push_back(Engine::Streaming);
-  if (!problem.portable && problem.rows > 8) engines.push_back(Engine::Warpgroup);
+  if (problem.portable) {
+    engines.push_back(Engine::Portable);
+  } else {
+    if (problem.rows <= 16 || problem.is_f32) engines.push_back(Engine::Streaming);
+    if ((problem.rows > 8 || problem.tile.is_plain()) && !problem.is_f32)
+      engines.push_back(Engine::Warpgroup);
+  }
+  const int tallest = problem.is_f32 ? 16 : problem.portable ? 64 : 256;
 
   std::vector<Tiling> tilings;
   for (const Engine engine : engines) {
-    for (Tiling tiling : warp_layouts(engine)) {
-      tiling.tile_bytes = problem.tile_bytes;
-      for (const int height : tile_heights(problem.rows, problem.portable ? 64 : 256)) {
+    for (Tiling tiling : warp_layouts(engine, problem.tile)) {
+      const int rows = std::max(problem.rows, engine == Engine::Warpgroup ? 8 : 1);
+      for (const int height : tile_heights(rows, tallest)) {
         tiling.rows = height;
         if (problem.portable) {
           add_with_stages(tilings, tiling, device);

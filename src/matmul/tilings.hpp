@@ -12,8 +12,9 @@ namespace sluice::matmul {
 struct Problem {
   int rows;
   int n;
-  int k;
-  int tile_bytes;
+  int chunks;
+  device::TileKind tile;
+  bool is_f32;  ///< Which tensor cores do not take.
   bool portable;
 };
 

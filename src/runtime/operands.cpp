@@ -6,18 +6,23 @@
 namespace sluice {
 namespace {
 
-bool has_strided_rows(const TensorView& view) { return view.rank() == 2 && !view.is_contiguous(); }
-
-/// From the first byte of a view that is not empty to just past its last.
+/// From the first element of a view that is not empty to just past the furthest.
 int64_t span_bytes(const TensorView& view) {
-  if (!has_strided_rows(view)) return view.size_bytes();
-  return byte_size(view.dtype,
-                   checked_add(checked_mul(view.shape[0] - 1, view.strides[0]), view.shape[1]));
+  int64_t span = 1;
+  for (int axis = 0; axis < view.rank(); ++axis) {
+    span = checked_add(span,
+                       checked_mul(view.shape[axis] - 1, std::max<int64_t>(view.strides[axis], 0)));
+  }
+  return byte_size(view.dtype, span);
+}
+
+bool has_rows(const TensorView& view) {
+  return view.rank() == 2 && (view.shape[1] == 1 || view.strides[1] == 1);
 }
 
 /// Column slices of one matrix interleave without touching.
 bool are_separate_columns(const TensorView& first, const TensorView& second, int64_t distance) {
-  if (first.rank() != 2 || second.rank() != 2) return false;
+  if (!has_rows(first) || !has_rows(second)) return false;
   const int64_t pitch = byte_size(first.dtype, first.strides[0]);
   if (pitch <= 0 || pitch != byte_size(second.dtype, second.strides[0])) return false;
   const int64_t column = distance % pitch;

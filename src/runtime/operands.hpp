@@ -16,7 +16,7 @@ void require_writable(const char* operand, const TensorView& view);
 /// start on a multiple of `alignment` bytes.
 void require_rows(const char* operand, const TensorView& view, Device device, int64_t alignment);
 
-/// The two views, each of them contiguous or strided rows, share no byte.
+/// The two views lie apart, or are separate columns of one matrix.
 void require_disjoint(const char* output_name, const TensorView& output, const char* input_name,
                       const TensorView& input);
 

@@ -5,31 +5,54 @@
 
 namespace sluice::test {
 
-/// One way to run a plan.
+/// A weight format, and a type of input that it takes.
+struct Pairing {
+  WeightFormat format;
+  DType activation;
+};
+const std::vector<Pairing>& all_pairings();
+std::ostream& operator<<(std::ostream& out, Pairing pairing);
+
+/// One way to run a plan and, for some suites, what to run.
 struct Path {
-  const char* name;
+  std::string name;
   Device device;
   bool portable;
+  Pairing pairing{};
 };
+/// The host's reference, the tuned kernels and the portable ones.
+std::vector<Path> all_paths();
+/// Each of those with each pairing.
+std::vector<Path> all_paths_and_pairings();
 
-/// How a product is called, beside its input and weight.
+/// How a product is called, beside its values.
 struct Call {
-  TensorView bias{};
   std::optional<DType> output{};
-  int64_t max_rows = 0;  ///< By default the input's.
-  int64_t input_gap = 0;
+  int64_t max_rows = 0;   ///< By default the input's.
+  int64_t input_gap = 0;  ///< In units of 16 bytes.
   int64_t output_gap = 0;
   int64_t output_offset = 0;
+  bool in_place = false;  ///< The residual is the output.
 };
 
-/// Uniform codes, and scales that vary by a few binades.
+/// Random codes, and scales that vary by a few binades. Values are around 1.
 MatrixView random_matrix(Random& random, WeightFormat format, int64_t n, int64_t k);
 
-/// Expects every element of a host output within the documented bound.
-void expect_within_bound(const TensorView& input, const MatrixView& matrix, const TensorView& bias,
-                         const TensorView& output);
+/// Small integers times 1 or 2, whose products add up exactly in any order.
+MatrixView integer_matrix(Random& random, WeightFormat format, int64_t n, int64_t k,
+                          bool is_input = false);
 
-/// For TEST_P: the host's reference, the tuned kernels and the portable ones.
+/// Gives a product that has its weights a random input, of integers if asked.
+void add_input(Random& random, LinearResult& product, DType activation, int64_t rows,
+               bool integers = false);
+
+/// What the host context makes of a product.
+TensorView reference_output(const LinearResult& product, DType output);
+
+/// Expects every element of the output within the documented bound.
+void expect_within_bound(const LinearResult& result);
+
+/// For TEST_P, with one of the macros below.
 class OnEveryPath : public WithStream, public testing::WithParamInterface<Path> {
  protected:
   void SetUp() override { open(GetParam().device); }
@@ -39,18 +62,16 @@ class OnEveryPath : public WithStream, public testing::WithParamInterface<Path> 
 
   /// From host operands to a host output. The output starts as NaN, as do the gaps between rows of
   /// the input; all around the output must stay untouched.
-  [[nodiscard]] TensorView multiply(const TensorView& input, const MatrixView& matrix,
-                                    const Call& call = {}) const;
+  [[nodiscard]] TensorView multiply(const LinearResult& product, const Call& call = {}) const;
 
   /// The same, and expects the output within its bound.
-  void expect_right(const TensorView& input, const MatrixView& matrix, const Call& call = {}) const;
+  void expect_right(LinearResult product, const Call& call = {}) const;
 };
 
-#define SLUICE_ON_EVERY_PATH(Suite)                                                             \
-  INSTANTIATE_TEST_SUITE_P(                                                                     \
-      , Suite,                                                                                  \
-      testing::Values(Path{"Host", Device::host(), false}, Path{"Gpu", Device::cuda(0), false}, \
-                      Path{"GpuPortable", Device::cuda(0), true}),                              \
-      [](const auto& info) { return info.param.name; })
+#define SLUICE_ON_PATHS(Suite, paths)                         \
+  INSTANTIATE_TEST_SUITE_P(, Suite, testing::ValuesIn(paths), \
+                           [](const auto& info) { return info.param.name; })
+#define SLUICE_ON_EVERY_PATH(Suite) SLUICE_ON_PATHS(Suite, all_paths())
+#define SLUICE_ON_EVERY_PAIRING(Suite) SLUICE_ON_PATHS(Suite, all_paths_and_pairings())
 
 }  // namespace sluice::test

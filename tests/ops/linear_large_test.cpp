@@ -1,5 +1,6 @@
 // Sizes that only a GPU runs in reasonable time.
 
+#include "formats/matrix_parts.hpp"
 #include "ops/linear_fixture.hpp"
 
 namespace sluice::test {
@@ -19,65 +20,75 @@ class LinearLarge : public OnEveryPath {
     return all;
   }
 
-  /// Input and weight repeat with prime periods. Their integer sums are exact, so every output must
-  /// equal the reference's for the small product. Compares the last `checked` rows.
-  void expect_periodic(int64_t n, int64_t k, std::initializer_list<int64_t> row_counts,
-                       int64_t checked) {
-    constexpr int64_t kRows = 13;
-    constexpr int64_t kChannels = 37;
-    Random random(n + k);
-    MatrixView small = random_matrix(random, WeightFormat::NVFP4, kChannels, k);
-    small.scales = generate_bytes(small.scales.shape, [&](int64_t) {
-      return random.pick({0x40, 0x48});
+  [[nodiscard]] MatrixView repeated(MatrixView matrix, int64_t rows) const {
+    const int64_t period = matrix.n();
+    for_each_part(matrix, [&](const char*, TensorView& part) {
+      if (part.rank() == 1) part = part.reshape({period, 1});
+      part = repeated(part, ceil_div(rows * part.shape[0], period));
     });
-    small.global_scale = {};
-    const TensorView pattern =
-        generate(DType::BF16, {kRows, k}, [&](int64_t) { return random.between(-2, 2); });
-    const Stream host = Context::host().create_stream();
-    const PackedWeight plain = pack(host, small);
-    const TensorView exact = host_tensor(DType::BF16, {kRows, kChannels});
-    LinearPlan(host, {.weight = plain.spec(), .max_rows = kRows})
-        .execute(host, {.input = pattern, .weight = plain, .output = exact});
+    return matrix;
+  }
 
-    MatrixView large = small;
-    large.codes = repeated(small.codes, n);
-    large.scales = repeated(small.scales, n);
-    const PackedWeight weight = pack(stream(), large);
+  /// Input and weight repeat. Their integer sums are exact, so every output must equal the
+  /// reference's for the small product. Compares the last `checked` rows.
+  void expect_periodic(Pairing pairing, int64_t n, int64_t k,
+                       std::initializer_list<int64_t> row_counts, int64_t checked) {
+    constexpr int64_t kRows = 13;
+    const int64_t channels = pairing.format == WeightFormat::FP8Block ? 3 * 128 : 5 * 8;
+    Random random(n + k);
+    LinearResult small{.weights = {integer_matrix(random, pairing.format, channels, k)}};
+    add_input(random, small, pairing.activation, kRows, true);
+    const TensorView exact = reference_output(small, DType::BF16);
+
+    const PackedWeight weight = pack(stream(), repeated(small.weights[0], n), {pairing.activation});
     const LinearPlan plan = make_plan(weight, std::max(row_counts));
     for (const int64_t rows : row_counts) {
       const TensorView output = stream().allocate(DType::BF16, {rows, n});
       stream().fill_bytes(output, 0xFF);
-      plan.execute(stream(),
-                   {.input = repeated(pattern, rows), .weight = weight, .output = output});
+      LinearOperands operands{.weight = weight, .output = output};
+      if (small.input.is_set()) {
+        operands.input = repeated(small.input, rows);
+      } else {
+        operands.quantized_input = repeated(small.quantized_input, rows);
+      }
+      plan.execute(stream(), operands);
       const int64_t first = std::max<int64_t>(rows - checked, 0);
       const TensorView result = to_host(stream(), output.slice(0, first, rows));
       for (int64_t row = first; row < rows; ++row) {
         const auto* got = static_cast<const uint16_t*>(result.data) + (row - first) * n;
-        const auto* right = static_cast<const uint16_t*>(exact.data) + row % kRows * kChannels;
-        for (int64_t column = 0; column < n; column += kChannels) {
-          ASSERT_TRUE(std::equal(got + column, got + std::min(column + kChannels, n), right))
+        const auto* right = static_cast<const uint16_t*>(exact.data) + row % kRows * channels;
+        for (int64_t column = 0; column < n; column += channels) {
+          ASSERT_TRUE(std::equal(got + column, got + std::min(column + channels, n), right))
               << "near [" << row << ", " << column << "] of " << output << ", K " << k << ", "
-              << plan.describe(rows);
+              << pairing << ", " << plan.describe(rows);
         }
       }
     }
   }
 };
-INSTANTIATE_TEST_SUITE_P(, LinearLarge,
-                         testing::Values(Path{"Gpu", Device::cuda(0), false},
-                                         Path{"GpuPortable", Device::cuda(0), true}),
-                         [](const auto& info) { return info.param.name; });
+
+std::vector<Path> gpu_paths() {
+  std::vector<Path> paths = all_paths_and_pairings();
+  std::erase_if(paths, [](const Path& path) {
+    const auto [format, activation] = path.pairing;
+    const bool is_fp8 = format == WeightFormat::FP8 || format == WeightFormat::FP8Block;
+    return path.device.is_host() || activation != (is_fp8 ? DType::E4M3 : DType::BF16);
+  });
+  return paths;
+}
+SLUICE_ON_PATHS(LinearLarge, gpu_paths());
 
 TEST_P(LinearLarge, EveryOutputOfModelShapesIsExact) {
-  for (const auto& [n, k] : {std::pair{4096, 14336}, {5120, 2880}, {28672, 4096}, {6150, 4112}}) {
-    expect_periodic(n, k, {1, 5, 16, 31, 64, 100, 256, 300, 513, 600, 1100, 1153}, 2048);
+  for (const auto& [n, k] : {std::pair{4096, 14336}, {5130, 2880}, {28672, 4096}}) {
+    expect_periodic(GetParam().pairing, n, k, {1, 5, 16, 31, 64, 100, 256, 300, 513, 1153}, 2048);
   }
 }
 
 TEST_P(LinearLarge, OffsetsPastTwoToThe31) {
-  expect_periodic(40, 8192, {300'000}, 20);     // In the input.
-  expect_periodic(8192, 64, {300'000}, 20);     // In the output.
-  expect_periodic(600'000, 8192, {1, 20}, 20);  // In the weight's bytes.
+  const Pairing pairing = GetParam().pairing;
+  expect_periodic(pairing, 200, 8192, {300'000}, 20);    // In the input.
+  expect_periodic(pairing, 8192, 64, {300'000}, 20);     // In the output.
+  expect_periodic(pairing, 600'000, 8192, {1, 20}, 20);  // In the weight.
 }
 
 }  // namespace

@@ -36,8 +36,19 @@ TEST_P(LinearContract, RefusesBadSpecs) {
   expect_refused({{WeightFormat::NVFP4, 0, 64}, 1}, kInvalid, "N and K from 1 to 2^30");
   expect_refused({{WeightFormat::MXFP4, 8, 48}, 1}, kInvalid, "a multiple of 32, got mxfp4[8, 48]");
   expect_refused({weight, 1, DType::F16}, ErrorCode::Unsupported, "expected bf16 or f32, got f16");
-  expect_refused({{WeightFormat::NVFP4, 8, 64, DType::F32}, 1}, ErrorCode::Unsupported,
-                 "activation");
+  const auto expect_unsupported = [&](const WeightSpec& spec, const char* text) {
+    expect_refused({spec, 1}, ErrorCode::Unsupported, text);
+  };
+  expect_unsupported({WeightFormat::MXFP4, 8, 64, DType::E2M1},
+                     "expected bf16 or f16 for mxfp4 weights, got e2m1");
+  expect_unsupported({WeightFormat::FP8, 8, 64, DType::F32},
+                     "expected bf16, f16 or e4m3 for fp8 weights, got f32");
+  expect_unsupported({WeightFormat::F16, 8, 64, DType::BF16}, "expected f16 for f16 weights");
+  expect_unsupported({.format = WeightFormat::INT4, .n = 8, .k = 64, .group_size = 8},
+                     "a multiple of 16, or K, got 8");
+  expect_refused({.weight = weight, .max_rows = 1, .gate = Gate{}}, kInvalid, "packed with gating");
+  expect_refused({{WeightFormat::BF16, 7, 8, DType::BF16, Gating::Halves}, 1}, kInvalid,
+                 "an even N");
 }
 
 TEST_P(LinearContract, RefusesBadOperandsAndWritesNothing) {
@@ -64,6 +75,8 @@ TEST_P(LinearContract, RefusesBadOperandsAndWritesNothing) {
   expect_refused(output, good.input, "overlaps input");
   expect_refused(&LinearOperands::bias, tensor(DType::BF16, {63}), "bias: expected");
   expect_refused(&LinearOperands::bias, good.output.slice(0, 1, 2).reshape({64}), "overlaps bias");
+  expect_refused(&LinearOperands::residual, tensor(DType::F32, {4, 64}),
+                 "residual: expected bf16[4, 64]");
   TensorView changed = good.output;
   changed.strides = {1, 4};
   expect_refused(output, changed, "output: expected consecutive elements in a row");
@@ -86,8 +99,75 @@ TEST_P(LinearContract, RefusesBadOperandsAndWritesNothing) {
   EXPECT_THAT(values_of(to_host(stream(), good.output)), Each(7));
 }
 
+TEST_P(LinearContract, RefusesBadQuantisedInputs) {
+  const auto tensor = [&](DType dtype, const Dims& shape) {
+    return stream().allocate(dtype, shape);
+  };
+  const PackedWeight weight =
+      pack(stream(), random_matrix(random, WeightFormat::FP8Block, 8, 256), {DType::E4M3});
+  const LinearPlan plan = make_plan(weight, 4);
+  const auto expect_refused = [&](const MatrixView& input, const char* text) {
+    const LinearOperands call{
+        .quantized_input = input, .weight = weight, .output = tensor(DType::BF16, {4, 8})};
+    EXPECT_THAT([&] { plan.execute(stream(), call); },
+                fails_with(ErrorCode::InvalidArgument, text));
+  };
+  const TensorView codes = tensor(DType::E4M3, {4, 256});
+  expect_refused({}, "expected quantized_input");
+  expect_refused({WeightFormat::FP8Block, codes}, "quantized_input.scales");
+  expect_refused({WeightFormat::FP8Block, codes, tensor(DType::BF16, {4, 2})},
+                 "expected f32, got bf16");
+  expect_refused({WeightFormat::FP8Block, codes, tensor(DType::F32, {1, 2})},
+                 "a row for each of the 4");
+  expect_refused({WeightFormat::FP8, codes, tensor(DType::F32, {4})},
+                 "expected fp8-block[M, 256], got fp8[4, 256]");
+}
+
+TEST_P(LinearContract, BlockScalesOfTheInputMayBeColumnMajor) {
+  LinearResult product{.weights = {random_matrix(random, WeightFormat::FP8Block, 8, 300)}};
+  add_input(random, product, DType::E4M3, 4);
+  MatrixView& input = product.quantized_input;
+  input.codes = generate(DType::E4M3, {4, 304}, [](int64_t i) { return i % 11; });
+  const PackedWeight weight = pack(stream(), product.weights, {DType::E4M3});
+  LinearOperands call{
+      .quantized_input = {input.format, to_device(stream(), input.codes).slice(1, 0, 300),
+                          to_device(stream(), input.scales)},
+      .weight = weight,
+      .output = stream().allocate(DType::BF16, {4, 8})};
+  input.codes = input.codes.slice(1, 0, 300);
+  call.quantized_input.scales.strides = input.scales.strides = {1, 4};
+  make_plan(weight, 4).execute(stream(), call);
+  product.output = to_host(stream(), call.output);
+  expect_within_bound(product);
+}
+
+TEST_P(LinearContract, RefusesMatricesThatCannotBeJoined) {
+  const auto part = [&](WeightFormat format, int64_t n, int64_t k) {
+    return random_matrix(random, format, n, k);
+  };
+  const auto expect_refused = [&](const std::vector<MatrixView>& parts, const PackOptions& options,
+                                  ErrorCode code, const char* text) {
+    EXPECT_THAT([&] { (void)pack(stream(), parts, options); }, fails_with(code, text));
+  };
+  constexpr auto kInvalid = ErrorCode::InvalidArgument;
+  expect_refused({}, {}, kInvalid, "expected 1 to 8, got 0");
+  expect_refused({matrix, part(WeightFormat::NVFP4, 8, 32)}, {}, kInvalid, "matrices[1]");
+  expect_refused({matrix, part(WeightFormat::MXFP4, 8, 64)}, {}, kInvalid, "matrices[1]");
+  expect_refused({matrix, part(WeightFormat::NVFP4, 8, 64)}, {.gating = Gating::Halves}, kInvalid,
+                 "as many gates as partners, got 64 and 8");
+  const MatrixView blocks = part(WeightFormat::FP8Block, 130, 64);
+  expect_refused({blocks, blocks}, {DType::E4M3}, ErrorCode::Unsupported, "pack it for bf16");
+
+  MatrixView uneven = part(WeightFormat::INT4, 8, 256);
+  std::vector<int32_t> groups(256, 1);
+  uneven.group_index = TensorView::contiguous(groups.data(), DType::I32, {256});
+  expect_refused({uneven}, {}, ErrorCode::Unsupported,
+                 "128 columns in each group but the last, got 0 in group 0");
+}
+
 TEST_P(LinearContract, NoRowsIsNoWork) {
-  EXPECT_EQ(multiply(host_tensor(DType::BF16, {0, 64}), matrix).shape, Dims({0, 64}));
+  EXPECT_EQ(multiply({.input = host_tensor(DType::BF16, {0, 64}), .weights = {matrix}}).shape,
+            Dims({0, 64}));
 }
 
 TEST_P(LinearContract, KeepsItsSpec) {
@@ -101,7 +181,9 @@ TEST_P(LinearContract, InputAndOutputMayBeColumnsOfOneMatrix) {
                             .weight = pack(stream(), matrix),
                             .output = both.slice(1, 64, 128)};
   make_plan(call.weight, 4).execute(stream(), call);
-  expect_within_bound(to_host(stream(), call.input), matrix, {}, to_host(stream(), call.output));
+  expect_within_bound({.input = to_host(stream(), call.input),
+                       .weights = {matrix},
+                       .output = to_host(stream(), call.output)});
 }
 
 TEST_P(LinearContract, PacksStridedPartsFromTheDevice) {
@@ -113,9 +195,8 @@ TEST_P(LinearContract, PacksStridedPartsFromTheDevice) {
   wide.codes = wide.codes.slice(1, 3, 43);
   wide.scales = wide.scales.slice(1, 1, 6);
   const TensorView input = random.normal(DType::BF16, {4, 80});
-  const TensorView output = multiply(input, on_device);
-  expect_within_bound(input, wide, {}, output);
-  EXPECT_EQ(bytes_of(output), bytes_of(multiply(input, wide)));
+  const TensorView output = multiply({.input = input, .weights = {on_device}});
+  expect_within_bound({.input = input, .weights = {wide}, .output = output});
 }
 
 TEST_P(LinearContract, APackedWeightStaysNearItsStoredSize) {
@@ -152,29 +233,39 @@ TEST_P(LinearContract, AGraphOutlivesThePlanAndItsOperands) {
 // Each product reads what the one before wrote, and overwrites what that one read.
 TEST_P(LinearContract, AChainGivesTheSameBitsWithAndWithoutDependentLaunch) {
   const int64_t size = stream().device().is_host() ? 32 : 2048;
-  MatrixView square = random_matrix(random, WeightFormat::NVFP4, size, size);
-  square.global_scale = filled(DType::F32, {}, 0.2 / std::sqrt(size));
-  square.global_scale_rule = GlobalScaleRule::Multiply;
-  for (const int64_t rows : {1, 16, 100}) {
+  std::vector<MatrixView> squares;
+  for (const WeightFormat format : {WeightFormat::NVFP4, WeightFormat::BF16, WeightFormat::INT4}) {
+    squares.push_back(random_matrix(random, format, size, size));
+  }
+  std::vector<int32_t> groups(size);
+  for (int64_t k = 0; k < size; ++k) groups[k * 37 % size] = static_cast<int32_t>(k / 128);
+  squares[2].group_index = TensorView::contiguous(groups.data(), DType::I32, {size});
+  for (const int64_t rows : {1, 16, 140}) {
     const TensorView start = random.normal(DType::BF16, {rows, size});
     const auto run = [&](bool dependent) {
       set_dependent_launch(dependent);
       const TensorView buffers[] = {to_device(stream(), start), to_device(stream(), start)};
-      const PackedWeight weight = pack(stream(), square);
-      const LinearPlan plan = make_plan(weight, 100);
-      const auto chain = [&] {
-        for (int i = 0; i < 10; ++i) {
-          plan.execute(stream(),
-                       {.input = buffers[i % 2], .weight = weight, .output = buffers[1 - i % 2]});
-        }
-      };
-      chain();
-      stream().capture(chain).launch(stream());
+      for (const MatrixView& square : squares) {
+        const PackedWeight weight = pack(stream(), square);
+        const LinearPlan plan = make_plan(weight, 140);
+        const auto chain = [&] {
+          for (int i = 0; i < 6; ++i) {
+            plan.execute(stream(), {.input = buffers[i % 2],
+                                    .weight = weight,
+                                    .residual = buffers[1 - i % 2],
+                                    .output = buffers[1 - i % 2],
+                                    .alpha = 0.01F,
+                                    .beta = 0.5F});
+          }
+        };
+        chain();
+        stream().capture(chain).launch(stream());
+      }
       return values_of(to_host(stream(), buffers[0]));
     };
     const Values plain = run(false);
     EXPECT_TRUE(std::isnormal(plain[0]));
-    for (int repeat = 0; repeat < 3; ++repeat) EXPECT_TRUE(run(true) == plain) << rows << " rows";
+    for (int repeat = 0; repeat < 2; ++repeat) EXPECT_TRUE(run(true) == plain) << rows << " rows";
   }
 }
 

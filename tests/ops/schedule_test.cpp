@@ -5,10 +5,10 @@
 #include <gmock/gmock.h>
 
 #include "matmul/product.hpp"
-#include "matmul/source.hpp"
+#include "ops/linear/staging.hpp"
+#include "ops/linear_fixture.hpp"
 #include "ops/pack/packed_state.hpp"
 #include "support/expect_error.hpp"
-#include "support/host_tensors.hpp"
 
 namespace sluice::test {
 namespace {
@@ -19,20 +19,28 @@ const DeviceProperties kAmpere{"A100", 80, 108, 163 << 10, 164 << 10};
 const DeviceProperties kHopper{"H100", 90, 132, 227 << 10, 228 << 10};
 const DeviceProperties kBlackwell{"RTX 5090", 120, 170, 99 << 10, 100 << 10};
 
+WeightSpec weight_of(Pairing pairing, int64_t n, int64_t k) {
+  return {.format = pairing.format,
+          .n = n,
+          .k = k,
+          .activation = pairing.activation,
+          .group_size = pairing.format == WeightFormat::INT4 ? 128 : 0};
+}
+
 TEST(Schedule, CoversEveryRowCountWithinTheDevicesLimits) {
   Random random(1);
-  for (int trial = 0; trial < 60; ++trial) {
+  for (int trial = 0; trial < 190; ++trial) {
     DeviceProperties device = random.pick({kAmpere, kHopper, kHopper, kBlackwell});
     device.multiprocessors = random.pick({device.multiprocessors, 1, 16, 114});
     const auto extent = [&](int bits) {
       return random.between(1, int64_t{1} << random.between(0, bits));
     };
-    const LinearSpec spec{.weight = {random.pick({WeightFormat::NVFP4, WeightFormat::MXFP4}),
-                                     extent(20), 32 * extent(25)},
+    const LinearSpec spec{.weight = weight_of(all_pairings()[trial % all_pairings().size()],
+                                              extent(20), 32 * extent(25)),
                           .max_rows = extent(20),
                           .portable = trial % 5 == 0};
     int64_t covered = 0;
-    for (const auto& [most_rows, tiling] : choose_schedule(spec, device)) {
+    for (const auto& [most_rows, tiling] : choose_schedule(spec, device).ranges) {
       EXPECT_GT(most_rows, covered);
       covered = most_rows;
       EXPECT_LE(tiling.threads(), 1024);
@@ -48,9 +56,16 @@ TEST(Schedule, CoversEveryRowCountWithinTheDevicesLimits) {
 }
 
 TEST(Schedule, StreamsOneRowAndUsesWarpgroupsForMany) {
-  const auto ranges = choose_schedule({{WeightFormat::NVFP4, 4096, 4096}, 4096}, kHopper);
+  const auto ranges = choose_schedule({{WeightFormat::NVFP4, 4096, 4096}, 4096}, kHopper).ranges;
   EXPECT_EQ(ranges.front().tiling.engine, Engine::Streaming);
   EXPECT_EQ(ranges.back().tiling.engine, Engine::Warpgroup);
+}
+
+TEST(Schedule, LeavesOnlyLargePlainProductsToTheLibrary) {
+  LinearSpec spec{{WeightFormat::BF16, 4096, 4096}, 4096};
+  EXPECT_LT(choose_schedule(spec, kHopper).most_own_rows, 4096);
+  spec.weight.gating = Gating::Halves;
+  EXPECT_EQ(choose_schedule(spec, kHopper).most_own_rows, 4096);
 }
 
 TEST(Schedule, RefusesACardBeforeAmpere) {
@@ -76,15 +91,19 @@ INSTANTIATE_TEST_SUITE_P(, KernelSample, testing::Values(kAmpere, kHopper, kBlac
 // A warning here is most often ptxas running each wgmma alone, which halves the speed.
 TEST_P(KernelSample, CompilesWithNoWarningOrSpill) {
   std::vector<Source> sources;
-  for (const LinearSpec& spec :
-       {LinearSpec{{WeightFormat::NVFP4, 6144, 4096}, 4096},
-        LinearSpec{{WeightFormat::MXFP4, 28672, 2880, DType::F16}, 4096, DType::F32}}) {
-    for (const BuiltinKernel& kernel : pack_kernels(spec.weight))
+  Random random(2);
+  for (const Pairing pairing : all_pairings()) {
+    LinearSpec spec{weight_of(pairing, random.pick({4096, 6144, 28672}), 2880), 4096};
+    spec.weight.act_order = pairing.format == WeightFormat::INT4;
+    if (random.coin()) spec.weight.gating = Gating::Halves;
+    if (random.coin()) spec.output = DType::F32;
+    for (const auto& kernels : {pack_kernels(spec.weight), Staging::kernels(spec.weight)}) {
+      for (const BuiltinKernel& kernel : kernels) sources.push_back(kernel.source());
+    }
+    const auto kernels = product_kernels(spec, choose_schedule(spec, GetParam()));
+    for (const BuiltinKernel& kernel :
+         {kernels[random.between(0, std::ssize(kernels) - 2)], kernels.back()}) {
       sources.push_back(kernel.source());
-    for (const RowRange& range : choose_schedule(spec, GetParam())) {
-      const matmul::ProductTypes types{spec.weight.format, spec.weight.activation,
-                                       spec.output.value_or(spec.weight.activation)};
-      sources.push_back(matmul::product_kernel(range.tiling, types).source());
       sources.back().options.emplace_back("--ptxas-options=--warn-on-local-memory-usage");
     }
   }

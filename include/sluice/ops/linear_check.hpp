@@ -1,15 +1,23 @@
 #pragma once
 
-#include "sluice/formats/matrix.hpp"
+#include "sluice/ops/linear.hpp"
 
 namespace sluice {
 
 /// Host copies of what a LinearPlan was given and what it wrote, or matching slices of them.
 struct LinearResult {
   TensorView input{};
-  MatrixView weight{};
+  MatrixView quantized_input{};
+  /// What was packed.
+  std::vector<MatrixView> weights{};
+  Gating gating = Gating::None;
+  Gate gate{};
   TensorView bias{};
+  /// As it was before the call.
+  TensorView residual{};
   TensorView output{};
+  float alpha = 1;
+  float beta = 1;
 };
 
 struct LinearError {

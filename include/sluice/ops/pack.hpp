@@ -1,6 +1,8 @@
 #pragma once
 
 #include <iosfwd>
+#include <optional>
+#include <vector>
 
 #include "sluice/core/handle.hpp"
 #include "sluice/formats/matrix.hpp"
@@ -12,12 +14,22 @@ namespace detail {
 struct PackedState;
 }
 
+/// How the rows of a weight pair up as gates and the values that they multiply.
+enum class Gating : uint8_t {
+  None,
+  Halves,       ///< The first N/2 rows are the gates.
+  Interleaved,  ///< The even rows are.
+};
+
 /// All about a weight W[N, K] that a plan depends on.
 struct WeightSpec {
   WeightFormat format = WeightFormat::NVFP4;
-  int64_t n = 0;
+  int64_t n = 0;  ///< With gating, twice the width of the output.
   int64_t k = 0;
   DType activation = DType::BF16;  ///< The type of the inputs that it multiplies.
+  Gating gating = Gating::None;
+  int64_t group_size = 0;  ///< INT4 only.
+  bool act_order = false;  ///< INT4 only: a group's columns are not consecutive.
 
   bool operator==(const WeightSpec&) const = default;
 };
@@ -26,7 +38,10 @@ struct WeightSpec {
 std::ostream& operator<<(std::ostream& out, const WeightSpec& spec);
 
 struct PackOptions {
-  DType activation = DType::BF16;  ///< bf16 or f16.
+  /// By default a plain weight's own type, else bf16. Quantised weights also take f16. The FP8
+  /// formats take e4m3, and NVFP4 e2m1, for inputs quantised to the weight's format.
+  std::optional<DType> activation{};
+  Gating gating = Gating::None;
 };
 
 /// An immutable weight on one device, in a layout that serves every row count.
@@ -39,9 +54,14 @@ class PackedWeight : public detail::Handle<const detail::PackedState> {
   [[nodiscard]] int64_t size_bytes() const;
 };
 
-/// Packs an NVFP4 or MXFP4 matrix whose parts are on the host or on the stream's device. Host
-/// memory has been read when this returns; the rest happens in the stream's order. It allocates and
-/// may compile, so it cannot be captured.
+/// Packs a matrix whose parts are on the host or on the stream's device. Host memory has been read
+/// when this returns; the rest happens in the stream's order, but a group_index on the device is
+/// waited for. It allocates and may compile, so it cannot be captured.
 PackedWeight pack(const Stream& stream, const MatrixView& matrix, const PackOptions& options = {});
+
+/// Packs up to 8 matrices of one format and K as the consecutive rows of one: Q, K and V, or gate
+/// and up. Each keeps its own scales.
+PackedWeight pack(const Stream& stream, const std::vector<MatrixView>& matrices,
+                  const PackOptions& options = {});
 
 }  // namespace sluice

@@ -23,23 +23,47 @@ struct Pacing {
   int handover;  ///< Still to be requested when the next kernel is let in.
 };
 
+enum class Gate { None, SwiGLU, GeGLU, GeGLUTanh, ClampedSwiGLU };
+
+/// Which of its scales a quantised input leaves to the epilogue.
+enum class LateScale { None, Global, Rows };
+
+enum class BiasType : uint8_t { BF16, F16, F32 };
+
+/// The input's scales in f32, with strides: one for each row, or for each row and chunk.
+struct InputScales {
+  const float* data;
+  int64_t row_stride;
+  int64_t chunk_stride;
+};
+
+/// output = gate(alpha * product + bias) + beta * residual. Strides count elements.
 struct ProductArguments {
   TensorMap weight_map;
   TensorMap input_map;
   PackedMatrix weight;
   DenseWork work;
-  const uint16_t* input;
-  int64_t input_stride;
+  Pacing pacing;
+  const uint8_t* input;
+  int64_t input_pitch;  ///< In bytes.
+  InputScales input_scales;
+  const float* input_global_scale;
   void* output;
   int64_t output_stride;
+  const void* residual;
+  int64_t residual_stride;
   const void* bias;
+  float alpha;
+  float beta;
+  float gate_limit;
   int rows;
-  bool bias_is_f32;
-  /// `input_map` is [chunk][row][64] and its box a whole stage. Otherwise it is [1][row][K].
+  BiasType bias_type;
+  bool bias_in_halves;
+  bool global_divides;
+  /// `input_map` is [chunk][row][128 bytes] and its box a whole stage. Otherwise it is [1][row][K].
   bool input_by_stage;
   /// Two neighbouring outputs can be stored as one.
   bool paired_output;
-  Pacing pacing;
 };
 
 }  // namespace sluice::device

@@ -1,40 +1,36 @@
 #pragma once
 
-#include "device/floats.cuh"
-#include "device/store.cuh"
+#include "device/predicated.cuh"
 #include "device/sync.cuh"
-#include "matmul/kernels/arguments.cuh"
+#include "matmul/kernels/terms.cuh"
 
 namespace sluice::device {
 
-/// The bias is loaded long before it is used, and converted only then so that nothing waits.
-template <class Input>
-struct RawBias {
-  uint32_t bits = 0;
-
-  static RawBias load(const ProductArguments& arguments, int channel) {
-    if (arguments.bias == nullptr) return {};
-    return {arguments.bias_is_f32 ? static_cast<const uint32_t*>(arguments.bias)[channel]
-                                  : static_cast<const uint16_t*>(arguments.bias)[channel]};
-  }
-
-  [[nodiscard]] float value(const ProductArguments& arguments) const {
-    return arguments.bias_is_f32 ? __uint_as_float(bits) : Input::to_float(bits);
-  }
-};
-
-/// Turns a warp's sums into outputs: sum * factor + bias. Make it before the main loop, which then
-/// hides its loads.
-template <class Format, class Output, int kTiles>
+/// Turns a warp's sums into outputs. Make it before the main loop, which then hides its loads. The
+/// warp's tiles are kTileSpacing apart.
+template <class Format, class Terms, int kTiles, int kTileSpacing, int kRows>
 class Epilogue {
  public:
   Epilogue(const ProductArguments& arguments, int first_channel, int first_row)
-      : arguments_(arguments), first_channel_(first_channel), first_row_(first_row) {
+      : arguments_(arguments),
+        first_channel_(first_channel),
+        first_row_(first_row),
+        alpha_(Terms::alpha(arguments)) {
+    const int lane = lane_index();
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) {
-      const int channel = min(first_channel + i * kWarpSize + lane_index(), arguments.weight.n - 1);
+      const int channel = min(channel_of(2 * i + lane / kTileChannels, lane % kTileChannels),
+                              arguments.weight.n - 1);
       factors_[i] = arguments.weight.factors[channel];
-      biases_[i] = Bias::load(arguments, channel);
+      biases_[i] = Terms::bias_bits(arguments, channel);
+    }
+    if constexpr (Terms::kScalesRows) {
+      warmed_ = __float_as_uint(Terms::row_scale(arguments, first_row + min(8 * lane, kRows - 1)));
+    }
+    if (kRows * kTiles <= kWarpSize && arguments.residual != nullptr) {
+      warmed_ |= *reinterpret_cast<const uint8_t*>(
+          residual_at(min(first_row + lane % kRows, arguments.rows - 1),
+                      min(channel_of(lane / kRows % kTiles, 0), arguments.weight.n - 1)));
     }
   }
 
@@ -42,42 +38,68 @@ class Epilogue {
   template <int kGroups, int kSpacing = 1>
   __forceinline__ void store(int tile, int first_group, const float* sums) const {
     const int lane = lane_index();
-    const int within = tile * kTileChannels + lane / 4 * 2;
-    const int channel = first_channel_ + within;
-    const Column columns[2] = {column(tile, within), column(tile, within + 1)};
+    const int channel = channel_of(tile, lane / 4 * 2);
+    const Column columns[2] = {column(tile, lane / 4 * 2), column(tile, lane / 4 * 2 + 1)};
     const int row = first_row_ + 8 * first_group + lane % 4 * 2;
-    const int rows_left = arguments_.rows - row;
-    const int64_t stride = arguments_.output_stride;
-    auto* output =
-        static_cast<typename Output::Storage*>(arguments_.output) + row * stride + channel;
+    // The sign of `rows` is 0, but the compiler does not know, and so must keep those loads.
+    const int rows_left = arguments_.rows - row + (warmed_ & arguments_.rows >> 31);
 
-    // Visits the lane's two rows of each group.
-    const auto for_each_row = [&](auto write) {
+    // The lane has two rows of each group.
+    const auto row_offset = [](int i) { return i / 2 * 8 * kSpacing + i % 2; };
+    const auto for_each_row = [&](auto* pointer, int64_t stride, auto visit) {
 #pragma unroll
       for (int i = 0; i < 2 * kGroups; ++i) {
-        const float* pair = sums + i / 2 * 4 + i % 2;
-        write(i / 2 * 8 * kSpacing + i % 2 < rows_left, columns[0].apply(pair[0]),
-              columns[1].apply(pair[2]));
-        output += i % 2 == 0 ? stride : (8 * kSpacing - 1) * stride;
-        asm("" : "+l"(output));  // Or each address would get a 64-bit multiplication.
+        visit(i, row_offset(i) < rows_left, pointer);
+        pointer += i % 2 == 0 ? stride : (8 * kSpacing - 1) * stride;
+        asm("" : "+l"(pointer));  // Or each address would get a 64-bit multiplication.
       }
     };
-    if (__all_sync(kAllLanes, arguments_.paired_output && columns[0].live && columns[1].live)) {
-      for_each_row([&](bool exists, float first, float second) {
-        store_if(exists, output, Output::pair(first, second));
+
+    float values[2 * kGroups][2];
+#pragma unroll
+    for (int i = 0; i < 2 * kGroups; ++i) {
+      const float scale = Terms::row_scale(arguments_, row + row_offset(i));
+      values[i][0] = columns[0].apply(sums[i / 2 * 4 + i % 2] * scale);
+      values[i][1] = columns[1].apply(sums[i / 2 * 4 + i % 2 + 2] * scale);
+      if constexpr (kGated) values[i][0] = Terms::combine(arguments_, values[i][0], values[i][1]);
+    }
+    // All loads come before the stores, which they could not pass.
+    if (arguments_.residual != nullptr) {
+      for_each_row(residual_at(row, channel), arguments_.residual_stride,
+                   [&](int i, bool exists, const Storage* residual) {
+#pragma unroll
+                     for (int j = 0; j < kOutputs; ++j) {
+                       values[i][j] +=
+                           arguments_.beta *
+                           Output::to_float(load_if(exists && columns[j].live, residual + j));
+                     }
+                   });
+    }
+
+    const int64_t stride = arguments_.output_stride;
+    auto* first = static_cast<Storage*>(arguments_.output) + row * stride + column_of(channel);
+    if (!kGated &&
+        __all_sync(kAllLanes, arguments_.paired_output && columns[0].live && columns[1].live)) {
+      for_each_row(first, stride, [&](int i, bool exists, Storage* output) {
+        store_if(exists, output, Output::pair(values[i][0], values[i][1]));
       });
     } else {
-      for_each_row([&](bool exists, float first, float second) {
-        store_if(exists && columns[0].live, output, Output::from_float(first));
-        store_if(exists && columns[1].live, output + 1, Output::from_float(second));
+      for_each_row(first, stride, [&](int i, bool exists, Storage* output) {
+#pragma unroll
+        for (int j = 0; j < kOutputs; ++j) {
+          store_if(exists && columns[j].live, output + j, Output::from_float(values[i][j]));
+        }
       });
     }
   }
 
  private:
-  using Bias = RawBias<typename Format::Element>;
-  /// Lane l holds the terms of the warp's channels l, l + 32, ...
-  static constexpr int kHeld = divide_up(kTiles * kTileChannels, kWarpSize);
+  using Output = typename Terms::Output;
+  using Storage = typename Output::Storage;
+  static constexpr bool kGated = Terms::kGated;
+  static constexpr int kOutputs = kGated ? 1 : 2;  ///< From two channels.
+  /// Lanes hold the terms of two tiles in each of these.
+  static constexpr int kHeld = divide_up(kTiles, 2);
 
   struct Column {
     float factor;
@@ -87,25 +109,39 @@ class Epilogue {
     [[nodiscard]] float apply(float sum) const { return fmaf(sum, factor, bias); }
   };
 
+  [[nodiscard]] int channel_of(int tile, int within) const {
+    return first_channel_ + tile * kTileSpacing * kTileChannels + within;
+  }
+  static int column_of(int channel) { return kGated ? channel / 2 : channel; }
+  [[nodiscard]] const Storage* residual_at(int row, int channel) const {
+    return static_cast<const Storage*>(arguments_.residual) + row * arguments_.residual_stride +
+           column_of(channel);
+  }
+
   [[nodiscard]] Column column(int tile, int within) const {
+    const int holder = tile % 2 * kTileChannels + within;
     float factor = 0;
     uint32_t bias = 0;
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) {  // An index that is not constant would spill the arrays.
-      const float held_factor = __shfl_sync(kAllLanes, factors_[i], within);
-      const uint32_t held_bias = __shfl_sync(kAllLanes, biases_[i].bits, within);
+      const float held_factor = __shfl_sync(kAllLanes, factors_[i], holder);
+      const uint32_t held_bias = __shfl_sync(kAllLanes, biases_[i], holder);
       if (kHeld == 1 || tile / 2 == i) factor = held_factor, bias = held_bias;
     }
     const bool wide = Format::kHasWideChannels && __float_as_int(factor) < 0;
-    return {factor, Bias{bias}.value(arguments_),
-            first_channel_ + within < arguments_.weight.n && !wide};
+    return {factor * alpha_, Terms::bias_value(arguments_, bias),
+            channel_of(tile, within) < arguments_.weight.n && !wide};
   }
 
   const ProductArguments& arguments_;
   const int first_channel_;
   const int first_row_;
+  const float alpha_;
+  /// From loads that only bring scales and residuals into L1. Under load a miss takes a
+  /// microsecond, and `prefetch` stops at L2.
+  uint32_t warmed_ = 0;
   float factors_[kHeld];
-  Bias biases_[kHeld];
+  uint32_t biases_[kHeld];
 };
 
 }  // namespace sluice::device

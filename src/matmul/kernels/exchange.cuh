@@ -91,7 +91,7 @@ __forceinline__ void exchange_and_store(const float (&sums)[kTiles][kSums],
 
   // Where it can, a warp stores all its fragments of a tile with one call.
   constexpr int kRun = kGroups % kParts == 0 ? kGroups / kParts : 1;
-  unroll<kAfterCluster / kRun>([&](auto run) {
+  unroll<kAfterCluster / kRun>([&](auto run) SLUICE_INLINE {
     const uint32_t first = run * kRun * kParts + rank * kWarps + place.along_k;
     if (first < kFragments) {
       epilogue.template store<kRun, kParts>(first / kGroups, first % kGroups,

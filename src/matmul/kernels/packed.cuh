@@ -6,34 +6,52 @@
 
 namespace sluice::device {
 
-/// A packed tile is 16 channels by one chunk of K, in the order that tensor cores take A: 16 bytes
-/// of codes for each lane, then the scales. Rows g and g + 8 of A are channels 2g and 2g + 1, so
-/// that a lane's sums are neighbours in the output.
+/// A product goes along K in chunks: 128 bytes of each row of the input, which tensor cores take in
+/// four steps. A tile of the weight is 16 channels by one chunk. Rows g and g + 8 of the tensor
+/// cores' A are channels 2g and 2g + 1, so that a lane's sums are neighbours in the output, or a
+/// gate and its partner.
 constexpr int kTileChannels = 16;
-constexpr int kChunk = 64;
-constexpr int kStepsPerChunk = kChunk / 16;
-constexpr int kTileCodeBytes = kTileChannels * kChunk / 2;
+constexpr int kChunkBytes = 128;
+constexpr int kStepsPerChunk = 4;
+constexpr int kPlainTileBytes = kTileChannels * kChunkBytes;
 
-constexpr int packed_tile_bytes(int scale_block) {
-  return kTileCodeBytes + kTileChannels * kChunk / scale_block;
+/// Values in a chunk of a weight that is decoded, always to 16 bits.
+constexpr int kDecodedChunk = kChunkBytes / 2;
+
+/// Four lanes share each word of scales.
+constexpr int decoded_tile_bytes(int code_bits, int scale_words) {
+  return kTileChannels * kDecodedChunk * code_bits / 8 + kWarpSize * scale_words;
 }
 
 struct PackedMatrix {
-  /// [chunk][tile], padded with zeros.
-  uint8_t* tiles;
-  /// What each channel's sum is multiplied by; NaN if one of its scales is. A sign bit marks a wide
-  /// channel, whose scales lie too far apart for the activation type and are stored as they came.
+  /// Padded with zeros to whole tiles. A weight that is decoded is [chunk][tile], and each tile the
+  /// lanes' codes, then the scales. A plain one is row-major, as cuBLASLt takes it.
+  uint8_t* data;
+  /// What each channel's sum is multiplied by; NaN if one of its scales is. In a format with E8M0
+  /// scales a sign bit marks a wide channel: its scales, or its neighbour's, lie too far apart for
+  /// the activation type, and are stored as they came.
   float* factors;
-  /// How many channels are wide, then which.
+  /// How many pairs of channels are wide, then the first channel of each.
   int* wide;
+  /// Blockwise FP8 by FP8: [chunk][tile], the scales of the even and of the odd channels.
+  float* block_scales;
+  /// If the weight's columns were reordered: which column of the input each multiplies.
+  int* order;
   int n;
   int k;
+  int chunks;
 
   [[nodiscard]] constexpr int tile_count() const { return divide_up(n, kTileChannels); }
-  [[nodiscard]] constexpr int chunk_count() const { return divide_up(k, kChunk); }
   [[nodiscard]] constexpr int64_t tile_index(int tile, int chunk) const {
     return int64_t{chunk} * tile_count() + tile;
   }
+  [[nodiscard]] constexpr int64_t plain_pitch() const { return int64_t{chunks} * kChunkBytes; }
 };
+
+/// The row that a channel had before packing. Halves, of gates and then of their partners, are
+/// interleaved.
+constexpr int source_row(int channel, int n, bool in_halves) {
+  return in_halves ? channel / 2 + channel % 2 * (n / 2) : channel;
+}
 
 }  // namespace sluice::device

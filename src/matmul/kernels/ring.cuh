@@ -12,7 +12,10 @@ template <Tiling kTiling>
 struct Ring {
   static constexpr int kStages = kTiling.stages;
   static constexpr int kStageBytes = kTiling.stage_bytes();
-  static constexpr int kInputBytes = kTiling.input_bytes();
+  static constexpr int kWeightOffset = kTiling.weight_offset();
+  static constexpr int kChunks = kTiling.chunks();
+  static constexpr int kScaleRows = kTiling.scale_rows();
+  static constexpr int kChunkScaleBytes = kTiling.chunk_scale_bytes();
   static constexpr int kDataBytes = kTiling.data_bytes();
   static constexpr int kConsumerWarps = kTiling.consumer_warps();
   static_assert((2 * kStages + 1) * Barrier::kBytes <= Tiling::kBarrierBytes);
@@ -45,7 +48,13 @@ struct Ring {
   [[nodiscard]] Barrier empty() const { return barrier(kStages + stage); }
   [[nodiscard]] Barrier exchange_barrier() const { return barrier(2 * kStages); }
   [[nodiscard]] uint32_t inputs() const { return base + stage * kStageBytes; }
-  [[nodiscard]] uint32_t weights() const { return inputs() + kInputBytes; }
+  [[nodiscard]] uint32_t weights() const { return inputs() + kWeightOffset; }
+  [[nodiscard]] uint32_t row_scale(int chunk, int row) const {
+    return base + kStages * kStageBytes + (stage * kChunks + chunk) * kChunkScaleBytes + 4 * row;
+  }
+  [[nodiscard]] uint32_t tile_scales(int chunk, int tile) const {
+    return row_scale(chunk, kScaleRows + 2 * tile);
+  }
 
   void wait_until_full() const { full().wait(parity); }
   /// Passes at once on the first round.

@@ -39,7 +39,7 @@ class DenseScheduler {
       tile.width =
           arguments_.rows - tile.first_row <= kRows / kPieces ? kRows / kPieces : kRows / 2;
     }
-    const int stages = divide_up(arguments_.weight.chunk_count(), kChunks);
+    const int stages = divide_up(arguments_.weight.chunks, kChunks);
     const int rank = blockIdx.x % kCluster;
     tile.first_chunk = stages * rank / kCluster * kChunks;
     tile.stages = stages * (rank + 1) / kCluster - stages * rank / kCluster;

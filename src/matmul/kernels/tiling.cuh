@@ -12,6 +12,18 @@ enum class Engine {
   Warpgroup,  ///< Bulk copies and wgmma.
 };
 
+/// What a weight's format asks of a kernel.
+struct TileKind {
+  int bytes = 0;
+  /// FP8 tensor cores add with too few bits, so each chunk is summed afresh and then added in fp32.
+  bool promotes = false;
+  /// That addition applies scales of the weight and of the input, which a stage holds too.
+  bool has_block_scales = false;
+
+  [[nodiscard]] constexpr bool is_plain() const { return bytes == kPlainTileBytes; }
+  bool operator==(const TileKind&) const = default;
+};
+
 struct Tiling {
   Engine engine = Engine::Portable;
   int rows = 8;             ///< Of the input, in a block's tile: 1, 2, 4 or a multiple of 8.
@@ -26,11 +38,9 @@ struct Tiling {
   /// start with ballast: extra warps, which exit at once. Two such blocks do not fit together, so a
   /// kernel's own blocks spread over all multiprocessors.
   int residents = 1;
-  int tile_bytes = 0;
+  TileKind tile{};
 
-  static constexpr int kRowBytes = 2 * kChunk;
   static constexpr int kFragmentBytes = kWarpSize * 16;  ///< 16 channels by 8 rows of sums.
-  static constexpr int kProducerRegisters = 24;
   static constexpr int kBarrierBytes = 512;
 
   [[nodiscard]] constexpr int tiles() const { return warps_n * tiles_per_warp; }
@@ -39,9 +49,19 @@ struct Tiling {
   [[nodiscard]] constexpr int consumer_warps() const { return warps_n * warps_k; }
   [[nodiscard]] constexpr int consumer_threads() const { return consumer_warps() * kWarpSize; }
   [[nodiscard]] constexpr int producer_threads() const {
-    return engine == Engine::Streaming ? kWarpSize : 4 * kWarpSize;
+    return (engine == Engine::Streaming ? 1 + tile.has_block_scales : 4) * kWarpSize;
   }
+  [[nodiscard]] constexpr int producer_registers() const { return tile.has_block_scales ? 40 : 24; }
   [[nodiscard]] constexpr int threads() const { return consumer_threads() + producer_threads(); }
+
+  /// Rows of the input are A and channels B, which is otherwise the other way round. A lane's sums
+  /// then share a few block scales, where they would each need their own.
+  [[nodiscard]] constexpr bool is_by_rows() const {
+    return engine == Engine::Warpgroup && tile.has_block_scales && rows % 64 == 0 &&
+           rows * tiles_per_warp > 64;
+  }
+  /// Of one wgmma.
+  [[nodiscard]] constexpr int columns() const { return is_by_rows() ? 64 * tiles_per_warp : rows; }
 
   /// A thread's registers at launch. Each quarter of a multiprocessor has 512 for a lane.
   [[nodiscard]] constexpr int launch_registers() const {
@@ -53,14 +73,15 @@ struct Tiling {
   [[nodiscard]] constexpr int consumer_registers() const {
     if (engine != Engine::Warpgroup || launch_registers() >= 232) return launch_registers();
     return launch_registers() +
-           (launch_registers() - kProducerRegisters) * 4 / consumer_warps() / 8 * 8;
+           (launch_registers() - producer_registers()) * 4 / consumer_warps() / 8 * 8;
   }
 
   /// By a consumer that holds so many decoded steps of each tile, beside sums and addresses.
   [[nodiscard]] constexpr int registers_needed(int steps) const {
-    const int operands =
-        engine == Engine::Warpgroup ? 4 * steps * tiles_per_warp : 8 * divide_up(rows, 8) + 6;
-    return 4 * fragments() + operands + (pieces > 1 ? 56 : 28);
+    const int decoded = tile.is_plain() ? 0 : 4 * (steps + tile.bytes / 1024) * tiles_per_warp;
+    const int promoted = tile.promotes ? 4 * divide_up(columns(), 8) + 8 : 0;
+    const int operands = engine == Engine::Warpgroup ? decoded : 8 * divide_up(rows, 8) + 6;
+    return 4 * fragments() + promoted + operands + (pieces > 1 && decoded > 0 ? 56 : 28);
   }
   /// With wgmma a batch of steps is decoded while the one before runs. ptxas then needs registers
   /// for four batches, or else runs each product alone.
@@ -72,11 +93,22 @@ struct Tiling {
   [[nodiscard]] constexpr int parts() const { return warps_k * cluster; }
   [[nodiscard]] constexpr int fragments() const { return tiles_per_warp * divide_up(rows, 8); }
 
-  /// A stage is [chunk][row] of the input, then [chunk][tile] of the weight.
-  [[nodiscard]] constexpr int input_bytes() const { return chunks() * rows * kRowBytes; }
-  [[nodiscard]] constexpr int weight_bytes() const { return chunks() * tiles() * tile_bytes; }
+  /// A stage is [chunk][row] of the input, then [chunk][tile] of the weight. Any block scales
+  /// follow the last stage: for each chunk, one for each row and two for each tile.
+  [[nodiscard]] constexpr int input_bytes() const { return chunks() * rows * kChunkBytes; }
+  [[nodiscard]] constexpr int weight_bytes() const { return chunks() * tiles() * tile.bytes; }
+  [[nodiscard]] constexpr int weight_offset() const {
+    return tile.is_plain() ? divide_up(input_bytes(), 1024) * 1024 : input_bytes();
+  }
   [[nodiscard]] constexpr int stage_bytes() const {
-    return divide_up(input_bytes() + weight_bytes(), 1024) * 1024;
+    return divide_up(weight_offset() + weight_bytes(), 1024) * 1024;
+  }
+  [[nodiscard]] constexpr int scale_rows() const { return divide_up(rows, 8) * 8; }
+  [[nodiscard]] constexpr int chunk_scale_bytes() const {
+    return tile.has_block_scales ? 4 * scale_rows() + 8 * tiles() : 0;
+  }
+  [[nodiscard]] constexpr int ring_bytes() const {
+    return stages * (stage_bytes() + chunks() * chunk_scale_bytes());
   }
   /// Partial sums are exchanged where the stages were.
   [[nodiscard]] constexpr int block_exchange_bytes() const {
@@ -88,7 +120,7 @@ struct Tiling {
   }
   [[nodiscard]] constexpr int data_bytes() const {
     const int exchange = block_exchange_bytes() + cluster_exchange_bytes();
-    return exchange > stages * stage_bytes() ? exchange : stages * stage_bytes();
+    return exchange > ring_bytes() ? exchange : ring_bytes();
   }
   [[nodiscard]] constexpr int shared_bytes() const { return data_bytes() + kBarrierBytes; }
 

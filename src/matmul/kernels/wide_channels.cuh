@@ -1,48 +1,77 @@
 #pragma once
 
-#include "matmul/kernels/epilogue.cuh"
+// The outputs of wide channels, in fp64. Trained weights have few or none.
+
+#include "matmul/kernels/formats/tile.cuh"
+#include "matmul/kernels/terms.cuh"
 
 namespace sluice::device {
 
-/// The outputs of wide channels, in fp64, a warp to each. Trained weights have few or none.
-template <class Format, class Output>
-void compute_wide_channels(const ProductArguments& arguments, int wide_count, int warp, int warps) {
+/// By a whole warp, whose lanes all get the sum.
+template <class Format>
+double sum_wide_channel(const ProductArguments& arguments, int row, int channel) {
   using Input = typename Format::Element;
+  using Share = typename Format::Share;
   const PackedMatrix& weight = arguments.weight;
+  const auto* input =
+      reinterpret_cast<const uint16_t*>(arguments.input + row * arguments.input_pitch);
   const int lane = lane_index();
-  for (int64_t item = warp; item < int64_t{wide_count} * arguments.rows; item += warps) {
-    const int channel = weight.wide[1 + item / arguments.rows];
-    const int64_t row = item % arguments.rows;
-    const uint16_t* input = arguments.input + row * arguments.input_stride;
-    const int half = channel % 2;
-    double sum = 0;
-    for (int chunk = lane / 4; chunk < weight.chunk_count(); chunk += kWarpSize / 4) {
-      const uint8_t* tile = weight.tiles + weight.tile_index(channel / kTileChannels, chunk) *
-                                               packed_tile_bytes(Format::kScaleBlock);
-      const auto share = Format::load(tile, channel % kTileChannels / 2 * 4 + lane % 4);
+  const bool odd = channel % 2 == 1;
+  double sum = 0;
+  for (int chunk = lane / 4; chunk < weight.chunks; chunk += kWarpSize / 4) {
+    const Share share = Share::load(
+        weight.data + weight.tile_index(channel / kTileChannels, chunk) * Share::kTileBytes,
+        channel % kTileChannels / 2 * 4 + lane % 4);
 #pragma unroll
-      for (int step = 0; step < kStepsPerChunk; ++step) {
-        const int first = chunk * kChunk + step * 16 + lane % 4 * 2;
-        if (first >= weight.k) break;
-        const int scale =
-            Format::scale_pair(share.scales, step) >> (16 * half + Format::kScaleShift) & 255;
-        const double unit = __hiloint2double((1023 + scale - 127 - Format::kCodeExponent) << 20, 0);
-#pragma unroll 1
-        for (int i = 0; i < 4; ++i) {
-          const uint32_t codes = Format::unpack(share.codes.steps[step], i / 2 * 2 + half);
-          sum += unit * Input::to_float(codes >> i % 2 * 16) *
-                 Input::to_float(input[first + i / 2 * 8 + i % 2]);
+    for (int step = 0; step < kStepsPerChunk; ++step) {
+      const int scale =
+          Format::scale_pair(share.scales.words, step) >> (16 * odd + Format::kScaleShift) & 255;
+      const double unit = __hiloint2double((1023 + scale - 127 - Format::kCodeExponent) << 20, 0);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int k = chunk * kDecodedChunk + step * 16 + lane % 4 * 2 + i / 2 * 8 + i % 2;
+        const uint32_t codes = odd ? Format::unpack(share, step, i / 2 * 2 + 1)
+                                   : Format::unpack(share, step, i / 2 * 2);
+        if (k < weight.k) {
+          sum += unit * Input::to_float(codes >> i % 2 * 16) * Input::to_float(input[k]);
         }
       }
     }
-    for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
-      sum += __shfl_xor_sync(kAllLanes, sum, distance);
-    }
-    if (lane == 0) {
-      const float bias = RawBias<Input>::load(arguments, channel).value(arguments);
-      auto* output = static_cast<typename Output::Storage*>(arguments.output);
-      output[row * arguments.output_stride + channel] =
-          Output::from_float(sum * fabsf(weight.factors[channel]) + bias);
+  }
+  for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
+    sum += __shfl_xor_sync(kAllLanes, sum, distance);
+  }
+  return sum;
+}
+
+/// A warp takes one row of a pair of channels at a time.
+template <class Format, class Terms>
+void compute_wide_channels(const ProductArguments& arguments, int pairs, int warp, int warps) {
+  using Output = typename Terms::Output;
+  using Storage = typename Output::Storage;
+  const PackedMatrix& weight = arguments.weight;
+  for (int pair = 0; pair < pairs; ++pair) {
+    const int first = weight.wide[1 + pair];
+    for (int row = (warp + pair) % warps; row < arguments.rows; row += warps) {
+      float gate = 0;
+#pragma unroll 1
+      for (int channel = first; channel < min(first + 2, weight.n); ++channel) {
+        float value = sum_wide_channel<Format>(arguments, row, channel) *
+                          fabsf(weight.factors[channel]) * Terms::alpha(arguments) +
+                      Terms::bias_value(arguments, Terms::bias_bits(arguments, channel));
+        if constexpr (Terms::kGated) {
+          if (channel == first) gate = value;
+          value = Terms::combine(arguments, gate, value);
+        }
+        if (lane_index() > 0 || (Terms::kGated && channel == first)) continue;
+        const int64_t column = Terms::kGated ? channel / 2 : channel;
+        if (const auto* residual = static_cast<const Storage*>(arguments.residual)) {
+          value +=
+              arguments.beta * Output::to_float(residual[row * arguments.residual_stride + column]);
+        }
+        static_cast<Storage*>(arguments.output)[row * arguments.output_stride + column] =
+            Output::from_float(value);
+      }
     }
   }
 }

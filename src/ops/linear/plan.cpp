@@ -1,11 +1,14 @@
 #include <algorithm>
 
 #include "core/fail.hpp"
+#include "formats/host_matrix.hpp"
 #include "matmul/product.hpp"
-#include "matmul/source.hpp"
 #include "matmul/tilings.hpp"
+#include "ops/linear/checks.hpp"
+#include "ops/linear/library_path.hpp"
 #include "ops/linear/reference.hpp"
 #include "ops/linear/schedule.hpp"
+#include "ops/linear/staging.hpp"
 #include "ops/pack/packed_state.hpp"
 #include "runtime/host.hpp"
 #include "runtime/operands.hpp"
@@ -15,9 +18,11 @@ namespace sluice {
 struct detail::LinearState {
   Stream stream;
   LinearSpec spec;
-  /// Both empty on the host context.
+  // All empty on the host context.
   std::vector<RowRange> ranges{};
   std::vector<matmul::Product> products{};
+  std::optional<Staging> staging{};
+  std::optional<LibraryPath> library{};
 
   [[nodiscard]] const matmul::Product& product_for(int64_t rows) const {
     const auto serves = [&](const RowRange& range) { return rows <= range.most_rows; };
@@ -27,30 +32,6 @@ struct detail::LinearState {
 
 namespace {
 
-DType output_type(const LinearSpec& spec) { return spec.output.value_or(spec.weight.activation); }
-
-void validate(const LinearSpec& spec) {
-  validate(spec.weight);
-  require(spec.max_rows >= 1 && spec.max_rows <= kMaxExtent, "max_rows: expected 1 to 2^30, got ",
-          spec.max_rows);
-  require(spec.max_rows * spec.weight.n <= int64_t{1} << 40,
-          "max_rows: expected at most 2^40 outputs, got ", spec.max_rows, " x ", spec.weight.n);
-  if (output_type(spec) != spec.weight.activation && output_type(spec) != DType::F32) {
-    fail(ErrorCode::Unsupported, "output: expected ", spec.weight.activation, " or f32, got ",
-         output_type(spec));
-  }
-}
-
-std::vector<BuiltinKernel> kernels_of(const LinearSpec& spec, const std::vector<RowRange>& ranges) {
-  std::vector<BuiltinKernel> kernels;
-  kernels.reserve(ranges.size());
-  for (const RowRange& range : ranges) {
-    kernels.push_back(matmul::product_kernel(
-        range.tiling, {spec.weight.format, spec.weight.activation, output_type(spec)}));
-  }
-  return kernels;
-}
-
 std::shared_ptr<const detail::LinearState> make_state(const Stream& stream,
                                                       const LinearSpec& spec) {
   validate(spec);
@@ -58,42 +39,49 @@ std::shared_ptr<const detail::LinearState> make_state(const Stream& stream,
   if (stream.device().is_host()) return state;
   cuda::ContextState& context = cuda::StreamState::of(stream).state();
   require_supported(context.properties());
-  state->ranges = choose_schedule(spec, context.properties());
-  const auto functions = load_builtins(context, kernels_of(spec, state->ranges));
+  const Schedule schedule = choose_schedule(spec, context.properties());
+  if (!Staging::kernels(spec.weight).empty()) state->staging.emplace(stream, spec);
+  if (schedule.most_own_rows < spec.max_rows)
+    state->library.emplace(stream, spec, schedule.most_own_rows);
+  state->ranges = schedule.ranges;
+  const auto functions = load_builtins(context, product_kernels(spec, schedule));
   for (size_t index = 0; index < functions.size(); ++index) {
     state->products.emplace_back(context, state->ranges[index].tiling, functions[index],
-                                 spec.weight.n, spec.weight.k);
+                                 spec.weight.n, decoder_of(spec.weight).chunks(spec.weight.k));
   }
   return state;
 }
 
-void check_operands(const LinearSpec& spec, Device device, const LinearOperands& operands) {
-  const auto& [input, weight, bias, output] = operands;
-  const WeightSpec& shape = spec.weight;
-  require(weight.spec() == shape, "weight: expected ", shape, ", got ", weight.spec());
-  require_device("weight", weight.device(), device);
+void add_input_scales(matmul::ProductCall& call, const MatrixView& input) {
+  if (!is_microscaled(input.format)) {
+    const ScaleGrid grid = scale_grid(input);
+    call.input_scales = {static_cast<const float*>(input.scales.data),
+                         grid.rows > 1 ? grid.row_stride : 0, grid.column_stride};
+  }
+  const TensorView& global = input.global_scale;
+  if (!global.is_set()) return;
+  call.global_divides = input.global_scale_rule == GlobalScaleRule::Divide;
+  if (global.device.is_host()) {
+    const float value = read_float(DType::F32, global.data);
+    call.alpha = call.global_divides ? call.alpha / value : call.alpha * value;
+  } else {
+    call.input_global_scale = static_cast<const float*>(global.data);
+  }
+}
 
-  require(input.dtype == shape.activation && input.rank() == 2 && input.shape[1] == shape.k,
-          "input: expected ", shape.activation, "[M, ", shape.k, "], got ", input);
-  const int64_t rows = input.shape[0];
-  require(rows >= 0 && rows <= spec.max_rows, "input: expected at most ", spec.max_rows,
-          " rows, got ", input);
-  require_rows("input", input, device, kInputAlignment);
-
-  const DType type = output_type(spec);
-  require(output.dtype == type && output.rank() == 2 && output.shape[0] == rows &&
-              output.shape[1] == shape.n,
-          "output: expected ", type, "[", rows, ", ", shape.n, "], got ", output);
-  require_rows("output", output, device, byte_size(type, 1));
-  require_writable("output", output);
-  require_disjoint("output", output, "input", input);
-
-  if (!bias.is_set()) return;
-  require((bias.dtype == shape.activation || bias.dtype == DType::F32) && bias.rank() == 1 &&
-              bias.shape[0] == shape.n,
-          "bias: expected ", shape.activation, " or f32[", shape.n, "], got ", bias);
-  require_rows("bias", bias, device, byte_size(bias.dtype, 1));
-  require_disjoint("output", output, "bias", bias);
+void launch_product(const detail::LinearState& state, const cuda::Submission& submission,
+                    const TensorView& input, const LinearOperands& operands) {
+  matmul::ProductCall call{.weight = operands.weight.backend().packed,
+                           .input = input,
+                           .output = operands.output,
+                           .bias = operands.bias.is_set() ? &operands.bias : nullptr,
+                           .residual = adds_residual(operands) ? &operands.residual : nullptr,
+                           .bias_in_halves = state.spec.weight.gating == Gating::Halves,
+                           .alpha = operands.alpha,
+                           .beta = operands.beta,
+                           .gate_limit = state.spec.gate.value_or(Gate{}).limit};
+  if (!operands.input.is_set()) add_input_scales(call, operands.quantized_input);
+  state.product_for(input.shape[0]).launch(submission, call);
 }
 
 }  // namespace
@@ -105,8 +93,8 @@ void LinearPlan::precompile(const LinearSpec& spec, const DeviceProperties& devi
   validate(spec);
   require_supported(device);
   std::vector<Source> sources;
-  for (const auto& kernels :
-       {kernels_of(spec, choose_schedule(spec, device)), pack_kernels(spec.weight)}) {
+  for (const auto& kernels : {product_kernels(spec, choose_schedule(spec, device)),
+                              Staging::kernels(spec.weight), pack_kernels(spec.weight)}) {
     for (const BuiltinKernel& kernel : kernels) sources.push_back(kernel.source());
   }
   compile_all(Compiler::shared(), sources, device.architecture());
@@ -115,20 +103,37 @@ void LinearPlan::precompile(const LinearSpec& spec, const DeviceProperties& devi
 void LinearPlan::execute(const Stream& stream, const LinearOperands& operands) const {
   const detail::LinearState& state = backend();
   require_plan_stream(state.stream, stream);
-  check_operands(state.spec, stream.device(), operands);
-  const auto& [input, weight, bias, output] = operands;
-  if (input.shape[0] == 0) return;
+  validate(state.spec, stream.device(), operands);
+  const auto& [input, quantized_input, weight, bias, residual, output, alpha, beta] = operands;
+  if (output.shape[0] == 0) return;
   if (stream.device().is_host()) {
-    const LinearResult result{input, weight.backend().plain, bias, output};
+    const LinearResult result{input,
+                              quantized_input,
+                              weight.backend().plain,
+                              state.spec.weight.gating,
+                              state.spec.gate.value_or(Gate{}),
+                              bias,
+                              residual,
+                              output,
+                              alpha,
+                              beta};
     host::enqueue(stream.backend(), [result] { linear_reference(result); });
     return;
   }
+
   cuda::Submission submission(cuda::StreamState::of(stream));
-  for (const auto* owner : {&input.owner, &weight.backend().owner, &bias.owner, &output.owner}) {
+  for (const auto* owner :
+       {&input.owner, &weight.backend().owner, &bias.owner, &residual.owner, &output.owner}) {
     submission.use(*owner);
   }
-  state.product_for(input.shape[0])
-      .launch(submission, input, weight.backend().packed, bias, output);
+  for_each_part(quantized_input, [&](const char*, const TensorView& part) {
+    if (!part.device.is_host()) submission.use(part.owner);
+  });
+  if (state.staging) {
+    launch_product(state, submission, state.staging->launch(submission, operands), operands);
+  } else if (!state.library || !state.library->launch(submission, operands)) {
+    launch_product(state, submission, input_rows(operands), operands);
+  }
 }
 
 const LinearSpec& LinearPlan::spec() const { return backend().spec; }
@@ -136,8 +141,10 @@ const LinearSpec& LinearPlan::spec() const { return backend().spec; }
 std::string LinearPlan::describe(int64_t rows) const {
   require(rows >= 0 && rows <= spec().max_rows, "rows: expected 0 to ", spec().max_rows, ", got ",
           rows);
-  if (backend().products.empty()) return "fp64 reference";
-  return matmul::describe(backend().product_for(rows).tiling);
+  const detail::LinearState& state = backend();
+  if (state.products.empty()) return "fp64 reference";
+  if (state.library && state.library->serves(rows)) return "cuBLASLt";
+  return matmul::describe(state.product_for(rows).tiling);
 }
 
 }  // namespace sluice

@@ -1,174 +1,107 @@
 #include "ops/linear/reference.hpp"
 
 #include <cmath>
-#include <limits>
+#include <numbers>
 #include <numeric>
-#include <vector>
 
-#include "core/fail.hpp"
-#include "runtime/operands.hpp"
-#include "sluice/formats/numbers.hpp"
+#include "formats/host_matrix.hpp"
+#include "matmul/kernels/packed.cuh"
+#include "ops/linear/checks.hpp"
 
 namespace sluice {
 namespace {
 
-using Values = std::vector<double>;
-
 void* element(const TensorView& matrix, int64_t row, int64_t column) {
-  return static_cast<std::byte*>(matrix.data) +
-         byte_size(matrix.dtype, row * matrix.strides[0] + column);
+  return row_start(matrix, row) + byte_size(matrix.dtype, column);
 }
 
-double read(DType dtype, const void* address) {
-  double value = 0;
-  decode(dtype, address, {&value, 1});
-  return value;
-}
-
-/// Calls visit(column, weights, bias, inputs) for each output channel, from several threads.
-template <class Visitor>
-void for_each_channel(const LinearResult& result, Visitor visit) {
-  std::vector<Values> inputs(result.input.shape[0], Values(result.weight.k()));
-  for (int64_t row = 0; row < std::ssize(inputs); ++row) {
-    decode(result.input.dtype, element(result.input, row, 0), inputs[row]);
-  }
-  Values biases(result.weight.n());
-  if (result.bias.is_set()) decode(result.bias.dtype, result.bias.data, biases);
-#pragma omp parallel
-  {
-    Values weights(result.weight.k());
-#pragma omp for
-    for (int64_t column = 0; column < result.weight.n(); ++column) {
-      decode_row(result.weight, column, weights);
-      visit(column, weights, biases[column], inputs);
-    }
-  }
-}
-
-double exact_output(const Values& inputs, const Values& weights, double bias) {
-  return std::inner_product(inputs.begin(), inputs.end(), weights.begin(), 0.0) + bias;
-}
-
-struct FloatLimits {
-  double unit_roundoff;
-  double smallest_normal;
-  double overflow;  ///< The least magnitude that rounds to infinity.
-};
-
-FloatLimits limits(DType dtype) {
-  if (dtype == DType::BF16) return {0x1p-8, 0x1p-126, 0x1.FFp127};
-  if (dtype == DType::F16) return {0x1p-11, 0x1p-14, 65520};
-  return {0x1p-24, 0x1p-126, 0x1.FFFFFFp127};
-}
-
-/// The weight that the tensor cores see as 1, or more.
-double weight_unit(const MatrixView& weight, const Values& weights) {
-  if (weight.format != WeightFormat::NVFP4) {
-    return std::accumulate(weights.begin(), weights.end(), 0.0, [](double most, double value) {
-      return std::max(most, std::abs(value));
-    });
-  }
-  const double global =
-      weight.global_scale.is_set() ? std::abs(read(DType::F32, weight.global_scale.data)) : 1;
-  return 0x1p7 * (weight.global_scale_rule == GlobalScaleRule::Divide ? 1 / global : global);
-}
-
-/// The bound on the error of an output before it is rounded to its type.
-double summation_bound(const Values& inputs, const Values& weights, double bias, double unit,
-                       double smallest_normal) {
-  // Tensor cores align a subnormal operand as if it were the smallest normal one.
-  const auto nominal = [](double value, double least) {
-    return value == 0 ? 0 : std::max(std::abs(value), least);
-  };
-  double magnitude = std::abs(bias);
-  for (size_t i = 0; i < inputs.size(); ++i) {
-    magnitude += nominal(inputs[i], smallest_normal) * nominal(weights[i], smallest_normal * unit);
-  }
-  return static_cast<double>(inputs.size() + 64) * (0x1p-23 * magnitude + 0x1p-126 * unit);
-}
-
-double share_of_bound(double actual, double exact, double summation, const FloatLimits& type) {
-  constexpr double kWrong = std::numeric_limits<double>::infinity();
-  if (std::isnan(exact) || std::isnan(actual))
-    return std::isnan(exact) == std::isnan(actual) ? 0 : kWrong;
-  if (actual == exact) return 0;
-  if (std::isinf(exact)) return kWrong;
-  if (std::isinf(actual))
-    return std::copysign(1, actual) * exact + summation >= type.overflow ? 0 : kWrong;
-  const double rounding =
-      type.unit_roundoff * std::max(std::abs(exact) + summation, type.smallest_normal);
-  return std::abs(actual - exact) / (summation + rounding);
-}
-
-void require_host_floats(const char* operand, const TensorView& view, const Dims& shape) {
-  require(view.shape == shape &&
-              (view.dtype == DType::BF16 || view.dtype == DType::F16 || view.dtype == DType::F32),
-          operand, ": expected bf16, f16 or f32", shape, ", got ", view);
-  require_rows(operand, view, Device::host(), 1);
-}
+double times_sigmoid(double value, double argument) { return value / (1 + std::exp(-argument)); }
 
 }  // namespace
 
-void linear_reference(const LinearResult& result) {
-  for_each_channel(
-      result, [&](int64_t column, const Values& weights, double bias, const auto& inputs) {
-        for (int64_t row = 0; row < std::ssize(inputs); ++row) {
-          const double exact = exact_output(inputs[row], weights, bias);
-          encode(result.output.dtype, {&exact, 1}, element(result.output, row, column));
-        }
-      });
+double read_element(const TensorView& matrix, int64_t row, int64_t column) {
+  return read_float(matrix.dtype, element(matrix, row, column));
 }
 
-LinearError check_linear(const LinearResult& result) {
-  const MatrixView& weight = result.weight;
-  validate(weight);
-  for (const TensorView* part : {&weight.codes, &weight.scales, &weight.global_scale}) {
-    require_device("weight", part->device, Device::host());
+ExactLinear::ExactLinear(const LinearResult& result)
+    : result_(result),
+      inputs_(result.output.shape[0], Values(result.weights[0].k())),
+      biases_(result.output.shape[1] * (result.gating == Gating::None ? 1 : 2)) {
+  for (int64_t row = 0; row < std::ssize(inputs_); ++row) {
+    if (result.input.is_set()) {
+      decode(result.input.dtype, row_start(result.input, row), inputs_[row]);
+    } else {
+      decode_row(result.quantized_input, row, inputs_[row]);
+    }
   }
-  require_host_floats("input", result.input, {result.input.shape[0], weight.k()});
-  require_host_floats("output", result.output, {result.input.shape[0], weight.n()});
-  if (result.bias.is_set()) require_host_floats("bias", result.bias, {weight.n()});
+  if (result.bias.is_set()) decode(result.bias.dtype, result.bias.data, biases_);
+}
 
-  struct Channel {
-    double worst = 0;
-    int64_t worst_row = 0;
-    double squared_error = 0;
-    double squared_exact = 0;
-  };
-  std::vector<Channel> channels(weight.n());
-  for_each_channel(result, [&](int64_t column, const Values& weights, double bias,
-                               const auto& inputs) {
-    Channel& channel = channels[column];
-    const double unit = weight_unit(weight, weights);
-    for (int64_t row = 0; row < std::ssize(inputs); ++row) {
-      const double exact = exact_output(inputs[row], weights, bias);
-      const double actual = read(result.output.dtype, element(result.output, row, column));
-      const double summation = summation_bound(inputs[row], weights, bias, unit,
-                                               limits(result.input.dtype).smallest_normal);
-      const double share = share_of_bound(actual, exact, summation, limits(result.output.dtype));
-      if (share > channel.worst) {
-        channel.worst = share;
-        channel.worst_row = row;
+void ExactLinear::for_each_column(
+    const std::function<void(int64_t, const std::vector<Channel>&)>& visit) const {
+  const std::vector<MatrixView>& weights = result_.weights;
+  const int n = static_cast<int>(biases_.size());
+  const int width = result_.gating == Gating::None ? 1 : 2;
+#pragma omp parallel
+  {
+    std::vector<Channel> channels(width, {.weights = Values(weights[0].k())});
+#pragma omp for
+    for (int column = 0; column < n / width; ++column) {
+      for (int index = 0; index < width; ++index) {
+        Channel& channel = channels[index];
+        channel.row =
+            device::source_row(column * width + index, n, result_.gating == Gating::Halves);
+        channel.bias = biases_[channel.row];
+        for (channel.matrix = 0; channel.row >= weights[channel.matrix].n(); ++channel.matrix) {
+          channel.row -= weights[channel.matrix].n();
+        }
+        decode_row(weights[channel.matrix], channel.row, channel.weights);
       }
-      if (std::isfinite(actual - exact)) {
-        channel.squared_error += (actual - exact) * (actual - exact);
-        channel.squared_exact += exact * exact;
-      }
+      visit(column, channels);
+    }
+  }
+}
+
+double ExactLinear::linear(int64_t row, const Channel& channel) const {
+  const Values& input = inputs_[row];
+  return result_.alpha *
+             std::inner_product(input.begin(), input.end(), channel.weights.begin(), 0.0) +
+         channel.bias;
+}
+
+double ExactLinear::activation(double gate) const {
+  using std::numbers::pi;
+  switch (result_.gate.function) {
+    case GateFunction::SwiGLU: return times_sigmoid(gate, gate);
+    case GateFunction::GeGLU: return gate * std::erfc(-gate / std::numbers::sqrt2) / 2;
+    case GateFunction::GeGLUTanh:
+      return times_sigmoid(gate, std::sqrt(8 / pi) * gate * (1 + 0.044715 * gate * gate));
+    default:
+      gate = std::min<double>(gate, result_.gate.limit);
+      return times_sigmoid(gate, 1.702 * gate);
+  }
+}
+
+double ExactLinear::partner(double up) const {
+  if (result_.gate.function != GateFunction::ClampedSwiGLU) return up;
+  return std::clamp<double>(up, -result_.gate.limit, result_.gate.limit) + 1;
+}
+
+double ExactLinear::residual(int64_t row, int64_t column) const {
+  return adds_residual(result_) ? result_.beta * read_element(result_.residual, row, column) : 0;
+}
+
+void linear_reference(const LinearResult& result) {
+  const ExactLinear exact(result);
+  exact.for_each_column([&](int64_t column, const auto& channels) {
+    for (int64_t row = 0; row < result.output.shape[0]; ++row) {
+      double value = exact.linear(row, channels[0]);
+      if (channels.size() == 2)
+        value = exact.activation(value) * exact.partner(exact.linear(row, channels[1]));
+      value += exact.residual(row, column);
+      encode(result.output.dtype, {&value, 1}, element(result.output, row, column));
     }
   });
-
-  LinearError error;
-  Channel total;
-  for (int64_t column = 0; column < weight.n(); ++column) {
-    const Channel& channel = channels[column];
-    if (channel.worst > error.worst_share_of_bound)
-      error = {channel.worst, channel.worst_row, column};
-    total.squared_error += channel.squared_error;
-    total.squared_exact += channel.squared_exact;
-  }
-  if (total.squared_error > 0)
-    error.relative_norm = std::sqrt(total.squared_error / total.squared_exact);
-  return error;
 }
 
 }  // namespace sluice

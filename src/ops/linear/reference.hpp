@@ -1,10 +1,50 @@
 #pragma once
 
+#include <functional>
+#include <vector>
+
 #include "sluice/ops/linear_check.hpp"
 
 namespace sluice {
 
-/// Writes result.output: fp64 sums, rounded once. The operands have been checked.
+/// Writes result.output: fp64 throughout, rounded once. The operands have been checked.
 void linear_reference(const LinearResult& result);
+
+/// A product's operands as exact values.
+class ExactLinear {
+ public:
+  using Values = std::vector<double>;
+
+  /// A row of the weight.
+  struct Channel {
+    size_t matrix = 0;  ///< In `weights`.
+    int64_t row = 0;    ///< In that.
+    Values weights;
+    double bias = 0;
+  };
+
+  explicit ExactLinear(const LinearResult& result);
+
+  /// From several threads, for each column of the output: its channel or, with gating, its two.
+  void for_each_column(
+      const std::function<void(int64_t, const std::vector<Channel>&)>& visit) const;
+
+  [[nodiscard]] const std::vector<Values>& inputs() const { return inputs_; }
+  /// Before any gate.
+  [[nodiscard]] double linear(int64_t row, const Channel& channel) const;
+  /// What a gate multiplies by, and what it multiplies.
+  [[nodiscard]] double activation(double gate) const;
+  [[nodiscard]] double partner(double up) const;
+  /// With beta.
+  [[nodiscard]] double residual(int64_t row, int64_t column) const;
+
+ private:
+  const LinearResult& result_;
+  std::vector<Values> inputs_;
+  Values biases_;
+};
+
+/// Of a host matrix of floats.
+double read_element(const TensorView& matrix, int64_t row, int64_t column);
 
 }  // namespace sluice

@@ -3,8 +3,12 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <utility>
 
 #include "matmul/cost_model.hpp"
+#include "matmul/source.hpp"
+#include "ops/linear/checks.hpp"
+#include "ops/pack/weight_spec.hpp"
 
 namespace sluice {
 namespace {
@@ -27,27 +31,63 @@ device::Tiling best_tiling(matmul::Problem problem, int above, const DevicePrope
   return best;
 }
 
+/// cuBLASLt has large plain products at the limit. It does not gate, and is slow with block scales.
+int64_t most_own_rows(const LinearSpec& spec, const matmul::Problem& problem) {
+  if (spec.portable || !problem.tile.is_plain() || problem.tile.has_block_scales ||
+      spec.weight.gating != Gating::None) {
+    return spec.max_rows;
+  }
+  return std::min<int64_t>(spec.max_rows, problem.is_f32          ? 8
+                                          : problem.portable      ? 16
+                                          : problem.tile.promotes ? 128
+                                                                  : 64);
+}
+
 }  // namespace
 
-std::vector<RowRange> choose_schedule(const LinearSpec& spec, const DeviceProperties& device) {
-  matmul::Problem problem{
-      .n = static_cast<int>(spec.weight.n),
-      .k = static_cast<int>(spec.weight.k),
-      .tile_bytes = device::packed_tile_bytes(scale_block(spec.weight.format)),
-      .portable = spec.portable || device.compute_capability != 90,
-  };
-  const std::vector<int> ends =
-      problem.portable ? std::vector{8, 16, 32, 256} : std::vector{1, 8, 16, 32, 64, 128, 256, 512};
-  std::vector<RowRange> ranges;
-  for (size_t index = 0; problem.rows < spec.max_rows; ++index) {
-    const int above = problem.rows;
-    problem.rows = static_cast<int>(
-        index < ends.size() ? std::min<int64_t>(ends[index], spec.max_rows) : spec.max_rows);
+Schedule choose_schedule(const LinearSpec& spec, const DeviceProperties& device) {
+  const matmul::Decoder decoder = decoder_of(spec.weight);
+  matmul::Problem problem{.n = static_cast<int>(spec.weight.n),
+                          .chunks = decoder.chunks(spec.weight.k),
+                          .tile = decoder.tile,
+                          .is_f32 = decoder.operand == DType::F32,
+                          .portable = spec.portable || device.compute_capability != 90};
+  Schedule schedule{.most_own_rows = most_own_rows(spec, problem)};
+  std::vector<int> ends = problem.is_f32     ? std::vector{8}
+                          : problem.portable ? std::vector{8, 16, 32, 256}
+                                             : std::vector{1, 8, 16, 32, 64, 128, 256, 512};
+  std::erase_if(ends,
+                [&](int end) { return end > schedule.most_own_rows || end >= spec.max_rows; });
+  ends.push_back(static_cast<int>(spec.max_rows));
+  std::vector<RowRange>& ranges = schedule.ranges;
+  for (const int end : ends) {
+    const int above = std::exchange(problem.rows, end);
     const device::Tiling tiling = best_tiling(problem, above, device);
     if (!ranges.empty() && ranges.back().tiling == tiling) ranges.pop_back();
-    ranges.push_back({problem.rows, tiling});
+    ranges.push_back({end, tiling});
   }
-  return ranges;
+  return schedule;
+}
+
+std::vector<BuiltinKernel> product_kernels(const LinearSpec& spec, const Schedule& schedule) {
+  const WeightSpec& weight = spec.weight;
+  matmul::ProductTypes types{decoder_of(weight), output_type(spec)};
+  if (weight.gating != Gating::None) {
+    static_assert(static_cast<int>(device::Gate::ClampedSwiGLU) ==
+                  1 + static_cast<int>(GateFunction::ClampedSwiGLU));
+    types.gate =
+        static_cast<device::Gate>(1 + static_cast<int>(spec.gate.value_or(Gate{}).function));
+  }
+  if (weight.activation == DType::E2M1) types.late_scale = device::LateScale::Global;
+  if (weight.activation == DType::E4M3 && weight.format == WeightFormat::FP8) {
+    types.late_scale = device::LateScale::Rows;
+  }
+  std::vector<BuiltinKernel> kernels;
+  kernels.reserve(schedule.ranges.size());
+  for (const RowRange& range : schedule.ranges) {
+    kernels.push_back(matmul::product_kernel(range.tiling, types));
+  }
+  return kernels;
 }
 
 }  // namespace sluice

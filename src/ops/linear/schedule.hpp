@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "jit/builtin.hpp"
 #include "matmul/kernels/tiling.cuh"
 #include "sluice/ops/linear.hpp"
 
@@ -13,7 +14,17 @@ struct RowRange {
   device::Tiling tiling;
 };
 
-/// Ascending ranges that cover 1 to max_rows, for a valid spec.
-std::vector<RowRange> choose_schedule(const LinearSpec& spec, const DeviceProperties& device);
+struct Schedule {
+  /// Ascending, and they cover 1 to max_rows.
+  std::vector<RowRange> ranges;
+  /// More rows than this go to cuBLASLt, and only the calls that it cannot do to the last range.
+  int64_t most_own_rows;
+};
+
+/// For a valid spec.
+Schedule choose_schedule(const LinearSpec& spec, const DeviceProperties& device);
+
+/// The kernel of each range.
+std::vector<BuiltinKernel> product_kernels(const LinearSpec& spec, const Schedule& schedule);
 
 }  // namespace sluice

@@ -1,8 +1,8 @@
-#include <cstring>
-#include <ostream>
+#include <algorithm>
+#include <utility>
 
 #include "core/sizes.hpp"
-#include "matmul/source.hpp"
+#include "ops/pack/joining.hpp"
 #include "ops/pack/kernels/arguments.cuh"
 #include "ops/pack/packed_state.hpp"
 #include "ops/stored/stored.hpp"
@@ -13,60 +13,73 @@
 namespace sluice {
 namespace {
 
-void pack_on_host(const Stream& stream, const MatrixView& matrix, detail::PackedState& state) {
-  state.plain = matrix;
-  for (TensorView* part : {&state.plain.codes, &state.plain.scales, &state.plain.global_scale}) {
-    if (!part->is_set()) continue;
-    *part = upload_rows(stream, as_bytes(*part)).reinterpret(part->dtype, part->shape);
-    state.size_bytes += part->size_bytes();
+void pack_on_host(const Stream& stream, const std::vector<MatrixView>& matrices,
+                  detail::PackedState& state) {
+  for (const MatrixView& matrix : matrices) {
+    for_each_part(
+        state.plain.emplace_back(upload(stream, matrix)),
+        [&](const char*, const TensorView& part) { state.size_bytes += part.size_bytes(); });
   }
 }
 
-void pack_on_cuda(const Stream& stream, const MatrixView& matrix, detail::PackedState& state) {
+/// Takes the memory, and fills in all but what the kernel writes.
+void allocate(const Stream& stream, const Joined& joined, detail::PackedState& state) {
+  const WeightSpec& spec = state.spec;
+  const matmul::Decoder decoder = decoder_of(spec);
+  device::PackedMatrix& packed = state.packed;
+  packed.n = static_cast<int>(spec.n);
+  packed.k = static_cast<int>(spec.k);
+  packed.chunks = decoder.chunks(spec.k);
+  const int64_t tiles = packed.tile_index(0, packed.chunks);
+  const auto reserve = [&](int64_t bytes) {
+    return std::exchange(state.size_bytes, state.size_bytes + round_up(bytes, 16));
+  };
+  reserve(tiles * decoder.tile.bytes);
+  const int64_t factors = reserve(4 * spec.n);
+  const int64_t wide = reserve(4 * (1 + ceil_div(spec.n, 2)));
+  const int64_t block_scales = reserve(decoder.tile.has_block_scales ? 8 * tiles : 0);
+  const int64_t order = reserve(spec.act_order ? 4 * spec.k : 0);
+
+  const TensorView memory = stream.allocate(DType::U8, {state.size_bytes});
+  state.owner = memory.owner;
+  packed.data = static_cast<uint8_t*>(memory.data);
+  packed.factors = reinterpret_cast<float*>(packed.data + factors);
+  packed.wide = reinterpret_cast<int*>(packed.data + wide);
+  stream.fill_bytes(memory.slice(0, wide, wide + 4), 0);
+  if (decoder.tile.has_block_scales) {
+    packed.block_scales = reinterpret_cast<float*>(packed.data + block_scales);
+  }
+  if (spec.act_order) {
+    packed.order = reinterpret_cast<int*>(packed.data + order);
+    const TensorView bytes =
+        TensorView::contiguous(joined.order.data(), DType::U8, {1, 4 * spec.k});
+    stream.copy(memory.slice(0, order, order + bytes.size()).reshape(bytes.shape),
+                upload_rows(stream, bytes));
+  }
+}
+
+void pack_on_cuda(const Stream& stream, std::vector<MatrixView> matrices, const Joined& joined,
+                  detail::PackedState& state) {
   cuda::StreamState& queue = cuda::StreamState::of(stream);
   require_supported(queue.state().properties());
   const auto kernels = load_builtins(queue.state(), pack_kernels(state.spec));
+  allocate(stream, joined, state);
+  state.has_one_factor = matrices.size() == 1 && matrices[0].scales.size() == 1;
+  state.has_unit_factor =
+      std::none_of(matrices.begin(), matrices.end(), [](const MatrixView& matrix) {
+        return matrix.format == WeightFormat::FP8 || matrix.global_scale.is_set();
+      });
 
-  device::PackedMatrix& packed = state.packed;
-  packed.n = static_cast<int>(state.spec.n);
-  packed.k = static_cast<int>(state.spec.k);
-  const int64_t tile_bytes = int64_t{packed.tile_count()} * packed.chunk_count() *
-                             device::packed_tile_bytes(scale_block(matrix.format));
-  const int64_t wide_offset = tile_bytes + 4 * state.spec.n;
-  state.size_bytes = wide_offset + 4 * (1 + state.spec.n);
-  const TensorView memory = stream.allocate(DType::U8, {state.size_bytes});
-  state.owner = memory.owner;
-  packed.tiles = static_cast<uint8_t*>(memory.data);
-  packed.factors = reinterpret_cast<float*>(packed.tiles + tile_bytes);
-  packed.wide = reinterpret_cast<int*>(packed.tiles + wide_offset);
-  stream.fill_bytes(memory.slice(0, wide_offset, wide_offset + 4), 0);
-
-  const auto on_device = [&](const TensorView& part) {
-    return part.device.is_host() ? upload_rows(stream, as_bytes(part)) : as_bytes(part);
-  };
-  const TensorView codes = on_device(matrix.codes);
-  const TensorView scales = on_device(matrix.scales);
-  device::PackArguments arguments{
-      .packed = packed,
-      .codes = static_cast<const uint8_t*>(codes.data),
-      .code_pitch = codes.strides[0],
-      .scales = static_cast<const uint8_t*>(scales.data),
-      .scale_pitch = scales.strides[0],
-      .global_value = 1,
-      .global_divides = matrix.global_scale_rule == GlobalScaleRule::Divide,
-  };
+  for (MatrixView& matrix : matrices) matrix = upload(stream, matrix);
   cuda::Submission submission(queue);
-  if (const TensorView& global = matrix.global_scale; global.is_set() && global.device.is_host()) {
-    std::memcpy(&arguments.global_value, global.data, sizeof(float));
-  } else {
-    arguments.global_scale = static_cast<const uint8_t*>(global.data);
-    submission.use(global.owner);
+  device::PackArguments arguments{.packed = state.packed,
+                                  .in_halves = state.spec.gating == Gating::Halves};
+  for (size_t index = 0; index < matrices.size(); ++index) {
+    arguments.matrices[index] = stored_matrix(submission, matrices[index]);
   }
-  submission.use(codes.owner);
-  submission.use(scales.owner);
   cuda::launch_with(
       submission, kernels[0],
-      {.grid = {static_cast<uint32_t>(packed.tile_count())}, .block = {device::kPackThreads}},
+      {.grid = {static_cast<uint32_t>(state.packed.tile_count())}, .block = {device::kPackThreads}},
       arguments);
   // Products read weights before they wait for the kernel ahead, so that must not be the packer.
   cuda::launch(submission, kernels[1], {}, nullptr);
@@ -74,41 +87,16 @@ void pack_on_cuda(const Stream& stream, const MatrixView& matrix, detail::Packed
 
 }  // namespace
 
-std::ostream& operator<<(std::ostream& out, const WeightSpec& spec) {
-  return out << spec.format << Dims{spec.n, spec.k} << " for " << spec.activation;
-}
-
-void validate(const WeightSpec& spec) {
-  if (spec.format != WeightFormat::NVFP4 && spec.format != WeightFormat::MXFP4) {
-    fail(ErrorCode::Unsupported, "weight: expected nvfp4 or mxfp4, got ", spec.format,
-         "; quantize it first");
-  }
-  if (spec.activation != DType::BF16 && spec.activation != DType::F16) {
-    fail(ErrorCode::Unsupported, "activation: expected bf16 or f16, got ", spec.activation);
-  }
-  require(spec.n >= 1 && spec.n <= kMaxExtent && spec.k >= 1 && spec.k <= kMaxExtent,
-          "weight: expected N and K from 1 to 2^30, got ", spec);
-  require(spec.k % scale_block(spec.format) == 0, "weight: expected K to be a multiple of ",
-          scale_block(spec.format), ", got ", spec);
-}
-
-void require_supported(const DeviceProperties& device) {
-  if (device.compute_capability < 80) {
-    fail(ErrorCode::Unsupported, "device: expected sm_80 or newer, got ", device.name, " (",
-         device.architecture(), ")");
-  }
-  require(device.multiprocessors >= 1 && device.multiprocessors <= 4096,
-          "device: expected 1 to 4096 multiprocessors, got ", device.multiprocessors);
-}
-
 std::vector<BuiltinKernel> pack_kernels(const WeightSpec& spec) {
-  return {{"sluice_pack",
-           concat(R"(#include "ops/pack/kernels/pack_fp4.cuh"
+  const matmul::Decoder decoder = decoder_of(spec);
+  const char* packer = decoder.tile.is_plain() ? "pack_plain" : "pack_decoded";
+  return {{"sluice_pack", concat("#include \"matmul/kernels/formats/", decoder.header,
+                                 "\"\n#include \"ops/pack/kernels/", packer, R"(.cuh"
 using namespace sluice::device;
 extern "C" __global__ __launch_bounds__(kPackThreads)
 void sluice_pack(const __grid_constant__ PackArguments arguments) {
-  Fp4Packer<)",
-                  matmul::decoder_type(spec.format, spec.activation), ">(arguments).run();\n}\n")},
+  )",
+                                 packer, "<", decoder.type, ">(arguments);\n}\n")},
           {"sluice_pack_end", R"(extern "C" __global__ void sluice_pack_end() {})"}};
 }
 
@@ -119,18 +107,20 @@ Device PackedWeight::device() const { return backend().device; }
 int64_t PackedWeight::size_bytes() const { return backend().size_bytes; }
 
 PackedWeight pack(const Stream& stream, const MatrixView& matrix, const PackOptions& options) {
-  validate(matrix);
-  auto state = std::make_shared<detail::PackedState>(
-      detail::PackedState{.spec = {matrix.format, matrix.n(), matrix.k(), options.activation},
-                          .device = stream.device()});
-  validate(state->spec);
-  for (const auto& [name, part] : {std::pair{"codes", &matrix.codes},
-                                   {"scales", &matrix.scales},
-                                   {"global_scale", &matrix.global_scale}}) {
-    if (!part->device.is_host()) require_device(name, part->device, stream.device());
-  }
+  return pack(stream, std::vector{matrix}, options);
+}
+
+PackedWeight pack(const Stream& stream, const std::vector<MatrixView>& matrices,
+                  const PackOptions& options) {
   require_not_capturing("pack", stream);
-  (stream.device().is_host() ? pack_on_host : pack_on_cuda)(stream, matrix, *state);
+  const Joined joined = join(stream, matrices, options);
+  auto state =
+      std::make_shared<detail::PackedState>(detail::PackedState{joined.spec, stream.device()});
+  if (stream.device().is_host()) {
+    pack_on_host(stream, matrices, *state);
+  } else {
+    pack_on_cuda(stream, matrices, joined, *state);
+  }
   return PackedWeight(std::move(state));
 }
 

@@ -1,21 +1,19 @@
 #pragma once
 
 #include "matmul/kernels/packed.cuh"
+#include "ops/stored/kernels/stored_matrix.cuh"
 
 namespace sluice::device {
 
+/// A block packs 16 channels.
 constexpr int kPackThreads = kTileChannels * kWarpSize;
+constexpr int kMaxJoined = 8;
 
 struct PackArguments {
   PackedMatrix packed;
-  const uint8_t* codes;
-  int64_t code_pitch;
-  const uint8_t* scales;
-  int64_t scale_pitch;
-  /// Four bytes on the device with any alignment or, if null, `global_value`.
-  const uint8_t* global_scale;
-  float global_value;
-  bool global_divides;
+  /// Their rows follow one another.
+  StoredMatrix matrices[kMaxJoined];
+  bool in_halves;
 };
 
 }  // namespace sluice::device

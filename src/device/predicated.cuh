@@ -1,6 +1,6 @@
 #pragma once
 
-// Predicated stores to global memory. Written as an `if`, each would become a branch.
+// Predicated access to global memory. Written as an `if`, each would become a branch.
 
 #include "device/integers.cuh"
 
@@ -25,5 +25,24 @@ inline void store_if(bool condition, void* address, float2 value) {
 }
 
 #undef SLUICE_STORE_IF
+
+#define SLUICE_LOAD_IF(type, constraint)                                                 \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global." type " %0, [%2]; }" \
+               : constraint(value)                                                       \
+               : "r"(int{condition}), "l"(address))
+
+/// Zero if the condition is false.
+template <class Value>
+Value load_if(bool condition, const Value* address) {
+  Value value = 0;
+  if constexpr (sizeof(Value) == 2) {
+    SLUICE_LOAD_IF("b16", "+h");
+  } else {
+    SLUICE_LOAD_IF("f32", "+f");
+  }
+  return value;
+}
+
+#undef SLUICE_LOAD_IF
 
 }  // namespace sluice::device

@@ -1,0 +1,134 @@
+#include "ops/linear/checks.hpp"
+
+#include "core/fail.hpp"
+#include "formats/matrix_parts.hpp"
+#include "ops/pack/weight_spec.hpp"
+#include "runtime/operands.hpp"
+
+namespace sluice {
+namespace {
+
+bool is_float(DType dtype) {
+  return dtype == DType::BF16 || dtype == DType::F16 || dtype == DType::F32;
+}
+
+void validate_input(const WeightSpec& weight, Device device, const LinearOperands& operands) {
+  const TensorView& input = operands.input;
+  require(!operands.quantized_input.codes.is_set(), "quantized_input: expected none for ", weight,
+          ", got one; pack the weight for e4m3 or e2m1 activations");
+  require(input.dtype == weight.activation && input.rank() == 2 && input.shape[1] == weight.k,
+          "input: expected ", weight.activation, "[M, ", weight.k, "], got ", input);
+  require_rows("input", input, device, kInputAlignment);
+}
+
+/// Those that the product reads itself.
+void validate_fp8_scales(const MatrixView& input) {
+  const TensorView& scales = input.scales;
+  require(scales.dtype == DType::F32, "quantized_input.scales: expected f32, got ", scales);
+  require(reinterpret_cast<uintptr_t>(scales.data) % 4 == 0,
+          "quantized_input.scales: expected an address that is a multiple of 4, got ", scales.data);
+  require(input.format == WeightFormat::FP8 || scales.shape[0] == input.n(),
+          "quantized_input.scales: expected a row for each of the ", input.n(), " rows, got ",
+          scales);
+}
+
+void validate_quantized_input(const WeightSpec& weight, Device device,
+                              const LinearOperands& operands) {
+  const MatrixView& input = operands.quantized_input;
+  require(!operands.input.is_set() && input.codes.is_set(),
+          "input: expected quantized_input alone for ", weight, ", got ", operands.input);
+  try {
+    validate(input);
+  } catch (const Error& error) {
+    fail(error.code(), "quantized_input.", error.what());
+  }
+  require(input.format == weight.format && input.k() == weight.k, "quantized_input: expected ",
+          weight.format, "[M, ", weight.k, "], got ", input.format, Dims{input.n(), input.k()});
+  require_rows("quantized_input.codes", input.codes, device,
+               is_microscaled(input.format) ? 1 : kInputAlignment);
+  require_device("quantized_input.scales", input.scales.device, device);
+  if (!is_microscaled(input.format)) validate_fp8_scales(input);
+
+  const TensorView& global = input.global_scale;
+  if (!global.is_set()) return;
+  require(input.format == WeightFormat::NVFP4, "quantized_input.global_scale: expected none for ",
+          input.format, ", got ", global);
+  if (global.device.is_host()) return;
+  require_device("quantized_input.global_scale", global.device, device);
+  require(reinterpret_cast<uintptr_t>(global.data) % 4 == 0,
+          "quantized_input.global_scale: expected an address that is a multiple of 4, got ",
+          global.data);
+}
+
+}  // namespace
+
+DType output_type(const LinearSpec& spec) {
+  return spec.output.value_or(takes_quantized_input(spec.weight) ? DType::BF16
+                                                                 : spec.weight.activation);
+}
+
+void validate(const LinearSpec& spec) {
+  validate(spec.weight);
+  require(spec.max_rows >= 1 && spec.max_rows <= kMaxExtent, "max_rows: expected 1 to 2^30, got ",
+          spec.max_rows);
+  require(spec.max_rows * spec.weight.n <= int64_t{1} << 40,
+          "max_rows: expected at most 2^40 outputs, got ", spec.max_rows, " x ", spec.weight.n);
+  const DType input = spec.weight.activation;
+  const DType output = output_type(spec);
+  if (takes_quantized_input(spec.weight) ? !is_float(output)
+                                         : output != input && output != DType::F32) {
+    fail(ErrorCode::Unsupported, "output: expected ",
+         takes_quantized_input(spec.weight) ? "bf16, f16 or "
+         : input == DType::F32              ? ""
+                                            : concat(input, " or "),
+         "f32, got ", output);
+  }
+  if (!spec.gate) return;
+  require(spec.weight.gating != Gating::None, "gate: expected a weight packed with gating, got ",
+          spec.weight);
+  require(spec.gate->function <= GateFunction::ClampedSwiGLU,
+          "gate: expected a GateFunction, got the value ", static_cast<int>(spec.gate->function));
+  require(spec.gate->limit > 0, "gate: expected a limit above 0, got ", spec.gate->limit);
+}
+
+void validate(const LinearSpec& spec, Device device, const LinearOperands& operands) {
+  const WeightSpec& shape = spec.weight;
+  require(operands.weight.spec() == shape, "weight: expected ", shape, ", got ",
+          operands.weight.spec());
+  require_device("weight", operands.weight.device(), device);
+  (takes_quantized_input(shape) ? validate_quantized_input : validate_input)(shape, device,
+                                                                             operands);
+  const TensorView& input = input_rows(operands);
+  require(input.shape[0] <= spec.max_rows, "input: expected at most ", spec.max_rows, " rows, got ",
+          input);
+
+  const DType type = output_type(spec);
+  const Dims size{input.shape[0], shape.gating == Gating::None ? shape.n : shape.n / 2};
+  const auto require_like_output = [&](const char* operand, const TensorView& view) {
+    require(view.dtype == type && view.shape == size, operand, ": expected ", type, size, ", got ",
+            view);
+    require_rows(operand, view, device, byte_size(type, 1));
+  };
+  const TensorView& output = operands.output;
+  require_like_output("output", output);
+  require_writable("output", output);
+  if (operands.input.is_set()) require_disjoint("output", output, "input", operands.input);
+  for_each_part(operands.quantized_input, [&](const char*, const TensorView& part) {
+    require_disjoint("output", output, "quantized_input", part);
+  });
+
+  if (const TensorView& residual = operands.residual; residual.is_set()) {
+    require_like_output("residual", residual);
+    if (residual.data != output.data || (size[0] > 1 && residual.strides[0] != output.strides[0])) {
+      require_disjoint("output", output, "residual", residual);
+    }
+  }
+  if (const TensorView& bias = operands.bias; bias.is_set()) {
+    require(is_float(bias.dtype) && bias.rank() == 1 && bias.shape[0] == shape.n,
+            "bias: expected bf16, f16 or f32[", shape.n, "], got ", bias);
+    require_rows("bias", bias, device, byte_size(bias.dtype, 1));
+    require_disjoint("output", output, "bias", bias);
+  }
+}
+
+}  // namespace sluice

@@ -1,0 +1,19 @@
+#pragma once
+
+// What matrices must agree on to be packed as one.
+
+#include "sluice/ops/pack.hpp"
+
+namespace sluice {
+
+struct Joined {
+  WeightSpec spec;
+  /// With act-order: the columns, sorted by group.
+  std::vector<int32_t> order;
+};
+
+/// Checks the matrices and the options. It waits for the stream if a group_index is on the device.
+Joined join(const Stream& stream, const std::vector<MatrixView>& matrices,
+            const PackOptions& options);
+
+}  // namespace sluice

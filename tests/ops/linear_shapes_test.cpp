@@ -1,0 +1,91 @@
+// Every pairing of weight and input, on every path, over shapes and epilogues.
+
+#include <algorithm>
+
+#include "formats/matrix_parts.hpp"
+#include "ops/linear_fixture.hpp"
+
+namespace sluice::test {
+namespace {
+
+class LinearShapes : public OnEveryPath {
+ protected:
+  /// K at any multiple that the format allows.
+  static int64_t k_step(WeightFormat format) {
+    return is_microscaled(format) ? scale_block(format) : format == WeightFormat::INT4 ? 8 : 1;
+  }
+
+  [[nodiscard]] bool on_host() const { return stream().device().is_host(); }
+  const Pairing pairing = GetParam().pairing;
+  Random random{static_cast<uint64_t>(pairing.format) * 100 +
+                static_cast<uint64_t>(pairing.activation)};
+};
+SLUICE_ON_EVERY_PAIRING(LinearShapes);
+
+TEST_P(LinearShapes, RandomProductsStayWithinTheBound) {
+  for (int trial = 0; trial < 3; ++trial) {
+    const int64_t n =
+        2 * random.between(1, on_host() ? 20 : random.pick({10, 150, 700})) - trial % 2;
+    const int64_t step = k_step(pairing.format);
+    const int64_t k = step * random.between(1, (on_host() ? 300 : random.pick({100, 2000})) / step);
+    const int64_t max_rows = random.between(1, on_host()    ? 9
+                                               : trial == 0 ? 8
+                                               : trial == 1 ? 40
+                                                            : 200);
+    const DType output = bit_width(pairing.activation) <= 8
+                             ? random.pick({DType::BF16, DType::F16, DType::F32})
+                             : random.pick({pairing.activation, DType::F32});
+    LinearResult product{.weights = {random_matrix(random, pairing.format, n, k)}};
+    for (const int64_t rows : {int64_t{1}, random.between(1, max_rows), max_rows}) {
+      add_input(random, product, pairing.activation, rows);
+      product.bias = random.coin()
+                         ? random.normal(random.pick({DType::BF16, DType::F16, DType::F32}), {n})
+                         : TensorView{};
+      product.residual = random.coin() ? random.normal(output, {rows, n}) : TensorView{};
+      product.alpha = random.pick({1.0F, -0.3F});
+      product.beta = random.pick({1.0F, 2.5F});
+      expect_right(product, {.output = output,
+                             .max_rows = max_rows,
+                             .input_gap = random.between(0, 2),
+                             .output_gap = random.between(0, 2),
+                             .output_offset = random.between(0, 1),
+                             .in_place = random.coin()});
+    }
+  }
+}
+
+// One lost or doubled term shows at any K, which a bound cannot promise.
+TEST_P(LinearShapes, IntegerSumsAreExactAtEveryRowCount) {
+  const int64_t most = on_host() ? 3 : 600;
+  LinearResult product{.weights = {integer_matrix(random, pairing.format, 200, 1184)}};
+  for (int64_t rows = 1; rows <= most; rows += 1 + rows / 3) {
+    add_input(random, product, pairing.activation, rows, true);
+    product.output = multiply(product, {.output = DType::F32, .max_rows = most});
+    const LinearError error = check_linear(product);
+    ASSERT_EQ(error.worst_share_of_bound, 0)
+        << rows << " rows, at [" << error.worst_row << ", " << error.worst_column << "]";
+  }
+}
+
+TEST_P(LinearShapes, JoinedMatricesKeepTheirScalesAndGate) {
+  const int64_t half = pairing.format == WeightFormat::FP8Block ? 192 : 139;
+  const auto part = [&](int64_t n) { return random_matrix(random, pairing.format, n, 160); };
+  LinearResult product{.weights = {part(half), part(half)},
+                       .gate = {random.pick({GateFunction::SwiGLU, GateFunction::GeGLU,
+                                             GateFunction::GeGLUTanh, GateFunction::ClampedSwiGLU}),
+                                1.5},
+                       .bias = random.normal(DType::F32, {2 * half}),
+                       .alpha = 0.125};
+  for (const Gating gating : {Gating::None, Gating::Halves, Gating::Interleaved}) {
+    product.gating = gating;
+    for (const int64_t rows : {3, on_host() ? 4 : 40}) {
+      add_input(random, product, pairing.activation, rows);
+      product.residual =
+          random.normal(DType::F32, {rows, gating == Gating::None ? 2 * half : half});
+      expect_right(product, {.output = DType::F32, .max_rows = 40, .in_place = rows == 3});
+    }
+  }
+}
+
+}  // namespace
+}  // namespace sluice::test
