@@ -38,6 +38,7 @@ void bind_checkpoints(nb::module_& module);
 void bind_quantize(nb::module_& module);
 void bind_pack(nb::module_& module);
 void bind_linear(nb::module_& module);
+void bind_matmul(nb::module_& module);
 
 template <class... Parts>
 std::string join(const Parts&... parts) {

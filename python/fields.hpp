@@ -5,15 +5,18 @@
 #include <tuple>
 
 #include "dlpack.hpp"
+#include "sluice/formats/matrix.hpp"
 
 namespace sluice::python {
 
 template <class T, class Member, bool kRequired>
 struct Field {
   static constexpr bool kIsTensor = std::is_same_v<Member, TensorView>;
+  /// Left out, such a field is None.
+  static constexpr bool kIsOptionalMatrix = std::is_same_v<Member, MatrixView> && !kRequired;
   using Parameter =
       std::conditional_t<kIsTensor, std::conditional_t<kRequired, Tensor, std::optional<Tensor>>,
-                         Member>;
+                         std::conditional_t<kIsOptionalMatrix, std::optional<Member>, Member>>;
 
   const char* name;
   Member T::*member;
@@ -30,6 +33,8 @@ struct Field {
     const Member& value = aggregate.*member;
     if constexpr (kIsTensor && !kRequired) {
       return value.is_set() ? std::optional(value) : std::nullopt;
+    } else if constexpr (kIsOptionalMatrix) {
+      return value.codes.is_set() ? std::optional(value) : std::nullopt;
     } else {
       return value;
     }
@@ -38,6 +43,8 @@ struct Field {
   void set(T& aggregate, const Parameter& value) const {
     if constexpr (kIsTensor) {
       aggregate.*member = view_of(value, name);
+    } else if constexpr (kIsOptionalMatrix) {
+      if (value) aggregate.*member = *value;
     } else {
       aggregate.*member = value;
     }

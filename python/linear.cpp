@@ -15,8 +15,12 @@ void bind_linear_check(nb::module_& module) {
       .def_class(module, "LinearError", "How far an output is from its exact value.")
       .def("is_within_bound", &LinearError::is_within_bound);
 
-  Fields(required("input", &LinearResult::input), required("weight", &LinearResult::weight),
-         defaulted("bias", &LinearResult::bias), required("output", &LinearResult::output))
+  Fields(defaulted("input", &LinearResult::input),
+         defaulted("quantized_input", &LinearResult::quantized_input),
+         required("weights", &LinearResult::weights), defaulted("gating", &LinearResult::gating),
+         defaulted("gate", &LinearResult::gate), defaulted("bias", &LinearResult::bias),
+         defaulted("residual", &LinearResult::residual), required("output", &LinearResult::output),
+         defaulted("alpha", &LinearResult::alpha), defaulted("beta", &LinearResult::beta))
       .def(
           module, "check_linear",
           +[](const LinearResult& result) {
@@ -29,12 +33,22 @@ void bind_linear_check(nb::module_& module) {
 }  // namespace
 
 void bind_linear(nb::module_& module) {
-  const Fields spec(
-      required("weight", &LinearSpec::weight), required("max_rows", &LinearSpec::max_rows),
-      defaulted("output", &LinearSpec::output), defaulted("portable", &LinearSpec::portable));
+  nb::enum_<GateFunction>(module, "GateFunction")
+      .value("SwiGLU", GateFunction::SwiGLU)
+      .value("GeGLU", GateFunction::GeGLU)
+      .value("GeGLUTanh", GateFunction::GeGLUTanh)
+      .value("ClampedSwiGLU", GateFunction::ClampedSwiGLU);
+  Fields(defaulted("function", &Gate::function), defaulted("limit", &Gate::limit))
+      .def_class(module, "Gate", "How a gate and its partner make one output.");
+
+  const Fields spec(required("weight", &LinearSpec::weight),
+                    required("max_rows", &LinearSpec::max_rows),
+                    defaulted("output", &LinearSpec::output), defaulted("gate", &LinearSpec::gate),
+                    defaulted("portable", &LinearSpec::portable));
   spec.def_class(module, "LinearSpec", "All that selects a LinearPlan's code.");
 
-  nb::class_<LinearPlan> plan(module, "LinearPlan", "output = input @ weight.T + bias");
+  nb::class_<LinearPlan> plan(module, "LinearPlan",
+                              "output = gate(alpha * input @ weight.T + bias) + beta * residual");
   spec.def(
       plan, "__init__",
       +[](const LinearSpec& spec, LinearPlan* self, const Stream& stream) {
@@ -50,22 +64,20 @@ void bind_linear(nb::module_& module) {
         LinearPlan::precompile(spec, device);
       },
       "Fills the compiler's cache for such a plan on that device. It needs no GPU.", "device"_a);
-  plan.def(
-          "execute",
-          [](const LinearPlan& self, const Stream& stream, const Tensor& input,
-             const PackedWeight& weight, const std::optional<Tensor>& bias, const Tensor& output) {
-            const LinearOperands operands{
-                .input = view_of(input, "input"),
-                .weight = weight,
-                .bias = view_of(bias, "bias"),
-                .output = view_of(output, "output"),
-            };
+  Fields(defaulted("input", &LinearOperands::input),
+         defaulted("quantized_input", &LinearOperands::quantized_input),
+         required("weight", &LinearOperands::weight), defaulted("bias", &LinearOperands::bias),
+         defaulted("residual", &LinearOperands::residual),
+         required("output", &LinearOperands::output), defaulted("alpha", &LinearOperands::alpha),
+         defaulted("beta", &LinearOperands::beta))
+      .def(
+          plan, "execute",
+          +[](const LinearOperands& operands, const LinearPlan& self, const Stream& stream) {
             const WithoutGil unlocked(stream.device());
             self.execute(stream, operands);
           },
-          "stream"_a, nb::kw_only(), "input"_a, "weight"_a, "bias"_a = nb::none(), "output"_a,
-          "Checks the operands and enqueues; never allocates, compiles or waits.")
-      .def("spec", &LinearPlan::spec, nb::rv_policy::copy)
+          "Checks the operands and enqueues; never allocates, compiles or waits.", "stream"_a);
+  plan.def("spec", &LinearPlan::spec, nb::rv_policy::copy)
       .def("describe", &LinearPlan::describe, "rows"_a, "Names the kernel for this many rows.");
 
   bind_linear_check(module);

@@ -37,6 +37,7 @@ void bind(nb::module_& module) {
   bind_quantize(module);
   bind_pack(module);
   bind_linear(module);
+  bind_matmul(module);
 }
 
 }  // namespace

@@ -23,6 +23,13 @@ inline void store_if(bool condition, void* address, float value) {
 inline void store_if(bool condition, void* address, float2 value) {
   SLUICE_STORE_IF("v2.f32", "{%2, %3}", "f"(value.x), "f"(value.y));
 }
+inline void store_if(bool condition, void* address, uint32_t first, uint32_t second) {
+  SLUICE_STORE_IF("v2.b32", "{%2, %3}", "r"(first), "r"(second));
+}
+inline void store_if(bool condition, void* address, float2 first, float2 second) {
+  SLUICE_STORE_IF("v4.f32", "{%2, %3, %4, %5}", "f"(first.x), "f"(first.y), "f"(second.x),
+                  "f"(second.y));
+}
 
 #undef SLUICE_STORE_IF
 

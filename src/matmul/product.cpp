@@ -1,6 +1,7 @@
 #include "matmul/product.hpp"
 
 #include <algorithm>
+#include <bit>
 
 #include "runtime/cuda/launch.hpp"
 #include "runtime/cuda/tensor_map.hpp"
@@ -116,6 +117,8 @@ void Product::launch(const cuda::Submission& submission, const ProductCall& call
   const int bytes = bit_width(call.input.dtype) / 8;
   const TensorView& output = call.output;
   const DType bias = call.bias != nullptr ? call.bias->dtype : DType::F32;
+  const uintptr_t first_output =
+      reinterpret_cast<uintptr_t>(output.data) * 8 / bit_width(output.dtype);
   device::ProductArguments arguments{
       .weight = call.weight,
       .work = dense_work(tiling, rows, call.weight.n, processors),
@@ -138,8 +141,7 @@ void Product::launch(const cuda::Submission& submission, const ProductCall& call
                                         : device::BiasType::F32,
       .bias_in_halves = call.bias_in_halves,
       .global_divides = call.global_divides,
-      .paired_output = stride(output) % 2 == 0 &&
-                       reinterpret_cast<uintptr_t>(output.data) % byte_size(output.dtype, 2) == 0,
+      .output_run = static_cast<uint8_t>(1 << std::countr_zero(4 | first_output | stride(output))),
   };
   if (tiling.engine != device::Engine::Portable) {
     encode_weight_map(arguments, tiling);

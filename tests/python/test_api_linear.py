@@ -132,9 +132,9 @@ def test_threads_share_a_plan(stream, device):
 def test_check_linear_finds_the_wrong_element():
     (matrix, values), x, bias = random_fp4("nvfp4", N, K), random(4, K), random(N)
     y = (x.double() @ values.T + bias).bfloat16()
-    assert sluice.check_linear(input=x, weight=matrix, bias=bias, output=y).is_within_bound()
+    assert sluice.check_linear(input=x, weights=[matrix], bias=bias, output=y).is_within_bound()
     y[2, 7] += 8
-    error = sluice.check_linear(input=x, weight=matrix, bias=bias, output=y)
+    error = sluice.check_linear(input=x, weights=[matrix], bias=bias, output=y)
     assert (error.is_within_bound(), error.worst_row, error.worst_column) == (False, 2, 7)
 
 

@@ -62,8 +62,8 @@ struct ProductArguments {
   bool global_divides;
   /// `input_map` is [chunk][row][128 bytes] and its box a whole stage. Otherwise it is [1][row][K].
   bool input_by_stage;
-  /// Two neighbouring outputs can be stored as one.
-  bool paired_output;
+  /// So many neighbouring outputs can be stored as one: 1, 2 or 4.
+  uint8_t output_run;
 };
 
 }  // namespace sluice::device

@@ -101,10 +101,15 @@ class RowEpilogue {
 
     auto* output =
         static_cast<Storage*>(arguments_.output) + row * arguments_.output_stride + first / kStep;
-    if (arguments_.paired_output && n % (2 * kStep) == 0) {
+    if (arguments_.output_run >= 4 / kStep && n % 4 == 0) {
 #pragma unroll
-      for (int i = 0; i < 4 * kTiles; i += 2 * kStep) {
-        store_if(exists(i), output + offset(i) / kStep, Output::pair(values[i], values[i + kStep]));
+      for (int i = 0; i < 4 * kTiles; i += 4) {
+        if constexpr (Terms::kGated) {
+          store_if(exists(i), output + offset(i) / 2, Output::pair(values[i], values[i + 2]));
+        } else {
+          store_if(exists(i), output + offset(i), Output::pair(values[i], values[i + 1]),
+                   Output::pair(values[i + 2], values[i + 3]));
+        }
       }
     } else {
 #pragma unroll

@@ -79,7 +79,7 @@ class Epilogue {
     const int64_t stride = arguments_.output_stride;
     auto* first = static_cast<Storage*>(arguments_.output) + row * stride + column_of(channel);
     if (!kGated &&
-        __all_sync(kAllLanes, arguments_.paired_output && columns[0].live && columns[1].live)) {
+        __all_sync(kAllLanes, arguments_.output_run >= 2 && columns[0].live && columns[1].live)) {
       for_each_row(first, stride, [&](int i, bool exists, Storage* output) {
         store_if(exists, output, Output::pair(values[i][0], values[i][1]));
       });
