@@ -47,17 +47,6 @@ TensorView random_scales(DType dtype, const Dims& shape) {
   return scales;
 }
 
-/// Of a matrix from this file. Weights in blocks are cut at a multiple of 128.
-MatrixView slice_rows(MatrixView matrix, int64_t first, int64_t end) {
-  const int64_t n = matrix.n();
-  for_each_part(matrix, [&](const char*, TensorView& part) {
-    if (part.size() == 1) return;
-    const int64_t sharing = part.shape[0] == n ? 1 : matrix.format == WeightFormat::INT4 ? 8 : 128;
-    part = part.slice(0, first / sharing, ceil_div(end, sharing));
-  });
-  return matrix;
-}
-
 }  // namespace
 
 TensorView random_activations(const Stream& stream, DType dtype, int64_t rows, int64_t columns) {
