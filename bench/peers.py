@@ -33,6 +33,7 @@ HUMMING_FORMATS: dict[str, dict[str, Any]] = {
         "scale_2_type": "tensor",
     },
     "mxfp4": {"dtype": "float4e2m1", "scale_dtype": "float8e8m0", "group_size": 32},
+    "int4": {"dtype": "uint4", "group_size": 128, "has_zero_point": True},
 }
 
 

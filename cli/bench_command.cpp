@@ -6,6 +6,7 @@
 #include <iostream>
 
 #include "bench/linear.hpp"
+#include "bench/quantize.hpp"
 #include "bench/runtime.hpp"
 #include "commands.hpp"
 #include "devices.hpp"
@@ -62,6 +63,7 @@ void run_bench(const CLI::App& command, const Arguments& arguments) {
     return command.get_subcommands().empty() || command.got_subcommand(suite);
   };
   if (is_chosen("linear")) bench::run_linear_suite(stream, linear_cases(arguments), report);
+  if (is_chosen("quantize")) bench::run_quantize_suite(stream, report);
   if (is_chosen("runtime")) bench::run_runtime_suite(stream, report);
 
   if (arguments.json.empty()) return;
@@ -83,6 +85,7 @@ void add_bench_command(CLI::App& app) {
   };
   add_common_options(bench);
 
+  add_common_options(bench->add_subcommand("quantize", "Time QuantizePlan and DequantizePlan"));
   CLI::App* linear = add_common_options(bench->add_subcommand("linear", "Time LinearPlan"));
   const auto extent = CLI::Range(int64_t{1}, int64_t{1} << 30).description("");
   linear

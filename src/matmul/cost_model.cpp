@@ -12,7 +12,7 @@ using device::divide_up;
 using device::Engine;
 using device::Tiling;
 
-// The constants were fitted to the times of some 1,400 pairs of problem and tiling on an H200.
+// The constants were fitted to the times of some 3,000 pairs of problem and tiling on an H200.
 constexpr double kCyclesPerMicrosecond = 1780;
 constexpr double kMemoryBytesPerMicrosecond = 4.85e6;
 constexpr double kL2BytesPerCycle = 26.6;  // Into one multiprocessor.
@@ -25,13 +25,15 @@ int usable_multiprocessors(int cluster, const DeviceProperties& device) {
 
 /// Cycles for which a stage occupies the busiest quarter of a multiprocessor.
 double stage_cycles(const Tiling& tiling, int rows) {
-  const int groups = divide_up(rows, 8);
   const device::TileKind& tile = tiling.tile;
-  double step = 14.9 + (tile.promotes ? 24 : 5.8) * groups;
+  double step = 14.9 + (tile.promotes ? 24 : 5.8) * divide_up(rows, 8);
   if (tiling.engine == Engine::Warpgroup) {
-    step = std::max((tile.is_plain() ? 12 : 20.5) + 0.343 * rows, 5 + 0.502 * rows);
-    if (tiling.is_by_rows() && tiling.tiles_per_warp == 1) step *= 1.2;
-    if (tile.has_block_scales && !tiling.is_by_rows()) step *= 1.3;
+    const double decode = tile.is_plain() ? 15 : tile.has_wide_codes() ? 27.5 : 20.5;
+    step = std::max(decode + 0.343 * rows, 5 + 0.502 * rows);
+    // Narrow products wait for shared memory, and so do scales for each column.
+    if (tile.has_block_scales)
+      step *= !tiling.is_by_rows() ? 1.7 : tiling.tiles_per_warp == 1 ? 1.5 : 1;
+    // A lone warpgroup has none to multiply while it promotes.
     if (tile.promotes && tiling.consumer_warps() == 4) step *= 1.4;
   }
   return 51 + step * divide_up(tiling.consumer_warps(), 4) * tiling.tiles_per_warp *
@@ -74,7 +76,9 @@ double estimate_time(const Tiling& tiling, const Problem& problem, const DeviceP
   // A narrow tile reads memory in short runs.
   const double memory = (1 + 0.11 / tiling.tiles()) * divide_up(problem.n, device::kTileChannels) *
                         chunks * tiling.tile.bytes / kMemoryBytesPerMicrosecond;
-  return bottleneck({multiply, load, memory}) + finish + (tiling.residents == 2 ? 1.0 : 1.7);
+  const bool starves = tiling.stages == 3 && tiling.rows > 32;
+  return bottleneck({multiply, load, memory}) * (starves ? 1 + 0.03 * tiling.residents : 1) +
+         finish + (tiling.residents == 2 ? 1.0 : 1.7);
 }
 
 }  // namespace sluice::matmul

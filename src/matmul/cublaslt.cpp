@@ -19,6 +19,9 @@ void check(int status) {
        "cuBLASLt failed: ", Api::get().status_text(status));
 }
 
+/// It has both statuses for products that it has no kernel for.
+bool is_refusal(int status) { return status == kNotSupported || status == kInvalidValue; }
+
 template <class Object, class Value>
 void set(int (*setter)(Object*, int, const void*, size_t), Object& object, int attribute,
          Value value) {
@@ -123,7 +126,7 @@ std::optional<Algorithm> Multiplier::choose(const Product& product) const {
   int found = 0;
   const int status = api.suggest(handle_, &it.operation, &it.a, &it.b, &it.c, &it.d, &preference, 1,
                                  &best, &found);
-  if (status != kNotSupported) check(status);
+  if (!is_refusal(status)) check(status);
   return found > 0 ? std::optional(best.algorithm) : std::nullopt;
 }
 
@@ -145,7 +148,7 @@ bool Multiplier::launch(cuda::Submission& submission, const Product& product,
       handle_, &it.operation, &product.alpha, product.right.data, &it.a, product.left.data, &it.b,
       &beta, adds ? product.residual.data : output, &it.c, output, &it.d, &algorithm,
       workspace_.data, kWorkspaceBytes, submission.stream().raw());
-  if (status != kNotSupported) check(status);
+  if (!is_refusal(status)) check(status);
   return status == kSuccess;
 }
 

@@ -31,6 +31,7 @@ struct Suggestion {
 
 constexpr int kSuccess = 0;
 constexpr int kOutOfMemory = 3;
+constexpr int kInvalidValue = 7;
 constexpr int kNotSupported = 15;
 
 constexpr int kF32 = 0;

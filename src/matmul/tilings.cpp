@@ -49,9 +49,10 @@ std::vector<Tiling> warp_layouts(Engine engine, device::TileKind tile) {
     add(1, 8, 1);
     for (const int warps : {2, 4, 7, 8}) add(warps, 8 / warps, 4);
     add(3, 3, 3);
-    add(5, 2, 4);
-    if (tile.bytes > 1024) {
-      for (const int warps : {3, 5, 6}) add(warps, 8 / warps, 1);
+    if (!tile.is_plain()) add(5, 2, 4);
+    if (tile.has_wide_codes()) {
+      add(3, 2, 1);
+      add(6, 1, 1);
     }
   }
   return layouts;
@@ -77,7 +78,7 @@ void add_with_stages(std::vector<Tiling>& tilings, Tiling tiling, const DevicePr
     tiling.stages = std::min(fit, kMaxStages);
     // A short stage spends its time on barriers, and a short ring leaves the memory idle.
     const bool is_short = fit > kMaxStages && tiling.chunks_per_warp < 8;
-    if (!is_short && fit >= (tiling.tile.bytes > 1024 ? 3 : 4) && tiling.shared_bytes() <= room)
+    if (!is_short && fit >= (tiling.tile.has_wide_codes() ? 3 : 4) && tiling.shared_bytes() <= room)
       tilings.push_back(tiling);
   }
 }
@@ -102,11 +103,15 @@ std::vector<Tiling> candidate_tilings(const Problem& problem, const DeviceProper
   if (problem.portable) {
     engines.push_back(Engine::Portable);
   } else {
-    if (problem.rows <= 16 || problem.is_f32) engines.push_back(Engine::Streaming);
+    if (problem.rows <= (problem.tile.promotes ? 8 : 16) || problem.is_f32)
+      engines.push_back(Engine::Streaming);
     if ((problem.rows > 8 || problem.tile.is_plain()) && !problem.is_f32)
       engines.push_back(Engine::Warpgroup);
   }
-  const int tallest = problem.is_f32 ? 16 : problem.portable ? 64 : 256;
+  const int tallest = problem.is_f32          ? 16
+                      : problem.portable      ? 64
+                      : problem.tile.promotes ? 128
+                                              : 256;
 
   std::vector<Tiling> tilings;
   for (const Engine engine : engines) {

@@ -20,6 +20,7 @@ TEST(CublasLtApi, AgreesWithItsHeader) {
   const std::pair<int, int> constants[] = {
       {kSuccess, CUBLAS_STATUS_SUCCESS},
       {kOutOfMemory, CUBLAS_STATUS_ALLOC_FAILED},
+      {kInvalidValue, CUBLAS_STATUS_INVALID_VALUE},
       {kNotSupported, CUBLAS_STATUS_NOT_SUPPORTED},
       {kF32, CUDA_R_32F},
       {kF16, CUDA_R_16F},

@@ -170,6 +170,19 @@ TEST_P(LinearContract, NoRowsIsNoWork) {
             Dims({0, 64}));
 }
 
+TEST_P(LinearContract, OnlyTheTunedPathUsesTheLibrary) {
+  const bool is_tuned = !stream().device().is_host() && !GetParam().portable;
+  for (const WeightFormat format :
+       {WeightFormat::BF16, WeightFormat::FP8, WeightFormat::FP8Block}) {
+    if (!is_plain(format) && context().properties().compute_capability != 90) continue;
+    const DType type = is_plain(format) ? DType::BF16 : DType::E4M3;
+    const LinearPlan plan =
+        make_plan(pack(stream(), random_matrix(random, format, 144, 272), {type}), 301);
+    EXPECT_EQ(plan.describe(264) == "cuBLASLt", is_tuned) << format;
+    EXPECT_NE(plan.describe(1), "cuBLASLt");
+  }
+}
+
 TEST_P(LinearContract, KeepsItsSpec) {
   const LinearSpec spec{.weight = {WeightFormat::NVFP4, 64, 64}, .max_rows = 1};
   EXPECT_EQ(LinearPlan(stream(), spec).spec(), spec);

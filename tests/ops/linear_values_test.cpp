@@ -276,21 +276,21 @@ TEST_P(LinearValues, ExtremeInputsStayWithinTheBound) {
 
 // With aligned operands and many rows, the tuned path is cuBLASLt.
 TEST_P(LinearValues, LargePlainProductsGetTheWholeEpilogue) {
-  for (const WeightFormat format : {BF16, F16, F32, FP8}) {
+  for (const WeightFormat format : {BF16, F16, F32, FP8, FP8Block}) {
     for (const bool by_tensor : {false, true}) {
       LinearResult product{
-          .weights = {random_matrix(random, format, 64, 272)}, .alpha = 0.5, .beta = -2};
-      add_input(random, product, code_dtype(format), 150);
+          .weights = {random_matrix(random, format, 144, 272)}, .alpha = 0.5, .beta = -2};
+      add_input(random, product, code_dtype(format), 264);
       if (format == FP8) {
         product.quantized_input.scales =
-            generate(DType::F32, {by_tensor ? 1 : 150}, [](int64_t i) { return 0.01 + 1e-4 * i; });
+            generate(DType::F32, {by_tensor ? 1 : 264}, [](int64_t i) { return 0.01 + 1e-4 * i; });
         if (by_tensor) product.weights[0].scales = filled(DType::BF16, {}, 0.02);
       }
-      for (const DType output : {format == FP8 ? DType::BF16 : code_dtype(format), DType::F32}) {
-        product.bias = random.coin() ? random.normal(output, {64}) : TensorView{};
-        product.residual = random.normal(output, {150, 64});
+      for (const DType output : {is_plain(format) ? code_dtype(format) : DType::BF16, DType::F32}) {
+        product.bias = by_tensor ? random.normal(output, {144}) : TensorView{};
+        product.residual = random.normal(output, {264, 144});
         expect_right(product,
-                     {.output = output, .max_rows = 200, .output_gap = 8, .in_place = by_tensor});
+                     {.output = output, .max_rows = 301, .output_gap = 8, .in_place = by_tensor});
       }
     }
   }
@@ -298,7 +298,7 @@ TEST_P(LinearValues, LargePlainProductsGetTheWholeEpilogue) {
 
 TEST_P(LinearValues, LargeBlockwiseProductsGetTheWholeEpilogue) {
   const int64_t half = stream().device().is_host() ? 64 : 4160;
-  const int64_t rows = stream().device().is_host() ? 3 : 500;
+  const int64_t rows = stream().device().is_host() ? 3 : 501;
   LinearResult product{.weights = {random_matrix(random, FP8Block, half, 144),
                                    random_matrix(random, FP8Block, half, 144)},
                        .bias = random.normal(DType::BF16, {2 * half}),

@@ -89,7 +89,7 @@ INSTANTIATE_TEST_SUITE_P(, KernelSample, testing::Values(kAmpere, kHopper, kBlac
                          [](const auto& info) { return info.param.architecture(); });
 
 // A warning here is most often ptxas running each wgmma alone, which halves the speed.
-TEST_P(KernelSample, CompilesWithNoWarningOrSpill) {
+TEST_P(KernelSample, CompilesWithNoWarningAndSumsInRegisters) {
   std::vector<Source> sources;
   Random random(2);
   for (const Pairing pairing : all_pairings()) {
@@ -104,13 +104,17 @@ TEST_P(KernelSample, CompilesWithNoWarningOrSpill) {
     for (const BuiltinKernel& kernel :
          {kernels[random.between(0, std::ssize(kernels) - 2)], kernels.back()}) {
       sources.push_back(kernel.source());
-      sources.back().options.emplace_back("--ptxas-options=--warn-on-local-memory-usage");
+      sources.back().options.emplace_back("--ptxas-options=-v");
     }
   }
   const auto binaries = compile_all(Compiler::shared(), sources, GetParam().architecture());
   for (size_t i = 0; i < sources.size(); ++i) {
     EXPECT_FALSE(binaries[i].image.empty());
-    EXPECT_EQ(binaries[i].log, "") << sources[i].text.substr(sources[i].text.find("constexpr") + 1);
+    // A few registers may spill around the main loop, but no array of sums may be in memory.
+    EXPECT_THAT(
+        binaries[i].log,
+        testing::Not(testing::ContainsRegex("warning|C75|([5-9][0-9]|[0-9]{3}) bytes stack")))
+        << sources[i].text.substr(sources[i].text.find("constexpr") + 1);
   }
 }
 

@@ -130,6 +130,7 @@ class ScaleLoader {
 
   void load_weights(const Ring<kTiling>& ring, const Tile& tile, int chunk) const {
     const PackedMatrix& weight = arguments_.weight;
+#pragma unroll 1
     for (int index = lane_index(); index < kChunks * kTiles; index += kWarpSize) {
       const int along_k = chunk + index / kTiles;
       const int along_n = tile.first_channel / kTileChannels + index % kTiles;
@@ -142,7 +143,7 @@ class ScaleLoader {
 
   void load_inputs(const Ring<kTiling>& ring, const Tile& tile, int chunk) const {
     const InputScales& scales = arguments_.input_scales;
-#pragma unroll 4
+#pragma unroll 2
     for (int index = lane_index(); index < kChunks * kRows; index += kWarpSize) {
       const int along_k = chunk + index % kChunks;
       const int row = tile.first_row + index / kChunks;

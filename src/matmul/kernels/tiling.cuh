@@ -21,6 +21,8 @@ struct TileKind {
   bool has_block_scales = false;
 
   [[nodiscard]] constexpr bool is_plain() const { return bytes == kPlainTileBytes; }
+  /// Eight bits or more.
+  [[nodiscard]] constexpr bool has_wide_codes() const { return bytes >= decoded_tile_bytes(8, 0); }
   bool operator==(const TileKind&) const = default;
 };
 
@@ -78,7 +80,7 @@ struct Tiling {
 
   /// By a consumer that holds so many decoded steps of each tile, beside sums and addresses.
   [[nodiscard]] constexpr int registers_needed(int steps) const {
-    const int decoded = tile.is_plain() ? 0 : 4 * (steps + tile.bytes / 1024) * tiles_per_warp;
+    const int decoded = tile.is_plain() ? 0 : 4 * (steps + tile.has_wide_codes()) * tiles_per_warp;
     const int promoted = tile.promotes ? 4 * divide_up(columns(), 8) + 8 : 0;
     const int operands = engine == Engine::Warpgroup ? decoded : 8 * divide_up(rows, 8) + 6;
     return 4 * fragments() + promoted + operands + (pieces > 1 && decoded > 0 ? 56 : 28);

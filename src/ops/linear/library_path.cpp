@@ -2,9 +2,31 @@
 
 #include "core/sizes.hpp"
 #include "ops/linear/checks.hpp"
+#include "ops/linear/kernels/library_scales.cuh"
 #include "ops/pack/packed_state.hpp"
+#include "runtime/cuda/launch.hpp"
 
 namespace sluice {
+namespace {
+
+using lt::ScaleMode;
+
+void set_scales(lt::Product& product, ScaleMode mode, const void* input, const void* weight) {
+  product.left.scales = static_cast<const float*>(input);
+  product.left.scale_mode = mode;
+  product.right.scales = static_cast<const float*>(weight);
+  product.right.scale_mode = mode == ScaleMode::Blocks1x128 ? ScaleMode::Blocks128x128 : mode;
+}
+
+}  // namespace
+
+std::vector<BuiltinKernel> LibraryPath::kernels(const WeightSpec& spec) {
+  if (!decoder_of(spec).tile.has_block_scales) return {};
+  return {{"sluice_arrange_scales", R"(#include "ops/linear/kernels/library_scales.cuh"
+extern "C" __global__ void sluice_arrange_scales(const sluice::device::ArrangeArguments arguments) {
+  arrange_scales(arguments);
+})"}};
+}
 
 LibraryPath::LibraryPath(const Stream& stream, const LinearSpec& spec, int64_t above)
     : multiplier_(stream), above_(above) {
@@ -12,31 +34,75 @@ LibraryPath::LibraryPath(const Stream& stream, const LinearSpec& spec, int64_t a
   const matmul::Decoder decoder = decoder_of(weight);
   const bool is_fp8 = decoder.operand == DType::E4M3;
   const float* somewhere = multiplier_.placeholder();
-  for (const bool has_bias : {false, true}) {
-    for (const bool by_row : {false, true}) {
-      if (by_row && !is_fp8) continue;
+  const lt::Matrix operand{somewhere, decoder.operand, round_up(weight.k, decoder.chunk_values())};
+  lt::Product product{.m = spec.max_rows,
+                      .n = weight.n,
+                      .k = weight.k,
+                      .left = operand,
+                      .right = operand,
+                      .output = {somewhere, output_type(spec), round_up(weight.n, 8)}};
+  product.right.transposed = true;
+
+  std::vector modes{ScaleMode::Scalar};
+  if (decoder.tile.has_block_scales) {
+    modes = {ScaleMode::Blocks1x128};
+    product.m = round_up(product.m, 4);
+    arrange_ = load_builtins(cuda::StreamState::of(stream).state(), kernels(weight))[0];
+    const int64_t chunks = decoder.chunks(weight.k);
+    input_scales_ = stream.allocate(DType::F32, {chunks, spec.max_rows});
+    weight_scales_ = stream.allocate(DType::F32, {ceil_div(weight.n, 128), round_up(chunks, 4)});
+  } else if (is_fp8) {
+    modes.push_back(ScaleMode::Vector);
+  }
+  for (const ScaleMode mode : modes) {
+    if (is_fp8) set_scales(product, mode, somewhere, somewhere);
+    for (const bool has_bias : {false, true}) {
+      product.bias = has_bias ? somewhere : nullptr;
       // cuBLASLt would read that bias as bf16.
-      if (has_bias && is_fp8 && output_type(spec) == DType::F32) continue;
-      const lt::Matrix input{.data = somewhere,
-                             .dtype = decoder.operand,
-                             .stride = round_up(weight.k, decoder.chunk_values()),
-                             .scales = is_fp8 ? somewhere : nullptr,
-                             .scale_mode = by_row ? lt::ScaleMode::Vector : lt::ScaleMode::Scalar};
-      lt::Product product{.m = spec.max_rows,
-                          .n = weight.n,
-                          .k = weight.k,
-                          .left = input,
-                          .right = input,
-                          .output = {somewhere, output_type(spec), round_up(weight.n, 8)},
-                          .bias = has_bias ? somewhere : nullptr};
-      product.right.transposed = true;
-      tables_[has_bias][by_row] = {multiplier_, product, above};
+      const bool misreads = has_bias && is_fp8 && output_type(spec) == DType::F32;
+      tables_[{mode, has_bias}] =
+          misreads ? lt::AlgorithmTable() : lt::AlgorithmTable(multiplier_, product, above);
     }
   }
 }
 
 bool LibraryPath::serves(int64_t rows) const {
-  return rows > above_ && tables_[0][0].find(rows) != nullptr;
+  return rows > above_ && (arrange_ == nullptr || rows % 4 == 0) &&
+         tables_.begin()->second.find(rows) != nullptr;
+}
+
+bool LibraryPath::add_scales(lt::Product& product, const LinearOperands& operands) const {
+  const detail::PackedState& weight = operands.weight.backend();
+  const TensorView& scales = operands.quantized_input.scales;
+  if (arrange_ != nullptr) {
+    set_scales(product, ScaleMode::Blocks1x128, input_scales_.data, weight_scales_.data);
+    return weight.has_whole_blocks && product.m % 4 == 0;
+  }
+  if (!scales.is_set()) return weight.has_unit_factor;
+  // cuBLASLt takes one scale on each side, or consecutive ones for the rows of both.
+  const bool by_row = scales.size() > 1;
+  set_scales(product, by_row ? ScaleMode::Vector : ScaleMode::Scalar, scales.data,
+             weight.packed.factors);
+  return by_row ? scales.strides[0] == 1 : weight.has_one_factor;
+}
+
+void LibraryPath::arrange_block_scales(cuda::Submission& submission,
+                                       const LinearOperands& operands) const {
+  submission.use(input_scales_.owner);
+  submission.use(weight_scales_.owner);
+  const TensorView& scales = operands.quantized_input.scales;
+  device::ArrangeArguments arguments{
+      .weight = operands.weight.backend().packed,
+      .input = {static_cast<const float*>(scales.data), scales.strides[0], scales.strides[1]},
+      .rows = static_cast<int>(scales.shape[0]),
+      .by_chunk = static_cast<float*>(input_scales_.data),
+      .by_block = static_cast<float*>(weight_scales_.data)};
+  const Dim3 grid{
+      static_cast<uint32_t>(ceil_div(arguments.rows + arguments.blocks(), device::kArrangeThreads)),
+      static_cast<uint32_t>(std::min(arguments.weight.chunks, 256))};
+  cuda::launch_with(submission, arrange_,
+                    {.grid = grid, .block = {device::kArrangeThreads}, .dependent = true},
+                    arguments);
 }
 
 bool LibraryPath::launch(cuda::Submission& submission, const LinearOperands& operands) const {
@@ -61,24 +127,15 @@ bool LibraryPath::launch(cuda::Submission& submission, const LinearOperands& ope
       .bias = operands.bias.data,
       .alpha = operands.alpha,
       .beta = operands.beta};
-  bool by_row = false;
-  if (type == DType::E4M3) {
-    // cuBLASLt takes one scale on each side, or consecutive ones for the rows of both.
-    const TensorView& scales = operands.quantized_input.scales;
-    by_row = scales.size() > 1;
-    if (by_row ? scales.strides[0] != 1 : !weight.has_one_factor) return false;
-    product.left.scales = static_cast<const float*>(scales.data);
-    product.right.scales = weight.packed.factors;
-    product.left.scale_mode = product.right.scale_mode =
-        by_row ? lt::ScaleMode::Vector : lt::ScaleMode::Scalar;
-  } else if (!weight.has_unit_factor) {
+  const bool has_bias = operands.bias.is_set();
+  if (!add_scales(product, operands) || product.alignment() < 16 ||
+      (has_bias && operands.bias.dtype != operands.output.dtype)) {
     return false;
   }
-  const bool has_bias = operands.bias.is_set();
-  if (product.alignment() < 16 || (has_bias && operands.bias.dtype != operands.output.dtype))
-    return false;
-  const lt::Algorithm* algorithm = tables_[has_bias][by_row].find(product.m);
-  return algorithm != nullptr && multiplier_.launch(submission, product, *algorithm);
+  const lt::Algorithm* algorithm = tables_.at({product.left.scale_mode, has_bias}).find(product.m);
+  if (algorithm == nullptr) return false;
+  if (arrange_ != nullptr) arrange_block_scales(submission, operands);
+  return multiplier_.launch(submission, product, *algorithm);
 }
 
 }  // namespace sluice

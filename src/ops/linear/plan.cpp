@@ -93,8 +93,9 @@ void LinearPlan::precompile(const LinearSpec& spec, const DeviceProperties& devi
   validate(spec);
   require_supported(device);
   std::vector<Source> sources;
-  for (const auto& kernels : {product_kernels(spec, choose_schedule(spec, device)),
-                              Staging::kernels(spec.weight), pack_kernels(spec.weight)}) {
+  for (const auto& kernels :
+       {product_kernels(spec, choose_schedule(spec, device)), Staging::kernels(spec.weight),
+        LibraryPath::kernels(spec.weight), pack_kernels(spec.weight)}) {
     for (const BuiltinKernel& kernel : kernels) sources.push_back(kernel.source());
   }
   compile_all(Compiler::shared(), sources, device.architecture());

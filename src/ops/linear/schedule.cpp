@@ -31,16 +31,15 @@ device::Tiling best_tiling(matmul::Problem problem, int above, const DevicePrope
   return best;
 }
 
-/// cuBLASLt has large plain products at the limit. It does not gate, and is slow with block scales.
+/// cuBLASLt has large plain products at the limit, but it does not gate.
 int64_t most_own_rows(const LinearSpec& spec, const matmul::Problem& problem) {
-  if (spec.portable || !problem.tile.is_plain() || problem.tile.has_block_scales ||
-      spec.weight.gating != Gating::None) {
+  if (spec.portable || !problem.tile.is_plain() || spec.weight.gating != Gating::None)
     return spec.max_rows;
-  }
-  return std::min<int64_t>(spec.max_rows, problem.is_f32          ? 8
-                                          : problem.portable      ? 16
-                                          : problem.tile.promotes ? 128
-                                                                  : 64);
+  if (problem.is_f32) return 8;
+  if (problem.portable) return 16;
+  if (!problem.tile.promotes) return 64;
+  // Block scales must be rearranged for it, which a small weight does not repay so soon.
+  return problem.tile.has_block_scales && spec.weight.n * spec.weight.k < 1 << 25 ? 256 : 128;
 }
 
 }  // namespace
@@ -52,12 +51,13 @@ Schedule choose_schedule(const LinearSpec& spec, const DeviceProperties& device)
                           .tile = decoder.tile,
                           .is_f32 = decoder.operand == DType::F32,
                           .portable = spec.portable || device.compute_capability != 90};
-  Schedule schedule{.most_own_rows = most_own_rows(spec, problem)};
+  Schedule schedule{.most_own_rows = std::min(spec.max_rows, most_own_rows(spec, problem))};
   std::vector<int> ends = problem.is_f32     ? std::vector{8}
                           : problem.portable ? std::vector{8, 16, 32, 256}
                                              : std::vector{1, 8, 16, 32, 64, 128, 256, 512};
-  std::erase_if(ends,
-                [&](int end) { return end > schedule.most_own_rows || end >= spec.max_rows; });
+  // With block scales cuBLASLt takes only rows in fours, so ours serve at every size.
+  const int64_t last = problem.tile.has_block_scales ? spec.max_rows : schedule.most_own_rows;
+  std::erase_if(ends, [&](int end) { return end > last || end >= spec.max_rows; });
   ends.push_back(static_cast<int>(spec.max_rows));
   std::vector<RowRange>& ranges = schedule.ranges;
   for (const int end : ends) {

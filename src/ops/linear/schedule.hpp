@@ -17,7 +17,7 @@ struct RowRange {
 struct Schedule {
   /// Ascending, and they cover 1 to max_rows.
   std::vector<RowRange> ranges;
-  /// More rows than this go to cuBLASLt, and only the calls that it cannot do to the last range.
+  /// More rows than this go to cuBLASLt, unless it cannot do that call.
   int64_t most_own_rows;
 };
 

@@ -69,6 +69,9 @@ void pack_on_cuda(const Stream& stream, std::vector<MatrixView> matrices, const 
       std::none_of(matrices.begin(), matrices.end(), [](const MatrixView& matrix) {
         return matrix.format == WeightFormat::FP8 || matrix.global_scale.is_set();
       });
+  state.has_whole_blocks =
+      std::all_of(matrices.begin(), matrices.end() - 1,
+                  [](const MatrixView& matrix) { return matrix.n() % kFp8Block == 0; });
 
   for (MatrixView& matrix : matrices) matrix = upload(stream, matrix);
   cuda::Submission submission(queue);

@@ -17,6 +17,8 @@ struct detail::PackedState {
   /// Of a weight that is not decoded: every channel has the same factor, and that is 1.
   bool has_one_factor = false;
   bool has_unit_factor = false;
+  /// Each matrix starts on a multiple of 128 channels.
+  bool has_whole_blocks = false;
 };
 
 /// The kernel that packs, and the empty one that follows it.
