@@ -5,6 +5,7 @@
 
 #include "core/fail.hpp"
 #include "data.hpp"
+#include "matmul/cublaslt.hpp"
 #include "runtime/cuda/module.hpp"
 #include "runtime/cuda/scopes.hpp"
 #include "runtime/cuda/stream.hpp"
@@ -179,13 +180,37 @@ void time_plan_calls(const Stream& stream, Report& report) {
   report.add({{"suite", "runtime"}, {"case", "new linear plan, warm cache"}, {"us", ready_us}});
 }
 
+Row time_library_call(const Stream& stream) {
+  constexpr int64_t kSide = 512;
+  const PackedWeight weight = pack(stream, random_weight(WeightFormat::BF16, kSide, kSide));
+  const LinearPlan plan(stream, {.weight = weight.spec(), .max_rows = kSide});
+  const LinearOperands operands = random_operands(stream, weight, kSide);
+  const lt::Multiplier multiplier(stream);
+  const lt::Product product{
+      .m = kSide,
+      .n = kSide,
+      .k = kSide,
+      .left = {operands.input.data, DType::BF16, kSide},
+      .right = {.data = operands.input.data, .stride = kSide, .transposed = true},
+      .output = {operands.output.data, DType::BF16, kSide}};
+  const lt::Descriptors descriptors(product);
+  const std::optional<lt::Algorithm> algorithm = multiplier.choose(product);
+  if (!algorithm) fail(ErrorCode::Driver, "cuBLASLt has no kernel for a plain bf16 product");
+  const auto bare = [&, chosen = *algorithm] {
+    multiplier.call(cuda::StreamState::of(stream).raw(), product, descriptors, chosen);
+  };
+  return compare(
+      stream, "linear execute, cuBLASLt", [&] { plan.execute(stream, operands); }, bare);
+}
+
 }  // namespace
 
 void run_runtime_suite(const Stream& stream, Report& report) {
-  report.expect(8);
+  report.expect(9);
   time_kernel_calls(stream, report);
   time_plan_calls(stream, report);
   report.add(time_checkpoint_load(stream));
+  report.add(time_library_call(stream));
 }
 
 }  // namespace sluice::bench

@@ -35,51 +35,18 @@ int type_code(DType dtype) {
                                : kE4M3;
 }
 
-/// cuBLASLt is column-major, so it sees the transposed product: its A is our right.
-struct Descriptors {
-  explicit Descriptors(const Product& product)
-      : a(describe(product, product.right, product.k, product.n)),
-        b(describe(product, product.left, product.m, product.k)),
-        d(describe(product, product.output, product.m, product.n)),
-        c(product.residual.data != nullptr
-              ? describe(product, product.residual, product.m, product.n)
-              : d) {
-    const Api& api = Api::get();
-    check(api.init_operation(&operation, sizeof(operation), kSumInF32, kF32));
-    const auto set_attribute = [&](int attribute, auto value) {
-      set(api.set_operation, operation, attribute, value);
-    };
-    if (product.right.transposed) set_attribute(kTransposeA, 1);
-    if (product.left.transposed) set_attribute(kTransposeB, 1);
-    if (product.bias != nullptr) {
-      set_attribute(kEpilogue, kAddBias);
-      set_attribute(kBiasPointer, product.bias);
-    }
-    if (product.left.scales != nullptr) {
-      set_attribute(kScalePointerA, product.right.scales);
-      set_attribute(kScalePointerB, product.left.scales);
-      set_attribute(kScaleModeA, product.right.scale_mode);
-      set_attribute(kScaleModeB, product.left.scale_mode);
-    }
+Layout describe(const Product& product, const Matrix& matrix, int64_t rows, int64_t columns) {
+  const Api& api = Api::get();
+  if (matrix.transposed) std::swap(rows, columns);
+  Layout layout;
+  check(api.init_layout(&layout, sizeof(layout), type_code(matrix.dtype), columns, rows,
+                        matrix.stride));
+  if (product.batch > 1) {
+    set(api.set_layout, layout, kBatchCount, static_cast<int32_t>(product.batch));
+    set(api.set_layout, layout, kBatchStride, matrix.batch_stride);
   }
-
-  static Layout describe(const Product& product, const Matrix& matrix, int64_t rows,
-                         int64_t columns) {
-    const Api& api = Api::get();
-    if (matrix.transposed) std::swap(rows, columns);
-    Layout layout;
-    check(api.init_layout(&layout, sizeof(layout), type_code(matrix.dtype), columns, rows,
-                          matrix.stride));
-    if (product.batch > 1) {
-      set(api.set_layout, layout, kBatchCount, static_cast<int32_t>(product.batch));
-      set(api.set_layout, layout, kBatchStride, matrix.batch_stride);
-    }
-    return layout;
-  }
-
-  Layout a, b, d, c;
-  Operation operation;
-};
+  return layout;
+}
 
 /// One for each context, for the life of the process. Any thread may use it.
 void* handle_of(CUcontext context) {
@@ -95,6 +62,31 @@ void* handle_of(CUcontext context) {
 }
 
 }  // namespace
+
+Descriptors::Descriptors(const Product& product)
+    : a(describe(product, product.right, product.k, product.n)),
+      b(describe(product, product.left, product.m, product.k)),
+      d(describe(product, product.output, product.m, product.n)),
+      c(product.residual.data != nullptr ? describe(product, product.residual, product.m, product.n)
+                                         : d) {
+  const Api& api = Api::get();
+  check(api.init_operation(&operation, sizeof(operation), kSumInF32, kF32));
+  const auto set_attribute = [&](int attribute, auto value) {
+    set(api.set_operation, operation, attribute, value);
+  };
+  if (product.right.transposed) set_attribute(kTransposeA, 1);
+  if (product.left.transposed) set_attribute(kTransposeB, 1);
+  if (product.bias != nullptr) {
+    set_attribute(kEpilogue, kAddBias);
+    set_attribute(kBiasPointer, product.bias);
+  }
+  if (product.left.scales != nullptr) {
+    set_attribute(kScalePointerA, product.right.scales);
+    set_attribute(kScalePointerB, product.left.scales);
+    set_attribute(kScaleModeA, product.right.scale_mode);
+    set_attribute(kScaleModeB, product.left.scale_mode);
+  }
+}
 
 int Product::alignment() const {
   uint64_t bits = 16 | reinterpret_cast<uintptr_t>(bias);
@@ -140,14 +132,18 @@ void Multiplier::warm(const Product& product, const Algorithm& algorithm) const 
 bool Multiplier::launch(cuda::Submission& submission, const Product& product,
                         const Algorithm& algorithm) const {
   submission.use(workspace_.owner);
-  const Descriptors it(product);
+  return call(submission.stream().raw(), product, Descriptors(product), algorithm);
+}
+
+bool Multiplier::call(CUstream stream, const Product& product, const Descriptors& it,
+                      const Algorithm& algorithm) const {
   const bool adds = product.residual.data != nullptr;
   const float beta = adds ? product.beta : 0;
   void* output = const_cast<void*>(product.output.data);
   const int status = Api::get().multiply(
       handle_, &it.operation, &product.alpha, product.right.data, &it.a, product.left.data, &it.b,
       &beta, adds ? product.residual.data : output, &it.c, output, &it.d, &algorithm,
-      workspace_.data, kWorkspaceBytes, submission.stream().raw());
+      workspace_.data, kWorkspaceBytes, stream);
   if (!is_refusal(status)) check(status);
   return status == kSuccess;
 }

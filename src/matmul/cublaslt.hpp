@@ -39,6 +39,14 @@ struct Product {
   [[nodiscard]] int alignment() const;
 };
 
+/// cuBLASLt is column-major, so it sees the transposed product: its A is our right.
+struct Descriptors {
+  explicit Descriptors(const Product& product);
+
+  Layout a, b, d, c;
+  Operation operation;
+};
+
 /// cuBLASLt with a workspace, which the stream orders.
 class Multiplier {
  public:
@@ -57,6 +65,10 @@ class Multiplier {
   /// has been noted.
   bool launch(cuda::Submission& submission, const Product& product,
               const Algorithm& algorithm) const;
+
+  /// Its call of cuBLASLt alone, with the context current.
+  bool call(CUstream stream, const Product& product, const Descriptors& it,
+            const Algorithm& algorithm) const;
 
  private:
   Stream stream_;
