@@ -5,8 +5,8 @@
 // row g + 8 * (slot % 2) of the 64 from 64 * (slot / 2) on.
 
 #include "device/predicated.cuh"
-#include "matmul/kernels/main_loops.cuh"
 #include "matmul/kernels/terms.cuh"
+#include "matmul/kernels/warpgroup_loops.cuh"
 
 namespace sluice::device {
 

@@ -4,7 +4,8 @@
 // cluster, whose links are slow. Each time the fragments are dealt to those warps in turn, written
 // over the finished ring, and summed in a fixed order.
 
-#include "matmul/kernels/main_loops.cuh"
+#include "device/unroll.cuh"
+#include "matmul/kernels/warp_place.cuh"
 
 namespace sluice::device {
 

@@ -7,6 +7,7 @@
 #include "matmul/kernels/epilogue.cuh"
 #include "matmul/kernels/exchange.cuh"
 #include "matmul/kernels/loaders.cuh"
+#include "matmul/kernels/warp_loop.cuh"
 #include "matmul/kernels/wide_channels.cuh"
 
 namespace sluice::device {
