@@ -1,0 +1,121 @@
+"""Rewrites the tables that end docs/performance.md from the files in bench/results."""
+
+import json
+import statistics
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+Row = dict[str, Any]
+
+ROOT = Path(__file__).parents[1]
+MARKER = "<!-- bench/tables.py writes the rest. -->\n"
+ROW_GROUPS = {"1": (1,), "2–16": (2, 8, 16), "32–256": (32, 64, 128, 256), "1024+": (1024, 4096)}
+OWN_LIBRARY_PEER = {"bf16": "cublas-bf16", "fp8": "cublas-fp8", "fp8-block": "cublas-fp8-block"}
+
+
+def table(title: str, headings: Iterable[object], lines: Iterable[Iterable[object]]) -> str:
+    head = list(headings)
+    cells = [head, ["---"] * len(head), *lines]
+    return f"\n{title}\n\n" + "".join(f"| {' | '.join(map(str, line))} |\n" for line in cells)
+
+
+def distinct(rows: list[Row], *keys: str) -> dict[tuple[Any, ...], list[Row]]:
+    groups: dict[tuple[Any, ...], list[Row]] = {}
+    for row in rows:
+        groups.setdefault(tuple(row[key] for key in keys), []).append(row)
+    return groups
+
+
+def by_format(title: str, rows: list[Row], cell: Callable[[list[Row]], str]) -> str:
+    lines = [
+        [
+            name,
+            *(cell([row for row in alike if row["m"] in group]) for group in ROW_GROUPS.values()),
+        ]
+        for (name,), alike in distinct(rows, "format").items()
+    ]
+    return (
+        table(title, ["Format", *(f"M = {group}" for group in ROW_GROUPS)], lines) if rows else ""
+    )
+
+
+def targets_met(rows: list[Row]) -> str:
+    ratios = [row["us"] / row["target_us"] for row in rows]
+    return f"{sum(ratio <= 1 for ratio in ratios)} of {len(rows)}, {max(ratios):.2f}"
+
+
+def against(title: str, rows: list[Row], peer_of: Callable[[Row], str | None]) -> str:
+    def speed_up(group: list[Row]) -> str:
+        ratios = [row["peers"][peer_of(row)] / row["us"] for row in group]
+        return f"{statistics.geometric_mean(ratios):.2f} ({min(ratios):.2f})"
+
+    timed = [row for row in rows if peer_of(row) in row["peers"]]
+    return by_format(f"Speed over {title}: the geometric mean, and the worst row.", timed, speed_up)
+
+
+def linear_tables(rows: list[Row]) -> str:
+    shapes = distinct([row for row in rows if row["format"] == "nvfp4"], "n", "k")
+    times = [
+        [
+            f"{n}×{k}",
+            f"{alike[0]['floor_us']:.1f}",
+            *(f"{row['us']:.1f}{' †' * (row['us'] > row['target_us'])}" for row in alike),
+        ]
+        for (n, k), alike in shapes.items()
+    ]
+    counts = [f"M = {m}" for (m,) in distinct(rows, "m")]
+    return (
+        table("NVFP4 in µs. † misses its target.", ["N×K", "Floor, M = 1", *counts], times)
+        + by_format("Targets met, and the worst time over its target.", rows, targets_met)
+        + against(
+            "cuBLASLt in bf16", [r for r in rows if r["format"] != "bf16"], lambda _: "cublas-bf16"
+        )
+        + against(
+            "cuBLASLt in the same format", rows, lambda row: OWN_LIBRARY_PEER.get(row["format"])
+        )
+        + against("humming-kernels", rows, lambda _: "humming")
+    )
+
+
+def quantize_table(rows: list[Row]) -> str:
+    lines = [
+        [name, *(f"{row['us']:.1f} / {row['dequantize_us']:.1f}" for row in alike)]
+        for (name,), alike in distinct(rows, "format").items()
+    ]
+    counts = distinct(rows, "m")
+    lines.append(
+        ["A device copy", *(f"{alike[0]['peers']['copy']:.1f}" for alike in counts.values())]
+    )
+    title = f"Quantising / dequantising bf16 rows of {rows[0]['k']}, in µs."
+    return table(title, ["Format", *(f"M = {m}" for (m,) in counts)], lines)
+
+
+def runtime_table(rows: list[Row]) -> str:
+    lines = [
+        [row["case"], f"{row['us']:.2f}", f"{row['added_us']:.2f} µs over the bare call"]
+        if "added_us" in row
+        else [
+            row["case"],
+            f"{row['us']:.0f}",
+            f"{row['gb_per_s']:.1f} GB/s" if "gb_per_s" in row else "",
+        ]
+        for row in rows
+    ]
+    return table("Time on the host.", ["Case", "µs", ""], lines)
+
+
+def main() -> None:
+    page = ROOT / "docs" / "performance.md"
+    text = page.read_text().split(MARKER)[0] + MARKER
+    writers = {"linear": linear_tables, "quantize": quantize_table, "runtime": runtime_table}
+    for path in sorted((ROOT / "bench" / "results").glob("*.json"), reverse=True):
+        results = json.loads(path.read_bytes())
+        text += f"\n## {results['device']}\n"
+        for (suite,), rows in distinct(results["rows"], "suite").items():
+            text += writers[suite](rows)
+    page.write_text(text)
+
+
+if __name__ == "__main__":
+    main()
