@@ -64,19 +64,28 @@ void bind_linear(nb::module_& module) {
         LinearPlan::precompile(spec, device);
       },
       "Fills the compiler's cache for such a plan on that device. It needs no GPU.", "device"_a);
-  Fields(defaulted("input", &LinearOperands::input),
-         defaulted("quantized_input", &LinearOperands::quantized_input),
-         required("weight", &LinearOperands::weight), defaulted("bias", &LinearOperands::bias),
-         defaulted("residual", &LinearOperands::residual),
-         required("output", &LinearOperands::output), defaulted("alpha", &LinearOperands::alpha),
-         defaulted("beta", &LinearOperands::beta))
-      .def(
-          plan, "execute",
-          +[](const LinearOperands& operands, const LinearPlan& self, const Stream& stream) {
-            const WithoutGil unlocked(stream.device());
-            self.execute(stream, operands);
-          },
-          "Checks the operands and enqueues; never allocates, compiles or waits.", "stream"_a);
+  plan.def(
+      "execute",
+      [](const LinearPlan& self, const Stream& stream, const std::optional<Tensor>& input,
+         const MatrixView* quantized_input, const PackedWeight& weight,
+         const std::optional<Tensor>& bias, const std::optional<Tensor>& residual,
+         const Tensor& output, float alpha, float beta) {
+        const LinearOperands operands{
+            .input = view_of(input, "input"),
+            .quantized_input = quantized_input != nullptr ? *quantized_input : MatrixView{},
+            .weight = weight,
+            .bias = view_of(bias, "bias"),
+            .residual = view_of(residual, "residual"),
+            .output = view_of(output, "output"),
+            .alpha = alpha,
+            .beta = beta,
+        };
+        const WithoutGil unlocked(stream.device());
+        self.execute(stream, operands);
+      },
+      "stream"_a, nb::kw_only(), "input"_a = nb::none(), "quantized_input"_a = nb::none(),
+      "weight"_a, "bias"_a = nb::none(), "residual"_a = nb::none(), "output"_a, "alpha"_a = 1.0,
+      "beta"_a = 1.0, "Checks the operands and enqueues; never allocates, compiles or waits.");
   plan.def("spec", &LinearPlan::spec, nb::rv_policy::copy)
       .def("describe", &LinearPlan::describe, "rows"_a, "Names the kernel for this many rows.");
 
