@@ -8,14 +8,15 @@
 
 namespace sluice::lt {
 
+// These three are passed with their sizes, and have grown between releases.
 struct Layout {
-  uint64_t opaque[8];
+  uint64_t opaque[16];
 };
 struct Operation {
   uint64_t opaque[32];
 };
 struct Preference {
-  uint64_t opaque[8];
+  uint64_t opaque[16];
 };
 struct Algorithm {
   uint64_t opaque[8];

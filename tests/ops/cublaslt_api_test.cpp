@@ -11,9 +11,9 @@ namespace sluice::lt {
 namespace {
 
 TEST(CublasLtApi, AgreesWithItsHeader) {
-  EXPECT_EQ(sizeof(Layout), sizeof(cublasLtMatrixLayoutOpaque_t));
-  EXPECT_EQ(sizeof(Operation), sizeof(cublasLtMatmulDescOpaque_t));
-  EXPECT_EQ(sizeof(Preference), sizeof(cublasLtMatmulPreferenceOpaque_t));
+  EXPECT_GE(sizeof(Layout), sizeof(cublasLtMatrixLayoutOpaque_t));
+  EXPECT_GE(sizeof(Operation), sizeof(cublasLtMatmulDescOpaque_t));
+  EXPECT_GE(sizeof(Preference), sizeof(cublasLtMatmulPreferenceOpaque_t));
   EXPECT_EQ(sizeof(Algorithm), sizeof(cublasLtMatmulAlgo_t));
   EXPECT_EQ(sizeof(Suggestion), sizeof(cublasLtMatmulHeuristicResult_t));
   const auto mode = [](ScaleMode value) { return static_cast<int>(value); };
