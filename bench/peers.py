@@ -135,14 +135,16 @@ def main() -> None:
 
     weights: dict[tuple[str, int, int], list[Row]] = {}
     for row in results["rows"]:
-        if row["suite"] == "linear" and row["format"] in HUMMING_FORMATS:
+        config = HUMMING_FORMATS.get(row["format"]) if row["suite"] == "linear" else None
+        # Its quantiser does not take a last group that is short.
+        if config and row["k"] % config["group_size"] == 0:
             weights.setdefault((row["format"], row["n"], row["k"]), []).append(row)
     peers = [Humming(rows) for rows in weights.values()]
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(Humming.compile, peers))
     for peer in peers:
         peer.measure()
-    path.write_text(json.dumps(results, indent=1) + "\n")
+        path.write_text(json.dumps(results, indent=1) + "\n")
 
 
 if __name__ == "__main__":

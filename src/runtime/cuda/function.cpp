@@ -19,7 +19,7 @@ constexpr int kMaxClusterBlocks = 16;
 /// In floating point, since three 32-bit factors can overflow 64 bits.
 double volume(Dim3 size) { return static_cast<double>(size.x) * size.y * size.z; }
 
-void check_cluster(const FunctionState& kernel, const LaunchConfig& config) {
+[[gnu::noinline]] void check_cluster(const FunctionState& kernel, const LaunchConfig& config) {
   const auto& [x, y, z] = config.cluster;
   require(volume(config.cluster) >= 1 && volume(config.cluster) <= kMaxClusterBlocks, kernel.name,
           ": cluster: expected 1 to ", kMaxClusterBlocks, " blocks, got ", config.cluster);
@@ -107,8 +107,12 @@ cuda::Owners owners_of(std::span<const Argument> arguments) {
   return owners;
 }
 
-void capture_launch(const cuda::Submission& submission, const detail::CapturedKernel& launch,
-                    void** pointers, const cuda::Owners& owners) {
+/// Out of line: an eager launch should touch as little code as it can.
+[[gnu::noinline]] void capture_launch(const cuda::Submission& submission, const Function& function,
+                                      const LaunchConfig& config, void** pointers,
+                                      std::span<const Argument> arguments) {
+  const detail::CapturedKernel launch{function, config};
+  const cuda::Owners owners = owners_of(arguments);
   for (const auto& owner : owners) owner->orders_release_after(submission.stream());
   cuda::launch(submission, launch.function.backend().raw, launch.config, pointers);
 
@@ -160,7 +164,7 @@ void Function::launch(const Stream& stream, const LaunchConfig& config,
 
   cuda::Submission submission(cuda::StreamState::of(stream));
   if (submission.recording() != nullptr) {
-    return capture_launch(submission, {*this, config}, checked.pointers(), owners_of(arguments));
+    return capture_launch(submission, *this, config, checked.pointers(), arguments);
   }
   submission.use(kernel.module);
   for (const Argument& argument : arguments) {
