@@ -16,7 +16,7 @@ OWN_LIBRARY_PEER = {"bf16": "cublas-bf16", "fp8": "cublas-fp8", "fp8-block": "cu
 
 def table(title: str, headings: Iterable[object], lines: Iterable[Iterable[object]]) -> str:
     head = list(headings)
-    cells = [head, ["---"] * len(head), *lines]
+    cells: list[Iterable[object]] = [head, ["---"] * len(head), *lines]
     return f"\n{title}\n\n" + "".join(f"| {' | '.join(map(str, line))} |\n" for line in cells)
 
 
