@@ -20,15 +20,26 @@ struct Arguments {
   std::string device;
 };
 
-/// One layer of each name pattern, format and shape.
-std::vector<std::string> distinct_layers(const Checkpoint& checkpoint) {
-  std::map<std::tuple<std::string, WeightFormat, int64_t, int64_t>, std::string> kinds;
+struct Layer {
+  std::string name;
+  bool is_bank;  ///< Its first expert stands for it.
+};
+
+/// One layer, or stacked bank, of each name pattern, format and shape.
+std::vector<Layer> distinct_layers(const Checkpoint& checkpoint) {
+  std::map<std::tuple<std::string, WeightFormat, int64_t, int64_t>, Layer> kinds;
   for (const std::string& layer : checkpoint.matrix_names()) {
     const MatrixView matrix = checkpoint.matrix(layer);
     if (matrix.codes.size() == 0) continue;
-    kinds.try_emplace({name_pattern(layer), matrix.format, matrix.n(), matrix.k()}, layer);
+    kinds.try_emplace({name_pattern(layer), matrix.format, matrix.n(), matrix.k()},
+                      Layer{layer, false});
   }
-  std::vector<std::string> layers;
+  for (const std::string& bank : checkpoint.bank_names()) {
+    const BankInfo& info = checkpoint.bank_info(bank);
+    if (info.stacked_tensors.empty()) continue;
+    kinds.try_emplace({name_pattern(bank), info.format, info.n, info.k}, Layer{bank, true});
+  }
+  std::vector<Layer> layers;
   layers.reserve(kinds.size());
   for (const auto& [kind, layer] : kinds) layers.push_back(layer);
   return layers;
@@ -81,20 +92,20 @@ void run_check(const Arguments& arguments) {
                                        : device_count() > 0      ? "cuda"
                                                                  : "host");
   const Stream stream = context.create_stream();
-  const std::vector<std::string> layers = distinct_layers(checkpoint);
+  const std::vector<Layer> layers = distinct_layers(checkpoint);
   if (layers.empty()) {
     throw Error(ErrorCode::InvalidFile, arguments.checkpoint + ": it has no matrix to check");
   }
   const auto row_counts = context.device().is_host() ? std::vector<int64_t>{1, 4}
                                                      : std::vector<int64_t>{1, 16, 64, 1024};
   size_t longest = 0;
-  for (const std::string& layer : layers) longest = std::max(longest, layer.size());
+  for (const Layer& layer : layers) longest = std::max(longest, layer.name.size());
   RowPrinter printer("On " + context.properties().name + ", against fp64", {{"layer", longest}});
   ProgressBar bar("Checking");
   std::string fault;
   for (size_t index = 0; index < layers.size(); ++index) {
-    const std::string& layer = layers[index];
-    const MatrixView matrix = checkpoint.matrix(layer);
+    const auto& [layer, is_bank] = layers[index];
+    const MatrixView matrix = is_bank ? checkpoint.expert(layer, 0) : checkpoint.matrix(layer);
     const std::vector<PackedWeight> weights = bench::rotated_weights(stream, matrix, {});
     const LinearPlan plan(stream, {.weight = weights[0].spec(), .max_rows = row_counts.back()});
     for (const int64_t rows : row_counts) {

@@ -23,6 +23,7 @@ struct Item {
 
 struct Contents {
   std::vector<Item> matrices;
+  std::vector<Item> stacked_banks;
   std::vector<Item> others;
   int64_t parameters = 0;
   int64_t size_bytes = 0;
@@ -36,21 +37,33 @@ std::string lower_case(std::string text) {
 Contents read_contents(const Checkpoint& checkpoint) {
   Contents contents;
   std::set<std::string> in_matrices;
+  const auto claim = [&](const std::vector<std::string>& tensors) {
+    int64_t bytes = 0;
+    for (const std::string& tensor : tensors) bytes += checkpoint.tensor_info(tensor).size_bytes;
+    in_matrices.insert(tensors.begin(), tensors.end());
+    return bytes;
+  };
   for (const std::string& layer : checkpoint.matrix_names()) {
     const MatrixView matrix = checkpoint.matrix(layer);
-    Item item{layer, std::string(name(matrix.format)), {matrix.n(), matrix.k()}};
-    for (const std::string& part : checkpoint.matrix_tensor_names(layer)) {
-      item.size_bytes += checkpoint.tensor_info(part).size_bytes;
-      in_matrices.insert(part);
-    }
-    contents.matrices.push_back(std::move(item));
+    contents.matrices.push_back({layer,
+                                 std::string(name(matrix.format)),
+                                 {matrix.n(), matrix.k()},
+                                 claim(checkpoint.matrix_tensor_names(layer))});
+  }
+  for (const std::string& bank : checkpoint.bank_names()) {
+    const BankInfo& info = checkpoint.bank_info(bank);
+    if (info.stacked_tensors.empty()) continue;
+    contents.stacked_banks.push_back({bank,
+                                      std::string(name(info.format)),
+                                      {info.experts, info.n, info.k},
+                                      claim(info.stacked_tensors)});
   }
   for (const std::string& tensor : checkpoint.tensor_names()) {
     const TensorInfo& info = checkpoint.tensor_info(tensor);
     if (in_matrices.contains(tensor)) continue;
     contents.others.push_back({tensor, lower_case(info.dtype), info.shape, info.size_bytes});
   }
-  for (const auto* items : {&contents.matrices, &contents.others}) {
+  for (const auto* items : {&contents.matrices, &contents.stacked_banks, &contents.others}) {
     for (const Item& item : *items) {
       int64_t elements = 1;
       for (const int64_t extent : item.shape) elements *= extent;
@@ -115,6 +128,7 @@ void print_summary(const Checkpoint& checkpoint, std::ostream& out) {
       << counted(checkpoint.tensor_names().size(), "tensor") << ", "
       << counted(checkpoint.files().size(), "file") << '\n';
   print_table("Matrix", contents.matrices, out);
+  print_table("Stacked experts", contents.stacked_banks, out);
   print_table("Other tensor", contents.others, out);
 }
 
@@ -122,7 +136,8 @@ void print_json(const Checkpoint& checkpoint, std::ostream& out) {
   const Contents contents = read_contents(checkpoint);
   Json report = {{"scheme", checkpoint.scheme()},     {"parameters", contents.parameters},
                  {"size_bytes", contents.size_bytes}, {"files", Json::array()},
-                 {"matrices", Json::array()},         {"tensors", Json::array()}};
+                 {"matrices", Json::array()},         {"banks", Json::array()},
+                 {"tensors", Json::array()}};
   for (const auto& file : checkpoint.files()) report["files"].push_back(file.string());
   for (const Item& item : contents.matrices) {
     Json entry = {{"name", item.name},
@@ -134,6 +149,13 @@ void print_json(const Checkpoint& checkpoint, std::ostream& out) {
       entry["act_order"] = matrix.group_index.is_set();
     }
     report["matrices"].push_back(std::move(entry));
+  }
+  for (const std::string& bank : checkpoint.bank_names()) {
+    const BankInfo& info = checkpoint.bank_info(bank);
+    report["banks"].push_back({{"name", bank},
+                               {"format", name(info.format)},
+                               {"shape", {info.experts, info.n, info.k}},
+                               {"stacked_tensors", info.stacked_tensors}});
   }
   for (const std::string& tensor : checkpoint.tensor_names()) {
     const TensorInfo& info = checkpoint.tensor_info(tensor);

@@ -56,6 +56,10 @@ void bind_checkpoints(nb::module_& module) {
   Fields(required("value", &ActivationScale::value), defaulted("rule", &ActivationScale::rule))
       .def_class(module, "ActivationScale",
                  "The scale that calibration chose for a layer's inputs.");
+  Fields(required("format", &BankInfo::format), required("experts", &BankInfo::experts),
+         required("n", &BankInfo::n), required("k", &BankInfo::k),
+         required("stacked_tensors", &BankInfo::stacked_tensors))
+      .def_class(module, "BankInfo", "The like matrices of all the experts of one projection.");
 
   nb::class_<Checkpoint>(module, "Checkpoint",
                          "A model's weights, mapped read-only from safetensors files.")
@@ -71,6 +75,9 @@ void bind_checkpoints(nb::module_& module) {
       .def("matrix", &Checkpoint::matrix, "layer"_a)
       .def("matrix_tensor_names", &Checkpoint::matrix_tensor_names, "layer"_a)
       .def("activation_scale", &Checkpoint::activation_scale, "layer"_a)
+      .def("bank_names", &Checkpoint::bank_names)
+      .def("bank_info", &Checkpoint::bank_info, "bank"_a, nb::rv_policy::copy)
+      .def("expert", &Checkpoint::expert, "bank"_a, "index"_a, Blocking())
       .def("scheme", &Checkpoint::scheme, "Such as 'compressed-tensors'; 'none' if plain.")
       .def("config_text", &Checkpoint::config_text, "Empty if there is no config.json.")
       .def("folder", &Checkpoint::folder)

@@ -2,8 +2,8 @@
 
 #include <cmath>
 
+#include "formats/banks.hpp"
 #include "formats/host_matrix.hpp"
-#include "formats/layers.hpp"
 #include "formats/quantization_config.hpp"
 
 namespace sluice {
@@ -31,6 +31,14 @@ struct Checkpoint::State {
   ModelFiles model;
   std::vector<Convention> declared;
   LayerTable layers;
+  BankTable banks;
+
+  [[nodiscard]] const Bank& bank(std::string_view name) const {
+    const auto found = banks.find(name);
+    require(found != banks.end(), model.folder.native(), ": no bank of experts is named '", name,
+            "'");
+    return found->second;
+  }
 
   [[nodiscard]] const Convention& convention(std::string_view layer) const {
     const auto found = layers.find(layer);
@@ -45,6 +53,7 @@ Checkpoint Checkpoint::open(const std::filesystem::path& path) {
   state->model = open_model_files(path);
   state->declared = declared_conventions(state->model);
   state->layers = find_layers(state->model, state->declared);
+  state->banks = find_banks(state->model, state->layers);
   return Checkpoint(std::move(state));
 }
 
@@ -119,9 +128,26 @@ std::vector<std::string> Checkpoint::matrix_tensor_names(std::string_view layer)
   return names;
 }
 
+std::vector<std::string> Checkpoint::bank_names() const { return keys_of(state_->banks); }
+
+const BankInfo& Checkpoint::bank_info(std::string_view bank) const {
+  return state_->bank(bank).info;
+}
+
+MatrixView Checkpoint::expert(std::string_view bank, int64_t index) const {
+  const Bank& found = state_->bank(bank);
+  require(index >= 0 && index < found.info.experts, "index: expected one of the ",
+          found.info.experts, " experts of '", bank, "', got ", index);
+  return found.info.stacked_tensors.empty() ? matrix(expert_layer(bank, index))
+                                            : stacked_expert(state_->model, found, index);
+}
+
 std::string_view Checkpoint::scheme() const {
   for (const auto& [layer, convention] : state_->layers) {
     if (!convention->scheme.empty()) return convention->scheme;
+  }
+  for (const auto& [name, bank] : state_->banks) {
+    if (!is_plain(bank.info.format)) return kMxfp4;
   }
   return "none";
 }

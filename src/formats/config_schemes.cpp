@@ -42,10 +42,10 @@ class SettingsReader {
       read_gptq(settings);
     } else if (method.is_string() && method.get<std::string>().starts_with(kModelOpt)) {
       read_modelopt(first_of(settings, {"quantization"}, settings));
-    } else {
+    } else if (!equal_ignoring_case(method, kMxfp4)) {
       fail_file(file_,
-                "unknown scheme: expected quant_method modelopt, compressed-tensors, fp8, awq or "
-                "gptq, got ",
+                "unknown scheme: expected quant_method modelopt, compressed-tensors, fp8, awq, "
+                "gptq or mxfp4, got ",
                 describe(member(settings, "quant_method")));
     }
     return std::move(conventions_);

@@ -12,6 +12,8 @@ constexpr std::string_view kCompressedTensors = "compressed-tensors";
 constexpr std::string_view kFp8 = "fp8";
 constexpr std::string_view kAwq = "awq";
 constexpr std::string_view kGptq = "gptq";
+/// gpt-oss. Only its expert banks are quantised, so it has no Convention.
+constexpr std::string_view kMxfp4 = "mxfp4";
 
 /// One tensor of a layer, stored as "LAYER.suffix". With no suffix, there is no such tensor.
 struct Part {

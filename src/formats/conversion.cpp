@@ -31,9 +31,8 @@ size_t Conversion::shard_of(const std::string& tensor) const {
   return sharding_ == Sharding::AsSource ? source_.tensor_info(tensor).file : 0;
 }
 
-void Conversion::replace(const std::string& layer,
+void Conversion::replace(const std::string& layer, const std::vector<std::string>& old_names,
                          const std::map<std::string, TensorInfo>& tensors) {
-  const std::vector<std::string> old_names = source_.matrix_tensor_names(layer);
   for (const std::string& name : old_names) copied_.erase(name);
   for (const auto& [name, info] : tensors) {
     require(!copied_.contains(name), source_.folder().native(), ": tensor '", name,

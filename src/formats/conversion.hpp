@@ -22,7 +22,12 @@ class Conversion {
   [[nodiscard]] bool is_transposed(const std::string& layer) const;
 
   /// Plans to write `tensors` in place of the layer's own.
-  void replace(const std::string& layer, const std::map<std::string, TensorInfo>& tensors);
+  void replace(const std::string& layer, const std::map<std::string, TensorInfo>& tensors) {
+    replace(layer, source_.matrix_tensor_names(layer), tensors);
+  }
+  /// The same for anything that is held in `old_names`.
+  void replace(const std::string& layer, const std::vector<std::string>& old_names,
+               const std::map<std::string, TensorInfo>& tensors);
 
   /// Calls `visit` with consecutive bands of a layer's rows, or with the whole of a transposed one.
   void for_each_band(const std::string& layer,

@@ -25,6 +25,16 @@ struct ActivationScale {
   GlobalScaleRule rule = GlobalScaleRule::Multiply;
 };
 
+/// The like matrices W[N, K] of all the experts of one projection.
+struct BankInfo {
+  WeightFormat format = WeightFormat::BF16;
+  int64_t experts = 0;
+  int64_t n = 0;
+  int64_t k = 0;
+  /// The tensors that hold all experts, codes first. None if each expert is a matrix of its own.
+  std::vector<std::string> stacked_tensors{};
+};
+
 /// The weights of a model, memory-mapped from safetensors files. Copies share the mappings, and any
 /// thread may read. Views are read-only, may be misaligned, and stay valid after the checkpoint is
 /// gone. A view's pages leave memory with its last copy.
@@ -54,7 +64,14 @@ class Checkpoint {
   /// The tensors that hold a layer's weight, codes first, and the scales for its activations.
   [[nodiscard]] std::vector<std::string> matrix_tensor_names(std::string_view layer) const;
 
-  /// "modelopt", "compressed-tensors", "fp8", "awq", "gptq", or "none" if no layer is quantised.
+  /// Sorted. A bank has its experts' name without the index, as in "mlp.experts.up_proj".
+  [[nodiscard]] std::vector<std::string> bank_names() const;
+  [[nodiscard]] const BankInfo& bank_info(std::string_view bank) const;
+  /// A valid host matrix. It is a copy only where the file holds it as [K, N].
+  [[nodiscard]] MatrixView expert(std::string_view bank, int64_t index) const;
+
+  /// "modelopt", "compressed-tensors", "fp8", "awq", "gptq", "mxfp4", or "none" if no layer is
+  /// quantised.
   [[nodiscard]] std::string_view scheme() const;
   /// The text of config.json; empty if there is none.
   [[nodiscard]] const std::string& config_text() const;

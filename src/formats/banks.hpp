@@ -1,0 +1,30 @@
+#pragma once
+
+#include "formats/layers.hpp"
+#include "sluice/formats/checkpoint.hpp"
+
+namespace sluice {
+
+struct Bank {
+  BankInfo info;
+  /// Stacked as [E, K, N].
+  bool is_transposed = false;
+};
+
+using BankTable = std::map<std::string, Bank, std::less<>>;
+
+/// Finds gpt-oss's MXFP4 blocks, plain experts stacked along a third axis, and the layers that are
+/// experts 0 to E - 1 of one projection. Throws InvalidFile for blocks that do not fit their
+/// scales.
+BankTable find_banks(const ModelFiles& model, const LayerTable& layers);
+
+/// The layer that is one expert of a bank that is not stacked.
+std::string expert_layer(std::string_view bank, int64_t index);
+
+/// One expert of a bank that is.
+MatrixView stacked_expert(const ModelFiles& model, const Bank& bank, int64_t index);
+
+/// Hugging Face's names for gpt-oss's blocks end so. Its plain banks of that name are [E, K, N].
+constexpr std::string_view kBlocksSuffix = "_blocks";
+
+}  // namespace sluice
