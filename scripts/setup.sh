@@ -32,7 +32,8 @@ for root in .deps/cuda/nvidia/cu13 "${CUDA_HOME:-}" "${CUDA_PATH:-}" /usr/local/
     exit 0
   fi
 done
-wheels=('nvidia-cuda-runtime==13.0.*' 'nvidia-cuda-nvrtc==13.0.*' 'nvidia-nvtx==13.0.*')
+wheels=('nvidia-cuda-runtime==13.0.*' 'nvidia-cuda-nvrtc==13.0.*' 'nvidia-nvtx==13.0.*'
+  'nvidia-cuda-crt==13.0.*' 'nvidia-cuda-cccl==13.0.*')
 # cuBLAS is 400 MB, and of no use with no GPU.
 if command -v nvidia-smi >/dev/null; then wheels+=('nvidia-cublas==13.1.*'); fi
 echo "No CUDA 13 toolkit was found. Installing into .deps/cuda: ${wheels[*]}"
