@@ -1,5 +1,6 @@
 #include "ops/dequantize/dequantizer.hpp"
 
+#include "matmul/decoder.hpp"
 #include "ops/dequantize/kernels/arguments.cuh"
 #include "ops/stored/launch_shape.hpp"
 #include "ops/stored/stored.hpp"
@@ -30,8 +31,8 @@ using namespace sluice::device;
 extern "C" __global__ __launch_bounds__(kDequantizeThreads)
 void sluice_dequantize(const __grid_constant__ DequantizeArguments arguments) {
   Dequantizer<StoredFormat{)",
-                                       static_cast<int>(format), "}, ", device_type(output),
-                                       ">(arguments).run();\n}\n")}};
+                                       static_cast<int>(format), "}, ",
+                                       matmul::element_type(output), ">(arguments).run();\n}\n")}};
 }
 
 Dequantizer::Dequantizer(cuda::ContextState& context, WeightFormat format, DType output)

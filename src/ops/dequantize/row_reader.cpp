@@ -57,7 +57,7 @@ void RowReader::execute(const Stream& stream, const char* operand, const MatrixV
   require_rows("output", output, stream.device(), byte_size(output_, 1));
   require_writable("output", output);
   for_each_part(source, [&](const char*, const TensorView& part) {
-    require_apart("output", output, operand, part);
+    require_disjoint("output", output, operand, part);
   });
   if (ids.is_set()) require_disjoint("output", output, "ids", ids);
   if (output.size() == 0) return;

@@ -8,10 +8,6 @@
 namespace sluice {
 namespace {
 
-bool is_float(DType dtype) {
-  return dtype == DType::BF16 || dtype == DType::F16 || dtype == DType::F32;
-}
-
 void validate_input(const WeightSpec& weight, Device device, const LinearOperands& operands) {
   const TensorView& input = operands.input;
   require(!operands.quantized_input.codes.is_set(), "quantized_input: expected none for ", weight,
@@ -75,7 +71,7 @@ void validate(const LinearSpec& spec) {
           "max_rows: expected at most 2^40 outputs, got ", spec.max_rows, " x ", spec.weight.n);
   const DType input = spec.weight.activation;
   const DType output = output_type(spec);
-  if (takes_quantized_input(spec.weight) ? !is_float(output)
+  if (takes_quantized_input(spec.weight) ? !is_plain_dtype(output)
                                          : output != input && output != DType::F32) {
     fail(ErrorCode::Unsupported, "output: expected ",
          takes_quantized_input(spec.weight) ? "bf16, f16 or "
@@ -124,7 +120,7 @@ void validate(const LinearSpec& spec, Device device, const LinearOperands& opera
     }
   }
   if (const TensorView& bias = operands.bias; bias.is_set()) {
-    require(is_float(bias.dtype) && bias.rank() == 1 && bias.shape[0] == shape.n,
+    require(is_plain_dtype(bias.dtype) && bias.rank() == 1 && bias.shape[0] == shape.n,
             "bias: expected bf16, f16 or f32[", shape.n, "], got ", bias);
     require_rows("bias", bias, device, byte_size(bias.dtype, 1));
     require_disjoint("output", output, "bias", bias);

@@ -1,6 +1,7 @@
 #include "core/sizes.hpp"
 #include "formats/host_matrix.hpp"
 #include "matmul/cublaslt.hpp"
+#include "ops/pack/weight_spec.hpp"
 #include "runtime/host.hpp"
 #include "runtime/operands.hpp"
 #include "sluice/ops/matmul.hpp"
@@ -19,13 +20,12 @@ struct detail::MatmulState {
 
 namespace {
 
-constexpr int64_t kMaxSide = int64_t{1} << 30;
 constexpr int64_t kMaxBatch = 65535;
 
 DType output_type(const MatmulSpec& spec) { return spec.output.value_or(spec.input); }
 
 void validate(const MatmulSpec& spec) {
-  if (spec.input != DType::BF16 && spec.input != DType::F16 && spec.input != DType::F32) {
+  if (!is_plain_dtype(spec.input)) {
     fail(ErrorCode::Unsupported, "input: expected bf16, f16 or f32, got ", spec.input,
          "; LinearPlan takes quantised matrices");
   }
@@ -35,7 +35,7 @@ void validate(const MatmulSpec& spec) {
   }
   for (const auto& [name, side] :
        {std::pair{"max_rows", spec.max_rows}, {"n", spec.n}, {"k", spec.k}}) {
-    require(side >= 1 && side <= kMaxSide, name, ": expected 1 to 2^30, got ", side);
+    require(side >= 1 && side <= kMaxExtent, name, ": expected 1 to 2^30, got ", side);
   }
   require(spec.max_batch >= 1 && spec.max_batch <= kMaxBatch, "max_batch: expected 1 to ",
           kMaxBatch, ", got ", spec.max_batch);

@@ -73,7 +73,7 @@ void check_output(const QuantizeSpec& spec, Device device, const TensorView& inp
           spec.scale_layout == ScaleLayout::Swizzled ? "swizzled" : "row-major", " as in the spec");
   require_rows("output.codes", output.codes, device, 1);
   require_writable("output.codes", output.codes);
-  require_apart("output.codes", output.codes, "input", input);
+  require_disjoint("output.codes", output.codes, "input", input);
 
   const bool reads_scales = spec.given_scale && spec.format == WeightFormat::FP8;
   if (!is_microscaled(spec.format)) {
@@ -82,8 +82,8 @@ void check_output(const QuantizeSpec& spec, Device device, const TensorView& inp
     require_rows("output.scales", output.scales, device, 1);
   }
   if (!reads_scales) require_writable("output.scales", output.scales);
-  require_apart("output.scales", output.scales, "input", input);
-  require_apart("output.scales", output.scales, "output.codes", output.codes);
+  require_disjoint("output.scales", output.scales, "input", input);
+  require_disjoint("output.scales", output.scales, "output.codes", output.codes);
 
   const TensorView& global = output.global_scale;
   require(global.is_set() == (spec.format == WeightFormat::NVFP4), "output.global_scale: expected ",
@@ -91,9 +91,9 @@ void check_output(const QuantizeSpec& spec, Device device, const TensorView& inp
   if (!global.is_set()) return;
   require_rows("output.global_scale", global.reshape({1}), device, sizeof(float));
   if (!spec.given_scale) require_writable("output.global_scale", global);
-  require_apart("output.global_scale", global, "input", input);
-  require_apart("output.global_scale", global, "output.codes", output.codes);
-  require_apart("output.global_scale", global, "output.scales", output.scales);
+  require_disjoint("output.global_scale", global, "input", input);
+  require_disjoint("output.global_scale", global, "output.codes", output.codes);
+  require_disjoint("output.global_scale", global, "output.scales", output.scales);
 }
 
 void quantize_on_host(const QuantizeSpec& spec, const TensorView& input, const MatrixView& output) {

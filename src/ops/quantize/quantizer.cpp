@@ -1,5 +1,6 @@
 #include "ops/quantize/quantizer.hpp"
 
+#include "matmul/decoder.hpp"
 #include "ops/quantize/kernels/arguments.cuh"
 #include "ops/stored/launch_shape.hpp"
 #include "ops/stored/stored.hpp"
@@ -31,7 +32,7 @@ BuiltinKernel kernel(const QuantizeSpec& spec, const char* function, const char*
   let_next_kernel_start();
   wait_for_previous_kernel();
   )",
-                 function, "<", device_type(spec.input), ", StoredFormat{",
+                 function, "<", matmul::element_type(spec.input), ", StoredFormat{",
                  static_cast<int>(spec.format), "}>(arguments);\n}\n")};
 }
 

@@ -10,8 +10,4 @@ namespace sluice {
 void require_matrix(const char* operand, const MatrixView& matrix, WeightFormat format,
                     Device device);
 
-/// As require_disjoint, for views with any strides.
-void require_apart(const char* output_name, const TensorView& output, const char* input_name,
-                   const TensorView& input);
-
 }  // namespace sluice

@@ -52,10 +52,6 @@ bool has_aligned_rows(const TensorView& view, int64_t alignment) {
          (view.shape[0] <= 1 || byte_size(view.dtype, view.strides[0]) % alignment == 0);
 }
 
-const char* device_type(DType dtype) {
-  return dtype == DType::BF16 ? "BF16" : dtype == DType::F16 ? "F16" : "F32";
-}
-
 MatrixView upload(const Stream& stream, const MatrixView& matrix) {
   validate(matrix);
   for_each_part(matrix, [&](const char* name, const TensorView& part) {

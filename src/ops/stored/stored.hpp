@@ -19,7 +19,4 @@ TensorView as_bytes(const TensorView& part);
 /// Whether every row of a matrix starts on a multiple of `alignment` bytes.
 bool has_aligned_rows(const TensorView& view, int64_t alignment);
 
-/// The name that kernels have for bf16, f16 or f32.
-const char* device_type(DType dtype);
-
 }  // namespace sluice
