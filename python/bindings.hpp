@@ -30,6 +30,7 @@ void bind_tensors(nb::module_& module);
 void bind_memory(nb::module_& module);
 void bind_streams(nb::module_& module);
 void bind_contexts(nb::module_& module);
+void bind_status(nb::module_& module);
 void bind_compiler(nb::module_& module);
 void bind_kernels(nb::module_& module);
 void bind_graphs(nb::module_& module);

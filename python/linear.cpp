@@ -1,7 +1,6 @@
 #include "sluice/ops/linear.hpp"
 
-#include "fields.hpp"
-#include "gil.hpp"
+#include "plans.hpp"
 #include "sluice/ops/linear_check.hpp"
 
 namespace sluice::python {
@@ -41,29 +40,11 @@ void bind_linear(nb::module_& module) {
   Fields(defaulted("function", &Gate::function), defaulted("limit", &Gate::limit))
       .def_class(module, "Gate", "How a gate and its partner make one output.");
 
-  const Fields spec(required("weight", &LinearSpec::weight),
-                    required("max_rows", &LinearSpec::max_rows),
-                    defaulted("output", &LinearSpec::output), defaulted("gate", &LinearSpec::gate),
-                    defaulted("portable", &LinearSpec::portable));
-  spec.def_class(module, "LinearSpec", "All that selects a LinearPlan's code.");
-
-  nb::class_<LinearPlan> plan(module, "LinearPlan",
-                              "output = gate(alpha * input @ weight.T + bias) + beta * residual");
-  spec.def(
-      plan, "__init__",
-      +[](const LinearSpec& spec, LinearPlan* self, const Stream& stream) {
-        const WithoutGil unlocked;
-        new (self) LinearPlan(stream, spec);
-      },
-      "Checks the spec, and compiles or loads its kernels.", "stream"_a);
-  plan.def(nb::init<const Stream&, const LinearSpec&>(), "stream"_a, "spec"_a, Blocking());
-  spec.def_static(
-      plan, "precompile",
-      +[](const LinearSpec& spec, const DeviceProperties& device) {
-        const WithoutGil unlocked;
-        LinearPlan::precompile(spec, device);
-      },
-      "Fills the compiler's cache for such a plan on that device. It needs no GPU.", "device"_a);
+  auto plan = def_plan<LinearPlan>(
+      module, "Linear", "output = gate(alpha * input @ weight.T + bias) + beta * residual",
+      Fields(required("weight", &LinearSpec::weight), required("max_rows", &LinearSpec::max_rows),
+             defaulted("output", &LinearSpec::output), defaulted("gate", &LinearSpec::gate),
+             defaulted("portable", &LinearSpec::portable)));
   plan.def(
       "execute",
       [](const LinearPlan& self, const Stream& stream, const std::optional<Tensor>& input,
@@ -85,9 +66,8 @@ void bind_linear(nb::module_& module) {
       },
       "stream"_a, nb::kw_only(), "input"_a = nb::none(), "quantized_input"_a = nb::none(),
       "weight"_a, "bias"_a = nb::none(), "residual"_a = nb::none(), "output"_a, "alpha"_a = 1.0,
-      "beta"_a = 1.0, "Checks the operands and enqueues; never allocates, compiles or waits.");
-  plan.def("spec", &LinearPlan::spec, nb::rv_policy::copy)
-      .def("describe", &LinearPlan::describe, "rows"_a, "Names the kernel for this many rows.");
+      "beta"_a = 1.0, kExecuteDoc);
+  plan.def("describe", &LinearPlan::describe, "rows"_a, "Names the kernel for this many rows.");
 
   bind_linear_check(module);
 }

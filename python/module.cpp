@@ -29,6 +29,7 @@ void bind(nb::module_& module) {
   bind_memory(module);
   bind_streams(module);
   bind_contexts(module);
+  bind_status(module);
   bind_compiler(module);
   bind_kernels(module);
   bind_graphs(module);

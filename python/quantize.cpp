@@ -1,42 +1,11 @@
 #include "sluice/ops/quantize.hpp"
 
-#include "fields.hpp"
-#include "gil.hpp"
+#include "plans.hpp"
 #include "sluice/ops/dequantize.hpp"
 #include "sluice/ops/embedding.hpp"
 #include "sluice/ops/upload.hpp"
 
 namespace sluice::python {
-namespace {
-
-constexpr const char* kExecuteDoc =
-    "Checks the operands and enqueues; never allocates, compiles or waits.";
-
-/// Binds NAMESpec, and NAMEPlan with all but its `execute`.
-template <class Plan, class Spec, class... Each>
-nb::class_<Plan> def_plan(nb::module_& module, const char* name, const char* doc,
-                          const Fields<Spec, Each...>& spec) {
-  spec.def_class(module, join(name, "Spec").c_str(), "All that selects its plan's code.");
-  nb::class_<Plan> plan(module, join(name, "Plan").c_str(), doc);
-  spec.def(
-      plan, "__init__",
-      +[](const Spec& spec, Plan* self, const Stream& stream) {
-        const WithoutGil unlocked;
-        new (self) Plan(stream, spec);
-      },
-      "Checks the spec, and compiles or loads its kernels.", "stream"_a);
-  spec.def_static(
-      plan, "precompile",
-      +[](const Spec& spec, const DeviceProperties& device) {
-        const WithoutGil unlocked;
-        Plan::precompile(spec, device);
-      },
-      "Fills the compiler's cache for such a plan on that device. It needs no GPU.", "device"_a);
-  return plan.def(nb::init<const Stream&, const Spec&>(), "stream"_a, "spec"_a, Blocking())
-      .def("spec", &Plan::spec, nb::rv_policy::copy);
-}
-
-}  // namespace
 
 void bind_quantize(nb::module_& module) {
   module.def("upload", upload, "stream"_a, "matrix"_a, Blocking(),

@@ -18,3 +18,4 @@
 #include "sluice/runtime/kernel.hpp"
 #include "sluice/runtime/profiler.hpp"
 #include "sluice/runtime/search_paths.hpp"
+#include "sluice/runtime/status.hpp"

@@ -6,6 +6,9 @@
 
 namespace sluice {
 
+/// The largest N, K or row count. Kernels count them in 32 bits, with room to round up.
+constexpr int64_t kMaxExtent = int64_t{1} << 30;
+
 constexpr int64_t ceil_div(int64_t value, int64_t divisor) {
   return value / divisor + (value % divisor != 0 ? 1 : 0);
 }

@@ -6,6 +6,8 @@
 #include <mutex>
 #include <thread>
 
+#include "core/fail.hpp"
+
 namespace sluice {
 namespace {
 
@@ -54,6 +56,25 @@ std::vector<Binary> compile_all(const Compiler& compiler, const std::vector<Sour
   work();
   for (auto& helper : helpers) helper.get();
   return binaries;
+}
+
+void require_supported(const DeviceProperties& device) {
+  if (device.compute_capability < 80) {
+    fail(ErrorCode::Unsupported, "device: expected sm_80 or newer, got ", device.name, " (",
+         device.architecture(), ")");
+  }
+  require(device.multiprocessors >= 1 && device.multiprocessors <= 4096,
+          "device: expected 1 to 4096 multiprocessors, got ", device.multiprocessors);
+}
+
+void precompile_builtins(std::initializer_list<std::vector<BuiltinKernel>> lists,
+                         const DeviceProperties& device) {
+  require_supported(device);
+  std::vector<Source> sources;
+  for (const auto& kernels : lists) {
+    for (const BuiltinKernel& kernel : kernels) sources.push_back(kernel.source());
+  }
+  compile_all(Compiler::shared(), sources, device.architecture());
 }
 
 std::vector<CUfunction> load_builtins(cuda::ContextState& context,

@@ -25,6 +25,13 @@ struct BuiltinKernel {
 std::vector<Binary> compile_all(const Compiler& compiler, const std::vector<Source>& sources,
                                 const std::string& architecture);
 
+/// Throws Unsupported on a card too old for our kernels.
+void require_supported(const DeviceProperties& device);
+
+/// Fills the shared compiler's cache with all these lists, for that device. It needs no GPU.
+void precompile_builtins(std::initializer_list<std::vector<BuiltinKernel>> lists,
+                         const DeviceProperties& device);
+
 /// Compiles and loads those that the context does not have yet. They stay loaded for the life of
 /// the process, shared by all plans, and may use all of a block's shared memory.
 std::vector<CUfunction> load_builtins(cuda::ContextState& context,

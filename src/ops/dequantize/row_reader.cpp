@@ -41,10 +41,7 @@ RowReader::RowReader(const Stream& stream, WeightFormat format, DType output)
 
 void RowReader::precompile(WeightFormat format, DType output, const DeviceProperties& device) {
   validate(format, output);
-  require_supported(device);
-  for (const BuiltinKernel& kernel : dequantize_kernels(format, output)) {
-    compile_all(Compiler::shared(), {kernel.source()}, device.architecture());
-  }
+  precompile_builtins({dequantize_kernels(format, output)}, device);
 }
 
 void RowReader::execute(const Stream& stream, const char* operand, const MatrixView& source,

@@ -92,13 +92,10 @@ LinearPlan::LinearPlan(const Stream& stream, const LinearSpec& spec)
 void LinearPlan::precompile(const LinearSpec& spec, const DeviceProperties& device) {
   validate(spec);
   require_supported(device);
-  std::vector<Source> sources;
-  for (const auto& kernels :
-       {product_kernels(spec, choose_schedule(spec, device)), Staging::kernels(spec.weight),
-        LibraryPath::kernels(spec.weight), pack_kernels(spec.weight)}) {
-    for (const BuiltinKernel& kernel : kernels) sources.push_back(kernel.source());
-  }
-  compile_all(Compiler::shared(), sources, device.architecture());
+  precompile_builtins(
+      {product_kernels(spec, choose_schedule(spec, device)), Staging::kernels(spec.weight),
+       LibraryPath::kernels(spec.weight), pack_kernels(spec.weight)},
+      device);
 }
 
 void LinearPlan::execute(const Stream& stream, const LinearOperands& operands) const {

@@ -52,15 +52,6 @@ void validate(const WeightSpec& spec) {
   }
 }
 
-void require_supported(const DeviceProperties& device) {
-  if (device.compute_capability < 80) {
-    fail(ErrorCode::Unsupported, "device: expected sm_80 or newer, got ", device.name, " (",
-         device.architecture(), ")");
-  }
-  require(device.multiprocessors >= 1 && device.multiprocessors <= 4096,
-          "device: expected 1 to 4096 multiprocessors, got ", device.multiprocessors);
-}
-
 matmul::Decoder decoder_of(const WeightSpec& spec) {
   return matmul::choose_decoder(spec.format, spec.activation,
                                 matmul::int4_block(spec.group_size, spec.k));

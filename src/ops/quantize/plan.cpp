@@ -111,10 +111,7 @@ QuantizePlan::QuantizePlan(const Stream& stream, const QuantizeSpec& spec)
 
 void QuantizePlan::precompile(const QuantizeSpec& spec, const DeviceProperties& device) {
   validate(spec);
-  require_supported(device);
-  std::vector<Source> sources;
-  for (const BuiltinKernel& kernel : quantize_kernels(spec)) sources.push_back(kernel.source());
-  compile_all(Compiler::shared(), sources, device.architecture());
+  precompile_builtins({quantize_kernels(spec)}, device);
 }
 
 MatrixView QuantizePlan::allocate_output(int64_t rows) const {
