@@ -35,6 +35,10 @@ inline uint64_t cache_policy(bool read_once) {
   return read_once ? first : normal;
 }
 
+inline void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 inline void prefetch_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
@@ -45,6 +49,16 @@ inline void copy_box(uint32_t destination, const TensorMap& map, int x, int y, i
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(destination),
+      "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier.address), "l"(policy)
+      : "memory");
+}
+
+/// The same with four axes, from (0, x, y, z).
+inline void copy_box_4d(uint32_t destination, const TensorMap& map, int x, int y, int z,
+                        Barrier barrier, uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {0, %2, %3, %4}], [%5], %6;" ::"r"(destination),
       "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier.address), "l"(policy)
       : "memory");
 }

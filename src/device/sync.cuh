@@ -75,6 +75,13 @@ inline void publish_barriers() {
 #endif
 }
 
+/// Comes between ordinary writes of shared memory, cp.async's too, and a wgmma that reads them.
+inline void publish_to_async_units() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+}
+
 /// Like __syncthreads, for the first `kThreads` threads of the block.
 template <int kThreads>
 void sync_leading_threads() {

@@ -142,6 +142,13 @@ MatrixView Checkpoint::expert(std::string_view bank, int64_t index) const {
                                             : stacked_expert(state_->model, found, index);
 }
 
+std::vector<MatrixView> Checkpoint::bank(std::string_view name) const {
+  std::vector<MatrixView> experts(bank_info(name).experts);
+  for (int64_t index = 0; index < std::ssize(experts); ++index)
+    experts[index] = expert(name, index);
+  return experts;
+}
+
 std::string_view Checkpoint::scheme() const {
   for (const auto& [layer, convention] : state_->layers) {
     if (!convention->scheme.empty()) return convention->scheme;

@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "core/fail.hpp"
+#include "runtime/cuda/stream.hpp"
 
 namespace sluice {
 namespace {
@@ -108,6 +109,13 @@ std::vector<CUfunction> load_builtins(cuda::ContextState& context,
     functions.push_back(loaded->at({context.raw(), kernel.text}).function);
   }
   return functions;
+}
+
+CUfunction load_builtin(const Stream& stream, const BuiltinKernel& kernel) {
+  if (stream.device().is_host()) return nullptr;
+  cuda::ContextState& context = cuda::StreamState::of(stream).state();
+  require_supported(context.properties());
+  return load_builtins(context, {kernel}).front();
 }
 
 }  // namespace sluice

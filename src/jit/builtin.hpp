@@ -37,4 +37,7 @@ void precompile_builtins(std::initializer_list<std::vector<BuiltinKernel>> lists
 std::vector<CUfunction> load_builtins(cuda::ContextState& context,
                                       const std::vector<BuiltinKernel>& kernels);
 
+/// The same for a plan of one kernel, on a card that is supported. Null on the host context.
+CUfunction load_builtin(const Stream& stream, const BuiltinKernel& kernel);
+
 }  // namespace sluice

@@ -81,4 +81,39 @@ double estimate_time(const Tiling& tiling, const Problem& problem, const DeviceP
          finish + (tiling.residents == 2 ? 1.0 : 1.7);
 }
 
+double estimate_time(const Tiling& tiling, int own_blocks, const Problem& problem,
+                     const std::vector<GroupHeight>& heights, const DeviceProperties& device) {
+  const int stages = divide_up(problem.chunks, tiling.chunks());
+  const int channel_tiles = divide_up(problem.n, tiling.channels());
+  const int step = tiling.rows / tiling.pieces;
+  double groups = 0, tiles = 0, multiply = 0, load = 0, finish = 0;
+  for (const GroupHeight& height : heights) {
+    groups += height.groups;
+    const int rest = height.rows % tiling.rows;
+    for (const auto& [rows, each] :
+         {std::pair{tiling.rows, height.rows / tiling.rows}, {rest, rest > 0}}) {
+      const double count = height.groups * each * channel_tiles;
+      const int width = divide_up(rows, step) * step;
+      const int loaded = tiling.feed == device::Feed::Contiguous ? width : rows;
+      tiles += count;
+      multiply += count * stages * stage_cycles(tiling, width);
+      load += count * stages *
+              (0.64 * tiling.input_bytes() * loaded / tiling.rows + tiling.weight_bytes()) /
+              kL2BytesPerCycle;
+      finish +=
+          count * (250 + (tiling.warps_k > 1 ? 300 : 0) + 1.2 * tiling.tiles() * (width + 16));
+    }
+  }
+  const int processors = device.multiprocessors;
+  const double rounds = tiles / processors;
+  const double share =
+      (heights.size() == 1 ? std::ceil(rounds) : std::max(1.0, rounds + 0.5 * own_blocks)) / tiles /
+      kCyclesPerMicrosecond;
+  const double memory = (1 + 0.11 / tiling.tiles()) * groups *
+                        divide_up(problem.n, device::kTileChannels) * problem.chunks *
+                        tiling.tile.bytes / kMemoryBytesPerMicrosecond;
+  return bottleneck({share * (multiply + finish / own_blocks), share * load, memory}) +
+         (tiling.residents > own_blocks ? 1.3 : 2.0);
+}
+
 }  // namespace sluice::matmul

@@ -5,6 +5,7 @@
 
 #include "runtime/cuda/launch.hpp"
 #include "runtime/cuda/tensor_map.hpp"
+#include "runtime/vectors.hpp"
 
 namespace sluice::matmul {
 namespace {
@@ -18,26 +19,29 @@ cuuint32_t side(int value) { return value; }
 
 void encode_weight_map(device::ProductArguments& arguments, const Tiling& tiling) {
   const device::PackedMatrix& weight = arguments.weight;
+  const int64_t matrices = std::max(weight.matrices, 1);
   if (tiling.tile.is_plain()) {
     // A tile's even channels come first, then its odd ones.
     const cuuint64_t pitch = weight.plain_pitch();
-    cuda::encode<5>(arguments.weight_map,
-                    {.data = weight.data,
-                     .type = CU_TENSOR_MAP_DATA_TYPE_UINT8,
-                     .shape = {kChunkBytes, 8, 2, size(weight.tile_count()), size(weight.chunks)},
-                     .pitches = {2 * pitch, pitch, device::kTileChannels * pitch, kChunkBytes},
-                     .box = {kChunkBytes, 8, 2, side(tiling.tiles()), side(tiling.chunks())},
-                     .swizzle = CU_TENSOR_MAP_SWIZZLE_128B});
+    cuda::encode<5>(
+        arguments.weight_map,
+        {.data = weight.data,
+         .type = CU_TENSOR_MAP_DATA_TYPE_UINT8,
+         .shape = {kChunkBytes, 8, 2, size(matrices * weight.tile_count()), size(weight.chunks)},
+         .pitches = {2 * pitch, pitch, device::kTileChannels * pitch, kChunkBytes},
+         .box = {kChunkBytes, 8, 2, side(tiling.tiles()), side(tiling.chunks())},
+         .swizzle = CU_TENSOR_MAP_SWIZZLE_128B});
     return;
   }
   const int words = tiling.tile.bytes / 8;  // A side of a box has at most 256 elements.
-  cuda::encode(
+  const cuuint64_t pitch = weight.tile_index(0, 1) * tiling.tile.bytes;
+  cuda::encode<4>(
       arguments.weight_map,
       {.data = weight.data,
        .type = CU_TENSOR_MAP_DATA_TYPE_UINT64,
-       .shape = {size(words), size(weight.tile_count()), size(weight.chunks)},
-       .pitches = {size(tiling.tile.bytes), size(weight.tile_index(0, 1) * tiling.tile.bytes)},
-       .box = {side(words), side(tiling.tiles()), side(tiling.chunks())}});
+       .shape = {size(words), size(weight.tile_count()), size(weight.chunks), size(matrices)},
+       .pitches = {size(tiling.tile.bytes), pitch, pitch * weight.chunks},
+       .box = {side(words), side(tiling.tiles()), side(tiling.chunks()), 1}});
 }
 
 void encode_input_map(device::ProductArguments& arguments, const Tiling& tiling, int bytes) {
@@ -93,6 +97,54 @@ device::DenseWork dense_work(const Tiling& tiling, int rows, int n, int blocks) 
   return {channel_tiles, row_tiles, whole, pieces, first_narrow, first_narrow + narrow};
 }
 
+device::ProductArguments product_arguments(const Tiling& tiling, const ProductCall& call) {
+  const int rows = static_cast<int>(call.input.shape[0]);
+  // The stride of a single row may be anything.
+  const auto stride = [&](const TensorView& view) {
+    return view.shape[0] > 1 ? view.strides[0] : 0;
+  };
+  const TensorView& output = call.output;
+  const uintptr_t first_output =
+      reinterpret_cast<uintptr_t>(output.data) * 8 / bit_width(output.dtype);
+  device::ProductArguments arguments{
+      .weight = call.weight,
+      .input = static_cast<const uint8_t*>(call.input.data),
+      .input_pitch =
+          rows > 1 ? byte_size(call.input.dtype, call.input.strides[0]) : call.weight.plain_pitch(),
+      .input_scales = call.input_scales,
+      .input_global_scale = call.input_global_scale,
+      .output = output.data,
+      .output_stride = stride(output),
+      .residual = call.residual != nullptr ? call.residual->data : nullptr,
+      .residual_stride = call.residual != nullptr ? stride(*call.residual) : 0,
+      .bias = call.bias != nullptr ? call.bias->data : nullptr,
+      .alphas = call.alphas,
+      .alpha = call.alpha,
+      .beta = call.beta,
+      .gate_limit = call.gate_limit,
+      .rows = rows,
+      .bias_type = float_type(call.bias != nullptr ? call.bias->dtype : DType::F32),
+      .bias_in_halves = call.bias_in_halves,
+      .global_divides = call.global_divides,
+      .output_run = static_cast<uint8_t>(1 << std::countr_zero(4 | first_output | stride(output))),
+  };
+  if (tiling.engine == device::Engine::Portable) return arguments;
+  encode_weight_map(arguments, tiling);
+  if (tiling.feed <= device::Feed::Contiguous) {
+    encode_input_map(arguments, tiling, bit_width(call.input.dtype) / 8);
+  }
+  return arguments;
+}
+
+int threads_with_ballast(cuda::ContextState& context, const Tiling& tiling, CUfunction kernel) {
+  if (tiling.residents == 1) return tiling.threads();
+  const cuda::CurrentContext scope(context.raw());
+  int registers = 0;
+  SLUICE_CU(cuFuncGetAttribute, &registers, CU_FUNC_ATTRIBUTE_NUM_REGS, kernel);
+  const int warps_that_fit = 4 * (512 / (divide_up(registers, 8) * 8));
+  return std::clamp((warps_that_fit / 2 + 1) * device::kWarpSize, tiling.threads(), 1024);
+}
+
 Product::Product(cuda::ContextState& context, const Tiling& tiling, CUfunction kernel, int n,
                  int chunks)
     : tiling(tiling),
@@ -101,53 +153,14 @@ Product::Product(cuda::ContextState& context, const Tiling& tiling, CUfunction k
       pacing(choose_pacing(tiling, chunks)) {
   // On a kernel of a microsecond or two, starting the ballast costs more than it saves.
   const int64_t bytes = int64_t{divide_up(n, device::kTileChannels)} * chunks * tiling.tile.bytes;
-  if (tiling.residents == 1 || bytes < 1 << 20) return;
-  const cuda::CurrentContext scope(context.raw());
-  int registers = 0;
-  SLUICE_CU(cuFuncGetAttribute, &registers, CU_FUNC_ATTRIBUTE_NUM_REGS, kernel);
-  const int warps_that_fit = 4 * (512 / (divide_up(registers, 8) * 8));
-  threads = std::clamp((warps_that_fit / 2 + 1) * device::kWarpSize, threads, 1024);
+  if (bytes >= 1 << 20) threads = threads_with_ballast(context, tiling, kernel);
 }
 
 void Product::launch(const cuda::Submission& submission, const ProductCall& call) const {
-  const int rows = static_cast<int>(call.input.shape[0]);
   const int processors = submission.stream().state().properties().multiprocessors;
-  // The stride of a single row may be anything.
-  const auto stride = [&](const TensorView& view) { return rows > 1 ? view.strides[0] : 0; };
-  const int bytes = bit_width(call.input.dtype) / 8;
-  const TensorView& output = call.output;
-  const DType bias = call.bias != nullptr ? call.bias->dtype : DType::F32;
-  const uintptr_t first_output =
-      reinterpret_cast<uintptr_t>(output.data) * 8 / bit_width(output.dtype);
-  device::ProductArguments arguments{
-      .weight = call.weight,
-      .work = dense_work(tiling, rows, call.weight.n, processors),
-      .pacing = pacing,
-      .input = static_cast<const uint8_t*>(call.input.data),
-      .input_pitch = rows > 1 ? call.input.strides[0] * bytes : call.weight.plain_pitch(),
-      .input_scales = call.input_scales,
-      .input_global_scale = call.input_global_scale,
-      .output = output.data,
-      .output_stride = stride(output),
-      .residual = call.residual != nullptr ? call.residual->data : nullptr,
-      .residual_stride = call.residual != nullptr ? stride(*call.residual) : 0,
-      .bias = call.bias != nullptr ? call.bias->data : nullptr,
-      .alpha = call.alpha,
-      .beta = call.beta,
-      .gate_limit = call.gate_limit,
-      .rows = rows,
-      .bias_type = bias == DType::BF16  ? device::BiasType::BF16
-                   : bias == DType::F16 ? device::BiasType::F16
-                                        : device::BiasType::F32,
-      .bias_in_halves = call.bias_in_halves,
-      .global_divides = call.global_divides,
-      .output_run = static_cast<uint8_t>(1 << std::countr_zero(4 | first_output | stride(output))),
-  };
-  if (tiling.engine != device::Engine::Portable) {
-    encode_weight_map(arguments, tiling);
-    encode_input_map(arguments, tiling, bytes);
-  }
-
+  device::ProductArguments arguments = product_arguments(tiling, call);
+  arguments.work = dense_work(tiling, arguments.rows, call.weight.n, processors);
+  arguments.pacing = pacing;
   const int blocks = tiling.parts() > 1 ? arguments.work.count * tiling.cluster
                                         : std::min(arguments.work.count, processors);
   cuda::launch_with(submission, kernel,

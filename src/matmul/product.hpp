@@ -16,6 +16,7 @@ struct ProductCall {
   const TensorView& output;
   const TensorView* bias = nullptr;
   const TensorView* residual = nullptr;
+  const float* alphas = nullptr;
   device::InputScales input_scales{};
   const float* input_global_scale = nullptr;
   bool global_divides = false;
@@ -24,6 +25,13 @@ struct ProductCall {
   float beta = 1;
   float gate_limit = 0;
 };
+
+/// All but the work and the pacing.
+device::ProductArguments product_arguments(const device::Tiling& tiling, const ProductCall& call);
+
+/// The threads with which two blocks of a kernel do not fit on one multiprocessor.
+int threads_with_ballast(cuda::ContextState& context, const device::Tiling& tiling,
+                         CUfunction kernel);
 
 /// A loaded kernel, ready for weights of one shape.
 struct Product {

@@ -50,32 +50,49 @@ std::string initializer(const Tiling& t) {
                 ", .warps_k = ", t.warps_k, ", .chunks_per_warp = ", t.chunks_per_warp,
                 ", .cluster = ", t.cluster, ", .stages = ", t.stages, ", .pieces = ", t.pieces,
                 ", .residents = ", t.residents, ", .tile = {", t.tile.bytes, ", ", t.tile.promotes,
-                ", ", t.tile.has_block_scales, "}}");
+                ", ", t.tile.has_block_scales, "}, .feed = Feed(", static_cast<int>(t.feed),
+                "), .queue = ", t.queue, "}");
+}
+
+/// `more` are the template's arguments after the first three.
+BuiltinKernel kernel(const Tiling& tiling, const ProductTypes& types,
+                     const std::vector<std::string>& headers, const std::string& more) {
+  const Decoder& decoder = types.decoder;
+  const bool is_grouped = tiling.is_grouped();
+  std::string text = concat("#include \"matmul/kernels/formats/", decoder.header, "\"\n");
+  for (const std::string& header : headers) text += concat("#include \"", header, "\"\n");
+  text += "namespace sluice::device {\n";
+  const int pieces = tiling.is_by_rows() ? 1 : tiling.pieces;
+  for (int piece = 1; tiling.engine == Engine::Warpgroup && piece <= pieces;
+       piece += is_grouped ? 1 : piece) {
+    text += warpgroup_mma(tiling, decoder, tiling.columns() / pieces * piece);
+  }
+  const bool widens = tiling.engine == Engine::Portable && decoder.operand == DType::E4M3;
+  const std::string name = concat(is_grouped ? "sluice_grouped_" : "sluice_product_", tiling.rows,
+                                  "x", tiling.channels());
+  text += concat("constexpr Tiling kTiling", initializer(tiling),
+                 ";\nextern \"C\" __global__ __maxnreg__(", tiling.launch_registers(), ")\nvoid ",
+                 name, "(const __grid_constant__ ", is_grouped ? "Grouped" : "Product",
+                 "Arguments arguments) {\n  ", is_grouped ? "Grouped" : "", "Product<kTiling, ",
+                 widens ? "Plain<PortableE4M3>" : decoder.type, ", Terms<",
+                 element_type(types.output), ", Gate(", static_cast<int>(types.gate),
+                 "), LateScale(", static_cast<int>(types.late_scale), "), ", is_grouped, ">", more,
+                 ">::run(arguments);\n}\n}\n");
+  return {name, text};
 }
 
 }  // namespace
 
 BuiltinKernel product_kernel(const Tiling& tiling, const ProductTypes& types) {
-  const Decoder& decoder = types.decoder;
-  const bool is_portable = tiling.engine == Engine::Portable;
-  std::string text =
-      concat("#include \"matmul/kernels/formats/", decoder.header,
-             "\"\n#include \"matmul/kernels/product.cuh\"\n", "namespace sluice::device {\n");
-  const int narrowest = tiling.is_by_rows() ? 1 : tiling.pieces;
-  for (int pieces = 1; tiling.engine == Engine::Warpgroup && pieces <= narrowest; pieces *= 2) {
-    text += warpgroup_mma(tiling, decoder, tiling.columns() / pieces);
-  }
-  const std::string name = concat("sluice_product_", tiling.rows, "x", tiling.channels());
-  text +=
-      concat("constexpr Tiling kTiling", initializer(tiling), ";\nusing Format = ",
-             is_portable && decoder.operand == DType::E4M3 ? "Plain<PortableE4M3>" : decoder.type,
-             ";\nextern \"C\" __global__ __maxnreg__(", tiling.launch_registers(), ")\nvoid ", name,
-             "(const __grid_constant__ ProductArguments arguments) {\n",
-             "  Product<kTiling, Format, Terms<", element_type(types.output), ", Gate(",
-             static_cast<int>(types.gate), "), LateScale(", static_cast<int>(types.late_scale),
-             ")>, ", is_portable ? "Portable" : "Bulk",
-             "Loader<kTiling, Format::Element>>::run(arguments);\n}\n}\n");
-  return {name, text};
+  return kernel(tiling, types, {"matmul/kernels/product.cuh"}, "");
+}
+
+BuiltinKernel grouped_kernel(const Tiling& tiling, const ProductTypes& types,
+                             const GroupedTypes& grouped) {
+  std::vector<std::string> headers = grouped.headers;
+  headers.emplace_back("matmul/kernels/grouped_product.cuh");
+  return kernel(tiling, types, headers,
+                concat(", ", grouped.inputs, ", ", grouped.router, ", ", grouped.may_pair));
 }
 
 }  // namespace sluice::matmul

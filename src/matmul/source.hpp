@@ -19,4 +19,15 @@ struct ProductTypes {
 /// N and K are arguments, so every shape that chooses this tiling shares the kernel.
 BuiltinKernel product_kernel(const device::Tiling& tiling, const ProductTypes& types);
 
+/// What a grouped kernel has beside those: two of GroupedProduct's parameters, and their headers.
+struct GroupedTypes {
+  std::string inputs = "StoredInputs";
+  std::string router = "GivenRoutes";
+  std::vector<std::string> headers{};
+  bool may_pair = false;
+};
+
+BuiltinKernel grouped_kernel(const device::Tiling& tiling, const ProductTypes& types,
+                             const GroupedTypes& grouped);
+
 }  // namespace sluice::matmul

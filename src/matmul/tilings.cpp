@@ -66,44 +66,78 @@ bool fits_registers(const Tiling& tiling) {
 }
 
 /// Adds the tiling with each size of stage that suits it, and as many stages as fit.
-void add_with_stages(std::vector<Tiling>& tilings, Tiling tiling, const DeviceProperties& device) {
+void add_with_stages(std::vector<Tiling>& tilings, Tiling tiling, const Problem& problem,
+                     const DeviceProperties& device) {
   if (!fits_registers(tiling)) return;
-  const int room = std::min(
-      {tiling.engine == Engine::Portable ? kPortableSharedBytes : device.shared_bytes_per_block,
-       device.shared_bytes_per_block,
-       device.shared_bytes_per_multiprocessor / tiling.residents - kReservedSharedBytes});
+  const int room =
+      std::min(
+          {tiling.engine == Engine::Portable ? kPortableSharedBytes : device.shared_bytes_per_block,
+           device.shared_bytes_per_block,
+           device.shared_bytes_per_multiprocessor / tiling.residents - kReservedSharedBytes}) -
+      problem.scratch_bytes;
   for (; tiling.chunks_per_warp <= 8; tiling.chunks_per_warp *= 2) {
-    const int fit = (room - Tiling::kBarrierBytes) /
-                    (tiling.stage_bytes() + tiling.chunks() * tiling.chunk_scale_bytes());
+    const int stage_bytes = tiling.stage_bytes() + tiling.chunks() * tiling.chunk_scale_bytes();
+    int others = Tiling::kBarrierBytes;
+    if (tiling.is_grouped()) {
+      // The scheduler keeps one tile ahead of those in the ring.
+      const int ring_chunks = std::min(room / stage_bytes, kMaxStages) * tiling.chunks();
+      tiling.queue = std::min(2 + 2 * ring_chunks / std::max(problem.chunks, tiling.chunks()), 6);
+      others += tiling.queue * tiling.queue_slot_bytes() + tiling.block_exchange_bytes() + 16;
+    }
+    const int fit = (room - others) / stage_bytes;
     tiling.stages = std::min(fit, kMaxStages);
     // A short stage spends its time on barriers, and a short ring leaves the memory idle.
-    const bool is_short = fit > kMaxStages && tiling.chunks_per_warp < 8;
+    const bool spans_k = tiling.is_grouped() && 2 * tiling.chunks() > problem.chunks;
+    const bool is_short = fit > kMaxStages && tiling.chunks_per_warp < 8 && !spans_k;
     if (!is_short && fit >= (tiling.tile.has_wide_codes() ? 3 : 4) && tiling.shared_bytes() <= room)
       tilings.push_back(tiling);
+    if (spans_k) break;
   }
 }
 
-void add_hopper_tilings(std::vector<Tiling>& tilings, Tiling tiling, int rows,
+void add_hopper_tilings(std::vector<Tiling>& tilings, Tiling tiling, const Problem& problem,
                         const DeviceProperties& device) {
   for (const int cluster : {1, 2, 3, 4, 5}) {
     tiling.cluster = cluster;
-    const bool has_rounds = rows > 256 && tiling.parts() == 1 && tiling.rows % 128 == 0;
+    const bool has_rounds = problem.rows > 256 && tiling.parts() == 1 && tiling.rows % 128 == 0;
     tiling.pieces = !has_rounds ? 1 : tiling.is_by_rows() ? tiling.rows / 64 : 4;
     const int fewest = tiling.engine == Engine::Warpgroup ? 1 : 2;
     for (tiling.residents = fewest; tiling.residents <= 2; ++tiling.residents) {
-      add_with_stages(tilings, tiling, device);
+      add_with_stages(tilings, tiling, problem, device);
     }
+  }
+}
+
+/// With every height that a group could fill. No cluster shares a tile: its blocks go on to others.
+void add_grouped_tilings(std::vector<Tiling>& tilings, Tiling tiling, const Problem& problem,
+                         int tallest, const DeviceProperties& device) {
+  const bool is_warpgroup = tiling.engine == Engine::Warpgroup;
+  tiling.feed = problem.feed;
+  for (const int height : {1, 8, 16, 32, 48, 64, 96, 128, 160, 192, 256}) {
+    tiling.rows = height;
+    if (height == 1 && (problem.rows > 1 || is_warpgroup)) continue;
+    if (height > (tiling.engine == Engine::Streaming ? 16 : tallest)) break;
+    const int step = tiling.is_by_rows() ? 64 : height > 128 ? 32 : height > 32 ? 16 : 8;
+    tiling.pieces = divide_up(height, step);
+    const int fewest = tiling.engine == Engine::Streaming ? 2 : 1;
+    for (tiling.residents = fewest; tiling.residents <= (problem.portable ? 1 : 2);
+         ++tiling.residents) {
+      if (tiling.launch_registers() < tiling.producer_registers()) continue;
+      add_with_stages(tilings, tiling, problem, device);
+    }
+    if (height >= problem.rows) break;
   }
 }
 
 }  // namespace
 
 std::vector<Tiling> candidate_tilings(const Problem& problem, const DeviceProperties& device) {
+  const bool is_grouped = problem.feed != device::Feed::Dense;
   std::vector<Engine> engines;
   if (problem.portable) {
     engines.push_back(Engine::Portable);
   } else {
-    if (problem.rows <= (problem.tile.promotes ? 8 : 16) || problem.is_f32)
+    if (problem.rows <= (problem.tile.promotes ? 8 : 16) || problem.is_f32 || is_grouped)
       engines.push_back(Engine::Streaming);
     if ((problem.rows > 8 || problem.tile.is_plain()) && !problem.is_f32)
       engines.push_back(Engine::Warpgroup);
@@ -116,13 +150,17 @@ std::vector<Tiling> candidate_tilings(const Problem& problem, const DeviceProper
   std::vector<Tiling> tilings;
   for (const Engine engine : engines) {
     for (Tiling tiling : warp_layouts(engine, problem.tile)) {
+      if (is_grouped) {
+        add_grouped_tilings(tilings, tiling, problem, tallest, device);
+        continue;
+      }
       const int rows = std::max(problem.rows, engine == Engine::Warpgroup ? 8 : 1);
       for (const int height : tile_heights(rows, tallest)) {
         tiling.rows = height;
         if (problem.portable) {
-          add_with_stages(tilings, tiling, device);
+          add_with_stages(tilings, tiling, problem, device);
         } else {
-          add_hopper_tilings(tilings, tiling, problem.rows, device);
+          add_hopper_tilings(tilings, tiling, problem, device);
         }
       }
     }

@@ -10,12 +10,14 @@ namespace sluice::matmul {
 
 /// What a tiling is chosen for.
 struct Problem {
-  int rows;
+  int rows;  ///< Grouped: the most in a group.
   int n;
   int chunks;
   device::TileKind tile;
   bool is_f32;  ///< Which tensor cores do not take.
   bool portable;
+  device::Feed feed = device::Feed::Dense;
+  int scratch_bytes = 0;  ///< Shared memory that the kernel needs beside the tiling's.
 };
 
 /// The tilings that fit the device and are worth weighing for so many rows. Never empty.

@@ -16,9 +16,25 @@ void require_writable(const char* operand, const TensorView& view);
 /// start on a multiple of `alignment` bytes.
 void require_rows(const char* operand, const TensorView& view, Device device, int64_t alignment);
 
+/// The same, of exactly this type and shape, with its elements' alignment.
+void require_tensor(const char* operand, const TensorView& view, DType dtype, const Dims& shape,
+                    Device device);
+
+/// The same for either of two types, such as i32 and u32.
+void require_tensor(const char* operand, const TensorView& view, std::pair<DType, DType> dtypes,
+                    const Dims& shape, Device device);
+
 /// The two views lie apart, or are separate columns of one matrix.
 void require_disjoint(const char* output_name, const TensorView& output, const char* input_name,
                       const TensorView& input);
+
+/// The same, unless they are one matrix. They have one type and shape.
+void require_same_or_disjoint(const char* output_name, const TensorView& output,
+                              const char* input_name, const TensorView& input);
+
+/// Of one of these types and of this shape, on `device`, aligned and with no gaps.
+void require_contiguous(const char* operand, const TensorView& view,
+                        std::initializer_list<DType> dtypes, const Dims& shape, Device device);
 
 /// `given` is the plan's own stream, or a capturing stream of the same context.
 void require_plan_stream(const Stream& own, const Stream& given);

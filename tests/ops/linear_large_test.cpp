@@ -8,23 +8,11 @@ namespace {
 
 class LinearLarge : public OnEveryPath {
  protected:
-  /// A device matrix that repeats the rows of a host one.
-  [[nodiscard]] TensorView repeated(const TensorView& pattern, int64_t rows) const {
-    TensorView all = stream().allocate(pattern.dtype, {rows, pattern.shape[1]});
-    int64_t done = std::min(rows, pattern.shape[0]);
-    stream().copy_blocking(all.slice(0, 0, done), pattern.slice(0, 0, done));
-    for (; done < rows; done *= 2) {
-      const int64_t count = std::min(done, rows - done);
-      stream().copy(all.slice(0, done, done + count), all.slice(0, 0, count));
-    }
-    return all;
-  }
-
   [[nodiscard]] MatrixView repeated(MatrixView matrix, int64_t rows) const {
     const int64_t period = matrix.n();
     for_each_part(matrix, [&](const char*, TensorView& part) {
       if (part.rank() == 1) part = part.reshape({period, 1});
-      part = repeated(part, ceil_div(rows * part.shape[0], period));
+      part = repeat_rows(stream(), part, ceil_div(rows * part.shape[0], period));
     });
     return matrix;
   }
@@ -47,7 +35,7 @@ class LinearLarge : public OnEveryPath {
       stream().fill_bytes(output, 0xFF);
       LinearOperands operands{.weight = weight, .output = output};
       if (small.input.is_set()) {
-        operands.input = repeated(small.input, rows);
+        operands.input = repeat_rows(stream(), small.input, rows);
       } else {
         operands.quantized_input = repeated(small.quantized_input, rows);
       }

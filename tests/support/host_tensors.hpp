@@ -47,6 +47,18 @@ inline TensorView to_host(const Stream& stream, const TensorView& view) {
   return copy;
 }
 
+/// A device matrix that repeats the rows of a host one.
+inline TensorView repeat_rows(const Stream& stream, const TensorView& pattern, int64_t rows) {
+  TensorView all = stream.allocate(pattern.dtype, {rows, pattern.shape[1]});
+  int64_t done = std::min(rows, pattern.shape[0]);
+  stream.copy_blocking(all.slice(0, 0, done), pattern.slice(0, 0, done));
+  for (; done < rows; done *= 2) {
+    const int64_t count = std::min(done, rows - done);
+    stream.copy(all.slice(0, done, done + count), all.slice(0, 0, count));
+  }
+  return all;
+}
+
 /// The elements of a contiguous host tensor.
 inline Values values_of(const TensorView& view) {
   Values values(view.size());

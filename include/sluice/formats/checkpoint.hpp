@@ -69,6 +69,8 @@ class Checkpoint {
   [[nodiscard]] const BankInfo& bank_info(std::string_view bank) const;
   /// A valid host matrix. It is a copy only where the file holds it as [K, N].
   [[nodiscard]] MatrixView expert(std::string_view bank, int64_t index) const;
+  /// All of them in order, for pack_bank().
+  [[nodiscard]] std::vector<MatrixView> bank(std::string_view name) const;
 
   /// "modelopt", "compressed-tensors", "fp8", "awq", "gptq", "mxfp4", or "none" if no layer is
   /// quantised.

@@ -64,4 +64,34 @@ PackedWeight pack(const Stream& stream, const MatrixView& matrix, const PackOpti
 PackedWeight pack(const Stream& stream, const std::vector<MatrixView>& matrices,
                   const PackOptions& options = {});
 
+/// All about a bank of like weights that a plan depends on.
+struct BankSpec {
+  WeightSpec weight{};  ///< It has act-order if any of the matrices does.
+  int64_t matrices = 0;
+
+  bool operator==(const BankSpec&) const = default;
+};
+
+/// Prints it as in "128 x nvfp4[2048, 768] for bf16".
+std::ostream& operator<<(std::ostream& out, const BankSpec& spec);
+
+/// Immutable weights of one spec on one device, among which kernels choose by index.
+class PackedBank : public detail::Handle<const detail::PackedState> {
+ public:
+  using Handle::Handle;
+
+  [[nodiscard]] BankSpec spec() const;
+  [[nodiscard]] Device device() const;
+  [[nodiscard]] int64_t size_bytes() const;
+};
+
+/// As pack(), for matrices of one format and shape, such as those of Checkpoint::bank. Each keeps
+/// its own scales.
+PackedBank pack_bank(const Stream& stream, const std::vector<MatrixView>& matrices,
+                     const PackOptions& options = {});
+
+/// Joins up to 8 banks, such as gates and ups: matrix i has the rows of matrix i of each in turn.
+PackedBank pack_bank(const Stream& stream, const std::vector<std::vector<MatrixView>>& banks,
+                     const PackOptions& options = {});
+
 }  // namespace sluice

@@ -2,6 +2,7 @@
 
 // What a launch of the product is given. Read by the host and by kernels.
 
+#include "device/vectors.cuh"
 #include "matmul/kernels/packed.cuh"
 
 namespace sluice::device {
@@ -28,13 +29,13 @@ enum class Gate { None, SwiGLU, GeGLU, GeGLUTanh, ClampedSwiGLU };
 /// Which of its scales a quantised input leaves to the epilogue.
 enum class LateScale { None, Global, Rows };
 
-enum class BiasType : uint8_t { BF16, F16, F32 };
-
-/// The input's scales in f32, with strides: one for each row, or for each row and chunk.
+/// The input's scales, with strides. FP8 has an f32 for each row, or for each row and chunk. Only a
+/// grouped product reads the bytes of a microscaled input.
 struct InputScales {
-  const float* data;
+  const void* data;
   int64_t row_stride;
   int64_t chunk_stride;
+  bool swizzled;
 };
 
 /// output = gate(alpha * product + bias) + beta * residual. Strides count elements.
@@ -53,11 +54,12 @@ struct ProductArguments {
   const void* residual;
   int64_t residual_stride;
   const void* bias;
+  const float* alphas;  ///< Of a bank's matrices; null for 1.
   float alpha;
   float beta;
   float gate_limit;
-  int rows;
-  BiasType bias_type;
+  int rows;  ///< Of the input.
+  FloatType bias_type;
   bool bias_in_halves;
   bool global_divides;
   /// `input_map` is [chunk][row][128 bytes] and its box a whole stage. Otherwise it is [1][row][K].

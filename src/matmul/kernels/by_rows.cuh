@@ -59,29 +59,30 @@ __forceinline__ void multiply_by_rows(float (&sums)[kSlots][kSums], Ring<kTiling
 template <class Terms>
 class RowEpilogue {
  public:
-  RowEpilogue(const ProductArguments& arguments, int first_channel, int first_row, int warp)
+  RowEpilogue(const ProductArguments& arguments, const Tile& tile, int first_channel, int warp)
       : arguments_(arguments),
+        tile_(tile),
         first_channel_(first_channel + lane_index() % 4 * 4),
-        first_row_(first_row),
-        warp_(warp) {}
+        warp_(warp),
+        alpha_(Terms::alpha(arguments, tile)) {}
 
   /// Stores kTiles fragments of one slot, kSpacing tiles apart.
   template <int kTiles, int kSpacing = 1>
   __forceinline__ void store(int slot, int first_tile, const float* sums) const {
     const int n = arguments_.weight.n;
-    const int row = first_row_ + row_of_slot(warp_, slot);
+    const int row = tile_.first_row + row_of_slot(warp_, slot);
     const int first = first_channel_ + first_tile * kTileChannels;
     const auto offset = [](int i) { return i / 4 * kSpacing * kTileChannels + i % 4; };
-    const auto exists = [&](int i) { return row < arguments_.rows && first + offset(i) < n; };
+    const auto exists = [&](int i) { return row < tile_.end_row && first + offset(i) < n; };
 
     float values[4 * kTiles];
 #pragma unroll
-    for (int i = 0; i < 4 * kTiles; ++i) values[i] = sums[i] * arguments_.alpha;
+    for (int i = 0; i < 4 * kTiles; ++i) values[i] = sums[i] * alpha_;
     if (arguments_.bias != nullptr) {
 #pragma unroll
       for (int i = 0; i < 4 * kTiles; ++i) {
-        values[i] += Terms::bias_value(arguments_,
-                                       Terms::bias_bits(arguments_, min(first + offset(i), n - 1)));
+        values[i] += Terms::bias_value(
+            arguments_, Terms::bias_bits(arguments_, tile_, min(first + offset(i), n - 1)));
       }
     }
     if constexpr (Terms::kGated) {
@@ -89,7 +90,7 @@ class RowEpilogue {
       for (int i = 0; i < 4 * kTiles; i += 2)
         values[i] = Terms::combine(arguments_, values[i], values[i + 1]);
     }
-    if (arguments_.residual != nullptr) {
+    if (Terms::has_residual(arguments_)) {
       const auto* residual = static_cast<const Storage*>(arguments_.residual) +
                              row * arguments_.residual_stride + first / kStep;
 #pragma unroll
@@ -125,9 +126,10 @@ class RowEpilogue {
   static constexpr int kStep = Terms::kGated ? 2 : 1;  ///< Channels to an output.
 
   const ProductArguments& arguments_;
+  const Tile tile_;
   const int first_channel_;
-  const int first_row_;
   const int warp_;
+  const float alpha_;
 };
 
 }  // namespace sluice::device

@@ -11,25 +11,26 @@ namespace sluice::device {
 template <class Format, class Terms, int kTiles, int kTileSpacing, int kRows>
 class Epilogue {
  public:
-  Epilogue(const ProductArguments& arguments, int first_channel, int first_row)
+  Epilogue(const ProductArguments& arguments, const Tile& tile, int first_channel)
       : arguments_(arguments),
+        tile_(tile),
         first_channel_(first_channel),
-        first_row_(first_row),
-        alpha_(Terms::alpha(arguments)) {
+        alpha_(Terms::alpha(arguments, tile)) {
     const int lane = lane_index();
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) {
       const int channel = min(channel_of(2 * i + lane / kTileChannels, lane % kTileChannels),
                               arguments.weight.n - 1);
-      factors_[i] = arguments.weight.factors[channel];
-      biases_[i] = Terms::bias_bits(arguments, channel);
+      factors_[i] = Terms::factor(arguments, tile, channel);
+      biases_[i] = Terms::bias_bits(arguments, tile, channel);
     }
-    if constexpr (Terms::kScalesRows) {
-      warmed_ = __float_as_uint(Terms::row_scale(arguments, first_row + min(8 * lane, kRows - 1)));
+    if constexpr (Terms::kScalesRows && !Terms::kGrouped) {
+      warmed_ = __float_as_uint(
+          Terms::row_scale(arguments, tile, tile.first_row + min(8 * lane, kRows - 1)));
     }
-    if (kRows * kTiles <= kWarpSize && arguments.residual != nullptr) {
+    if (kRows * kTiles <= kWarpSize && Terms::has_residual(arguments)) {
       warmed_ |= *reinterpret_cast<const uint8_t*>(
-          residual_at(min(first_row + lane % kRows, arguments.rows - 1),
+          residual_at(min(tile.first_row + lane % kRows, tile.end_row - 1),
                       min(channel_of(lane / kRows % kTiles, 0), arguments.weight.n - 1)));
     }
   }
@@ -40,9 +41,9 @@ class Epilogue {
     const int lane = lane_index();
     const int channel = channel_of(tile, lane / 4 * 2);
     const Column columns[2] = {column(tile, lane / 4 * 2), column(tile, lane / 4 * 2 + 1)};
-    const int row = first_row_ + 8 * first_group + lane % 4 * 2;
+    const int row = tile_.first_row + 8 * first_group + lane % 4 * 2;
     // The sign of `rows` is 0, but the compiler does not know, and so must keep those loads.
-    const int rows_left = arguments_.rows - row + (warmed_ & arguments_.rows >> 31);
+    const int rows_left = tile_.end_row - row + (warmed_ & arguments_.rows >> 31);
 
     // The lane has two rows of each group.
     const auto row_offset = [](int i) { return i / 2 * 8 * kSpacing + i % 2; };
@@ -58,13 +59,13 @@ class Epilogue {
     float values[2 * kGroups][2];
 #pragma unroll
     for (int i = 0; i < 2 * kGroups; ++i) {
-      const float scale = Terms::row_scale(arguments_, row + row_offset(i));
+      const float scale = Terms::row_scale(arguments_, tile_, row + row_offset(i));
       values[i][0] = columns[0].apply(sums[i / 2 * 4 + i % 2] * scale);
       values[i][1] = columns[1].apply(sums[i / 2 * 4 + i % 2 + 2] * scale);
       if constexpr (kGated) values[i][0] = Terms::combine(arguments_, values[i][0], values[i][1]);
     }
     // All loads come before the stores, which they could not pass.
-    if (arguments_.residual != nullptr) {
+    if (Terms::has_residual(arguments_)) {
       for_each_row(residual_at(row, channel), arguments_.residual_stride,
                    [&](int i, bool exists, const Storage* residual) {
 #pragma unroll
@@ -134,8 +135,8 @@ class Epilogue {
   }
 
   const ProductArguments& arguments_;
+  const Tile tile_;
   const int first_channel_;
-  const int first_row_;
   const float alpha_;
   /// From loads that only bring scales and residuals into L1. Under load a miss takes a
   /// microsecond, and `prefetch` stops at L2.

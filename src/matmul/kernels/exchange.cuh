@@ -2,7 +2,7 @@
 
 // Adds up the partial sums of warps that share channels: first within the block, then across the
 // cluster, whose links are slow. Each time the fragments are dealt to those warps in turn, written
-// over the finished ring, and summed in a fixed order.
+// to shared memory, and summed in a fixed order.
 
 #include "device/unroll.cuh"
 #include "matmul/kernels/warp_place.cuh"
@@ -41,6 +41,7 @@ __forceinline__ void exchange_and_store(const float (&sums)[kTiles][kSums],
   constexpr int kAfterCluster = divide_up(kFragments, kParts);
   constexpr int kConsumers = kTiling.consumer_threads();
   constexpr int kClusterOffset = kTiling.block_exchange_bytes();
+  constexpr int kOffset = kTiling.exchange_offset();
   const int rank = blockIdx.x % kCluster;
   float totals[kAfterBlock * 4] = {};
 
@@ -48,7 +49,8 @@ __forceinline__ void exchange_and_store(const float (&sums)[kTiles][kSums],
   sync_leading_threads<kConsumers>();
   if constexpr (kWarps > 1) {
     const auto slot = [&](int fragment, int from_warp) {
-      return fragment_slot(ring.base, (place.along_n * kFragments + fragment) * kWarps + from_warp);
+      return fragment_slot(ring.base + kOffset,
+                           (place.along_n * kFragments + fragment) * kWarps + from_warp);
     };
     unroll<kFragments>([&](auto i) {
       write_fragment(slot(i, place.along_k), sums[i / kGroups] + i % kGroups * 4);

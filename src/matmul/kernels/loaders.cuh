@@ -1,11 +1,13 @@
 #pragma once
 
 // Two ways to fill a stage with the same bytes, with zeros past every edge. A stage gets its
-// weights first, perhaps long before its inputs.
+// weights first, perhaps long before its inputs. The threads of a loader that copies with cp.async
+// must then arrive after their copies.
 
 #include "device/copy.cuh"
+#include "matmul/kernels/arguments.cuh"
 #include "matmul/kernels/ring.cuh"
-#include "matmul/kernels/scheduler.cuh"
+#include "matmul/kernels/tile.cuh"
 
 namespace sluice::device {
 
@@ -13,11 +15,11 @@ namespace sluice::device {
 template <Tiling kTiling, class Element>
 class BulkLoader {
  public:
-  static constexpr int kWarps = 1;
-  static constexpr int kArrivals = 2;
+  static constexpr int kThreads = kWarpSize;
+  static constexpr bool kCopies = false;
 
-  explicit BulkLoader(const ProductArguments& arguments) : arguments_(arguments) {
-    prefetch_map(arguments.input_map);
+  BulkLoader(const ProductArguments& arguments, int /*thread*/) : arguments_(arguments) {
+    if (kTiling.feed <= Feed::Contiguous) prefetch_map(arguments.input_map);
   }
 
   void load_weights(const Ring<kTiling>& ring, const Tile& tile, int chunk) const {
@@ -25,10 +27,12 @@ class BulkLoader {
     ring.full().arrive_expecting(kWeightBytes);
     const int first_tile = tile.first_channel / kTileChannels;
     const TensorMap& map = arguments_.weight_map;
+    const uint64_t policy = cache_policy(tile.is_only);
     if constexpr (kTiling.tile.is_plain()) {
-      copy_box_5d(ring.weights(), map, first_tile, chunk, ring.full(), weight_policy_);
+      copy_box_5d(ring.weights(), map, arguments_.weight.tile_count() * tile.matrix + first_tile,
+                  chunk, ring.full(), policy);
     } else {
-      copy_box(ring.weights(), map, 0, first_tile, chunk, ring.full(), weight_policy_);
+      copy_box_4d(ring.weights(), map, first_tile, chunk, tile.matrix, ring.full(), policy);
     }
   }
 
@@ -59,24 +63,23 @@ class BulkLoader {
   static constexpr int kWeightBytes = kTiling.weight_bytes();
 
   const ProductArguments& arguments_;
-  const uint64_t weight_policy_ = cache_policy(arguments_.rows <= kTiling.rows);
   const uint64_t input_policy_ = cache_policy(false);
 };
 
 /// With cp.async, by several warps.
-template <Tiling kTiling, class Element>
+template <Tiling kTiling, class Element, int kLoaderThreads>
 class PortableLoader {
  public:
-  static constexpr int kWarps =
-      kTiling.producer_threads() / kWarpSize - kTiling.tile.has_block_scales;
-  static constexpr int kArrivals = kWarps * kWarpSize;
+  static constexpr int kThreads = kLoaderThreads;
+  static constexpr bool kCopies = true;
 
-  explicit PortableLoader(const ProductArguments& arguments) : arguments_(arguments) {}
-  ~PortableLoader() { wait_for_copies(); }
+  PortableLoader(const ProductArguments& arguments, int thread)
+      : arguments_(arguments), thread_(thread) {}
 
   void load_weights(const Ring<kTiling>& ring, const Tile& tile, int chunk) const {
     constexpr int kPerTile = kTiling.tile.bytes / 16;
     const PackedMatrix& weight = arguments_.weight;
+    const uint8_t* data = weight.data + weight.tile_index(0, 0, tile.matrix) * kPerTile * 16;
 #pragma unroll 4
     for (int index = thread_; index < kChunks * kTiles * kPerTile; index += kThreads) {
       const int along_k = chunk + index / (kTiles * kPerTile);
@@ -89,7 +92,7 @@ class PortableLoader {
         to = swizzled_offset(index / 8, index % 8);
       }
       const bool valid = along_k < weight.chunks && along_n < weight.tile_count();
-      copy_bytes<16>(ring.weights() + to, weight.data + (valid ? from : 0), valid ? 16 : 0);
+      copy_bytes<16>(ring.weights() + to, data + (valid ? from : 0), valid ? 16 : 0);
     }
   }
 
@@ -105,54 +108,52 @@ class PortableLoader {
                      arguments_.input + (valid ? from : 0),
                      valid ? min(arguments_.weight.k - k, 16 / kSize) * kSize : 0);
     }
-    arrive_after_copies(ring.full());
   }
 
  private:
-  static constexpr int kThreads = kArrivals;
   static constexpr int kRows = kTiling.rows;
   static constexpr int kTiles = kTiling.tiles();
   static constexpr int kChunks = kTiling.chunks();
-  static constexpr int kFirstThread = kTiling.consumer_threads();
 
   const ProductArguments& arguments_;
-  const int thread_ = threadIdx.x - kFirstThread;
+  const int thread_;
 };
 
-/// Block scales, by one more warp beside either of those. The input's may have any strides.
-template <Tiling kTiling>
+/// Block scales, beside either of those. The input's may have any strides.
+template <Tiling kTiling, int kThreads>
 class ScaleLoader {
  public:
-  static constexpr int kArrivals = kTiling.tile.has_block_scales ? kWarpSize : 0;
+  static constexpr bool kCopies = true;
 
-  explicit ScaleLoader(const ProductArguments& arguments) : arguments_(arguments) {}
-  ~ScaleLoader() { wait_for_copies(); }
+  ScaleLoader(const ProductArguments& arguments, int thread)
+      : arguments_(arguments), thread_(thread) {}
 
   void load_weights(const Ring<kTiling>& ring, const Tile& tile, int chunk) const {
     const PackedMatrix& weight = arguments_.weight;
 #pragma unroll 1
-    for (int index = lane_index(); index < kChunks * kTiles; index += kWarpSize) {
+    for (int index = thread_; index < kChunks * kTiles; index += kThreads) {
       const int along_k = chunk + index / kTiles;
       const int along_n = tile.first_channel / kTileChannels + index % kTiles;
       const bool valid = along_k < weight.chunks && along_n < weight.tile_count();
-      copy_bytes<8>(ring.tile_scales(index / kTiles, index % kTiles),
-                    weight.block_scales + (valid ? 2 * weight.tile_index(along_n, along_k) : 0),
-                    valid ? 8 : 0);
+      copy_bytes<8>(
+          ring.tile_scales(index / kTiles, index % kTiles),
+          weight.block_scales + (valid ? 2 * weight.tile_index(along_n, along_k, tile.matrix) : 0),
+          valid ? 8 : 0);
     }
   }
 
   void load_inputs(const Ring<kTiling>& ring, const Tile& tile, int chunk) const {
     const InputScales& scales = arguments_.input_scales;
 #pragma unroll 2
-    for (int index = lane_index(); index < kChunks * kRows; index += kWarpSize) {
+    for (int index = thread_; index < kChunks * kRows; index += kThreads) {
       const int along_k = chunk + index % kChunks;
       const int row = tile.first_row + index / kChunks;
-      const bool valid = along_k < arguments_.weight.chunks && row < arguments_.rows;
-      const int64_t from = row * scales.row_stride + along_k * scales.chunk_stride;
+      const bool valid = along_k < arguments_.weight.chunks && row < tile.end_row;
+      const int source = kTiling.feed == Feed::Gathered ? tile.source(index / kChunks) : row;
+      const int64_t from = source * scales.row_stride + along_k * scales.chunk_stride;
       copy_bytes<4>(ring.row_scale(index % kChunks, index / kChunks),
-                    scales.data + (valid ? from : 0), valid ? 4 : 0);
+                    static_cast<const float*>(scales.data) + (valid ? from : 0), valid ? 4 : 0);
     }
-    arrive_after_copies(ring.full());
   }
 
  private:
@@ -161,6 +162,7 @@ class ScaleLoader {
   static constexpr int kChunks = kTiling.chunks();
 
   const ProductArguments& arguments_;
+  const int thread_;
 };
 
 }  // namespace sluice::device

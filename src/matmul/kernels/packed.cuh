@@ -23,6 +23,7 @@ constexpr int decoded_tile_bytes(int code_bits, int scale_words) {
   return kTileChannels * kDecodedChunk * code_bits / 8 + kWarpSize * scale_words;
 }
 
+/// One matrix, or a bank of like ones. Then each part but `wide` holds one matrix after another.
 struct PackedMatrix {
   /// Padded with zeros to whole tiles. A weight that is decoded is [chunk][tile], and each tile the
   /// lanes' codes, then the scales. A plain one is row-major, as cuBLASLt takes it.
@@ -31,7 +32,7 @@ struct PackedMatrix {
   /// scales a sign bit marks a wide channel: its scales, or its neighbour's, lie too far apart for
   /// the activation type, and are stored as they came.
   float* factors;
-  /// How many pairs of channels are wide, then the first channel of each.
+  /// How many pairs of channels are wide, then, unless in a bank, the first channel of each.
   int* wide;
   /// Blockwise FP8 by FP8: [chunk][tile], the scales of the even and of the odd channels.
   float* block_scales;
@@ -40,10 +41,11 @@ struct PackedMatrix {
   int n;
   int k;
   int chunks;
+  int matrices;  ///< 0 unless it is a bank.
 
   [[nodiscard]] constexpr int tile_count() const { return divide_up(n, kTileChannels); }
-  [[nodiscard]] constexpr int64_t tile_index(int tile, int chunk) const {
-    return int64_t{chunk} * tile_count() + tile;
+  [[nodiscard]] constexpr int64_t tile_index(int tile, int chunk, int matrix = 0) const {
+    return (int64_t{matrix} * chunks + chunk) * tile_count() + tile;
   }
   [[nodiscard]] constexpr int64_t plain_pitch() const { return int64_t{chunks} * kChunkBytes; }
 };

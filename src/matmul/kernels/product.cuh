@@ -3,17 +3,22 @@
 // output = input * weight^T. The last warps of a block fill a ring of stages from global memory,
 // and the others multiply what it holds.
 
-#include "matmul/kernels/by_rows.cuh"
-#include "matmul/kernels/epilogue.cuh"
-#include "matmul/kernels/exchange.cuh"
+#include "matmul/kernels/consumer.cuh"
 #include "matmul/kernels/loaders.cuh"
-#include "matmul/kernels/warp_loop.cuh"
+#include "matmul/kernels/scheduler.cuh"
 #include "matmul/kernels/wide_channels.cuh"
 
 namespace sluice::device {
 
-template <Tiling kTiling, class Format, class Terms, class Loader>
+template <Tiling kTiling, class Format, class Terms>
 struct Product {
+  static constexpr int kScaleThreads = kTiling.tile.has_block_scales ? kWarpSize : 0;
+  using Element = typename Format::Element;
+  using Loader =
+      Choose<kTiling.engine == Engine::Portable,
+             PortableLoader<kTiling, Element, kTiling.producer_threads() - kScaleThreads>,
+             BulkLoader<kTiling, Element>>;
+  static constexpr int kLoaderWarps = Loader::kThreads / kWarpSize;
   static constexpr int kChunks = kTiling.chunks();
   static constexpr int kConsumerWarps = kTiling.consumer_warps();
   static constexpr int kWarps = kTiling.threads() / kWarpSize;
@@ -23,15 +28,20 @@ struct Product {
   static __forceinline__ void run(const ProductArguments& arguments) {
     const int warp = warp_index();
     if (warp >= kWarps) return;  // Ballast: see Tiling::residents.
-    const auto ring = Ring<kTiling>::create(Loader::kArrivals + ScaleLoader<kTiling>::kArrivals);
+    const auto ring =
+        Ring<kTiling>::create((Loader::kCopies ? Loader::kThreads : 2) + kScaleThreads);
     if (warp < kConsumerWarps) {
       if constexpr (kMovesRegisters) grow_registers<kConsumerRegisters>();
       consume(arguments, ring, warp);
     } else {
       if constexpr (kMovesRegisters) shrink_registers<kTiling.producer_registers()>();
-      if (warp < kConsumerWarps + Loader::kWarps) produce<Loader>(arguments, ring);
+      if (warp < kConsumerWarps + kLoaderWarps) {
+        produce(arguments, ring, Loader(arguments, threadIdx.x - kConsumerWarps * kWarpSize));
+      }
       if constexpr (kTiling.tile.has_block_scales) {
-        if (warp == kConsumerWarps + Loader::kWarps) produce<ScaleLoader<kTiling>>(arguments, ring);
+        if (warp == kConsumerWarps + kLoaderWarps) {
+          produce(arguments, ring, ScaleLoader<kTiling, kWarpSize>(arguments, lane_index()));
+        }
       }
       if constexpr (kTiling.cluster > 1) {
         arrive_at_cluster();
@@ -41,8 +51,8 @@ struct Product {
   }
 
   template <class AnyLoader>
-  static __forceinline__ void produce(const ProductArguments& arguments, Ring<kTiling> ring) {
-    const AnyLoader loader(arguments);
+  static __forceinline__ void produce(const ProductArguments& arguments, Ring<kTiling> ring,
+                                      const AnyLoader& loader) {
     DenseScheduler<kTiling> scheduler(arguments);
     Tile tile;
     scheduler.next(tile);
@@ -60,10 +70,12 @@ struct Product {
         ring.wait_until_empty();
         if (stage >= early) loader.load_weights(ring, tile, tile.first_chunk + stage * kChunks);
         loader.load_inputs(ring, tile, tile.first_chunk + stage * kChunks);
+        if (AnyLoader::kCopies) arrive_after_copies(ring.full());
         ring.advance();
       }
       early = 0;
     } while (scheduler.next(tile));
+    if (AnyLoader::kCopies) wait_for_copies();
   }
 
   static __forceinline__ void consume(const ProductArguments& arguments, Ring<kTiling> ring,
@@ -90,38 +102,11 @@ struct Product {
     if constexpr (kWidth > kTiling.rows / kTiling.pieces) {
       if (tile.width < kWidth) return compute<kWidth / 2>(arguments, ring, place, tile);
     }
-    constexpr int kTiles = kTiling.tiles_per_warp;
-    const int first_tile = place.tile_in_block(0);
-    if constexpr (kTiling.is_by_rows()) {
-      float sums[kWidth / 32][16 * kTiles] = {};
-      multiply_by_rows<Terms::kGated>(sums, ring, place, tile.stages);
-      finish(sums, ring, place,
-             RowEpilogue<Terms>(arguments, tile.first_channel + first_tile / 4 * 4 * kTileChannels,
-                                tile.first_row, place.along_n));
-    } else {
-      const Epilogue<Format, Terms, kTiles, place.kTileSpacing, kWidth> epilogue(
-          arguments, tile.first_channel + first_tile * kTileChannels, tile.first_row);
-      float sums[kTiles][4 * divide_up(kWidth, 8)] = {};
-      if constexpr (kTiling.engine != Engine::Warpgroup) {
-        multiply_by_warps<Format, Terms::kGated>(sums, ring, place, tile.stages);
-      } else if constexpr (kTiling.tile.is_plain()) {
-        multiply_plain<Terms::kGated>(sums, ring, place, tile.stages);
-      } else {
-        multiply_decoded<Format>(sums, ring, place, tile.stages);
-      }
-      finish(sums, ring, place, epilogue);
-    }
-  }
-
-  template <int kRuns, int kSums, class AnyEpilogue>
-  static __forceinline__ void finish(const float (&sums)[kRuns][kSums], const Ring<kTiling>& ring,
-                                     WarpPlace<kTiling> place, const AnyEpilogue& epilogue) {
-    if constexpr (kTiling.parts() > 1) {
-      exchange_and_store(sums, ring, place, epilogue);
-    } else {
-      unroll<kRuns>([&](auto i)
-                        SLUICE_INLINE { epilogue.template store<kSums / 4>(i, 0, sums[i]); });
-    }
+    using Work = Consumer<kTiling, Format, Terms, kWidth>;
+    const auto epilogue = Work::epilogue(arguments, place, tile);
+    typename Work::Sums sums = {};
+    Work::multiply(sums, ring, place, tile.stages);
+    Work::template finish<1>(sums, ring, place, epilogue, kWidth);
   }
 };
 

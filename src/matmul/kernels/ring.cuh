@@ -24,7 +24,7 @@ struct Ring {
   int stage = 0;
   uint32_t parity = 0;
 
-  /// By the whole block.
+  /// By the whole block. It also publishes the barriers that thread 0 has made before.
   static Ring create(int producer_arrivals) {
     // Through a shuffle, or the compiler would work the address out again in every loop.
     const Ring ring{__shfl_sync(kAllLanes, shared_address(shared_memory), 0)};
@@ -56,7 +56,14 @@ struct Ring {
     return row_scale(chunk, kScaleRows + 2 * tile);
   }
 
-  void wait_until_full() const { full().wait(parity); }
+  void wait_until_full() const {
+    full().wait(parity);
+#ifndef NO_FENCE
+    if constexpr (kTiling.feed == Feed::Gathered && kTiling.engine == Engine::Warpgroup) {
+      publish_to_async_units();
+    }
+#endif
+  }
   /// Passes at once on the first round.
   void wait_until_empty() const { empty().wait(parity ^ 1); }
 

@@ -1,18 +1,9 @@
 #pragma once
 
 #include "matmul/kernels/arguments.cuh"
-#include "matmul/kernels/tiling.cuh"
+#include "matmul/kernels/tile.cuh"
 
 namespace sluice::device {
-
-/// A block's next piece of the output, and its part of K.
-struct Tile {
-  int first_channel;
-  int first_row;
-  int width;  ///< Rows that are loaded and multiplied; some may lie past the input's end.
-  int first_chunk;
-  int stages;
-};
 
 /// Producer and consumers each walk the same tiles with one of these.
 template <Tiling kTiling>
@@ -43,6 +34,8 @@ class DenseScheduler {
     const int rank = blockIdx.x % kCluster;
     tile.first_chunk = stages * rank / kCluster * kChunks;
     tile.stages = stages * (rank + 1) / kCluster - stages * rank / kCluster;
+    tile.end_row = arguments_.rows;
+    tile.is_only = arguments_.rows <= kRows;
     index_ += gridDim.x;
     return true;
   }
@@ -53,19 +46,9 @@ class DenseScheduler {
   static constexpr int kChunks = kTiling.chunks();
   static constexpr int kCluster = kTiling.cluster;
   static constexpr int kPieces = kTiling.pieces;
-  /// A band of rows stays in L2 while the weight passes by.
-  static constexpr int kBandTiles = divide_up(1024, kRows);
 
   void place(Tile& tile, int index) const {
-    const DenseWork& work = arguments_.work;
-    tile.first_channel = index * kChannels;
-    tile.first_row = 0;
-    if (work.row_tiles == 1) return;
-    const int band = index / work.channel_tiles / kBandTiles;
-    const int within = index - band * kBandTiles * work.channel_tiles;
-    const int height = min(kBandTiles, work.row_tiles - band * kBandTiles);
-    tile.first_channel = within / height * kChannels;
-    tile.first_row = (band * kBandTiles + within % height) * kRows;
+    place_in_bands<kTiling>(tile, index, arguments_.work.channel_tiles, arguments_.work.row_tiles);
   }
 
   const ProductArguments& arguments_;

@@ -4,40 +4,51 @@
 
 #include "device/floats.cuh"
 #include "matmul/kernels/arguments.cuh"
+#include "matmul/kernels/tile.cuh"
 
 namespace sluice::device {
 
-template <class OutputElement, Gate kGate, LateScale kLateScale>
+template <class OutputElement, Gate kGate, LateScale kLateScale, bool kIsGrouped>
 struct Terms {
   using Output = OutputElement;
   static constexpr bool kGated = kGate != Gate::None;
   static constexpr bool kScalesRows = kLateScale == LateScale::Rows;
+  static constexpr bool kGrouped = kIsGrouped;
+
+  static bool has_residual(const ProductArguments& arguments) {
+    return !kGrouped && arguments.residual != nullptr;
+  }
+
+  static float factor(const ProductArguments& arguments, const Tile& tile, int channel) {
+    return arguments.weight.factors[tile.matrix * arguments.weight.n + channel];
+  }
 
   /// The bias is loaded long before it is used, and converted only then so that nothing waits.
-  static uint32_t bias_bits(const ProductArguments& arguments, int channel) {
+  static uint32_t bias_bits(const ProductArguments& arguments, const Tile& tile, int channel) {
     if (arguments.bias == nullptr) return 0;
-    const int row = source_row(channel, arguments.weight.n, kGated && arguments.bias_in_halves);
-    return arguments.bias_type == BiasType::F32 ? static_cast<const uint32_t*>(arguments.bias)[row]
-                                                : static_cast<const uint16_t*>(arguments.bias)[row];
+    const int n = arguments.weight.n;
+    const int row = source_row(channel, n, kGated && arguments.bias_in_halves);
+    return load_float_bits(arguments.bias, arguments.bias_type, tile.matrix * n + row);
   }
 
   static float bias_value(const ProductArguments& arguments, uint32_t bits) {
-    return arguments.bias_type == BiasType::F16
-               ? F16::to_float(bits)
-               : __uint_as_float(arguments.bias_type == BiasType::BF16 ? bits << 16 : bits);
+    return float_from_bits(bits, arguments.bias_type);
   }
 
-  static float row_scale(const ProductArguments& arguments, int row) {
+  static float row_scale(const ProductArguments& arguments, const Tile& tile, int row) {
+    if (!kScalesRows) return 1;
+    if (kGrouped) return tile.row_scale(row - tile.first_row);
     const InputScales& scales = arguments.input_scales;
-    return kScalesRows ? scales.data[min(row, arguments.rows - 1) * scales.row_stride] : 1;
+    return static_cast<const float*>(scales.data)[min(row, tile.end_row - 1) * scales.row_stride];
   }
 
-  /// With the input's global scale, if that is on the device.
-  static float alpha(const ProductArguments& arguments) {
+  /// With the matrix's own, and the input's global scale if that is on the device.
+  static float alpha(const ProductArguments& arguments, const Tile& tile) {
+    float alpha = arguments.alpha;
+    if (kGrouped && arguments.alphas != nullptr) alpha *= arguments.alphas[tile.matrix];
     const float* global = arguments.input_global_scale;
-    if (kLateScale != LateScale::Global || global == nullptr) return arguments.alpha;
-    return arguments.global_divides ? __fdividef(arguments.alpha, *global)
-                                    : arguments.alpha * *global;
+    if (kLateScale != LateScale::Global || global == nullptr) return alpha;
+    return arguments.global_divides ? __fdividef(alpha, *global) : alpha * *global;
   }
 
   static float combine(const ProductArguments& arguments, float gate, float up) {

@@ -12,6 +12,14 @@ enum class Engine {
   Warpgroup,  ///< Bulk copies and wgmma.
 };
 
+/// How rows of the input reach a stage. All but the first are for grouped products.
+enum class Feed {
+  Dense,
+  Contiguous,  ///< A tile's rows follow one another.
+  Gathered,    ///< Each lies anywhere.
+  Converted,   ///< The same, and passes through registers to be rewritten.
+};
+
 /// What a weight's format asks of a kernel.
 struct TileKind {
   int bytes = 0;
@@ -35,25 +43,34 @@ struct Tiling {
   int chunks_per_warp = 1;  ///< In one stage.
   int cluster = 1;          ///< Blocks that share a tile, each with one part of K.
   int stages = 2;
-  int pieces = 1;  ///< 2 or 4: the kernel can also work on a half or a quarter of `rows`.
+  /// Dense, 2 or 4: the kernel can also work on a half or a quarter of `rows`. Grouped: on any
+  /// multiple of rows / pieces.
+  int pieces = 1;
   /// Blocks that fit on a multiprocessor. With 2 the next kernel starts early, and the block may
   /// start with ballast: extra warps, which exit at once. Two such blocks do not fit together, so a
   /// kernel's own blocks spread over all multiprocessors.
   int residents = 1;
   TileKind tile{};
+  Feed feed = Feed::Dense;
+  int queue = 0;  ///< Grouped: tiles that the scheduler may have handed out at once.
 
   static constexpr int kFragmentBytes = kWarpSize * 16;  ///< 16 channels by 8 rows of sums.
   static constexpr int kBarrierBytes = 512;
+  static constexpr int kQueuedTileBytes = 32;
 
+  [[nodiscard]] constexpr bool is_grouped() const { return feed != Feed::Dense; }
   [[nodiscard]] constexpr int tiles() const { return warps_n * tiles_per_warp; }
   [[nodiscard]] constexpr int channels() const { return tiles() * kTileChannels; }
   [[nodiscard]] constexpr int chunks() const { return warps_k * chunks_per_warp; }
   [[nodiscard]] constexpr int consumer_warps() const { return warps_n * warps_k; }
   [[nodiscard]] constexpr int consumer_threads() const { return consumer_warps() * kWarpSize; }
   [[nodiscard]] constexpr int producer_threads() const {
-    return (engine == Engine::Streaming ? 1 + tile.has_block_scales : 4) * kWarpSize;
+    return (engine == Engine::Streaming && !is_grouped() ? 1 + tile.has_block_scales : 4) *
+           kWarpSize;
   }
-  [[nodiscard]] constexpr int producer_registers() const { return tile.has_block_scales ? 40 : 24; }
+  [[nodiscard]] constexpr int producer_registers() const {
+    return feed == Feed::Converted ? 56 : tile.has_block_scales || is_grouped() ? 40 : 24;
+  }
   [[nodiscard]] constexpr int threads() const { return consumer_threads() + producer_threads(); }
 
   /// Rows of the input are A and channels B, which is otherwise the other way round. A lane's sums
@@ -83,7 +100,8 @@ struct Tiling {
     const int decoded = tile.is_plain() ? 0 : 4 * (steps + tile.has_wide_codes()) * tiles_per_warp;
     const int promoted = tile.promotes ? 4 * divide_up(columns(), 8) + 8 : 0;
     const int operands = engine == Engine::Warpgroup ? decoded : 8 * divide_up(rows, 8) + 6;
-    return 4 * fragments() + promoted + operands + (pieces > 1 && decoded > 0 ? 56 : 28);
+    const int others = is_grouped() ? 36 : pieces > 1 && decoded > 0 ? 56 : 28;
+    return 4 * fragments() + promoted + operands + others;
   }
   /// With wgmma a batch of steps is decoded while the one before runs. ptxas then needs registers
   /// for four batches, or else runs each product alone.
@@ -112,7 +130,10 @@ struct Tiling {
   [[nodiscard]] constexpr int ring_bytes() const {
     return stages * (stage_bytes() + chunks() * chunk_scale_bytes());
   }
-  /// Partial sums are exchanged where the stages were.
+  /// Partial sums are exchanged where the stages were, unless the block goes on to another tile.
+  [[nodiscard]] constexpr int exchange_offset() const {
+    return is_grouped() ? divide_up(ring_bytes(), 16) * 16 : 0;
+  }
   [[nodiscard]] constexpr int block_exchange_bytes() const {
     return warps_k > 1 ? consumer_warps() * fragments() * kFragmentBytes : 0;
   }
@@ -121,10 +142,16 @@ struct Tiling {
     return cluster > 1 ? consumer_warps() * slots * kFragmentBytes : 0;
   }
   [[nodiscard]] constexpr int data_bytes() const {
-    const int exchange = block_exchange_bytes() + cluster_exchange_bytes();
+    const int exchange = exchange_offset() + block_exchange_bytes() + cluster_exchange_bytes();
     return exchange > ring_bytes() ? exchange : ring_bytes();
   }
-  [[nodiscard]] constexpr int shared_bytes() const { return data_bytes() + kBarrierBytes; }
+  /// A queued tile, the input row of each of its rows, and perhaps their scales.
+  [[nodiscard]] constexpr int queue_slot_bytes() const {
+    return kQueuedTileBytes + scale_rows() * (tile.promotes && !tile.has_block_scales ? 8 : 4);
+  }
+  [[nodiscard]] constexpr int shared_bytes() const {
+    return data_bytes() + kBarrierBytes + queue * queue_slot_bytes();
+  }
 
   bool operator==(const Tiling&) const = default;
 };

@@ -7,20 +7,17 @@
 
 namespace sluice::device {
 
-/// By a whole warp, whose lanes all get the sum.
-template <class Format>
-double sum_wide_channel(const ProductArguments& arguments, int row, int channel) {
+/// By a whole warp, whose lanes all get the sum. `input(k)` gives the bits of a value of the row.
+template <class Format, class Row>
+double sum_wide_channel(const PackedMatrix& weight, int matrix, int channel, const Row& input) {
   using Input = typename Format::Element;
   using Share = typename Format::Share;
-  const PackedMatrix& weight = arguments.weight;
-  const auto* input =
-      reinterpret_cast<const uint16_t*>(arguments.input + row * arguments.input_pitch);
   const int lane = lane_index();
   const bool odd = channel % 2 == 1;
   double sum = 0;
   for (int chunk = lane / 4; chunk < weight.chunks; chunk += kWarpSize / 4) {
     const Share share = Share::load(
-        weight.data + weight.tile_index(channel / kTileChannels, chunk) * Share::kTileBytes,
+        weight.data + weight.tile_index(channel / kTileChannels, chunk, matrix) * Share::kTileBytes,
         channel % kTileChannels / 2 * 4 + lane % 4);
 #pragma unroll
     for (int step = 0; step < kStepsPerChunk; ++step) {
@@ -33,7 +30,7 @@ double sum_wide_channel(const ProductArguments& arguments, int row, int channel)
         const uint32_t codes = odd ? Format::unpack(share, step, i / 2 * 2 + 1)
                                    : Format::unpack(share, step, i / 2 * 2);
         if (k < weight.k) {
-          sum += unit * Input::to_float(codes >> i % 2 * 16) * Input::to_float(input[k]);
+          sum += unit * Input::to_float(codes >> i % 2 * 16) * Input::to_float(input(k));
         }
       }
     }
@@ -44,34 +41,48 @@ double sum_wide_channel(const ProductArguments& arguments, int row, int channel)
   return sum;
 }
 
-/// A warp takes one row of a pair of channels at a time.
-template <class Format, class Terms>
-void compute_wide_channels(const ProductArguments& arguments, int pairs, int warp, int warps) {
+/// One row's outputs of the pair of channels from `first` on, by a whole warp.
+template <class Format, class Terms, class Row>
+void compute_wide_pair(const ProductArguments& arguments, const Tile& tile, int first, int row,
+                       const Row& input) {
   using Output = typename Terms::Output;
   using Storage = typename Output::Storage;
-  const PackedMatrix& weight = arguments.weight;
-  for (int pair = 0; pair < pairs; ++pair) {
-    const int first = weight.wide[1 + pair];
-    for (int row = (warp + pair) % warps; row < arguments.rows; row += warps) {
-      float gate = 0;
+  float gate = 0;
 #pragma unroll 1
-      for (int channel = first; channel < min(first + 2, weight.n); ++channel) {
-        float value = sum_wide_channel<Format>(arguments, row, channel) *
-                          fabsf(weight.factors[channel]) * Terms::alpha(arguments) +
-                      Terms::bias_value(arguments, Terms::bias_bits(arguments, channel));
-        if constexpr (Terms::kGated) {
-          if (channel == first) gate = value;
-          value = Terms::combine(arguments, gate, value);
-        }
-        if (lane_index() > 0 || (Terms::kGated && channel == first)) continue;
-        const int64_t column = Terms::kGated ? channel / 2 : channel;
-        if (const auto* residual = static_cast<const Storage*>(arguments.residual)) {
-          value +=
-              arguments.beta * Output::to_float(residual[row * arguments.residual_stride + column]);
-        }
-        static_cast<Storage*>(arguments.output)[row * arguments.output_stride + column] =
-            Output::from_float(value);
-      }
+  for (int channel = first; channel < min(first + 2, arguments.weight.n); ++channel) {
+    float value = sum_wide_channel<Format>(arguments.weight, tile.matrix, channel, input) *
+                      fabsf(Terms::factor(arguments, tile, channel)) *
+                      Terms::alpha(arguments, tile) +
+                  Terms::bias_value(arguments, Terms::bias_bits(arguments, tile, channel));
+    if constexpr (Terms::kGated) {
+      if (channel == first) gate = value;
+      value = Terms::combine(arguments, gate, value);
+    }
+    if (lane_index() > 0 || (Terms::kGated && channel == first)) continue;
+    const int64_t column = Terms::kGated ? channel / 2 : channel;
+    if (Terms::has_residual(arguments)) {
+      const auto* residual = static_cast<const Storage*>(arguments.residual);
+      value +=
+          arguments.beta * Output::to_float(residual[row * arguments.residual_stride + column]);
+    }
+    static_cast<Storage*>(arguments.output)[row * arguments.output_stride + column] =
+        Output::from_float(value);
+  }
+}
+
+/// A row of a 16-bit input, as it lies in memory.
+inline auto stored_row(const ProductArguments& arguments, int row) {
+  const uint8_t* start = arguments.input + row * arguments.input_pitch;
+  return [start](int k) { return reinterpret_cast<const uint16_t*>(start)[k]; };
+}
+
+/// Of a dense product. A warp takes one row of a pair of channels at a time.
+template <class Format, class Terms>
+void compute_wide_channels(const ProductArguments& arguments, int pairs, int warp, int warps) {
+  for (int pair = 0; pair < pairs; ++pair) {
+    const int first = arguments.weight.wide[1 + pair];
+    for (int row = (warp + pair) % warps; row < arguments.rows; row += warps) {
+      compute_wide_pair<Format, Terms>(arguments, {}, first, row, stored_row(arguments, row));
     }
   }
 }

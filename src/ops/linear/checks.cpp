@@ -3,14 +3,15 @@
 #include "core/fail.hpp"
 #include "formats/matrix_parts.hpp"
 #include "ops/pack/weight_spec.hpp"
+#include "ops/stored/checks.hpp"
 #include "runtime/operands.hpp"
 
 namespace sluice {
 namespace {
 
-void validate_input(const WeightSpec& weight, Device device, const LinearOperands& operands) {
-  const TensorView& input = operands.input;
-  require(!operands.quantized_input.codes.is_set(), "quantized_input: expected none for ", weight,
+void validate_plain_input(const WeightSpec& weight, Device device, const TensorView& input,
+                          const MatrixView& quantized_input) {
+  require(!quantized_input.codes.is_set(), "quantized_input: expected none for ", weight,
           ", got one; pack the weight for e4m3 or e2m1 activations");
   require(input.dtype == weight.activation && input.rank() == 2 && input.shape[1] == weight.k,
           "input: expected ", weight.activation, "[M, ", weight.k, "], got ", input);
@@ -28,21 +29,15 @@ void validate_fp8_scales(const MatrixView& input) {
           scales);
 }
 
-void validate_quantized_input(const WeightSpec& weight, Device device,
-                              const LinearOperands& operands) {
-  const MatrixView& input = operands.quantized_input;
-  require(!operands.input.is_set() && input.codes.is_set(),
-          "input: expected quantized_input alone for ", weight, ", got ", operands.input);
-  try {
-    validate(input);
-  } catch (const Error& error) {
-    fail(error.code(), "quantized_input.", error.what());
-  }
-  require(input.format == weight.format && input.k() == weight.k, "quantized_input: expected ",
-          weight.format, "[M, ", weight.k, "], got ", input.format, Dims{input.n(), input.k()});
+void validate_quantized_input(const WeightSpec& weight, Device device, const TensorView& plain,
+                              const MatrixView& input) {
+  require(!plain.is_set() && input.codes.is_set(), "input: expected quantized_input alone for ",
+          weight, ", got ", plain);
+  require_matrix("quantized_input", input, weight.format, device);
+  require(input.k() == weight.k, "quantized_input: expected ", weight.format, "[M, ", weight.k,
+          "], got ", input.format, Dims{input.n(), input.k()});
   require_rows("quantized_input.codes", input.codes, device,
                is_microscaled(input.format) ? 1 : kInputAlignment);
-  require_device("quantized_input.scales", input.scales.device, device);
   if (!is_microscaled(input.format)) validate_fp8_scales(input);
 
   const TensorView& global = input.global_scale;
@@ -50,13 +45,18 @@ void validate_quantized_input(const WeightSpec& weight, Device device,
   require(input.format == WeightFormat::NVFP4, "quantized_input.global_scale: expected none for ",
           input.format, ", got ", global);
   if (global.device.is_host()) return;
-  require_device("quantized_input.global_scale", global.device, device);
   require(reinterpret_cast<uintptr_t>(global.data) % 4 == 0,
           "quantized_input.global_scale: expected an address that is a multiple of 4, got ",
           global.data);
 }
 
 }  // namespace
+
+void validate_input(const WeightSpec& weight, Device device, const TensorView& input,
+                    const MatrixView& quantized_input) {
+  (takes_quantized_input(weight) ? validate_quantized_input : validate_plain_input)(
+      weight, device, input, quantized_input);
+}
 
 DType output_type(const LinearSpec& spec) {
   return spec.output.value_or(takes_quantized_input(spec.weight) ? DType::BF16
@@ -92,8 +92,7 @@ void validate(const LinearSpec& spec, Device device, const LinearOperands& opera
   require(operands.weight.spec() == shape, "weight: expected ", shape, ", got ",
           operands.weight.spec());
   require_device("weight", operands.weight.device(), device);
-  (takes_quantized_input(shape) ? validate_quantized_input : validate_input)(shape, device,
-                                                                             operands);
+  validate_input(shape, device, operands.input, operands.quantized_input);
   const TensorView& input = input_rows(operands);
   require(input.shape[0] <= spec.max_rows, "input: expected at most ", spec.max_rows, " rows, got ",
           input);
@@ -115,9 +114,7 @@ void validate(const LinearSpec& spec, Device device, const LinearOperands& opera
 
   if (const TensorView& residual = operands.residual; residual.is_set()) {
     require_like_output("residual", residual);
-    if (residual.data != output.data || (size[0] > 1 && residual.strides[0] != output.strides[0])) {
-      require_disjoint("output", output, "residual", residual);
-    }
+    require_same_or_disjoint("output", output, "residual", residual);
   }
   if (const TensorView& bias = operands.bias; bias.is_set()) {
     require(is_plain_dtype(bias.dtype) && bias.rank() == 1 && bias.shape[0] == shape.n,

@@ -9,6 +9,10 @@ void validate(const LinearSpec& spec);
 /// Throws unless a plan of this spec, on this device, can run them.
 void validate(const LinearSpec& spec, Device device, const LinearOperands& operands);
 
+/// One of the two is given, as the weight asks, with any number of rows.
+void validate_input(const WeightSpec& weight, Device device, const TensorView& input,
+                    const MatrixView& quantized_input);
+
 DType output_type(const LinearSpec& spec);
 
 /// The input, or the codes of a quantised one.

@@ -1,10 +1,11 @@
 #include <algorithm>
 
 #include "core/fail.hpp"
-#include "formats/host_matrix.hpp"
+#include "formats/matrix_parts.hpp"
 #include "matmul/product.hpp"
 #include "matmul/tilings.hpp"
 #include "ops/linear/checks.hpp"
+#include "ops/linear/input_scales.hpp"
 #include "ops/linear/library_path.hpp"
 #include "ops/linear/reference.hpp"
 #include "ops/linear/schedule.hpp"
@@ -52,23 +53,6 @@ std::shared_ptr<const detail::LinearState> make_state(const Stream& stream,
   return state;
 }
 
-void add_input_scales(matmul::ProductCall& call, const MatrixView& input) {
-  if (!is_microscaled(input.format)) {
-    const ScaleGrid grid = scale_grid(input);
-    call.input_scales = {static_cast<const float*>(input.scales.data),
-                         grid.rows > 1 ? grid.row_stride : 0, grid.column_stride};
-  }
-  const TensorView& global = input.global_scale;
-  if (!global.is_set()) return;
-  call.global_divides = input.global_scale_rule == GlobalScaleRule::Divide;
-  if (global.device.is_host()) {
-    const float value = read_float(DType::F32, global.data);
-    call.alpha = call.global_divides ? call.alpha / value : call.alpha * value;
-  } else {
-    call.input_global_scale = static_cast<const float*>(global.data);
-  }
-}
-
 void launch_product(const detail::LinearState& state, const cuda::Submission& submission,
                     const TensorView& input, const LinearOperands& operands) {
   matmul::ProductCall call{.weight = operands.weight.backend().packed,
@@ -107,7 +91,7 @@ void LinearPlan::execute(const Stream& stream, const LinearOperands& operands) c
   if (stream.device().is_host()) {
     const LinearResult result{input,
                               quantized_input,
-                              weight.backend().plain,
+                              weight.backend().plain[0],
                               state.spec.weight.gating,
                               state.spec.gate.value_or(Gate{}),
                               bias,
@@ -115,7 +99,7 @@ void LinearPlan::execute(const Stream& stream, const LinearOperands& operands) c
                               output,
                               alpha,
                               beta};
-    host::enqueue(stream.backend(), [result] { linear_reference(result); });
+    host::enqueue(stream.backend(), [result] { ExactLinear(result).write_output(); });
     return;
   }
 

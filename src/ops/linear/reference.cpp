@@ -23,17 +23,27 @@ double read_element(const TensorView& matrix, int64_t row, int64_t column) {
   return read_float(matrix.dtype, element(matrix, row, column));
 }
 
-ExactLinear::ExactLinear(const LinearResult& result)
-    : result_(result),
-      inputs_(result.output.shape[0], Values(result.weights[0].k())),
-      biases_(result.output.shape[1] * (result.gating == Gating::None ? 1 : 2)) {
-  for (int64_t row = 0; row < std::ssize(inputs_); ++row) {
-    if (result.input.is_set()) {
-      decode(result.input.dtype, row_start(result.input, row), inputs_[row]);
-    } else {
-      decode_row(result.quantized_input, row, inputs_[row]);
-    }
+ExactLinear::Values exact_row(const TensorView& input, const MatrixView& quantized_input,
+                              int64_t row) {
+  ExactLinear::Values values(input.is_set() ? input.shape[1] : quantized_input.k());
+  if (input.is_set()) {
+    decode(input.dtype, row_start(input, row), values);
+  } else {
+    decode_row(quantized_input, row, values);
   }
+  return values;
+}
+
+ExactLinear::ExactLinear(const LinearResult& result) : ExactLinear(result, {}) {
+  for (int64_t row = 0; row < result.output.shape[0]; ++row) {
+    inputs_.push_back(exact_row(result.input, result.quantized_input, row));
+  }
+}
+
+ExactLinear::ExactLinear(const LinearResult& result, std::vector<Values> inputs)
+    : result_(result),
+      inputs_(std::move(inputs)),
+      biases_(result.output.shape[1] * (result.gating == Gating::None ? 1 : 2)) {
   if (result.bias.is_set()) decode(result.bias.dtype, result.bias.data, biases_);
 }
 
@@ -91,15 +101,13 @@ double ExactLinear::residual(int64_t row, int64_t column) const {
   return adds_residual(result_) ? result_.beta * read_element(result_.residual, row, column) : 0;
 }
 
-void linear_reference(const LinearResult& result) {
-  const ExactLinear exact(result);
-  exact.for_each_column([&](int64_t column, const auto& channels) {
-    for (int64_t row = 0; row < result.output.shape[0]; ++row) {
-      double value = exact.linear(row, channels[0]);
-      if (channels.size() == 2)
-        value = exact.activation(value) * exact.partner(exact.linear(row, channels[1]));
-      value += exact.residual(row, column);
-      encode(result.output.dtype, {&value, 1}, element(result.output, row, column));
+void ExactLinear::write_output() const {
+  for_each_column([&](int64_t column, const auto& channels) {
+    for (int64_t row = 0; row < result_.output.shape[0]; ++row) {
+      double value = linear(row, channels[0]);
+      if (channels.size() == 2) value = activation(value) * partner(linear(row, channels[1]));
+      value += residual(row, column);
+      encode(result_.output.dtype, {&value, 1}, element(result_.output, row, column));
     }
   });
 }

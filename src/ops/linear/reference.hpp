@@ -7,9 +7,6 @@
 
 namespace sluice {
 
-/// Writes result.output: fp64 throughout, rounded once. The operands have been checked.
-void linear_reference(const LinearResult& result);
-
 /// A product's operands as exact values.
 class ExactLinear {
  public:
@@ -24,6 +21,11 @@ class ExactLinear {
   };
 
   explicit ExactLinear(const LinearResult& result);
+  /// With these rows in place of the result's input.
+  ExactLinear(const LinearResult& result, std::vector<Values> inputs);
+
+  /// Writes result.output: fp64 throughout, rounded once. The operands have been checked.
+  void write_output() const;
 
   /// From several threads, for each column of the output: its channel or, with gating, its two.
   void for_each_column(
@@ -43,6 +45,10 @@ class ExactLinear {
   std::vector<Values> inputs_;
   Values biases_;
 };
+
+/// Of whichever of the two is set.
+ExactLinear::Values exact_row(const TensorView& input, const MatrixView& quantized_input,
+                              int64_t row);
 
 /// Of a host matrix of floats.
 double read_element(const TensorView& matrix, int64_t row, int64_t column);

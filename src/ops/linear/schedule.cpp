@@ -44,13 +44,17 @@ int64_t most_own_rows(const LinearSpec& spec, const matmul::Problem& problem) {
 
 }  // namespace
 
-Schedule choose_schedule(const LinearSpec& spec, const DeviceProperties& device) {
+matmul::Problem problem_of(const LinearSpec& spec, const DeviceProperties& device) {
   const matmul::Decoder decoder = decoder_of(spec.weight);
-  matmul::Problem problem{.n = static_cast<int>(spec.weight.n),
-                          .chunks = decoder.chunks(spec.weight.k),
-                          .tile = decoder.tile,
-                          .is_f32 = decoder.operand == DType::F32,
-                          .portable = spec.portable || device.compute_capability != 90};
+  return {.n = static_cast<int>(spec.weight.n),
+          .chunks = decoder.chunks(spec.weight.k),
+          .tile = decoder.tile,
+          .is_f32 = decoder.operand == DType::F32,
+          .portable = spec.portable || device.compute_capability != 90};
+}
+
+Schedule choose_schedule(const LinearSpec& spec, const DeviceProperties& device) {
+  matmul::Problem problem = problem_of(spec, device);
   Schedule schedule{.most_own_rows = std::min(spec.max_rows, most_own_rows(spec, problem))};
   std::vector<int> ends = problem.is_f32     ? std::vector{8}
                           : problem.portable ? std::vector{8, 16, 32, 256}
@@ -69,7 +73,7 @@ Schedule choose_schedule(const LinearSpec& spec, const DeviceProperties& device)
   return schedule;
 }
 
-std::vector<BuiltinKernel> product_kernels(const LinearSpec& spec, const Schedule& schedule) {
+matmul::ProductTypes product_types(const LinearSpec& spec) {
   const WeightSpec& weight = spec.weight;
   matmul::ProductTypes types{decoder_of(weight), output_type(spec)};
   if (weight.gating != Gating::None) {
@@ -82,6 +86,11 @@ std::vector<BuiltinKernel> product_kernels(const LinearSpec& spec, const Schedul
   if (weight.activation == DType::E4M3 && weight.format == WeightFormat::FP8) {
     types.late_scale = device::LateScale::Rows;
   }
+  return types;
+}
+
+std::vector<BuiltinKernel> product_kernels(const LinearSpec& spec, const Schedule& schedule) {
+  const matmul::ProductTypes types = product_types(spec);
   std::vector<BuiltinKernel> kernels;
   kernels.reserve(schedule.ranges.size());
   for (const RowRange& range : schedule.ranges) {

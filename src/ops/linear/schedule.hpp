@@ -4,6 +4,8 @@
 
 #include "jit/builtin.hpp"
 #include "matmul/kernels/tiling.cuh"
+#include "matmul/source.hpp"
+#include "matmul/tilings.hpp"
 #include "sluice/ops/linear.hpp"
 
 namespace sluice {
@@ -26,5 +28,10 @@ Schedule choose_schedule(const LinearSpec& spec, const DeviceProperties& device)
 
 /// The kernel of each range.
 std::vector<BuiltinKernel> product_kernels(const LinearSpec& spec, const Schedule& schedule);
+
+/// With no rows yet.
+matmul::Problem problem_of(const LinearSpec& spec, const DeviceProperties& device);
+
+matmul::ProductTypes product_types(const LinearSpec& spec);
 
 }  // namespace sluice

@@ -78,7 +78,7 @@ Joined join(const Stream& stream, const std::vector<MatrixView>& matrices,
     validate(spec);
     return spec;
   };
-  Joined joined{spec_of(matrices[0]), column_order(stream, matrices[0])};
+  Joined joined{spec_of(matrices[0]), matrices, column_order(stream, matrices[0])};
   WeightSpec& spec = joined.spec;
   for (size_t index = 1; index < matrices.size(); ++index) {
     const WeightSpec next = spec_of(matrices[index]);
@@ -97,6 +97,38 @@ Joined join(const Stream& stream, const std::vector<MatrixView>& matrices,
   validate(spec);
   if (decoder_of(spec).tile.has_block_scales) require_whole_blocks(matrices, spec);
   return joined;
+}
+
+std::vector<Joined> join_banks(const Stream& stream,
+                               const std::vector<std::vector<MatrixView>>& banks,
+                               const PackOptions& options) {
+  require(!banks.empty() && !banks[0].empty(), "matrices: expected 1 or more, got none");
+  for (const auto& bank : banks) {
+    require(bank.size() == banks[0].size(), "banks: expected as many matrices in each, got ",
+            banks[0].size(), " and ", bank.size());
+  }
+  std::vector<Joined> all;
+  for (size_t index = 0; index < banks[0].size(); ++index) {
+    std::vector<MatrixView> matrices(banks.size());
+    std::ranges::transform(banks, matrices.begin(), [&](const auto& bank) { return bank[index]; });
+    try {
+      all.push_back(join(stream, matrices, options));
+    } catch (const Error& error) {
+      fail(error.code(), "matrix ", index, " of the bank: ", error.what());
+    }
+    validate(BankSpec{all[0].spec, std::ssize(banks[0])});
+  }
+  const bool act_order =
+      std::ranges::any_of(all, [](const Joined& one) { return one.spec.act_order; });
+  for (Joined& one : all) {
+    one.spec.act_order = act_order;
+    require(one.spec == all[0].spec, "matrix ", &one - all.data(), " of the bank: expected ",
+            all[0].spec, " like the first, got ", one.spec);
+    if (!act_order || !one.order.empty()) continue;
+    one.order.resize(one.spec.k);
+    std::iota(one.order.begin(), one.order.end(), 0);
+  }
+  return all;
 }
 
 }  // namespace sluice

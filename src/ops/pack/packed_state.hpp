@@ -8,9 +8,10 @@ namespace sluice {
 struct detail::PackedState {
   WeightSpec spec;
   Device device;
+  int64_t matrices = 0;  ///< 0 unless it is a bank.
   int64_t size_bytes = 0;
-  /// On the host context: copies of the matrices as they were given.
-  std::vector<MatrixView> plain{};
+  /// On the host context, for each weight: copies of the matrices that it was joined from.
+  std::vector<std::vector<MatrixView>> plain{};
   /// On CUDA: pointers into the memory that `owner` holds.
   device::PackedMatrix packed{};
   std::shared_ptr<Owner> owner{};

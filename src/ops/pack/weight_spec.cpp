@@ -34,6 +34,10 @@ std::ostream& operator<<(std::ostream& out, const WeightSpec& spec) {
   return out << (spec.act_order ? ", act-order" : "");
 }
 
+std::ostream& operator<<(std::ostream& out, const BankSpec& spec) {
+  return out << spec.matrices << " x " << spec.weight;
+}
+
 void validate(const WeightSpec& spec) {
   require_activation(spec);
   require(spec.n >= 1 && spec.n <= kMaxExtent && spec.k >= 1 && spec.k <= kMaxExtent,
@@ -50,6 +54,12 @@ void validate(const WeightSpec& spec) {
     fail(ErrorCode::Unsupported, "group_size: expected a multiple of 16, or K, got ",
          spec.group_size);
   }
+}
+
+void validate(const BankSpec& spec) {
+  validate(spec.weight);
+  require(spec.matrices >= 1 && spec.matrices <= kMaxExtent / spec.weight.n,
+          "bank: expected 1 or more matrices, with at most 2^30 rows in all, got ", spec);
 }
 
 matmul::Decoder decoder_of(const WeightSpec& spec) {

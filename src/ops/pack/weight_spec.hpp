@@ -9,6 +9,7 @@ namespace sluice {
 
 /// Throws unless weights of this spec can be packed and multiplied.
 void validate(const WeightSpec& spec);
+void validate(const BankSpec& spec);
 
 /// Whether its inputs come with scales.
 inline bool takes_quantized_input(const WeightSpec& spec) {

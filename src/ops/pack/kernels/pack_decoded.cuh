@@ -89,7 +89,10 @@ void pack_decoded(const PackArguments& arguments) {
     const float factor = Recoder<Format>{channel}.factor(tops[warp]);
     const uint32_t bits = survey.has_nan || isnan(factor) ? 0x7FC00000 : __float_as_uint(factor);
     if (channel.has(0)) packed.factors[index] = __uint_as_float(bits | uint32_t{is_wide} << 31);
-    if (is_wide && warp % 2 == 0) packed.wide[1 + atomicAdd(packed.wide, 1)] = index;
+    if (is_wide && warp % 2 == 0) {
+      const int earlier = atomicAdd(packed.wide, 1);
+      if (packed.matrices == 0) packed.wide[1 + earlier] = index;
+    }
   }
   __syncthreads();
   for (int chunk = warp; chunk < packed.chunks; chunk += kTileChannels) {

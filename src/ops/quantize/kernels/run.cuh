@@ -49,9 +49,9 @@ class Run {
     return __float_as_uint(most);
   }
 
-  /// Divides by `step`, rounds to FP8 or FP4, and stores.
+  /// Divides by `step`, and rounds to FP8 or FP4.
   template <int kCodeBits>
-  void store(const QuantizeArguments& arguments, float step) const {
+  [[nodiscard]] __forceinline__ Piece<2 * kCodeBits> codes(float step) const {
     constexpr bool kIsFp8 = kCodeBits == 8;
     float quotients[kRun];
     const uint32_t most = largest();
@@ -70,7 +70,15 @@ class Run {
       const float* q = quotients + i * 32 / kCodeBits;
       codes.words[i] = kIsFp8 ? e4m3_pair(q[0], q[1]) | e4m3_pair(q[2], q[3]) << 16 : e2m1_word(q);
     }
-    uint8_t* target = arguments.codes + row_ * arguments.code_pitch + (kIsFp8 ? k_ : k_ / 2);
+    return codes;
+  }
+
+  /// Stores those.
+  template <int kCodeBits>
+  void store(const QuantizeArguments& arguments, float step) const {
+    Piece<2 * kCodeBits> codes = this->codes<kCodeBits>(step);
+    uint8_t* target =
+        arguments.codes + row_ * arguments.code_pitch + (kCodeBits == 8 ? k_ : k_ / 2);
     if (is_whole(arguments)) {
       *reinterpret_cast<decltype(codes)*>(target) = codes;
       return;

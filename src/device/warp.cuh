@@ -1,0 +1,19 @@
+#pragma once
+
+// What the lanes of a whole warp work out together.
+
+#include "device/sync.cuh"
+
+namespace sluice::device {
+
+/// Of this lane's value and those of the lanes below it.
+inline int inclusive_sum(int value) {
+#pragma unroll
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    const int below = __shfl_up_sync(kAllLanes, value, distance);
+    if (lane_index() >= distance) value += below;
+  }
+  return value;
+}
+
+}  // namespace sluice::device

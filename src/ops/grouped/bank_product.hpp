@@ -1,0 +1,57 @@
+#pragma once
+
+#include "jit/builtin.hpp"
+#include "matmul/grouped_schedule.hpp"
+#include "matmul/kernels/groups.cuh"
+#include "matmul/source.hpp"
+#include "runtime/cuda/submission.hpp"
+#include "sluice/ops/grouped.hpp"
+
+namespace sluice {
+
+/// All that selects one kernel of a grouped product.
+struct BankProductSpec {
+  LinearSpec linear;  ///< Its max_rows are the most in a group.
+  matmul::GroupLoad load{};
+  bool gathers = false;
+  /// With inputs of its own the kernel converts them. Otherwise the weight decides.
+  matmul::GroupedTypes types{};
+  int scratch_bytes = 0;
+};
+
+/// Checked operands. With inputs that the kernel quantises to NVFP4, the global scale is that of
+/// `quantized_input`, which has no other part.
+struct BankCall {
+  const GroupedOperands& operands;
+  const GroupedOperands* partner = nullptr;
+  device::Routes routes{};
+  device::Slots slots{};
+  bool routes_are_ready = false;
+};
+
+/// One kernel of a grouped product, on CUDA.
+class BankProduct {
+ public:
+  /// Chooses its schedule, which needs no GPU. It prefers the tiling of `like`.
+  BankProduct(BankProductSpec spec, const DeviceProperties& device,
+              const BankProduct* like = nullptr);
+
+  static std::vector<BuiltinKernel> kernels(const std::vector<BankProduct>& products);
+  /// Compiles them in parallel, and takes their workspace.
+  static void load(const Stream& stream, std::vector<BankProduct>& products);
+
+  /// Notes the use of the operands, but not of what the routes point to.
+  void launch(cuda::Submission& submission, const BankCall& call) const;
+
+  [[nodiscard]] const matmul::GroupLoad& load() const { return spec_.load; }
+  [[nodiscard]] const device::Tiling& tiling() const { return schedule_.tiling; }
+
+ private:
+  BankProductSpec spec_;
+  matmul::GroupedSchedule schedule_;
+  CUfunction kernel_ = nullptr;
+  int threads_ = 0;
+  TensorView tickets_;
+};
+
+}  // namespace sluice

@@ -1,0 +1,46 @@
+#pragma once
+
+// Read by the host and by kernels. A slot is one of a token's top_k choices.
+
+#include "matmul/kernels/groups.cuh"
+
+namespace sluice::device {
+
+constexpr int kMaxExperts = 1024;
+constexpr int kBucketThreads = 1024;
+constexpr int kSumThreads = 128;
+
+/// Shared memory for a product that buckets its slots itself.
+constexpr int bucket_scratch_bytes(int experts, int slots) { return 4 * (3 * experts + slots); }
+
+struct BucketArguments {
+  Slots slots;
+  // What it writes: see Routes.
+  int* rows;
+  int* offsets;
+  int* sources;
+  uint32_t* status;
+  int experts;
+  int top_k;
+};
+
+/// Strides count elements.
+struct SumArguments {
+  Indices ids;
+  const int* places;  ///< Null if each slot has the row of its own number.
+  const void* weights;
+  const uint16_t* partials;
+  const uint16_t* residual;
+  uint16_t* output;
+  int64_t partial_stride;
+  int64_t residual_stride;
+  int64_t output_stride;
+  int hidden;
+  int experts;
+  int blocks_per_token;
+  FloatType weight_type;
+  /// Rows of the residual and the output start on 16-byte boundaries.
+  bool aligned;
+};
+
+}  // namespace sluice::device

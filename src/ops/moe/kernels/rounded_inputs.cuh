@@ -1,0 +1,73 @@
+#pragma once
+
+// Quantises a few rows inside the product that multiplies them, to the bits that a QuantizePlan
+// gives. Every tile does so again, which for a few rows costs less than a launch.
+
+#include "ops/grouped/kernels/conversions.cuh"
+#include "ops/quantize/kernels/quantize.cuh"
+
+namespace sluice::device {
+
+template <class Input, StoredFormat kFormat>
+class RoundedInputs {
+ public:
+  static constexpr int kDepth = kFormat == StoredFormat::FP8Block ? 2 : 1;
+
+  RoundedInputs() = default;
+  RoundedInputs(const ProductArguments& arguments, const Tile& tile, int row, int k)
+      : run_(load(arguments, tile, row, k)) {
+    if (kFormat == StoredFormat::FP8) known_ = __float_as_uint(tile.row_scale(row));
+    if (kFormat == StoredFormat::MXFP8)
+      known_ = load(arguments, tile, row, k ^ kRun).largest_finite();
+  }
+
+  static void write_row_scales(const ProductArguments& arguments, const Tile& tile) {
+    for (int row = 0; row < tile.end_row - tile.first_row; ++row) {
+      uint32_t largest = 0;
+#pragma unroll 2
+      for (int k = lane_index() * kRun; k < arguments.weight.k; k += kWarpSize * kRun) {
+        largest = max(largest, load(arguments, tile, row, k).largest_finite());
+      }
+      largest = __reduce_max_sync(kAllLanes, largest);
+      if (lane_index() == 0) tile.row_scale(row) = fp8_scale(__uint_as_float(largest), false);
+    }
+  }
+
+  [[nodiscard]] __forceinline__ ConvertedRun convert(const ProductArguments& arguments) const {
+    if constexpr (kFormat == StoredFormat::FP8 || kFormat == StoredFormat::FP8Block) {
+      float step = __uint_as_float(known_);
+      if constexpr (kFormat == StoredFormat::FP8Block) {
+        step = fp8_scale(__uint_as_float(neighbours_max<128 / kRun>(run_.largest_finite())), false);
+      }
+      const Piece<16> codes = run_.template codes<8>(step);
+      return {{codes.words[0], codes.words[1], codes.words[2], codes.words[3]}, step};
+    } else {
+      const BlockScale scale = block_scale(arguments);
+      WidenedInputs<kFormat> rounded;
+      rounded.codes = run_.template codes<code_bits(kFormat)>(scale.step);
+      rounded.scale = scale.byte;
+      return rounded.convert(arguments);
+    }
+  }
+
+ private:
+  static Run<Input> load(const ProductArguments& arguments, const Tile& tile, int row, int k) {
+    const uint8_t* start = arguments.input + tile.source(row) * arguments.input_pitch;
+    return {{.input = start, .rows = 1, .k = arguments.weight.k, .aligned = true}, 0, k};
+  }
+
+  [[nodiscard]] BlockScale block_scale(const ProductArguments& arguments) const {
+    if constexpr (kFormat == StoredFormat::MXFP8) {
+      return mx_scale<8>(max(known_, run_.largest_finite()));
+    } else {
+      const float global = *arguments.input_global_scale;
+      return nvfp4_scale(run_.largest(), is_usable_scale(global) ? global : quiet_nan(), false);
+    }
+  }
+
+  Run<Input> run_;
+  /// FP8: the row's scale. MXFP8: the largest magnitude in the other half of the block.
+  uint32_t known_ = 0;
+};
+
+}  // namespace sluice::device

@@ -1,0 +1,160 @@
+#include "ops/moe/launcher.hpp"
+
+#include "ops/moe/checks.hpp"
+#include "ops/moe/kernels/arguments.cuh"
+#include "ops/pack/packed_state.hpp"
+#include "ops/stored/kernels/pieces.cuh"
+#include "ops/stored/stored.hpp"
+#include "runtime/cuda/launch.hpp"
+#include "runtime/vectors.hpp"
+#include "sluice/runtime/context.hpp"
+
+namespace sluice {
+namespace {
+
+std::vector<BuiltinKernel> own_kernels(const MoeSpec& spec) {
+  return {{"sluice_moe_sum",
+           concat(R"(#include "ops/moe/kernels/sum.cuh"
+using namespace sluice::device;
+extern "C" __global__ __launch_bounds__(kSumThreads)
+void sluice_moe_sum(const __grid_constant__ SumArguments arguments) {
+  sum_slots<)",
+                  matmul::element_type(row_type(spec)), ", ", spec.top_k, ">(arguments);\n}\n")},
+          {"sluice_moe_buckets", R"(#include "ops/moe/kernels/buckets.cuh"
+using namespace sluice::device;
+extern "C" __global__ __launch_bounds__(kBucketThreads)
+void sluice_moe_buckets(const __grid_constant__ BucketArguments arguments) {
+  bucket_slots(arguments);
+})"}};
+}
+
+std::vector<BuiltinKernel> quantizer_kernels(const MoeSpec& spec, const BankSpec& bank) {
+  const std::optional<QuantizeSpec> rounding = rounding_of(spec, bank, 1);
+  return rounding ? quantize_kernels(*rounding) : std::vector<BuiltinKernel>{};
+}
+
+/// Quantises the first rows of a product's input into `room`, and makes that its input.
+void round_input(cuda::Submission& submission, const Quantizer& quantizer, const MatrixView& room,
+                 int64_t rows, GroupedOperands& product) {
+  quantizer.launch(submission, product.input.slice(0, 0, rows),
+                   quantized_rows(room, product, rows));
+  product.quantized_input = quantized_rows(room, product, room.n());
+  product.input = {};
+}
+
+}  // namespace
+
+MoeLauncher::MoeLauncher(const Stream& stream, const MoeSpec& spec)
+    : schedule_(spec, stream.context().properties()) {
+  BankProduct::load(stream, schedule_.products);
+  const auto kernels = load_builtins(cuda::StreamState::of(stream).state(), own_kernels(spec));
+  sum_ = kernels[0];
+  buckets_ = kernels[1];
+  if (const auto rounding = rounding_of(spec, spec.gate_up, 1))
+    input_quantizer_.emplace(stream, *rounding);
+  if (const auto rounding = rounding_of(spec, spec.down, 1))
+    inner_quantizer_.emplace(stream, *rounding);
+}
+
+void MoeLauncher::precompile(const MoeSpec& spec, const DeviceProperties& device) {
+  precompile_builtins({BankProduct::kernels(MoeSchedule(spec, device).products), own_kernels(spec),
+                       quantizer_kernels(spec, spec.gate_up), quantizer_kernels(spec, spec.down),
+                       pack_kernels(spec.gate_up.weight), pack_kernels(spec.down.weight)},
+                      device);
+}
+
+void MoeLauncher::launch(cuda::Submission& submission, const MoeOperands& operands,
+                         const MoeWorkspace& workspace, const Status& status) const {
+  for (const TensorView* view : {&operands.ids, &status.view(), &workspace.places,
+                                 &workspace.sources, &workspace.rows, &workspace.offsets}) {
+    submission.use(view->owner);
+  }
+  const int64_t tokens = operands.input.shape[0];
+  const size_t range = schedule_.range_of(tokens);
+  const Bucketing bucketing = schedule_.ranges[range].bucketing;
+  const device::Slots slots{
+      indices_of(operands.ids),
+      bucketing == Bucketing::None ? nullptr : static_cast<int*>(workspace.places.data),
+      static_cast<int>(operands.ids.size())};
+  const auto routes = [&](bool gathers) {
+    device::Routes routes = workspace.sorted_routes(operands, status, gathers);
+    if (bucketing != Bucketing::None) return routes;
+    routes.indices = slots.ids;
+    routes.rows = routes.offsets = routes.sources = nullptr;
+    routes.groups = slots.count;
+    routes.most_rows = 1;
+    return routes;
+  };
+  const bool is_ahead = bucketing == Bucketing::Ahead;
+
+  GroupedOperands gate_up = workspace.gate_up(operands);
+  if (is_ahead) launch_buckets(submission, routes(true), slots);
+  if (is_ahead && input_quantizer_) {
+    round_input(submission, *input_quantizer_, workspace.quantized_input, tokens, gate_up);
+  }
+  schedule_.products[2 * range].launch(
+      submission, {.operands = gate_up, .routes = routes(true), .slots = slots});
+
+  GroupedOperands down = workspace.down(operands);
+  const bool follows_quantizer = is_ahead && inner_quantizer_;
+  if (follows_quantizer) {
+    round_input(submission, *inner_quantizer_, workspace.quantized_inner, slots.count, down);
+  }
+  // The scheduler of such a product reads its rows too, for their scales.
+  const bool scales_rows = workspace.quantized_inner.format == WeightFormat::FP8;
+  schedule_.products[2 * range + 1].launch(
+      submission, {.operands = down,
+                   .routes = routes(false),
+                   .slots = slots,
+                   .routes_are_ready = !follows_quantizer && !scales_rows});
+  launch_sum(submission, operands, workspace, slots.places);
+}
+
+void MoeLauncher::launch_buckets(cuda::Submission& submission, const device::Routes& routes,
+                                 const device::Slots& slots) const {
+  device::BucketArguments arguments{.slots = slots,
+                                    .rows = const_cast<int*>(routes.rows),
+                                    .offsets = const_cast<int*>(routes.offsets),
+                                    .sources = const_cast<int*>(routes.sources),
+                                    .status = routes.status,
+                                    .experts = routes.groups,
+                                    .top_k = routes.top_k};
+  const int processors = submission.stream().state().properties().multiprocessors;
+  const int blocks = std::min(device::divide_up(slots.count, 2 * device::kWarpSize), processors);
+  cuda::launch_with(submission, buckets_,
+                    {.grid = {static_cast<uint32_t>(blocks)},
+                     .block = {device::kBucketThreads},
+                     .dependent = true},
+                    arguments);
+}
+
+void MoeLauncher::launch_sum(cuda::Submission& submission, const MoeOperands& operands,
+                             const MoeWorkspace& workspace, const int* places) const {
+  const TensorView& residual = operands.residual;
+  const TensorView& output = operands.output;
+  for (const TensorView* view : {&operands.weights, &residual, &output})
+    submission.use(view->owner);
+  const int64_t blocks_per_token = ceil_div(output.shape[1], device::kSumThreads * device::kPiece);
+  device::SumArguments arguments{.ids = indices_of(operands.ids),
+                                 .places = places,
+                                 .weights = operands.weights.data,
+                                 .partials = static_cast<const uint16_t*>(workspace.partials.data),
+                                 .residual = static_cast<const uint16_t*>(residual.data),
+                                 .output = static_cast<uint16_t*>(output.data),
+                                 .partial_stride = workspace.partials.strides[0],
+                                 .residual_stride = residual.is_set() ? residual.strides[0] : 0,
+                                 .output_stride = output.strides[0],
+                                 .hidden = static_cast<int>(output.shape[1]),
+                                 .experts = static_cast<int>(workspace.rows.size()),
+                                 .blocks_per_token = static_cast<int>(blocks_per_token),
+                                 .weight_type = float_type(operands.weights.dtype),
+                                 .aligned = has_aligned_rows(output, 16) &&
+                                            (!residual.is_set() || has_aligned_rows(residual, 16))};
+  cuda::launch_with(submission, sum_,
+                    {.grid = {static_cast<uint32_t>(output.shape[0] * blocks_per_token)},
+                     .block = {device::kSumThreads},
+                     .dependent = true},
+                    arguments);
+}
+
+}  // namespace sluice

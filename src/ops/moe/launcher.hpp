@@ -1,0 +1,35 @@
+#pragma once
+
+#include "ops/moe/schedule.hpp"
+#include "ops/moe/workspace.hpp"
+#include "ops/quantize/quantizer.hpp"
+
+namespace sluice {
+
+/// A MoePlan's work on CUDA.
+class MoeLauncher {
+ public:
+  /// For a valid spec.
+  MoeLauncher(const Stream& stream, const MoeSpec& spec);
+  static void precompile(const MoeSpec& spec, const DeviceProperties& device);
+
+  /// For checked operands with at least one token.
+  void launch(cuda::Submission& submission, const MoeOperands& operands,
+              const MoeWorkspace& workspace, const Status& status) const;
+
+  [[nodiscard]] const MoeSchedule& schedule() const { return schedule_; }
+
+ private:
+  void launch_buckets(cuda::Submission& submission, const device::Routes& routes,
+                      const device::Slots& slots) const;
+  void launch_sum(cuda::Submission& submission, const MoeOperands& operands,
+                  const MoeWorkspace& workspace, const int* places) const;
+
+  MoeSchedule schedule_;
+  CUfunction sum_ = nullptr;
+  CUfunction buckets_ = nullptr;
+  std::optional<Quantizer> input_quantizer_;
+  std::optional<Quantizer> inner_quantizer_;
+};
+
+}  // namespace sluice

@@ -1,0 +1,75 @@
+#include "ops/moe/schedule.hpp"
+
+#include <algorithm>
+
+#include "core/fail.hpp"
+#include "ops/moe/checks.hpp"
+#include "ops/moe/kernels/arguments.cuh"
+#include "ops/pack/weight_spec.hpp"
+
+namespace sluice {
+namespace {
+
+/// One warp sorts so many slots in about the time of a launch.
+constexpr int64_t kMostSlotsInProducts = 1024;
+constexpr int64_t kMostTokensInProducts = 128;
+
+std::vector<TokenRange> token_ranges(const MoeSpec& spec) {
+  const int64_t decode = std::min(kMostTokensInProducts, kMostSlotsInProducts / spec.top_k);
+  std::vector<int64_t> ends{1, 4, 16, 64, 256, 512, 1024, 2048, decode, spec.max_tokens};
+  std::ranges::sort(ends);
+  ends.erase(std::unique(ends.begin(), std::ranges::find(ends, spec.max_tokens) + 1), ends.end());
+  std::vector<TokenRange> ranges(ends.size());
+  std::ranges::transform(ends, ranges.begin(), [&](int64_t end) {
+    return TokenRange{end, end == 1        ? Bucketing::None
+                           : end <= decode ? Bucketing::InProducts
+                                           : Bucketing::Ahead};
+  });
+  return ranges;
+}
+
+BankProductSpec product_spec(const MoeSpec& spec, const TokenRange& range, bool is_first) {
+  const WeightSpec& weight = (is_first ? spec.gate_up : spec.down).weight;
+  const int experts = static_cast<int>(spec.down.matrices);
+  // The last range may be very long, and its start matters most.
+  const int64_t tokens = std::min<int64_t>(range.most_tokens, 4096);
+  const int slots = static_cast<int>(tokens * spec.top_k);
+  BankProductSpec product{.linear = {.weight = weight,
+                                     .max_rows = tokens,
+                                     .output = row_type(spec),
+                                     .gate = spec.gate,
+                                     .portable = spec.portable},
+                          .load = {experts, 1.0 * slots / experts, false},
+                          .gathers = is_first};
+  matmul::GroupedTypes& types = product.types;
+  if (range.bucketing == Bucketing::None) product.load = {slots, 1, true};
+  if (range.bucketing == Bucketing::InProducts) {
+    types.router = concat("BucketedRoutes<", is_first, ">");
+    types.headers.emplace_back("ops/moe/kernels/buckets.cuh");
+    product.scratch_bytes = device::bucket_scratch_bytes(experts, is_first ? slots : 0);
+  }
+  if (range.bucketing != Bucketing::Ahead && takes_quantized_input(weight)) {
+    types.inputs = concat("RoundedInputs<", matmul::element_type(row_type(spec)), ", StoredFormat{",
+                          static_cast<int>(weight.format), "}>");
+    types.headers.emplace_back("ops/moe/kernels/rounded_inputs.cuh");
+  }
+  return product;
+}
+
+}  // namespace
+
+MoeSchedule::MoeSchedule(const MoeSpec& spec, const DeviceProperties& device)
+    : ranges(token_ranges(spec)) {
+  for (const TokenRange& range : ranges) {
+    for (const bool is_first : {true, false}) {
+      const BankProduct* like = products.size() >= 2 ? &products.end()[-2] : nullptr;
+      products.push_back({product_spec(spec, range, is_first), device, like});
+    }
+  }
+}
+
+size_t MoeSchedule::range_of(int64_t tokens) const {
+  return std::ranges::lower_bound(ranges, tokens, {}, &TokenRange::most_tokens) - ranges.begin();
+}
+
+}  // namespace sluice

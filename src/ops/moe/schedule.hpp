@@ -1,0 +1,32 @@
+#pragma once
+
+#include "ops/grouped/bank_product.hpp"
+#include "sluice/ops/moe.hpp"
+
+namespace sluice {
+
+/// Who brings together the slots of one expert.
+enum class Bucketing {
+  None,        ///< With one token each slot is a group.
+  InProducts,  ///< Every block of the two products. They also quantise their own inputs.
+  Ahead,       ///< A kernel of its own, as does quantising.
+};
+
+struct TokenRange {
+  int64_t most_tokens;
+  Bucketing bucketing;
+};
+
+/// A pure function of the spec and the device.
+struct MoeSchedule {
+  MoeSchedule(const MoeSpec& spec, const DeviceProperties& device);
+
+  /// The index of the range with so many tokens.
+  [[nodiscard]] size_t range_of(int64_t tokens) const;
+
+  std::vector<TokenRange> ranges;
+  /// For each range its gate/up product, then its down product.
+  std::vector<BankProduct> products;
+};
+
+}  // namespace sluice

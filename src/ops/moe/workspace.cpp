@@ -1,0 +1,104 @@
+#include "ops/moe/workspace.hpp"
+
+#include "formats/matrix_parts.hpp"
+#include "formats/quantized_layout.hpp"
+#include "ops/moe/checks.hpp"
+#include "ops/pack/weight_spec.hpp"
+#include "runtime/operands.hpp"
+
+namespace sluice {
+namespace {
+
+/// Bulk copies that reach past the last row of a tensor are slow.
+constexpr int64_t kSpareRows = 64;
+
+TensorView allocate_rows(const Stream& stream, DType dtype, const Dims& shape) {
+  const int64_t pitch = round_up(shape[1], kInputAlignment / byte_size(dtype, 1));
+  return stream.allocate(dtype, {shape[0], pitch}).slice(1, 0, shape[1]);
+}
+
+MatrixView allocate_quantized(const Stream& stream, const std::optional<QuantizeSpec>& spec) {
+  if (!spec) return {};
+  MatrixView matrix = QuantizedLayout{spec->format, spec->k, spec->span}.allocate(
+      spec->max_rows, [&](DType dtype, const Dims& shape) {
+        if (shape.rank() == 1) return stream.allocate(dtype, shape);
+        if (dtype != DType::F32) return allocate_rows(stream, dtype, shape);
+        // By columns, since a product reads one chunk's scales of many rows.
+        TensorView scales = stream.allocate(dtype, shape);
+        scales.strides = {1, shape[0]};
+        return scales;
+      });
+  matrix.global_scale_rule = GlobalScaleRule::Multiply;
+  if (matrix.global_scale.is_set()) stream.fill(matrix.global_scale, 1);
+  return matrix;
+}
+
+MatrixView only_global_scale(const TensorView& given, const MatrixView& own) {
+  return {.global_scale = given.is_set() ? given : own.global_scale};
+}
+
+}  // namespace
+
+std::optional<QuantizeSpec> rounding_of(const MoeSpec& spec, const BankSpec& bank, int64_t rows) {
+  const WeightSpec& weight = bank.weight;
+  if (!takes_quantized_input(weight)) return std::nullopt;
+  return QuantizeSpec{.format = weight.format,
+                      .k = weight.k,
+                      .max_rows = rows,
+                      .input = row_type(spec),
+                      .given_scale = weight.format == WeightFormat::NVFP4};
+}
+
+MoeWorkspace::MoeWorkspace(const Stream& stream, const MoeSpec& spec, int64_t tokens)
+    : places(stream.allocate(DType::I32, {tokens * spec.top_k})),
+      sources(stream.allocate(DType::I32, places.shape)),
+      rows(stream.allocate(DType::I32, {spec.down.matrices})),
+      offsets(stream.allocate(DType::I32, rows.shape)),
+      inner(
+          allocate_rows(stream, row_type(spec), {places.size() + kSpareRows, spec.down.weight.k})),
+      partials(allocate_rows(stream, row_type(spec), {places.size(), spec.down.weight.n})),
+      quantized_input(allocate_quantized(stream, rounding_of(spec, spec.gate_up, tokens))),
+      quantized_inner(allocate_quantized(stream, rounding_of(spec, spec.down, inner.shape[0]))) {}
+
+GroupedOperands MoeWorkspace::gate_up(const MoeOperands& operands) const {
+  return {.input = operands.input,
+          .quantized_input = only_global_scale(operands.gate_up_input_scale, quantized_input),
+          .bank = operands.gate_up,
+          .alphas = operands.gate_up_alphas,
+          .bias = operands.gate_up_bias,
+          .output = inner};
+}
+
+GroupedOperands MoeWorkspace::down(const MoeOperands& operands) const {
+  return {.input = inner,
+          .quantized_input = only_global_scale(operands.down_input_scale, quantized_inner),
+          .bank = operands.down,
+          .alphas = operands.down_alphas,
+          .bias = operands.down_bias,
+          .output = partials};
+}
+
+device::Routes MoeWorkspace::sorted_routes(const MoeOperands& operands, const Status& status,
+                                           bool gathers) const {
+  const int experts = static_cast<int>(rows.size());
+  const int slots = static_cast<int>(operands.ids.size());
+  return {.rows = static_cast<const int*>(rows.data),
+          .offsets = static_cast<const int*>(offsets.data),
+          .sources = gathers ? static_cast<const int*>(sources.data) : nullptr,
+          .status = static_cast<uint32_t*>(status.view().data),
+          .groups = experts,
+          .matrices = experts,
+          .most_rows = slots,
+          .output_rows = slots,
+          .scale_rows = slots,
+          .input_rows = slots,
+          .top_k = gathers ? static_cast<int>(operands.ids.shape[1]) : 1};
+}
+
+MatrixView quantized_rows(const MatrixView& all, const GroupedOperands& product, int64_t rows) {
+  MatrixView matrix = slice_rows(all, 0, rows);
+  matrix.global_scale = product.quantized_input.global_scale;
+  return matrix;
+}
+
+}  // namespace sluice

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <optional>
+
+#include "matmul/kernels/groups.cuh"
+#include "sluice/ops/grouped.hpp"
+#include "sluice/ops/moe.hpp"
+#include "sluice/ops/quantize.hpp"
+
+namespace sluice {
+
+/// How a bank's inputs are quantised, if it was packed for that.
+std::optional<QuantizeSpec> rounding_of(const MoeSpec& spec, const BankSpec& bank, int64_t rows);
+
+/// What passes between a layer's steps. A slot is one of a token's choices; the products have a row
+/// for each, sorted by expert.
+struct MoeWorkspace {
+  MoeWorkspace(const Stream& stream, const MoeSpec& spec, int64_t tokens);
+
+  /// The operands of the two products, with inputs that are not yet quantised.
+  [[nodiscard]] GroupedOperands gate_up(const MoeOperands& operands) const;
+  [[nodiscard]] GroupedOperands down(const MoeOperands& operands) const;
+
+  /// A group for each expert, from the arrays here. With `gathers`, its rows are tokens.
+  [[nodiscard]] device::Routes sorted_routes(const MoeOperands& operands, const Status& status,
+                                             bool gathers) const;
+
+  TensorView places;   ///< Each slot's row, or -1.
+  TensorView sources;  ///< Each row's token.
+  TensorView rows;     ///< Of each expert.
+  TensorView offsets;
+  TensorView inner;
+  TensorView partials;
+  /// Only for a bank that takes quantised inputs. Their global scales are 1.
+  MatrixView quantized_input;
+  MatrixView quantized_inner;
+};
+
+/// The first rows of one of those, with the global scale that the product was given.
+MatrixView quantized_rows(const MatrixView& all, const GroupedOperands& product, int64_t rows);
+
+}  // namespace sluice

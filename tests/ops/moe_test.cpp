@@ -1,0 +1,438 @@
+#include <algorithm>
+#include <cmath>
+
+#include "formats/host_matrix.hpp"
+#include "ops/bank_fixture.hpp"
+#include "runtime/cuda/graph.hpp"
+#include "support/expect_error.hpp"
+
+namespace sluice::test {
+namespace {
+
+using enum WeightFormat;
+using testing::ElementsAre;
+using testing::IsEmpty;
+
+constexpr Pairing kNvfp4{NVFP4, DType::BF16};
+constexpr int kExperts = 12;
+constexpr int kTopK = 3;
+
+/// A layer on the host.
+struct Layer {
+  TestBank gate_up;
+  TestBank down;
+  Gate gate{};
+  float input_scale = 0.01;
+
+  Layer(Random& random, Pairing pairing, int64_t experts = kExperts, int64_t hidden = 224,
+        int64_t inner = 160)
+      : gate_up(random_bank(random, pairing, experts, 2 * inner, hidden, Gating::Halves)),
+        down(random_bank(random, pairing, experts, hidden, inner)) {}
+
+  [[nodiscard]] DType dtype() const {
+    return down.activation == DType::F16 ? DType::F16 : DType::BF16;
+  }
+
+  /// Through a QuantizePlan if the bank wants that, and a LinearPlan.
+  [[nodiscard]] TensorView multiply(const TestBank& bank, int expert,
+                                    const TensorView& input) const {
+    LinearResult product = bank.product(expert);
+    product.gate = gate;
+    if (bit_width(bank.activation) > 8) {
+      product.input = input;
+    } else {
+      const Stream host = Context::host().create_stream();
+      const bool is_fp4 = bank.activation == DType::E2M1;
+      const QuantizePlan plan(host, {.format = bank.matrices[0].format,
+                                     .k = input.shape[1],
+                                     .max_rows = input.shape[0],
+                                     .given_scale = is_fp4});
+      MatrixView& rounded = product.quantized_input = plan.allocate_output(input.shape[0]);
+      rounded.global_scale_rule = GlobalScaleRule::Multiply;
+      if (is_fp4) host.fill(rounded.global_scale, input_scale);
+      plan.execute(host, {input, rounded});
+    }
+    return reference_output(product, dtype());
+  }
+
+  /// One expert after another.
+  [[nodiscard]] Values expected(const TensorView& input, const Ints& ids,
+                                const Values& weights) const {
+    const int64_t hidden = input.shape[1];
+    const int64_t top_k = std::ssize(ids) / input.shape[0];
+    Values output(input.size());
+    for (int expert = 0; expert < std::ssize(down.matrices); ++expert) {
+      Ints slots, tokens;
+      for (int slot = 0; slot < std::ssize(ids); ++slot) {
+        if (ids[slot] != expert) continue;
+        slots.push_back(slot);
+        tokens.push_back(static_cast<int32_t>(slot / top_k));
+      }
+      if (slots.empty()) continue;
+      const Values rows =
+          values_of(multiply(down, expert, multiply(gate_up, expert, take_rows(input, tokens))));
+      for (int64_t i = 0; i < std::ssize(rows); ++i) {
+        output[tokens[i / hidden] * hidden + i % hidden] += weights[slots[i / hidden]] * rows[i];
+      }
+    }
+    return output;
+  }
+
+  /// Of a token's error, over its norm. Rounding to bf16 gives 0.002. A sum that differs in its
+  /// last bit may then move a few codes of a quantised inner row by a step, of 6% in FP8 and 33% in
+  /// FP4.
+  [[nodiscard]] double tolerance() const {
+    return down.activation == DType::E2M1 ? 0.1 : down.activation == DType::E4M3 ? 0.04 : 0.01;
+  }
+
+  [[nodiscard]] MoeOperands operands(const Stream& stream) const {
+    MoeOperands operands{.gate_up = gate_up.pack(stream),
+                         .down = down.pack(stream),
+                         .gate_up_alphas = optional_to_device(stream, gate_up.alphas),
+                         .down_alphas = optional_to_device(stream, down.alphas),
+                         .gate_up_bias = optional_to_device(stream, gate_up.bias),
+                         .down_bias = optional_to_device(stream, down.bias)};
+    if (down.activation == DType::E2M1) {
+      operands.gate_up_input_scale = operands.down_input_scale =
+          to_device(stream, filled(DType::F32, {1}, input_scale));
+    }
+    return operands;
+  }
+};
+
+/// Skewed routes send nearly all to two experts, even twice for one token.
+Ints random_ids(Random& random, int64_t slots, int experts, bool skewed) {
+  Ints ids(slots);
+  for (int32_t& id : ids) {
+    id =
+        static_cast<int32_t>(skewed && random.between(0, 19) > 0 ? random.pick({1, 1, experts - 1})
+                                                                 : random.between(-1, experts - 1));
+  }
+  return ids;
+}
+
+void expect_tokens_near(const Values& actual, const Values& expected, int64_t hidden,
+                        double tolerance) {
+  ASSERT_EQ(actual.size(), expected.size());
+  for (int64_t first = 0; first < std::ssize(actual); first += hidden) {
+    double error = 0;
+    double norm = 0;
+    for (int64_t i = first; i < first + hidden; ++i) {
+      error = std::hypot(error, actual[i] - expected[i]);
+      norm = std::hypot(norm, expected[i]);
+    }
+    ASSERT_LE(error, tolerance * norm)
+        << "token " << first / hidden << " of " << actual.size() / hidden;
+  }
+}
+
+class Moe : public OnEveryPath {
+ protected:
+  [[nodiscard]] MoePlan moe_plan(const MoeOperands& operands, int64_t top_k, int64_t max_tokens,
+                                 Gate gate = {}) const {
+    return {stream(),
+            {.gate_up = operands.gate_up.spec(),
+             .down = operands.down.spec(),
+             .top_k = top_k,
+             .max_tokens = max_tokens,
+             .gate = gate,
+             .portable = GetParam().portable}};
+  }
+
+  /// Gives the operands a random input and weights, and returns the output that they should give.
+  Values route(Random& random, const Layer& layer, const Ints& ids, int64_t top_k,
+               MoeOperands& operands) const {
+    const int64_t tokens = std::ssize(ids) / top_k;
+    const TensorView input = random.normal(layer.dtype(), {tokens, layer.down.matrices[0].n()});
+    const TensorView weights = generate(random.pick({DType::F32, DType::BF16}), {tokens, top_k},
+                                        [&](int64_t) { return random.between(1, 16) / 16.0; });
+    const std::vector<int64_t> wide(ids.begin(), ids.end());
+    operands.input = padded_to_device(stream(), input);
+    operands.ids = to_device(
+        stream(), (random.coin() ? host_view(ids) : host_view(wide)).reshape(weights.shape));
+    operands.weights = to_device(stream(), weights);
+    operands.output = stream().allocate(input.dtype, input.shape);
+    stream().fill_bytes(operands.output, 0xFF);
+    return layer.expected(input, ids, values_of(weights));
+  }
+
+  void expect_output(const MoeOperands& operands, const Values& expected,
+                     const Layer& layer) const {
+    expect_tokens_near(values_of(to_host(stream(), operands.output)), expected,
+                       operands.output.shape[1], layer.tolerance());
+  }
+
+  void expect_right(Random& random, const Layer& layer, const Ints& ids, int64_t top_k) const {
+    MoeOperands operands = layer.operands(stream());
+    const Values expected = route(random, layer, ids, top_k, operands);
+    moe_plan(operands, top_k, operands.input.shape[0], layer.gate).execute(stream(), operands);
+    expect_output(operands, expected, layer);
+  }
+};
+SLUICE_ON_EVERY_PATH(Moe);
+
+/// f16 runs the same code as bf16, so one format stands for the others. f32 is not taken.
+std::vector<Path> moe_paths() {
+  std::vector<Path> paths = all_paths_and_pairings();
+  std::erase_if(paths, [](const Path& path) {
+    return path.pairing.activation == DType::F32 ||
+           (path.pairing.activation == DType::F16 && path.pairing.format != MXFP4);
+  });
+  return paths;
+}
+
+class MoeFormats : public Moe {};
+SLUICE_ON_PATHS(MoeFormats, moe_paths());
+
+TEST_P(MoeFormats, EqualsEachExpertsLinearProductsForEvenAndSkewedRoutes) {
+  Random random(1);
+  const Layer layer(random, GetParam().pairing);
+  MoeOperands operands = layer.operands(stream());
+  const MoePlan plan = moe_plan(operands, kTopK, 200);
+  for (const int tokens : {1, 3, 16, 50, 128, 200}) {
+    for (const bool skewed : {false, true}) {
+      const Values expected = route(
+          random, layer, random_ids(random, tokens * kTopK, kExperts, skewed), kTopK, operands);
+      plan.execute(stream(), operands);
+      expect_output(operands, expected, layer);
+    }
+  }
+  EXPECT_THAT(plan.status().take_blocking(), IsEmpty());
+}
+
+TEST_P(Moe, AnExpertOnAnotherRankAddsNothing) {
+  Random random(2);
+  expect_right(random, Layer(random, kNvfp4, 4), {0, -1, -1, -1}, 2);
+  expect_right(random, Layer(random, kNvfp4, 4), {-1, -1}, 2);
+}
+
+TEST_P(Moe, ABadIdAddsNothingAndIsReported) {
+  Random random(3);
+  const Layer layer(random, kNvfp4);
+  MoeOperands operands = layer.operands(stream());
+  const MoePlan plan = moe_plan(operands, kTopK, 200);
+  for (const int tokens : {1, 16, 200}) {
+    for (const int32_t bad : {kExperts, -2, std::numeric_limits<int32_t>::max()}) {
+      Ints ids = random_ids(random, tokens * kTopK, kExperts, false);
+      ids.back() = bad;
+      const Values expected = route(random, layer, ids, kTopK, operands);
+      plan.execute(stream(), operands);
+      expect_output(operands, expected, layer);
+      EXPECT_THAT(plan.status().take_blocking(), ElementsAre(Fault::MatrixIndex));
+    }
+  }
+}
+
+TEST_P(Moe, GateAndUpKeepTheirOwnGlobalScales) {
+  const auto ones = [](int64_t n, int64_t k, double global) {
+    return std::vector<MatrixView>(2,
+                                   {NVFP4, generate_bytes({n, k / 2}, [](int64_t) { return 0x22; }),
+                                    generate_bytes({n, k / 16}, [](int64_t) { return 0x38; }),
+                                    filled(DType::F32, {}, global)});
+  };
+  const MoeOperands operands{
+      .input = to_device(stream(), filled(DType::BF16, {1, 128}, 1)),
+      .ids = to_device(stream(), host_view(Ints{1}).reshape({1, 1})),
+      .weights = to_device(stream(), filled(DType::F32, {1, 1}, 1)),
+      .gate_up = pack_bank(stream(), {ones(32, 128, 0.001), ones(32, 128, 0.01)},
+                           {.gating = Gating::Halves}),
+      .down = pack_bank(stream(), ones(128, 32, 1)),
+      .output = stream().allocate(DType::BF16, {1, 128})};
+  moe_plan(operands, 1, 1).execute(stream(), operands);
+  const double expected = 32 * 0.128 / (1 + std::exp(-0.128)) * 1.28;
+  EXPECT_THAT(values_of(to_host(stream(), operands.output)),
+              testing::Each(testing::DoubleNear(expected, expected / 128)));
+}
+
+TEST_P(Moe, TakesOddWidthsInterleavedRowsAndAClampedGate) {
+  Random random(4);
+  Layer layer(random, {BF16, DType::BF16}, 40, 203, 77);
+  layer.gate_up.gating = Gating::Interleaved;
+  layer.gate = {GateFunction::ClampedSwiGLU, 1.5};
+  expect_right(random, layer, random_ids(random, 4 * 11, 40, false), 11);
+}
+
+TEST_P(Moe, AddsAResidualAndMayWriteOverItsInput) {
+  Random random(5);
+  const Layer layer(random, kNvfp4);
+  MoeOperands operands = layer.operands(stream());
+  Values expected =
+      route(random, layer, random_ids(random, 16 * kTopK, kExperts, false), kTopK, operands);
+  std::ranges::transform(expected, values_of(to_host(stream(), operands.input)), expected.begin(),
+                         std::plus());
+  operands.output = operands.residual = operands.input;
+  moe_plan(operands, kTopK, 200).execute(stream(), operands);
+  expect_output(operands, expected, layer);
+}
+
+TEST_P(Moe, OneGraphServesChangingRoutesFromADirtyWorkspace) {
+  Random random(6);
+  for (const Pairing pairing : {kNvfp4, {FP8Block, DType::E4M3}}) {
+    const Layer layer(random, pairing);
+    for (const int tokens : {1, 50, 200}) {
+      MoeOperands captured = layer.operands(stream());
+      route(random, layer, Ints(tokens * kTopK), kTopK, captured);
+      captured.ids = stream().allocate(DType::I32, {tokens, kTopK});
+      // The pool hands this memory to the plan.
+      stream().fill_bytes(stream().allocate(DType::U8, {32 << 20}), 0xFF);
+      const MoePlan plan = moe_plan(captured, kTopK, 200);
+      const Graph graph = stream().capture([&] { plan.execute(stream(), captured); });
+      for (const bool skewed : {false, true, false}) {
+        const Ints ids = random_ids(random, tokens * kTopK, kExperts, skewed);
+        stream().copy_blocking(captured.ids, host_view(ids).reshape(captured.ids.shape));
+        graph.launch(stream());
+        expect_output(captured,
+                      layer.expected(to_host(stream(), captured.input), ids,
+                                     values_of(to_host(stream(), captured.weights))),
+                      layer);
+      }
+    }
+  }
+}
+
+TEST_P(Moe, RoutedLayersGiveTheSameBitsWithAndWithoutDependentLaunch) {
+  Random random(7);
+  const Layer layer(random, kNvfp4);
+  const RoutingPlan routing(stream(), {.experts = kExperts, .top_k = kTopK});
+  for (const int tokens : {1, 16, 200}) {
+    MoeOperands operands = layer.operands(stream());
+    const TensorView start = random.normal(DType::BF16, {tokens, 224});
+    operands.input = operands.output = stream().allocate(start.dtype, start.shape);
+    operands.ids = stream().allocate(DType::I32, {tokens, kTopK});
+    operands.weights = stream().allocate(DType::F32, {tokens, kTopK});
+    const MoePlan plan = moe_plan(operands, kTopK, 200);
+    const auto run = [&](bool dependent) {
+      set_dependent_launch(dependent);
+      const Graph graph = stream().capture([&] {
+        for (int depth = 0; depth < 6; ++depth) {
+          const TensorView logits =
+              operands.input.slice(1, depth * kExperts, (depth + 1) * kExperts);
+          routing.execute(stream(),
+                          {.logits = logits, .ids = operands.ids, .weights = operands.weights});
+          plan.execute(stream(), operands);
+        }
+      });
+      stream().copy_blocking(operands.input, start);
+      graph.launch(stream());
+      return values_of(to_host(stream(), operands.output));
+    };
+    const Values plain = run(false);
+    EXPECT_TRUE(run(true) == plain) << tokens << " tokens";
+  }
+}
+
+class MoeOnGpu : public OnGpu {};
+
+TEST_F(MoeOnGpu, DecodeTakesThreeLaunches) {
+  Random random(8);
+  for (const Pairing pairing :
+       {kNvfp4, {NVFP4, DType::E2M1}, {FP8, DType::E4M3}, {FP8Block, DType::E4M3}}) {
+    MoeOperands operands = Layer(random, pairing).operands(stream());
+    const MoePlan plan(stream(), {operands.gate_up.spec(), operands.down.spec(), kTopK, 200});
+    for (const int tokens : {1, 128}) {
+      operands.input = operands.output = stream().allocate(DType::BF16, {tokens, 224});
+      operands.ids = stream().allocate(DType::I32, {tokens, kTopK});
+      operands.weights = stream().allocate(DType::F32, {tokens, kTopK});
+      size_t nodes = 0;
+      std::ignore = stream().capture([&] {
+        plan.execute(stream(), operands);
+        CUstreamCaptureStatus status{};
+        CUgraph graph = nullptr;
+        SLUICE_CU(cuStreamGetCaptureInfo, static_cast<CUstream>(stream().native_handle()), &status,
+                  nullptr, &graph, nullptr, nullptr, nullptr);
+        SLUICE_CU(cuGraphGetNodes, graph, nullptr, &nodes);
+      });
+      EXPECT_EQ(nodes, 3) << pairing;
+    }
+  }
+}
+
+TEST_F(MoeOnGpu, OffsetsPastTwoToThe31MatchASmallRun) {
+  constexpr int64_t kTokens = 56'000, kSmall = 7, kHidden = 7168, kChosen = 8;
+  Random random(9);
+  const Layer layer(random, kNvfp4, 16, kHidden, 32);
+  const TensorView input = random.normal(DType::BF16, {kSmall, kHidden});
+  Ints ids = random_ids(random, kSmall * kChosen, 16, false);
+  std::ranges::replace(ids, -1, 15);
+  MoeOperands operands = layer.operands(stream());
+  operands.input = repeat_rows(stream(), input, kTokens);
+  operands.ids = repeat_rows(stream(), host_view(ids).reshape({kSmall, kChosen}), kTokens);
+  operands.weights = repeat_rows(stream(), filled(DType::F32, {1, kChosen}, 0.125), kTokens);
+  operands.output = stream().allocate(DType::BF16, {kTokens, kHidden});
+  MoePlan(stream(), {operands.gate_up.spec(), operands.down.spec(), kChosen, kTokens})
+      .execute(stream(), operands);
+  const Values expected = layer.expected(input, ids, Values(ids.size(), 0.125));
+  for (const int64_t first : {int64_t{0}, kTokens - kSmall}) {
+    expect_tokens_near(
+        values_of(to_host(stream(), operands.output.slice(0, first, first + kSmall))), expected,
+        kHidden, layer.tolerance());
+  }
+}
+
+MoeSpec spec_of(int64_t experts, int64_t max_tokens) {
+  return {{{NVFP4, 128, 256, DType::BF16, Gating::Halves}, experts},
+          {{NVFP4, 256, 64}, experts},
+          2,
+          max_tokens};
+}
+
+TEST(MoeChecks, TheWorkspaceDoesNotGrowWithExpertsTimesTokens) {
+  const Stream stream = Context::host().create_stream();
+  const auto bytes = [&](int64_t experts) {
+    const MoePlan plan(stream, spec_of(experts, 1000));
+    return stream.context().memory_pool().statistics().used_bytes;
+  };
+  EXPECT_LE(bytes(1024) - bytes(8), 8 * 1024);
+}
+
+TEST(MoeChecks, BadSpecsAreRefusedByName) {
+  const auto refuses = [](const std::string& text, const std::function<void(MoeSpec&)>& spoil) {
+    MoeSpec spec = spec_of(8, 16);
+    spoil(spec);
+    EXPECT_THAT([&] { MoePlan(Context::host().create_stream(), spec); },
+                fails_with(ErrorCode::InvalidArgument, text));
+  };
+  refuses("gate_up: expected a bank packed with gating",
+          [](MoeSpec& spec) { spec.gate_up.weight.gating = Gating::None; });
+  refuses("gate_up: expected at most 1024 experts", [](MoeSpec& spec) { spec = spec_of(1025, 1); });
+  refuses("down: expected 8 x [256, 64] with no gating, got 8 x nvfp4[256, 128]",
+          [](MoeSpec& spec) { spec.down.weight.k = 128; });
+  refuses("down: expected a bank packed for bf16",
+          [](MoeSpec& spec) { spec.down.weight.activation = DType::F16; });
+  refuses("top_k: expected 1 to 32, got 0", [](MoeSpec& spec) { spec.top_k = 0; });
+  refuses("max_tokens * top_k: expected 1 to 2^25",
+          [](MoeSpec& spec) { spec.max_tokens = 1 << 25; });
+}
+
+TEST(MoeChecks, BadOperandsAreRefusedByName) {
+  const Stream stream = Context::host().create_stream();
+  Random random(10);
+  MoeOperands good = Layer(random, kNvfp4, 4, 64, 32).operands(stream);
+  good.input = stream.allocate(DType::BF16, {2, 64});
+  good.output = filled(DType::BF16, {2, 64}, 5);
+  good.ids = stream.allocate(DType::I32, {2, 2});
+  good.weights = stream.allocate(DType::F32, {2, 2});
+  const MoePlan plan(stream, {good.gate_up.spec(), good.down.spec(), 2, 2});
+  const auto refuses = [&](const std::string& text, TensorView MoeOperands::*operand,
+                           const TensorView& view) {
+    MoeOperands operands = good;
+    operands.*operand = view;
+    EXPECT_THAT([&] { plan.execute(stream, operands); },
+                fails_with(ErrorCode::InvalidArgument, text));
+  };
+  refuses("input: expected at most 2 tokens", &MoeOperands::input,
+          stream.allocate(DType::BF16, {3, 64}));
+  refuses("input: expected bf16[tokens, 64], got f16", &MoeOperands::input,
+          stream.allocate(DType::F16, {2, 64}));
+  refuses("ids: expected i32, u32 or i64[2, 2], got f32", &MoeOperands::ids, good.weights);
+  refuses("ids: expected no gaps", &MoeOperands::ids,
+          stream.allocate(DType::I32, {2, 3}).slice(1, 0, 2));
+  refuses("weights: expected f32, bf16 or f16[2, 2], got none", &MoeOperands::weights, {});
+  refuses("down_bias: expected bf16, f16 or f32[4, 64]", &MoeOperands::down_bias, good.output);
+  refuses("down_input_scale: expected none", &MoeOperands::down_input_scale, good.down_alphas);
+  refuses("output: expected bf16[2, 64]", &MoeOperands::output, good.output.slice(0, 0, 1));
+  EXPECT_THAT(values_of(good.output), testing::Each(5));
+}
+
+}  // namespace
+}  // namespace sluice::test
