@@ -1,10 +1,28 @@
 #include "cublas.hpp"
 
+#include <iostream>
+
 #include "core/sizes.hpp"
 #include "data.hpp"
 #include "timing.hpp"
 
 namespace sluice::bench {
+
+std::optional<Cublas> Cublas::if_present(const Stream& stream) {
+  try {
+    return std::optional<Cublas>(std::in_place, stream);
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::MissingLibrary) throw;
+    std::cerr << "No roofs or peers: " << error.what() << '\n';
+    return std::nullopt;
+  }
+}
+
+double Cublas::roof_us(DType activation, double multiply_adds) {
+  constexpr int64_t kSide = 8192;
+  const Kind kind = activation == DType::E4M3 ? Kind::Fp8ByTensor : Kind::BF16;
+  return product_us(kind, kSide, kSide, kSide) * multiply_adds / (kSide * kSide * kSide);
+}
 
 double Cublas::product_us(Kind kind, int64_t m, int64_t n, int64_t k) {
   // Block scales want rows in fours, so its users pad them.

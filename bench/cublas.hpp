@@ -2,6 +2,7 @@
 
 #include <array>
 #include <map>
+#include <optional>
 
 #include "matmul/cublaslt.hpp"
 #include "sluice/sluice.hpp"
@@ -14,6 +15,12 @@ class Cublas {
   enum class Kind { BF16, Fp8ByTensor, Fp8ByRow, Fp8ByBlock };
 
   explicit Cublas(const Stream& stream) : stream_(stream), multiplier_(stream) {}
+
+  /// Nothing, with a word on stderr, if the library is missing.
+  static std::optional<Cublas> if_present(const Stream& stream);
+
+  /// Microseconds for so many multiply-adds, at its rate on a large product in bf16 or in FP8.
+  double roof_us(DType activation, double multiply_adds);
 
   /// Microseconds for [m, k] by [n, k] transposed, with cold weights and a bf16 output; 0 if it has
   /// no kernel. Each case is measured once.

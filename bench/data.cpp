@@ -95,6 +95,20 @@ MatrixView random_weight(WeightFormat format, int64_t n, int64_t k) {
   return matrix;
 }
 
+DType timed_activation(WeightFormat format) {
+  const bool is_own =
+      is_plain(format) || format == WeightFormat::FP8 || format == WeightFormat::FP8Block;
+  return is_own ? code_dtype(format) : DType::BF16;
+}
+
+void require_memory(const Stream& stream, double bytes) {
+  const int64_t memory = stream.context().properties().memory_bytes;
+  if (bytes > memory) {
+    fail(ErrorCode::OutOfMemory, "shape: expected a case that fits in ", memory / 1e9,
+         " GB, got one that needs ", bytes / 1e9, " GB");
+  }
+}
+
 LinearOperands random_operands(const Stream& stream, const PackedWeight& weight, int64_t rows) {
   const WeightSpec& spec = weight.spec();
   const bool is_fp8 = spec.activation == DType::E4M3;

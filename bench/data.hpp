@@ -14,6 +14,12 @@ TensorView random_activations(const Stream& stream, DType dtype, int64_t rows, i
 /// scale and a zero point for each 128 columns.
 MatrixView random_weight(WeightFormat format, int64_t n, int64_t k);
 
+/// What a format is timed with: its own type if that is plain or FP8 with float scales, else bf16.
+DType timed_activation(WeightFormat format);
+
+/// Refuses a case that needs more bytes than the device has.
+void require_memory(const Stream& stream, double bytes);
+
 /// Random inputs for a weight, quantised if it was packed for e4m3, and an output full of NaN.
 LinearOperands random_operands(const Stream& stream, const PackedWeight& weight, int64_t rows);
 

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <chrono>
-#include <iostream>
 
 #include "core/fail.hpp"
 #include "cublas.hpp"
@@ -23,17 +22,12 @@ double target_us(int64_t rows, double floor, double roof) {
 class LinearSuite {
  public:
   LinearSuite(const Stream& stream, Report& report)
-      : stream_(stream), report_(report), floor_(stream) {
-    try {
-      cublas_.emplace(stream);
-    } catch (const Error& error) {
-      if (error.code() != ErrorCode::MissingLibrary) throw;
-      std::cerr << "No roofs or peers: " << error.what() << '\n';
-    }
-  }
+      : stream_(stream), report_(report), floor_(stream), cublas_(Cublas::if_present(stream)) {}
 
   void run(const LinearSpec& spec, const std::vector<int64_t>& row_counts) {
-    require_memory(spec);
+    // Two copies of the weight, here and for cuBLAS, and twice the operands for the floor.
+    require_memory(stream_, 16.0 * spec.weight.n * spec.weight.k +
+                                8.0 * spec.max_rows * (spec.weight.n + spec.weight.k));
     const auto start = std::chrono::steady_clock::now();
     const LinearPlan plan(stream_, spec);
     const std::chrono::duration<double, std::milli> ready =
@@ -69,30 +63,15 @@ class LinearSuite {
   }
 
  private:
-  /// Two copies of the weight, here and for cuBLAS, and twice the operands for the floor.
-  void require_memory(const LinearSpec& spec) const {
-    const double n = spec.weight.n;
-    const double k = spec.weight.k;
-    const double needed = 16 * n * k + 8 * spec.max_rows * (n + k);
-    const int64_t memory = stream_.context().properties().memory_bytes;
-    if (needed > memory) {
-      fail(ErrorCode::OutOfMemory, "shape: expected a case that fits in ", memory / 1e9,
-           " GB, got one that needs ", needed / 1e9, " GB");
-    }
-  }
-
   /// The roof and most targets need cuBLAS too.
   void add_peers(Row& row, const WeightSpec& weight) {
     if (!cublas_) return;
     using Kind = Cublas::Kind;
     const int64_t m = row["m"];
     const bool is_fp8 = weight.activation == DType::E4M3;
-    constexpr int64_t kSide = 8192;
-    const double cube_us =
-        cublas_->product_us(is_fp8 ? Kind::Fp8ByTensor : Kind::BF16, kSide, kSide, kSide);
     const double floor = row["floor_us"];
     const double roof =
-        std::max(floor, cube_us / (kSide * kSide * kSide) * m * weight.n * weight.k);
+        std::max(floor, cublas_->roof_us(weight.activation, 1.0 * m * weight.n * weight.k));
     row["roof_us"] = roof;
     row["target_us"] = target_us(m, floor, roof);
     row["peers"] = Row::object();
@@ -118,9 +97,7 @@ void run_linear_suite(const Stream& stream, const LinearCases& cases, Report& re
   report.expect(std::ssize(cases.formats) * std::ssize(cases.shapes) * std::ssize(cases.rows));
   LinearSuite suite(stream, report);
   for (const WeightFormat format : cases.formats) {
-    const bool is_own =
-        is_plain(format) || format == WeightFormat::FP8 || format == WeightFormat::FP8Block;
-    const DType activation = cases.activation.value_or(is_own ? code_dtype(format) : DType::BF16);
+    const DType activation = cases.activation.value_or(timed_activation(format));
     for (const auto& [n, k] : cases.shapes) {
       suite.run(
           {.weight = {.format = format,

@@ -6,6 +6,7 @@
 #include <iostream>
 
 #include "bench/linear.hpp"
+#include "bench/moe.hpp"
 #include "bench/quantize.hpp"
 #include "bench/runtime.hpp"
 #include "commands.hpp"
@@ -19,10 +20,10 @@ namespace {
 struct Arguments {
   std::string device = "cuda:0";
   std::string json;
-  std::vector<std::string> formats;
   std::vector<int64_t> shape;
   std::string activation;
   bench::LinearCases linear;
+  bench::MoeCases moe;
 };
 
 /// A run is long, so a file that cannot be written is refused before it.
@@ -35,12 +36,41 @@ void require_writable(const std::filesystem::path& path) {
 
 bench::LinearCases linear_cases(const Arguments& arguments) {
   bench::LinearCases cases = arguments.linear;
-  if (!arguments.formats.empty()) cases.formats.clear();
-  for (const auto& format : arguments.formats) cases.formats.push_back(parse_weight_format(format));
   if (!arguments.shape.empty()) cases.shapes = {{arguments.shape[0], arguments.shape[1]}};
   if (!arguments.activation.empty())
     cases.activation = arguments.activation == "f16" ? DType::F16 : DType::BF16;
   return cases;
+}
+
+/// Adds --format, which replaces `formats`.
+void add_format_option(CLI::App* command, std::vector<WeightFormat>& formats, const char* help) {
+  const auto replace = [&formats](const std::vector<std::string>& names) {
+    formats.resize(names.size());
+    std::ranges::transform(names, formats.begin(), parse_weight_format);
+  };
+  command->add_option_function<std::vector<std::string>>("--format", replace, help)
+      ->delimiter(',')
+      ->transform(CLI::IsMember(
+          {"nvfp4", "mxfp4", "int4", "mxfp8", "fp8-block", "fp8", "bf16", "f16", "f32"},
+          CLI::ignore_case));
+}
+
+void add_moe_options(CLI::App* command, bench::MoeCases& cases, const CLI::Validator& extent) {
+  add_format_option(command, cases.formats,
+                    "Weight formats; by default nvfp4, mxfp4, fp8-block and bf16");
+  const auto replace = [&cases](const std::vector<int64_t>& sizes) {
+    cases.shapes = {{sizes[0], sizes[1], sizes[2], sizes[3]}};
+  };
+  command
+      ->add_option_function<std::vector<int64_t>>("--shape", replace, "One layer; by default three")
+      ->type_name("EXPERTS,HIDDEN,INNER,TOP_K")
+      ->delimiter(',')
+      ->expected(4)
+      ->check(extent);
+  command->add_option("--tokens", cases.tokens, "Token counts; by default five up to 4096")
+      ->type_name("M,...")
+      ->delimiter(',')
+      ->check(extent);
 }
 
 void run_bench(const CLI::App& command, const Arguments& arguments) {
@@ -63,6 +93,7 @@ void run_bench(const CLI::App& command, const Arguments& arguments) {
     return command.get_subcommands().empty() || command.got_subcommand(suite);
   };
   if (is_chosen("linear")) bench::run_linear_suite(stream, linear_cases(arguments), report);
+  if (is_chosen("moe")) bench::run_moe_suite(stream, arguments.moe, report);
   if (is_chosen("quantize")) bench::run_quantize_suite(stream, report);
   if (is_chosen("runtime")) bench::run_runtime_suite(stream, report);
 
@@ -88,12 +119,8 @@ void add_bench_command(CLI::App& app) {
   add_common_options(bench->add_subcommand("quantize", "Time QuantizePlan and DequantizePlan"));
   CLI::App* linear = add_common_options(bench->add_subcommand("linear", "Time LinearPlan"));
   const auto extent = CLI::Range(int64_t{1}, int64_t{1} << 30).description("");
-  linear
-      ->add_option("--format", arguments->formats, "Weight formats; by default all but f16 and f32")
-      ->delimiter(',')
-      ->transform(CLI::IsMember(
-          {"nvfp4", "mxfp4", "int4", "mxfp8", "fp8-block", "fp8", "bf16", "f16", "f32"},
-          CLI::ignore_case));
+  add_format_option(linear, arguments->linear.formats,
+                    "Weight formats; by default all but f16 and f32");
   linear->add_option("--shape", arguments->shape, "One weight shape; by default seven")
       ->type_name("N,K")
       ->delimiter(',')
@@ -109,6 +136,8 @@ void add_bench_command(CLI::App& app) {
           "The type of inputs and outputs; by default bf16, with e4m3 inputs for fp8 and fp8-block")
       ->transform(CLI::IsMember({"bf16", "f16"}, CLI::ignore_case));
   linear->add_flag("--portable", arguments->linear.portable, "Use the kernels for other cards");
+  add_moe_options(add_common_options(bench->add_subcommand("moe", "Time MoePlan")), arguments->moe,
+                  extent);
 
   add_common_options(
       bench->add_subcommand("runtime", "Time the host's side of calls, and loading"));

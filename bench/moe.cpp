@@ -1,0 +1,76 @@
+#include "moe.hpp"
+
+#include <algorithm>
+
+#include "core/fail.hpp"
+#include "cublas.hpp"
+#include "data.hpp"
+#include "timing.hpp"
+
+namespace sluice::bench {
+namespace {
+
+/// Where two sums differ in their last bit, an FP8 code of the inner row may differ by one step.
+double tolerance(DType activation) { return activation == DType::E4M3 ? 0.03 : 0.005; }
+
+class MoeSuite {
+ public:
+  MoeSuite(const Stream& stream, Report& report)
+      : stream_(stream), report_(report), floor_(stream), cublas_(Cublas::if_present(stream)) {}
+
+  void run(WeightFormat format, const MoeShape& shape, const std::vector<int64_t>& token_counts) {
+    const auto [experts, hidden, inner, top_k] = shape;
+    const std::string label = concat(experts, "/", hidden, "/", inner, "/", top_k);
+    require(top_k <= experts, "shape: expected top-k to be at most the experts, got ", label);
+    const int64_t most_tokens = std::ranges::max(token_counts);
+    require_memory(stream_,
+                   12.0 * experts * hidden * inner + 12.0 * most_tokens * top_k * (hidden + inner));
+    const MoeLayers layers(stream_, format, shape);
+    const MoePlan plan(stream_, layers.spec(most_tokens));
+    const DType activation = timed_activation(format);
+    for (const int64_t tokens : token_counts) {
+      const MoeLayers::Calls calls = layers.calls(tokens);
+      const double us = time_us(stream_, std::ssize(calls.operands),
+                                [&](int copy) { plan.execute(stream_, calls.operands[copy]); });
+      plan.status().check_blocking();
+      if (const double error = layers.relative_error(calls.operands.back());
+          !(error <= tolerance(activation))) {
+        throw std::runtime_error(concat("relative error ", error, " in ", format, " ", label,
+                                        " at ", tokens, " tokens"));
+      }
+      // The input, the output, and the partial results both ways.
+      const int64_t row_bytes = byte_size(DType::BF16, tokens * hidden * (2 + 2 * top_k));
+      const double floor = floor_.read_us(calls.live_experts * layers.expert_bytes() + row_bytes);
+      Row row{{"suite", "moe"},   {"format", name(format)},     {"case", label},
+              {"m", tokens},      {"live", calls.live_experts}, {"us", us},
+              {"floor_us", floor}};
+      if (cublas_) {
+        const double roof =
+            std::max(floor, cublas_->roof_us(activation, 3.0 * tokens * top_k * hidden * inner));
+        row["roof_us"] = roof;
+        row["target_us"] = (tokens <= 64 ? 1.25 * floor : 1.6 * roof) + 6;
+      }
+      row["peers"] = Row::object();
+      row["kernel"] = plan.describe(tokens);
+      report_.add(row);
+    }
+  }
+
+ private:
+  Stream stream_;
+  Report& report_;
+  Floor floor_;
+  std::optional<Cublas> cublas_;
+};
+
+}  // namespace
+
+void run_moe_suite(const Stream& stream, const MoeCases& cases, Report& report) {
+  report.expect(std::ssize(cases.formats) * std::ssize(cases.shapes) * std::ssize(cases.tokens));
+  MoeSuite suite(stream, report);
+  for (const WeightFormat format : cases.formats) {
+    for (const MoeShape& shape : cases.shapes) suite.run(format, shape, cases.tokens);
+  }
+}
+
+}  // namespace sluice::bench
