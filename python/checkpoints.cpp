@@ -77,6 +77,7 @@ void bind_checkpoints(nb::module_& module) {
       .def("activation_scale", &Checkpoint::activation_scale, "layer"_a)
       .def("bank_names", &Checkpoint::bank_names)
       .def("bank_info", &Checkpoint::bank_info, "bank"_a, nb::rv_policy::copy)
+      .def("bank", &Checkpoint::bank, "name"_a, Blocking(), "All its experts, for pack_bank().")
       .def("expert", &Checkpoint::expert, "bank"_a, "index"_a, Blocking())
       .def("scheme", &Checkpoint::scheme, "Such as 'compressed-tensors'; 'none' if plain.")
       .def("config_text", &Checkpoint::config_text, "Empty if there is no config.json.")

@@ -9,6 +9,13 @@
 
 namespace sluice::python {
 
+/// An aggregate before its fields are set. Specialise it for one that holds a packed weight, which
+/// has no default, with a handle to nothing: the required field replaces that.
+template <class T>
+T blank() {
+  return {};
+}
+
 template <class T, class Member, bool kRequired>
 struct Field {
   static constexpr bool kIsTensor = std::is_same_v<Member, TensorView>;
@@ -25,7 +32,7 @@ struct Field {
     if constexpr (kRequired) {
       return nb::arg(name);
     } else {
-      return nb::arg(name) = get(T{});
+      return nb::arg(name) = get(blank<T>());
     }
   }
 
@@ -116,7 +123,7 @@ class Fields {
   template <class Result, class... Leading>
   auto spread(Result (*body)(const T&, Leading...)) const {
     return [*this, body](Leading... leading, const typename Each::Parameter&... values) {
-      T aggregate{};
+      T aggregate = blank<T>();
       apply([&](const Each&... each) { (each.set(aggregate, values), ...); });
       return body(aggregate, std::forward<Leading>(leading)...);
     };

@@ -4,6 +4,12 @@
 #include "sluice/ops/linear_check.hpp"
 
 namespace sluice::python {
+
+template <>
+LinearOperands blank() {
+  return {.weight = PackedWeight(nullptr)};
+}
+
 namespace {
 
 void bind_linear_check(nb::module_& module) {
@@ -45,28 +51,14 @@ void bind_linear(nb::module_& module) {
       Fields(required("weight", &LinearSpec::weight), required("max_rows", &LinearSpec::max_rows),
              defaulted("output", &LinearSpec::output), defaulted("gate", &LinearSpec::gate),
              defaulted("portable", &LinearSpec::portable)));
-  plan.def(
-      "execute",
-      [](const LinearPlan& self, const Stream& stream, const std::optional<Tensor>& input,
-         const MatrixView* quantized_input, const PackedWeight& weight,
-         const std::optional<Tensor>& bias, const std::optional<Tensor>& residual,
-         const Tensor& output, float alpha, float beta) {
-        const LinearOperands operands{
-            .input = view_of(input, "input"),
-            .quantized_input = quantized_input != nullptr ? *quantized_input : MatrixView{},
-            .weight = weight,
-            .bias = view_of(bias, "bias"),
-            .residual = view_of(residual, "residual"),
-            .output = view_of(output, "output"),
-            .alpha = alpha,
-            .beta = beta,
-        };
-        const WithoutGil unlocked(stream.device());
-        self.execute(stream, operands);
-      },
-      "stream"_a, nb::kw_only(), "input"_a = nb::none(), "quantized_input"_a = nb::none(),
-      "weight"_a, "bias"_a = nb::none(), "residual"_a = nb::none(), "output"_a, "alpha"_a = 1.0,
-      "beta"_a = 1.0, kExecuteDoc);
+  def_execute(
+      plan,
+      Fields(defaulted("input", &LinearOperands::input),
+             defaulted("quantized_input", &LinearOperands::quantized_input),
+             required("weight", &LinearOperands::weight), defaulted("bias", &LinearOperands::bias),
+             defaulted("residual", &LinearOperands::residual),
+             required("output", &LinearOperands::output),
+             defaulted("alpha", &LinearOperands::alpha), defaulted("beta", &LinearOperands::beta)));
   plan.def("describe", &LinearPlan::describe, "rows"_a, "Names the kernel for this many rows.");
 
   bind_linear_check(module);

@@ -39,6 +39,8 @@ void bind(nb::module_& module) {
   bind_pack(module);
   bind_linear(module);
   bind_matmul(module);
+  bind_grouped(module);
+  bind_moe(module);
 }
 
 }  // namespace

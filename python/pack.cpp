@@ -13,6 +13,24 @@ PackedWeight pack_without_gil(const PackOptions& options, const Stream& stream,
   return pack(stream, source, options);
 }
 
+template <class Source>
+PackedBank pack_bank_without_gil(const PackOptions& options, const Stream& stream,
+                                 const Source& source) {
+  const WithoutGil unlocked;
+  return pack_bank(stream, source, options);
+}
+
+template <class Packed>
+void def_packed(nb::module_& module, const char* name, const char* doc) {
+  nb::class_<Packed>(module, name, doc)
+      .def("spec", &Packed::spec, nb::rv_policy::copy)
+      .def("device", &Packed::device)
+      .def("size_bytes", &Packed::size_bytes)
+      .def("__repr__", [name](const Packed& self) {
+        return join("<", name, " ", self.spec(), " on ", self.device(), ">");
+      });
+}
+
 }  // namespace
 
 void bind_pack(nb::module_& module) {
@@ -26,13 +44,10 @@ void bind_pack(nb::module_& module) {
          defaulted("act_order", &WeightSpec::act_order))
       .def_class(module, "WeightSpec", "All about a weight W[N, K] that a plan depends on.");
 
-  nb::class_<PackedWeight>(module, "PackedWeight", "An immutable weight on one device.")
-      .def("spec", &PackedWeight::spec, nb::rv_policy::copy)
-      .def("device", &PackedWeight::device)
-      .def("size_bytes", &PackedWeight::size_bytes)
-      .def("__repr__", [](const PackedWeight& self) {
-        return join("<PackedWeight ", self.spec(), " on ", self.device(), ">");
-      });
+  Fields(required("weight", &BankSpec::weight), required("matrices", &BankSpec::matrices))
+      .def_class(module, "BankSpec", "All about a bank of like weights that a plan depends on.");
+  def_packed<PackedWeight>(module, "PackedWeight", "An immutable weight on one device.");
+  def_packed<PackedBank>(module, "PackedBank", "Immutable weights of one spec on one device.");
 
   const Fields options(defaulted("activation", &PackOptions::activation),
                        defaulted("gating", &PackOptions::gating));
@@ -41,6 +56,11 @@ void bind_pack(nb::module_& module) {
               "matrix"_a);
   options.def(module, "pack", pack_without_gil<std::vector<MatrixView>>,
               "Packs several matrices as the consecutive rows of one.", "stream"_a, "matrices"_a);
+  options.def(module, "pack_bank", pack_bank_without_gil<std::vector<MatrixView>>,
+              "Packs matrices of one format and shape, among which kernels choose.", "stream"_a,
+              "matrices"_a);
+  options.def(module, "pack_bank", pack_bank_without_gil<std::vector<std::vector<MatrixView>>>,
+              "Joins banks, such as gates and ups, matrix by matrix.", "stream"_a, "banks"_a);
 }
 
 }  // namespace sluice::python

@@ -42,7 +42,7 @@ nb::class_<Plan> def_plan(nb::module_& module, const char* name, const char* doc
       .def("spec", &Plan::spec, nb::rv_policy::copy);
 }
 
-/// Binds `execute`, for operands that can be default-constructed.
+/// Binds `execute`.
 template <class Plan, class Operands, class... Each>
 void def_execute(nb::class_<Plan>& plan, const Fields<Operands, Each...>& operands) {
   operands.def(

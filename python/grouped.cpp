@@ -1,0 +1,83 @@
+#include "sluice/ops/grouped.hpp"
+
+#include "plans.hpp"
+
+namespace sluice::python {
+
+template <>
+GroupedOperands blank() {
+  return {.bank = PackedBank(nullptr)};
+}
+
+namespace {
+
+auto operand_fields() {
+  return Fields(
+      defaulted("input", &GroupedOperands::input),
+      defaulted("quantized_input", &GroupedOperands::quantized_input),
+      required("bank", &GroupedOperands::bank), defaulted("alphas", &GroupedOperands::alphas),
+      defaulted("bias", &GroupedOperands::bias), required("output", &GroupedOperands::output));
+}
+
+void bind_indexed(nb::module_& module) {
+  nb::enum_<IndexedInput>(module, "IndexedInput")
+      .value("PerGroup", IndexedInput::PerGroup)
+      .value("Broadcast", IndexedInput::Broadcast)
+      .value("Gathered", IndexedInput::Gathered);
+  auto plan = def_plan<IndexedPlan>(
+      module, "Indexed", "Groups of equal height, each by the matrix that its index names.",
+      Fields(required("bank", &IndexedSpec::bank), required("max_groups", &IndexedSpec::max_groups),
+             defaulted("max_group_rows", &IndexedSpec::max_group_rows),
+             defaulted("input", &IndexedSpec::input), defaulted("top_k", &IndexedSpec::top_k),
+             defaulted("output", &IndexedSpec::output), defaulted("gate", &IndexedSpec::gate),
+             defaulted("portable", &IndexedSpec::portable)));
+  operand_fields().def(
+      plan, "execute",
+      +[](const GroupedOperands& operands, const IndexedPlan& self, const Stream& stream,
+          const Tensor& given) {
+        const TensorView indices = view_of(given, "indices");
+        const WithoutGil unlocked(stream.device());
+        self.execute(stream, indices, operands);
+      },
+      kExecuteDoc, "stream"_a, "indices"_a);
+}
+
+void bind_variable(nb::module_& module) {
+  Fields(required("indices", &RowGroups::indices), required("rows", &RowGroups::rows),
+         required("offsets", &RowGroups::offsets),
+         defaulted("scale_offsets", &RowGroups::scale_offsets))
+      .def_class(module, "RowGroups", "Each group's matrix, height and first row, on the device.");
+  auto plan = def_plan<VariablePlan>(
+      module, "Variable", "Groups whose heights and places only the device knows.",
+      Fields(
+          required("bank", &VariableSpec::bank), required("max_groups", &VariableSpec::max_groups),
+          required("max_group_rows", &VariableSpec::max_group_rows),
+          required("max_rows", &VariableSpec::max_rows), defaulted("output", &VariableSpec::output),
+          defaulted("gate", &VariableSpec::gate), defaulted("portable", &VariableSpec::portable)));
+  operand_fields().def(
+      plan, "execute",
+      +[](const GroupedOperands& operands, const VariablePlan& self, const Stream& stream,
+          const RowGroups& groups) {
+        const WithoutGil unlocked(stream.device());
+        self.execute(stream, groups, operands);
+      },
+      kExecuteDoc, "stream"_a, "groups"_a);
+  plan.def(
+      "execute_pair",
+      [](const VariablePlan& self, const Stream& stream, const RowGroups& groups,
+         const GroupedOperands& gate, const GroupedOperands& up) {
+        const WithoutGil unlocked(stream.device());
+        self.execute_pair(stream, groups, gate, up);
+      },
+      "stream"_a, "groups"_a, "gate"_a, "up"_a, "Two products of the same groups, in one launch.");
+}
+
+}  // namespace
+
+void bind_grouped(nb::module_& module) {
+  operand_fields().def_class(module, "GroupedOperands", "The tensors of one grouped product.");
+  bind_indexed(module);
+  bind_variable(module);
+}
+
+}  // namespace sluice::python
