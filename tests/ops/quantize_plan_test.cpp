@@ -283,8 +283,7 @@ TEST_P(QuantizePlans, RefusesBadOperands) {
   refuses(kKinds[0], "output.scales: expected f32[4, 1]",
           [](auto&, auto& out) { out.scales.shape[0] = 1; });
   refuses(kKinds[0], "overlaps input", [](auto& in, auto& out) { out.codes.data = in.data; });
-  refuses(kKinds[0], "overlaps output.codes",
-          [](auto&, auto& out) { out.scales.data = out.codes.data; });
+  refuses(kKinds[0], "overlaps codes", [](auto&, auto& out) { out.scales.data = out.codes.data; });
   refuses(kKinds[2], "do not overlap", [](auto&, auto& out) { out.scales.strides = {1, 3}; });
   refuses(kKinds[4], "output.scales: expected writable",
           [](auto&, auto& out) { out.scales.read_only = true; });

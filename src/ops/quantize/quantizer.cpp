@@ -1,7 +1,6 @@
 #include "ops/quantize/quantizer.hpp"
 
 #include "matmul/decoder.hpp"
-#include "ops/quantize/kernels/arguments.cuh"
 #include "ops/stored/launch_shape.hpp"
 #include "ops/stored/stored.hpp"
 #include "runtime/cuda/launch.hpp"
@@ -55,6 +54,31 @@ std::vector<BuiltinKernel> quantize_kernels(const QuantizeSpec& spec) {
   return kernels;
 }
 
+device::QuantizeArguments quantize_arguments(cuda::Submission& submission, const QuantizeSpec& spec,
+                                             const TensorView& input, const MatrixView& output) {
+  submission.use(input.owner);
+  for_each_part(output, [&](const char*, const TensorView& part) { submission.use(part.owner); });
+  const ScaleGrid grid = scale_grid(output);
+  const bool is_nvfp4 = output.format == WeightFormat::NVFP4;
+  return {
+      .input = static_cast<const uint8_t*>(input.data),
+      .codes = static_cast<uint8_t*>(output.codes.data),
+      .scales = static_cast<uint8_t*>(output.scales.data),
+      .tensor_scale = static_cast<float*>((is_nvfp4 ? output.global_scale : output.scales).data),
+      .input_pitch = byte_size(input.dtype, input.strides[0]),
+      .code_pitch = byte_size(output.codes.dtype, output.codes.strides[0]),
+      .scale_row_pitch = byte_size(grid.dtype, grid.row_stride),
+      .scale_column_pitch = byte_size(grid.dtype, grid.column_stride),
+      .rows = static_cast<int>(input.shape[0]),
+      .k = static_cast<int>(spec.k),
+      .aligned = has_aligned_rows(input, 16) &&
+                 has_aligned_rows(output.codes, byte_size(code_dtype(spec.format), device::kRun)),
+      .swizzled = grid.swizzled,
+      .divides = output.global_scale_rule == GlobalScaleRule::Divide,
+      .power_of_two = spec.power_of_two,
+  };
+}
+
 Quantizer::Quantizer(const Stream& stream, const QuantizeSpec& spec)
     : spec_(spec),
       kernels_(load_builtins(cuda::StreamState::of(stream).state(), quantize_kernels(spec))) {
@@ -65,29 +89,10 @@ Quantizer::Quantizer(const Stream& stream, const QuantizeSpec& spec)
 
 void Quantizer::launch(cuda::Submission& submission, const TensorView& input,
                        const MatrixView& output) const {
-  submission.use(input.owner);
+  device::QuantizeArguments arguments = quantize_arguments(submission, spec_, input, output);
   submission.use(survey_.owner);
-  for_each_part(output, [&](const char*, const TensorView& part) { submission.use(part.owner); });
+  arguments.survey = static_cast<device::Survey*>(survey_.data);
   const ScaleGrid grid = scale_grid(output);
-  const bool is_nvfp4 = output.format == WeightFormat::NVFP4;
-  device::QuantizeArguments arguments{
-      .input = static_cast<const uint8_t*>(input.data),
-      .codes = static_cast<uint8_t*>(output.codes.data),
-      .scales = static_cast<uint8_t*>(output.scales.data),
-      .tensor_scale = static_cast<float*>((is_nvfp4 ? output.global_scale : output.scales).data),
-      .survey = static_cast<device::Survey*>(survey_.data),
-      .input_pitch = byte_size(input.dtype, input.strides[0]),
-      .code_pitch = byte_size(output.codes.dtype, output.codes.strides[0]),
-      .scale_row_pitch = byte_size(grid.dtype, grid.row_stride),
-      .scale_column_pitch = byte_size(grid.dtype, grid.column_stride),
-      .rows = static_cast<int>(input.shape[0]),
-      .k = static_cast<int>(spec_.k),
-      .aligned = has_aligned_rows(input, 16) &&
-                 has_aligned_rows(output.codes, byte_size(code_dtype(spec_.format), device::kRun)),
-      .swizzled = grid.swizzled,
-      .divides = output.global_scale_rule == GlobalScaleRule::Divide,
-      .power_of_two = spec_.power_of_two,
-  };
   const int64_t runs = ceil_div(spec_.k, device::kRun);
   const int64_t resident = 8 * submission.stream().state().properties().multiprocessors;
   // With many rounds of blocks, a second row for each thread spreads the cost of starting it.

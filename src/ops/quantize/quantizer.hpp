@@ -1,6 +1,7 @@
 #pragma once
 
 #include "jit/builtin.hpp"
+#include "ops/quantize/kernels/arguments.cuh"
 #include "runtime/cuda/submission.hpp"
 #include "sluice/ops/quantize.hpp"
 
@@ -8,6 +9,10 @@ namespace sluice {
 
 /// The kernels of a valid spec, in the order that they run.
 std::vector<BuiltinKernel> quantize_kernels(const QuantizeSpec& spec);
+
+/// All but the survey, for checked operands. It notes their use.
+device::QuantizeArguments quantize_arguments(cuda::Submission& submission, const QuantizeSpec& spec,
+                                             const TensorView& input, const MatrixView& output);
 
 /// A QuantizePlan's work on CUDA.
 class Quantizer {

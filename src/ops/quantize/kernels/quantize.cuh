@@ -35,13 +35,12 @@ void store_scale(const QuantizeArguments& arguments, int row, int column, T scal
   *reinterpret_cast<T*>(arguments.scales + offset) = scale;
 }
 
-/// Calls `visit(run, row, k)` in all threads alike. A thread keeps its columns and walks down.
+/// Calls `visit(run)` in all threads alike. A thread keeps its columns and walks down.
 template <class Input, class Visitor>
 void for_each_run(const QuantizeArguments& arguments, Visitor visit) {
   const int k = (blockIdx.x * blockDim.x + threadIdx.x) * kRun;
   for (int top = blockIdx.y * blockDim.y; top < arguments.rows; top += gridDim.y * blockDim.y) {
-    const int row = top + threadIdx.y;
-    visit(Run<Input>(arguments, row, k), row, k);
+    visit(Run<Input>(arguments, top + threadIdx.y, k));
   }
 }
 
@@ -49,9 +48,8 @@ void for_each_run(const QuantizeArguments& arguments, Visitor visit) {
 template <class Input, StoredFormat kFormat>
 void survey_tensor(const QuantizeArguments& arguments) {
   uint32_t largest = 0;
-  for_each_run<Input>(arguments, [&](const Run<Input>& run, int, int) {
-    largest = max(largest, run.largest_finite());
-  });
+  for_each_run<Input>(arguments,
+                      [&](const Run<Input>& run) { largest = max(largest, run.largest_finite()); });
   largest = block_max(largest);
   if (threadIdx.x != 0 || threadIdx.y != 0) return;
   if (const uint32_t blocks = gridDim.x * gridDim.y; blocks > 1) {
@@ -67,36 +65,42 @@ void survey_tensor(const QuantizeArguments& arguments) {
                                 : fp8_scale(__uint_as_float(largest), arguments.power_of_two);
 }
 
-/// For scales that a few neighbouring lanes share, and for FP8 under its tensor's scale.
-template <class Input, StoredFormat kFormat>
-void quantize_runs(const QuantizeArguments& arguments) {
+/// For scales that a few neighbouring lanes share, and for FP8 under its tensor's scale, which is
+/// `given`. Whole warps call it.
+template <StoredFormat kFormat, class Input>
+void quantize_run(const QuantizeArguments& arguments, const Run<Input>& run, float given) {
   constexpr int kCodeBits = code_bits(kFormat);
   constexpr bool kIsNvfp4 = kFormat == StoredFormat::NVFP4;
   constexpr int kBlock = kFormat == StoredFormat::FP8Block ? 128 : kIsNvfp4 ? 16 : 32;
-  const float given = kIsNvfp4 || kFormat == StoredFormat::FP8 ? *arguments.tensor_scale : 1;
-
-  for_each_run<Input>(arguments, [&](const Run<Input>& run, int row, uint32_t k) {
-    float step = is_usable_scale(given) ? given : quiet_nan();
-    if constexpr (kFormat != StoredFormat::FP8) {
-      const uint32_t largest =
-          neighbours_max<kBlock / kRun>(kCodeBits == 4 ? run.largest() : run.largest_finite());
-      const bool leads = run.exists() && k % kBlock == 0;
-      if constexpr (kFormat == StoredFormat::FP8Block) {
-        step = fp8_scale(__uint_as_float(largest), arguments.power_of_two);
-        if (leads) store_scale(arguments, row, k / kBlock, step);
-      } else {
-        const BlockScale scale = kIsNvfp4 ? nvfp4_scale(largest, step, arguments.divides)
-                                 : mx_scale < kCodeBits == 4 ? 2
-                                                             : 8 > (largest);
-        step = scale.step;
-        const int64_t offset = arguments.swizzled
-                                   ? swizzled_scale_offset(row, k / kBlock, arguments.k / kBlock)
-                                   : row * arguments.scale_row_pitch + k / kBlock;
-        if (leads) arguments.scales[offset] = scale.byte;
-      }
+  float step = is_usable_scale(given) ? given : quiet_nan();
+  if constexpr (kFormat != StoredFormat::FP8) {
+    const uint32_t largest =
+        neighbours_max<kBlock / kRun>(kCodeBits == 4 ? run.largest() : run.largest_finite());
+    const bool leads = run.exists() && run.k() % kBlock == 0;
+    const int column = run.k() / kBlock;
+    if constexpr (kFormat == StoredFormat::FP8Block) {
+      step = fp8_scale(__uint_as_float(largest), arguments.power_of_two);
+      if (leads) store_scale(arguments, run.row(), column, step);
+    } else {
+      constexpr int kTopExponent = kCodeBits == 4 ? 2 : 8;
+      const BlockScale scale = kIsNvfp4 ? nvfp4_scale(largest, step, arguments.divides)
+                                        : mx_scale<kTopExponent>(largest);
+      step = scale.step;
+      const int64_t offset = arguments.swizzled
+                                 ? swizzled_scale_offset(run.row(), column, arguments.k / kBlock)
+                                 : run.row() * arguments.scale_row_pitch + column;
+      if (leads) arguments.scales[offset] = scale.byte;
     }
-    if (run.exists()) run.template store<kCodeBits>(arguments, step);
-  });
+  }
+  if (run.exists()) run.template store<kCodeBits>(arguments, step);
+}
+
+template <class Input, StoredFormat kFormat>
+void quantize_runs(const QuantizeArguments& arguments) {
+  constexpr bool kHasTensorScale = kFormat == StoredFormat::NVFP4 || kFormat == StoredFormat::FP8;
+  const float given = kHasTensorScale ? *arguments.tensor_scale : 1;
+  for_each_run<Input>(arguments,
+                      [&](const Run<Input>& run) { quantize_run<kFormat>(arguments, run, given); });
 }
 
 /// For FP8 where a block takes all that shares one scale: a row, or a tile of 128 by 128.

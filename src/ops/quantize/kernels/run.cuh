@@ -13,10 +13,13 @@ class Run {
  public:
   Run() = default;
 
-  Run(const QuantizeArguments& arguments, int row, int k) : row_(row), k_(k) {
+  Run(const QuantizeArguments& arguments, int row, int k)
+      : Run(arguments, row, k, arguments.input + row * arguments.input_pitch) {}
+
+  /// From the row at `start`, of a matrix with the input's shape and alignment.
+  Run(const QuantizeArguments& arguments, int row, int k, const uint8_t* start) : row_(row), k_(k) {
     count_ = row < arguments.rows ? min(arguments.k - k, kRun) : 0;
-    const auto* source =
-        reinterpret_cast<const Storage*>(arguments.input + row * arguments.input_pitch) + k;
+    const auto* source = reinterpret_cast<const Storage*>(start) + k;
     if (is_whole(arguments)) {
       pieces_[0] = reinterpret_cast<const Piece<kBits>*>(source)[0];
       pieces_[1] = reinterpret_cast<const Piece<kBits>*>(source)[1];
@@ -24,12 +27,48 @@ class Run {
 #pragma unroll
       for (int i = 0; i < kRun; ++i) {
         const uint32_t bits = i < count_ ? bits_of(source[i]) : 0;
-        pieces_[i / kPiece].words[i % kPiece * kBits / 32] |= bits << i * kBits % 32;
+        word_of(i) |= bits << i * kBits % 32;
       }
     }
   }
 
   [[nodiscard]] bool exists() const { return count_ > 0; }
+  [[nodiscard]] int row() const { return row_; }
+  [[nodiscard]] uint32_t k() const { return k_; }
+  [[nodiscard]] float value(int i) const { return widen(pieces_[i / kPiece].at(i % kPiece)); }
+
+  /// Replaces each value i with `compute(i)`, rounded to the type.
+  template <class Compute>
+  void assign(Compute compute) {
+#pragma unroll
+    for (int i = 0; i < kRun; i += 2) {
+      const auto pair = Input::pair(compute(i), compute(i + 1));
+      memcpy(&word_of(i), &pair, sizeof(pair));
+    }
+    if (count_ == kRun) return;
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) {
+      constexpr uint32_t kElement = 0xFFFFFFFF >> (32 - kBits);
+      if (i >= count_) word_of(i) &= ~(kElement << i * kBits % 32);
+    }
+  }
+
+  /// Stores the values as they are, in the row at `start`.
+  void write(const QuantizeArguments& arguments, uint8_t* start) const {
+    auto* target = reinterpret_cast<Storage*>(start) + k_;
+    if (is_whole(arguments)) {
+      reinterpret_cast<Piece<kBits>*>(target)[0] = pieces_[0];
+      reinterpret_cast<Piece<kBits>*>(target)[1] = pieces_[1];
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) {
+      const uint32_t bits = pieces_[i / kPiece].at(i % kPiece);
+      Storage element;
+      memcpy(&element, &bits, sizeof(element));
+      if (i < count_) target[i] = element;
+    }
+  }
 
   [[nodiscard]] uint32_t largest() const {
     uint32_t most = 0;
@@ -112,7 +151,7 @@ class Run {
   [[nodiscard]] bool is_whole(const QuantizeArguments& arguments) const {
     return arguments.aligned && count_ == kRun;
   }
-  [[nodiscard]] float value(int i) const { return widen(pieces_[i / kPiece].at(i % kPiece)); }
+  uint32_t& word_of(int i) { return pieces_[i / kPiece].words[i % kPiece * kBits / 32]; }
 
   Piece<kBits> pieces_[2] = {};
   int row_;
