@@ -1,4 +1,5 @@
 #include "sluice/formats/convert.hpp"
+#include "sluice/formats/shard.hpp"
 #include "support/expect_error.hpp"
 #include "support/safetensors_bytes.hpp"
 #include "support/temp_folder.hpp"
@@ -37,6 +38,24 @@ class Banks : public testing::Test {
 
   test::TempFolder folder_;
 };
+
+TEST_F(Banks, RanksShareTheExpertsInOrder) {
+  std::vector<test::RawTensor> tensors;
+  tensors.reserve(5);
+  for (int index = 0; index < 5; ++index) {
+    tensors.push_back(one_value("m.experts." + std::to_string(index) + ".up", index));
+  }
+  const Checkpoint checkpoint = open(tensors);
+  const auto share = [&](int rank) {
+    std::vector<double> values;
+    for (const MatrixView& expert : shard_experts(checkpoint, "m.experts.up", {rank, 2})) {
+      values.push_back(row_of(expert, 0)[0]);
+    }
+    return values;
+  };
+  EXPECT_THAT(share(0), ElementsAre(0, 1, 2));
+  EXPECT_THAT(share(1), ElementsAre(3, 4));
+}
 
 TEST_F(Banks, SeparateExpertsAreInNumericOrder) {
   std::vector<test::RawTensor> tensors{one_value("m.shared_experts.up", -1)};

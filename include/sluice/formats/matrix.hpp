@@ -79,6 +79,10 @@ void validate(const MatrixView& matrix);
 /// or swizzled scales, and of 8 for INT4; for AWQ so is `end`.
 MatrixView slice_rows(const MatrixView& matrix, int64_t begin, int64_t end);
 
+/// Columns [begin, end), sharing the matrix's memory. `begin` is the first of those that share a
+/// scale, unless one scale covers them all. Swizzled scales and act-order are Unsupported.
+MatrixView slice_columns(const MatrixView& matrix, int64_t begin, int64_t end);
+
 /// The exact values of one row of a valid host matrix; `values` holds K of them.
 void decode_row(const MatrixView& matrix, int64_t row, std::span<double> values);
 
