@@ -123,6 +123,8 @@ void bind_matrices(nb::module_& module) {
       .def("k", &MatrixView::k);
   module.def("slice_rows", slice_rows, "matrix"_a, "begin"_a, "end"_a,
              "Rows [begin, end), sharing the matrix's memory.");
+  module.def("slice_columns", slice_columns, "matrix"_a, "begin"_a, "end"_a,
+             "Columns [begin, end), sharing the matrix's memory.");
 
   bind_numbers(module);
   bind_quantizers(module);

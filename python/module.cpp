@@ -10,10 +10,13 @@ void add_wheel_directories() {
   const nb::object folders = nb::getattr(spec, "submodule_search_locations", nb::none());
   if (folders.is_none()) return;
   for (const nb::handle folder : folders) {
-    const auto root = nb::cast<std::filesystem::path>(folder) / "cu13";
+    const auto root = nb::cast<std::filesystem::path>(folder);
     std::error_code ignored;
-    if (is_directory(root / "lib", ignored)) add_library_directory(root / "lib");
-    if (is_directory(root / "include", ignored)) add_include_directory(root / "include");
+    for (const auto& libraries : {root / "cu13" / "lib", root / "nccl" / "lib"}) {
+      if (is_directory(libraries, ignored)) add_library_directory(libraries);
+    }
+    const auto headers = root / "cu13" / "include";
+    if (is_directory(headers, ignored)) add_include_directory(headers);
   }
 }
 
@@ -41,6 +44,8 @@ void bind(nb::module_& module) {
   bind_matmul(module);
   bind_grouped(module);
   bind_moe(module);
+  bind_step(module);
+  bind_ranks(module);
 }
 
 }  // namespace

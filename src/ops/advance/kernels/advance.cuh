@@ -1,0 +1,91 @@
+#pragma once
+
+// Read by the host and by kernels, which both go through the same three passes.
+
+#include "device/faults.cuh"
+#ifdef __CUDACC_RTC__
+#include "device/sync.cuh"
+#endif
+
+namespace sluice::device {
+
+constexpr int kAdvanceThreads = 256;
+
+/// Read as unsigned, a negative number is past every limit.
+struct Advance {
+  const uint32_t* starts;
+  const uint32_t* page_table;
+  uint32_t* lengths;
+  uint32_t* positions;
+  int* slots;
+  uint32_t* status;
+  int64_t table_stride;
+  uint32_t capacity;  ///< The tokens that a row of the table holds.
+  int sequences;
+  int tokens;
+  int page_shift;
+
+  [[nodiscard]] bool is_disordered(int sequence) const {
+    return starts[sequence] > starts[sequence + 1] ||
+           starts[sequence + 1] > static_cast<uint32_t>(tokens);
+  }
+
+  void place(uint32_t token, bool disordered) const {
+    positions[token] = 0;
+    slots[token] = -1;
+    if (disordered || token < starts[0] || token >= starts[sequences]) return;
+    const int sequence = sequence_of(token);
+    if (!fits(sequence)) return;
+    const uint32_t position = lengths[sequence] + (token - starts[sequence]);
+    positions[token] = position;
+    const uint32_t page = page_table[sequence * table_stride + (position >> page_shift)];
+    if (page >> (31 - page_shift) != 0) return report(status, Fault::PageId);
+    slots[token] = static_cast<int>(page << page_shift | (position & ((1 << page_shift) - 1)));
+  }
+
+  void grow(int sequence, bool disordered) const {
+    if (disordered || !fits(sequence)) return report(status, Fault::SequenceLength);
+    lengths[sequence] += added(sequence);
+  }
+
+#ifdef __CUDACC_RTC__
+  /// By one block, since lengths change only when all tokens have read them.
+  void run() const {
+    let_next_kernel_start();
+    wait_for_previous_kernel();
+    bool disordered = false;
+    for (int i = threadIdx.x; i < sequences; i += blockDim.x) disordered |= is_disordered(i);
+    disordered = __syncthreads_or(disordered);
+    for (int i = threadIdx.x; i < tokens; i += blockDim.x) place(i, disordered);
+    __syncthreads();
+    for (int i = threadIdx.x; i < sequences; i += blockDim.x) grow(i, disordered);
+  }
+#else
+  void run() const {
+    bool disordered = false;
+    for (int i = 0; i < sequences; ++i) disordered |= is_disordered(i);
+    for (int i = 0; i < tokens; ++i) place(i, disordered);
+    for (int i = 0; i < sequences; ++i) grow(i, disordered);
+  }
+#endif
+
+ private:
+  [[nodiscard]] uint32_t added(int sequence) const {
+    return starts[sequence + 1] - starts[sequence];
+  }
+  [[nodiscard]] bool fits(int sequence) const {
+    return uint64_t{lengths[sequence]} + added(sequence) <= capacity;
+  }
+
+  /// The last one that starts at or before the token.
+  [[nodiscard]] int sequence_of(uint32_t token) const {
+    int first = 0;
+    for (int end = sequences; end - first > 1;) {
+      const int middle = first + (end - first) / 2;
+      (starts[middle] <= token ? first : end) = middle;
+    }
+    return first;
+  }
+};
+
+}  // namespace sluice::device

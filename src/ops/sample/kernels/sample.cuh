@@ -1,0 +1,232 @@
+#pragma once
+
+// Tokens race: each has a random time, exponential with its probability as the rate, and the first
+// one wins. That takes no sort and no running sum. Top-k finds its least logit a digit at a time.
+// Top-p drops a winner that lies outside it, with all that are no larger, and looks again.
+
+#include "device/floats.cuh"
+#include "ops/sample/kernels/team.cuh"
+#include "ops/stored/kernels/pieces.cuh"
+
+namespace sluice::device {
+
+constexpr float kLowestFloat = -0x1.FFFFFEp127f;
+
+inline float minus_infinity() { return __uint_as_float(0xFF800000); }
+
+/// Bits that order as the numbers do, with one zero. Not for NaN.
+inline uint32_t ordered(float value) {
+  const int bits = __float_as_int(__fadd_rn(value, 0));
+  return bits ^ (bits >> 31 | 0x80000000);
+}
+inline float from_ordered(uint32_t key) {
+  return __uint_as_float(key >> 31 != 0 ? key ^ 0x80000000 : ~key);
+}
+
+// Neither meets a subnormal number that matters.
+inline float fast_log2(float value) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+inline float fast_exp2(float value) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
+/// -log2(1 - u). Winners have a small u, whose digits 1 - u would lose.
+inline float race_time(uint32_t bits) {
+  constexpr float kLog2E = 1.442695041f;
+  const float u = fmaf(static_cast<float>(bits), 0x1p-32f, 0x1p-33f);
+  const float series = u * (kLog2E + u * (kLog2E / 2 + u * (kLog2E / 3 + u * (kLog2E / 4))));
+  const float direct = fabsf(fast_log2(1 - u));
+  return u < 0x1p-4f ? series : direct;
+}
+
+/// The largest value that was offered, and the first token that had it.
+struct Best {
+  float value;
+  int token;
+
+  void offer(float offered, int its_token) {
+    if (offered > value) *this = {offered, its_token};
+  }
+};
+
+/// `kKeyBits` of a logit's f32 bits tell it from any other.
+template <class Logit, int kKeyBits>
+class Sampler {
+ public:
+  Sampler(const SampleArguments& arguments, Team& team)
+      : logits_(reinterpret_cast<const Storage*>(arguments.logits + blockIdx.y * arguments.pitch)),
+        vocabulary_(arguments.vocabulary),
+        team_(team) {}
+
+  int choose(const SampleRule& rule) {
+    const Best largest = find_largest();
+    if (rule.is_greedy() || !isfinite(largest.value)) return largest.token;
+    largest_ = largest.value;
+    sharpness_ = 1.442695041f / rule.safe_temperature();
+
+    const bool has_top_k = rule.top_k > 0 && rule.top_k < vocabulary_;
+    const float least = has_top_k ? least_of_top(rule.top_k) : kLowestFloat;
+    const TokenNoise noise(rule.seed);
+    uint64_t total = 0;
+    for (float floor = least;;) {
+      const int winner = race(noise, floor);
+      if (rule.top_p >= 1) return winner;
+      const float logit = Logit::to_float(logits_[winner]);
+      if (logit >= largest_) return winner;
+      floor = from_ordered(ordered(logit) + 1);
+      if (total == 0) total = mass_from(least);
+      if (static_cast<float>(mass_from(floor)) < rule.top_p * static_cast<float>(total)) {
+        return winner;
+      }
+    }
+  }
+
+ private:
+  using Storage = typename Logit::Storage;
+  static constexpr int kBits = 8 * sizeof(Storage);
+  using Values = float[kPiece];
+
+  /// With NaN past the end of the row.
+  [[nodiscard]] Piece<kBits> load_by_elements(int first) const {
+    Piece<kBits> piece = {};
+#pragma unroll
+    for (int i = 0; i < kPiece; ++i) {
+      uint32_t bits = 0xFFFFFFFF >> (32 - kBits);
+      if (first + i < vocabulary_) {
+        const Storage element = logits_[first + i];
+        memcpy(&bits, &element, sizeof(element));
+      }
+      piece.words[i * kBits / 32] |= bits << i * kBits % 32;
+    }
+    return piece;
+  }
+
+  /// Calls `visit(values, first token)` for this thread's pieces of the row, in order.
+  template <class Visitor>
+  __forceinline__ void for_each_piece(Visitor visit) const {
+    const auto widen_and_visit = [&](const Piece<kBits>& piece, int first) {
+      Values values;
+#pragma unroll
+      for (int i = 0; i < kPiece; ++i) {
+        values[i] = kBits == 32 ? __uint_as_float(piece.at(i)) : Logit::to_float(piece.at(i));
+      }
+      visit(values, first);
+    };
+    const int stride = Team::threads() * kPiece;
+    const int whole = reinterpret_cast<uint64_t>(logits_) % 16 == 0 ? vocabulary_ - kPiece + 1 : 0;
+    int first = Team::thread() * kPiece;
+    while (first < whole) {
+      constexpr int kDepth = 64 / kBits;
+      Piece<kBits> pieces[kDepth];
+#pragma unroll
+      for (int i = 0; i < kDepth; ++i) {
+        const int next = first + i * stride;
+        if (next < whole) pieces[i] = *reinterpret_cast<const Piece<kBits>*>(logits_ + next);
+      }
+#pragma unroll
+      for (int i = 0; i < kDepth && first < whole; ++i, first += stride) {
+        widen_and_visit(pieces[i], first);
+      }
+    }
+#pragma unroll 1
+    for (; first < vocabulary_; first += stride) widen_and_visit(load_by_elements(first), first);
+  }
+
+  static float largest_of(const Values& values) {
+    float largest = values[0];
+#pragma unroll
+    for (int i = 1; i < kPiece; ++i) largest = fmaxf(largest, values[i]);
+    return largest;
+  }
+
+  Best combine(Best best) {
+    const uint64_t key = team_.reduce<Maximum>(uint64_t{ordered(best.value)} << 32 |
+                                               ~static_cast<uint32_t>(best.token));
+    return {from_ordered(key >> 32), static_cast<int>(~key)};
+  }
+
+  Best find_largest() {
+    Best best{minus_infinity(), 0};
+    for_each_piece([&](const Values& values, int first) {
+#pragma unroll
+      for (int i = 0; i < kPiece; ++i) best.offer(values[i], first + i);
+    });
+    return combine(best);
+  }
+
+  /// A finite floor that the k-th largest logit reaches, and no smaller one does.
+  float least_of_top(int k) {
+    uint32_t found = 0;
+#pragma unroll 1
+    for (int shift = 24; shift >= 32 - kKeyBits; shift -= 8) {
+      for_each_piece([&](const Values& values, int) {
+        if (ordered(fmaxf(largest_of(values), minus_infinity())) < found) return;
+#pragma unroll
+        for (const float value : values) {
+          const uint32_t digit = (ordered(fmaxf(value, minus_infinity())) ^ found) >> shift;
+          if (digit < kDigits) team_.count(digit);
+        }
+      });
+      const Place place = team_.find(k);
+      found |= place.digit << shift;
+      k = place.rank;
+    }
+    return fmaxf(from_ordered(found), kLowestFloat);
+  }
+
+  /// log2 of a probability, over the largest one.
+  [[nodiscard]] float log_weight(float logit) const { return (logit - largest_) * sharpness_; }
+
+  /// The winner among the logits from `floor` up, of which the largest is one.
+  int race(const TokenNoise& noise, float floor) {
+    Best best{minus_infinity(), 0};
+    for_each_piece([&](const Values& values, int first) {
+      if (!(largest_of(values) >= floor)) return;
+#pragma unroll
+      for (int i = 0; i < kPiece; ++i) {
+        const float time = fminf(race_time(noise.bits(first + i)), 33);
+        const float score = log_weight(values[i]) - fast_log2(time);
+        best.offer(values[i] >= floor ? score : minus_infinity(), first + i);
+      }
+    });
+    return combine(best).token;
+  }
+
+  /// The weights of the logits from `floor` up, in units of 2^-40.
+  uint64_t mass_from(float floor) {
+    uint64_t mass = 0;
+    for_each_piece([&](const Values& values, int) {
+      if (!(largest_of(values) >= floor)) return;
+      float sum = 0;
+#pragma unroll
+      for (const float value : values) sum += value >= floor ? fast_exp2(log_weight(value)) : 0;
+      mass += static_cast<uint64_t>(sum * 0x1p40f);
+    });
+    return team_.reduce<Sum>(mass);
+  }
+
+  const Storage* logits_;
+  int vocabulary_;
+  Team& team_;
+  float largest_ = 0;
+  float sharpness_ = 0;
+};
+
+template <class Logit, int kKeyBits>
+void sample(const SampleArguments& arguments) {
+  __shared__ Team::Shared shared;
+  let_next_kernel_start();
+  Team team(shared);
+  wait_for_previous_kernel();
+  const SampleRule rule(arguments, blockIdx.y);
+  const int token = Sampler<Logit, kKeyBits>(arguments, team).choose(rule);
+  // The team has met since it read the seed.
+  if (Team::thread() != 0) return;
+  arguments.tokens[blockIdx.y] = token;
+  if (rule.has_seed) arguments.seeds[blockIdx.y] = TokenNoise::next_seed(rule.seed);
+}
+
+}  // namespace sluice::device
