@@ -77,9 +77,8 @@ void check_memory(const RmsNormOperands& operands) {
   for (const auto& [name, view] : written) {
     require_writable(name, view);
     for (const auto& [source_name, source] : read) {
-      const bool in_place =
-          view.data == source.data && (view.shape[0] == 1 || view.strides[0] == source.strides[0]);
-      if (!in_place) require_apart(name, view, source_name, source);
+      if (view.is_set() && source.is_set())
+        require_same_or_disjoint(name, view, source_name, source);
     }
     require_apart(name, view, "weight", operands.weight);
   }

@@ -3,7 +3,7 @@
 // The blocks that share a row: a cluster, or one block. All that they combine is an integer, so no
 // result depends on how many they are.
 
-#include "device/sync.cuh"
+#include "device/warp.cuh"
 #include "ops/sample/kernels/arguments.cuh"
 
 namespace sluice::device {
@@ -124,13 +124,7 @@ class Team {
     int own = 0;
 #pragma unroll
     for (const int count : counts) own += count;
-    int through = own;
-#pragma unroll
-    for (int distance = 1; distance < kWarpSize; distance *= 2) {
-      const int earlier = __shfl_up_sync(kAllLanes, through, distance);
-      if (threadIdx.x >= distance) through += earlier;
-    }
-    rank -= through - own;
+    rank -= inclusive_sum(own) - own;
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
       if (rank > 0 && rank <= counts[i]) {
