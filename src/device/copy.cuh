@@ -73,6 +73,20 @@ inline void copy_box_5d(uint32_t destination, const TensorMap& map, int y, int z
       : "memory");
 }
 
+/// From shared to global memory. Both addresses and the size are multiples of 16.
+inline void store_bulk(void* destination, uint32_t source, int bytes) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(destination),
+               "r"(source), "r"(bytes)
+               : "memory");
+}
+
+/// The two waits are for the stores that this thread has committed.
+inline void commit_bulk_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+inline void wait_until_bulk_stores_have_read() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+inline void wait_for_bulk_stores() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+
 /// The offset of a 16-byte column in 128-byte rows that are swizzled as the copy engine and wgmma
 /// have them. Row 0 is on a 1024-byte boundary.
 inline uint32_t swizzled_offset(uint32_t row, uint32_t column) {

@@ -13,11 +13,12 @@ namespace sluice {
 namespace {
 
 struct LoadedKernel {
-  LoadedKernel(cuda::ContextState& context, const std::string& name, const Binary& binary)
+  LoadedKernel(cuda::ContextState& context, const BuiltinKernel& kernel, const Binary& binary)
       : module(context.raw()) {
     const cuda::Housekeeping scope(context.raw());
     SLUICE_CU(cuModuleLoadData, module.out(), binary.image.data());
-    SLUICE_CU(cuModuleGetFunction, &function, module.get(), name.c_str());
+    SLUICE_CU(cuModuleGetFunction, &function, module.get(), kernel.name.c_str());
+    if (kernel.wants_l1) return;
     int fixed = 0;
     SLUICE_CU(cuFuncGetAttribute, &fixed, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function);
     SLUICE_CU(cuFuncSetAttribute, function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
@@ -85,21 +86,21 @@ std::vector<CUfunction> load_builtins(cuda::ContextState& context,
   std::unique_lock lock(*mutex);
 
   std::vector<Source> missing;
-  std::vector<std::string> names;
+  std::vector<const BuiltinKernel*> wanted;
   for (const BuiltinKernel& kernel : kernels) {
     const auto same = [&](const Source& source) { return source.text == kernel.text; };
     if (loaded->contains({context.raw(), kernel.text}) ||
         std::any_of(missing.begin(), missing.end(), same))
       continue;
     missing.push_back(kernel.source());
-    names.push_back(kernel.name);
+    wanted.push_back(&kernel);
   }
   lock.unlock();  // Another thread's plan should not wait for this one's compiler.
   const auto binaries =
       compile_all(Compiler::shared(), missing, context.properties().architecture());
   lock.lock();
   for (size_t index = 0; index < missing.size(); ++index) {
-    loaded->try_emplace({context.raw(), missing[index].text}, context, names[index],
+    loaded->try_emplace({context.raw(), missing[index].text}, context, *wanted[index],
                         binaries[index]);
   }
 

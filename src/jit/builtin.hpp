@@ -17,6 +17,9 @@ const std::map<std::string, std::string>& embedded_headers();
 struct BuiltinKernel {
   std::string name;
   std::string text;
+  /// For a long kernel that only streams: more loads are in flight with a large L1, but it cannot
+  /// then start beside the kernel before.
+  bool wants_l1 = false;
 
   [[nodiscard]] Source source() const;
 };

@@ -96,19 +96,19 @@ double estimate_time(const Tiling& tiling, int own_blocks, const Problem& proble
       const int width = divide_up(rows, step) * step;
       const int loaded = tiling.feed == device::Feed::Contiguous ? width : rows;
       tiles += count;
-      multiply += count * stages * stage_cycles(tiling, width);
+      multiply += count * stages * (stage_cycles(tiling, width) + 60 / own_blocks) *
+                  (tiling.residents > own_blocks && heights.size() > 1 ? 1.3 : 1);
       load += count * stages *
               (0.64 * tiling.input_bytes() * loaded / tiling.rows + tiling.weight_bytes()) /
               kL2BytesPerCycle;
-      finish +=
-          count * (250 + (tiling.warps_k > 1 ? 300 : 0) + 1.2 * tiling.tiles() * (width + 16));
+      finish += count * (250 + (tiling.warps_k > 1 ? 300 : 0) + (tiling.stages_output ? 300 : 0) +
+                         (tiling.stages_output ? 0.5 : 1.6) * tiling.tiles() * (width + 16));
     }
   }
   const int processors = device.multiprocessors;
   const double rounds = tiles / processors;
-  const double share =
-      (heights.size() == 1 ? std::ceil(rounds) : std::max(1.0, rounds + 0.5 * own_blocks)) / tiles /
-      kCyclesPerMicrosecond;
+  const double share = (heights.size() == 1 ? std::ceil(rounds) : std::max(1.0, rounds + 0.5)) /
+                       tiles / kCyclesPerMicrosecond;
   const double memory = (1 + 0.11 / tiling.tiles()) * groups *
                         divide_up(problem.n, device::kTileChannels) * problem.chunks *
                         tiling.tile.bytes / kMemoryBytesPerMicrosecond;

@@ -126,7 +126,7 @@ device::ProductArguments product_arguments(const Tiling& tiling, const ProductCa
       .bias_type = float_type(call.bias != nullptr ? call.bias->dtype : DType::F32),
       .bias_in_halves = call.bias_in_halves,
       .global_divides = call.global_divides,
-      .output_run = static_cast<uint8_t>(1 << std::countr_zero(4 | first_output | stride(output))),
+      .output_run = static_cast<uint8_t>(1 << std::countr_zero(8 | first_output | stride(output))),
   };
   if (tiling.engine == device::Engine::Portable) return arguments;
   encode_weight_map(arguments, tiling);

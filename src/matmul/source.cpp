@@ -51,7 +51,7 @@ std::string initializer(const Tiling& t) {
                 ", .cluster = ", t.cluster, ", .stages = ", t.stages, ", .pieces = ", t.pieces,
                 ", .residents = ", t.residents, ", .tile = {", t.tile.bytes, ", ", t.tile.promotes,
                 ", ", t.tile.has_block_scales, "}, .feed = Feed(", static_cast<int>(t.feed),
-                "), .queue = ", t.queue, "}");
+                "), .queue = ", t.queue, ", .stages_output = ", t.stages_output, "}");
 }
 
 /// `more` are the template's arguments after the first three.

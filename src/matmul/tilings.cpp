@@ -82,14 +82,16 @@ void add_with_stages(std::vector<Tiling>& tilings, Tiling tiling, const Problem&
       // The scheduler keeps one tile ahead of those in the ring.
       const int ring_chunks = std::min(room / stage_bytes, kMaxStages) * tiling.chunks();
       tiling.queue = std::min(2 + 2 * ring_chunks / std::max(problem.chunks, tiling.chunks()), 6);
-      others += tiling.queue * tiling.queue_slot_bytes() + tiling.block_exchange_bytes() + 16;
+      others += tiling.queue * tiling.queue_slot_bytes() + tiling.block_exchange_bytes() +
+                tiling.rows * tiling.staged_pitch() + 16;
     }
     const int fit = (room - others) / stage_bytes;
     tiling.stages = std::min(fit, kMaxStages);
     // A short stage spends its time on barriers, and a short ring leaves the memory idle.
     const bool spans_k = tiling.is_grouped() && 2 * tiling.chunks() > problem.chunks;
     const bool is_short = fit > kMaxStages && tiling.chunks_per_warp < 8 && !spans_k;
-    if (!is_short && fit >= (tiling.tile.has_wide_codes() ? 3 : 4) && tiling.shared_bytes() <= room)
+    if (!is_short && fit >= (tiling.tile.has_wide_codes() || tiling.is_grouped() ? 3 : 4) &&
+        tiling.shared_bytes() <= room)
       tilings.push_back(tiling);
     if (spans_k) break;
   }
@@ -124,6 +126,10 @@ void add_grouped_tilings(std::vector<Tiling>& tilings, Tiling tiling, const Prob
          ++tiling.residents) {
       if (tiling.launch_registers() < tiling.producer_registers()) continue;
       add_with_stages(tilings, tiling, problem, device);
+      if (!problem.may_stage_output || !is_warpgroup || tiling.warps_k > 1 || height < 32) continue;
+      Tiling staged = tiling;
+      staged.stages_output = true;
+      add_with_stages(tilings, staged, problem, device);
     }
     if (height >= problem.rows) break;
   }

@@ -18,6 +18,7 @@ struct Problem {
   bool portable;
   device::Feed feed = device::Feed::Dense;
   int scratch_bytes = 0;  ///< Shared memory that the kernel needs beside the tiling's.
+  bool may_stage_output = false;
 };
 
 /// The tilings that fit the device and are worth weighing for so many rows. Never empty.

@@ -118,6 +118,29 @@ TEST_P(Grouped, TallGatedGroupsAreRight) {
   }
 }
 
+// Such products stage their outputs in shared memory.
+TEST_P(Grouped, TallGroupsOverAShortKAreRightAtEveryAlignment) {
+  Random random(12);
+  for (const Pairing pairing :
+       {Pairing{MXFP4, DType::F16}, {BF16, DType::BF16}, {FP8Block, DType::E4M3}}) {
+    const Layout layout = random_layout(random, GetParam().device.is_host() ? 2 : 24, 3, 260);
+    const TestBank bank = random_bank(random, pairing, 3, 1003, 64);
+    if (pairing.format == MXFP4) row_start(bank.matrices[0].scales, 77)[1] = 1;
+    const LinearResult source = random_input(random, bank, layout.capacity);
+    GroupedOperands operands = grouped_operands(stream(), bank, source, layout.capacity);
+    const VariablePlan plan = variable_plan(operands.bank, layout);
+    for (const int64_t stride : {1003, 1008}) {
+      const TensorView frame = stream().allocate(operands.output.dtype, {layout.capacity, stride});
+      stream().fill_bytes(frame, 0xFF);
+      operands.output = frame.slice(1, 0, 1003);
+      plan.execute(stream(), layout.on(stream()), operands);
+      expect_groups(stream(), bank, source, operands.output, layout.expected());
+      stream().fill_bytes(operands.output, 0xFF);
+      expect_groups(stream(), bank, source, frame, {});
+    }
+  }
+}
+
 TEST_P(Grouped, IndexedGroupsTakeTheirOwnRowsABroadcastOrGatheredOnes) {
   Random random(3);
   const std::vector<int64_t> indices{2, 0, -1, 2, 1, 3};

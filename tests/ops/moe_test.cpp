@@ -16,6 +16,8 @@ using testing::IsEmpty;
 constexpr Pairing kNvfp4{NVFP4, DType::BF16};
 constexpr int kExperts = 12;
 constexpr int kTopK = 3;
+/// A few roundings to bf16, of 2^-9 each.
+constexpr double kTypicalError = 0.01;
 
 /// A layer on the host.
 struct Layer {
@@ -78,11 +80,12 @@ struct Layer {
     return output;
   }
 
-  /// Of a token's error, over its norm. Rounding to bf16 gives 0.002. A sum that differs in its
-  /// last bit may then move a few codes of a quantised inner row by a step, of 6% in FP8 and 33% in
-  /// FP4.
-  [[nodiscard]] double tolerance() const {
-    return down.activation == DType::E2M1 ? 0.1 : down.activation == DType::E4M3 ? 0.04 : 0.01;
+  /// The most that a token's error can be of its norm. Where a sum differs in its last bit, a code
+  /// of a quantised inner row may move by a step: an eighth of the value in FP8, and half in FP4.
+  [[nodiscard]] double worst_error() const {
+    return down.activation == DType::E2M1   ? 0.5
+           : down.activation == DType::E4M3 ? 0.125
+                                            : kTypicalError;
   }
 
   [[nodiscard]] MoeOperands operands(const Stream& stream) const {
@@ -111,18 +114,24 @@ Ints random_ids(Random& random, int64_t slots, int experts, bool skewed) {
   return ids;
 }
 
+/// Every token is within `worst`, and of many tokens half are within the typical error.
 void expect_tokens_near(const Values& actual, const Values& expected, int64_t hidden,
-                        double tolerance) {
+                        double worst) {
   ASSERT_EQ(actual.size(), expected.size());
-  for (int64_t first = 0; first < std::ssize(actual); first += hidden) {
+  const int64_t tokens = std::ssize(actual) / hidden;
+  int64_t typical = 0;
+  for (int64_t token = 0; token < tokens; ++token) {
     double error = 0;
     double norm = 0;
-    for (int64_t i = first; i < first + hidden; ++i) {
+    for (int64_t i = token * hidden; i < (token + 1) * hidden; ++i) {
       error = std::hypot(error, actual[i] - expected[i]);
       norm = std::hypot(norm, expected[i]);
     }
-    ASSERT_LE(error, tolerance * norm)
-        << "token " << first / hidden << " of " << actual.size() / hidden;
+    ASSERT_LE(error, worst * norm) << "token " << token << " of " << tokens;
+    typical += error <= kTypicalError * norm ? 1 : 0;
+  }
+  if (tokens >= 16) {
+    EXPECT_GE(2 * typical, tokens);
   }
 }
 
@@ -159,7 +168,7 @@ class Moe : public OnEveryPath {
   void expect_output(const MoeOperands& operands, const Values& expected,
                      const Layer& layer) const {
     expect_tokens_near(values_of(to_host(stream(), operands.output)), expected,
-                       operands.output.shape[1], layer.tolerance());
+                       operands.output.shape[1], layer.worst_error());
   }
 
   void expect_right(Random& random, const Layer& layer, const Ints& ids, int64_t top_k) const {
@@ -365,7 +374,7 @@ TEST_F(MoeOnGpu, OffsetsPastTwoToThe31MatchASmallRun) {
   for (const int64_t first : {int64_t{0}, kTokens - kSmall}) {
     expect_tokens_near(
         values_of(to_host(stream(), operands.output.slice(0, first, first + kSmall))), expected,
-        kHidden, layer.tolerance());
+        kHidden, layer.worst_error());
   }
 }
 

@@ -64,7 +64,7 @@ struct ProductArguments {
   bool global_divides;
   /// `input_map` is [chunk][row][128 bytes] and its box a whole stage. Otherwise it is [1][row][K].
   bool input_by_stage;
-  /// So many neighbouring outputs can be stored as one: 1, 2 or 4.
+  /// So many neighbouring outputs can be stored as one: 1, 2, 4 or 8.
   uint8_t output_run;
 };
 

@@ -56,7 +56,7 @@ __forceinline__ void multiply_by_rows(float (&sums)[kSlots][kSums], Ring<kTiling
   }
 }
 
-template <class Terms>
+template <class Terms, int kStagedPitch>
 class RowEpilogue {
  public:
   RowEpilogue(const ProductArguments& arguments, const Tile& tile, int first_channel, int warp)
@@ -89,6 +89,15 @@ class RowEpilogue {
 #pragma unroll
       for (int i = 0; i < 4 * kTiles; i += 2)
         values[i] = Terms::combine(arguments_, values[i], values[i + 1]);
+    }
+    if constexpr (kStagedPitch > 0) {
+      const uint32_t staged = tile_.staged_at<kStagedPitch>(row, first);
+#pragma unroll
+      for (int i = 0; i < 4 * kTiles; i += 4) {
+        *shared_pointer<uint2>(staged + 2 * offset(i)) = {
+            Output::pair(values[i], values[i + 1]), Output::pair(values[i + 2], values[i + 3])};
+      }
+      return;
     }
     if (Terms::has_residual(arguments_)) {
       const auto* residual = static_cast<const Storage*>(arguments_.residual) +

@@ -17,16 +17,17 @@ struct Consumer {
   static constexpr int kTiles = kTiling.tiles_per_warp;
   static constexpr int kRuns = kByRows ? kWidth / 32 : kTiles;
   static constexpr int kSums = kByRows ? 16 * kTiles : 4 * divide_up(kWidth, 8);
+  static constexpr int kStagedPitch = kTiling.staged_pitch();
   using Sums = float[kRuns][kSums];
 
   static __forceinline__ auto epilogue(const ProductArguments& arguments, WarpPlace<kTiling> place,
                                        const Tile& tile) {
     const int first_tile = place.tile_in_block(0);
     if constexpr (kByRows) {
-      return RowEpilogue<Terms>(
+      return RowEpilogue<Terms, kStagedPitch>(
           arguments, tile, tile.first_channel + first_tile / 4 * 4 * kTileChannels, place.along_n);
     } else {
-      return Epilogue<Format, Terms, kTiles, place.kTileSpacing, kWidth>(
+      return Epilogue<Format, Terms, kTiles, place.kTileSpacing, kWidth, kStagedPitch>(
           arguments, tile, tile.first_channel + first_tile * kTileChannels);
     }
   }

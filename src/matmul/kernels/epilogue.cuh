@@ -8,7 +8,7 @@ namespace sluice::device {
 
 /// Turns a warp's sums into outputs. Make it before the main loop, which then hides its loads. The
 /// warp's tiles are kTileSpacing apart.
-template <class Format, class Terms, int kTiles, int kTileSpacing, int kRows>
+template <class Format, class Terms, int kTiles, int kTileSpacing, int kRows, int kStagedPitch>
 class Epilogue {
  public:
   Epilogue(const ProductArguments& arguments, const Tile& tile, int first_channel)
@@ -63,6 +63,15 @@ class Epilogue {
       values[i][0] = columns[0].apply(sums[i / 2 * 4 + i % 2] * scale);
       values[i][1] = columns[1].apply(sums[i / 2 * 4 + i % 2 + 2] * scale);
       if constexpr (kGated) values[i][0] = Terms::combine(arguments_, values[i][0], values[i][1]);
+    }
+    if constexpr (kStagedPitch > 0) {
+      const uint32_t first = tile_.staged_at<kStagedPitch>(row, channel);
+#pragma unroll
+      for (int i = 0; i < 2 * kGroups; ++i) {
+        *shared_pointer<uint32_t>(first + row_offset(i) * kStagedPitch) =
+            Output::pair(values[i][0], values[i][1]);
+      }
+      return;
     }
     // All loads come before the stores, which they could not pass.
     if (Terms::has_residual(arguments_)) {

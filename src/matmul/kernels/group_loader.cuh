@@ -68,8 +68,10 @@ class GroupLoader {
       convert_rows(ring, tile, chunk);
     } else if constexpr (kBulkInputs) {
       if (leads_) weights_.load_inputs(ring, tile, chunk);
+    } else if ((chunk + kChunks) * (kChunkBytes / kSize) <= arguments_.weight.k) {
+      copy_rows<true>(ring, tile, chunk);
     } else {
-      copy_rows(ring, tile, chunk);
+      copy_rows<false>(ring, tile, chunk);
     }
     if (kHasScales && !kConverts) scales().load_inputs(ring, tile, chunk);
     if (kCopies) arrive_after_copies(ring.full());
@@ -82,21 +84,39 @@ class GroupLoader {
 
   [[nodiscard]] ScaleLoader<kTiling, kThreads> scales() const { return {arguments_, thread_}; }
 
-  /// Eight lanes take a chunk of a row.
+  /// Eight lanes take a chunk of a row. Only a stage that reaches past K has to count its bytes.
+  template <bool kIsWhole>
   __forceinline__ void copy_rows(const Ring<kTiling>& ring, const Tile& tile, int chunk) const {
-    const int column = thread_ % 8;
+    constexpr int kSpacing = kThreads / 8;
+    constexpr int kEach = divide_up(kRows, kSpacing);
+    // A copy orders shared memory, so rows are looked up ahead of it, or each would be waited for.
+    constexpr int kBatch = kIsWhole ? divide_up(kEach, divide_up(kEach, 8)) : 1;
+    const uint32_t column = thread_ % 8u;
+    const uint32_t own = thread_ / 8u;
     const int k = (chunk * 8 + column) * (16 / kSize);
-    const uint8_t* first = arguments_.input + int64_t{k} * kSize;
+    const uint8_t* start = arguments_.input + int64_t{k} * kSize;
+    const uint32_t pitch = arguments_.input_pitch;
     const int bytes_left = min(arguments_.weight.k - k, kChunks * kChunkBytes) * kSize;
-#pragma unroll(kChunks < 4 ? 4 / kChunks : 1)
-    for (int row = thread_ / 8; row < tile.end_row - tile.first_row; row += kThreads / 8) {
-      const int source = kTiling.feed == Feed::Gathered ? tile.source(row) : tile.first_row + row;
-      const uint8_t* start = first + source * arguments_.input_pitch;
+    const int rows = tile.end_row - tile.first_row;
+#pragma unroll(kIsWhole ? divide_up(kEach, kBatch) : 1)
+    for (int first = 0; first < kRows; first += kBatch * kSpacing) {
+      if (first >= rows) break;
+      uint32_t sources[kBatch];
 #pragma unroll
-      for (int index = 0; index < kChunks; ++index) {
-        copy_bytes<16>(ring.inputs() + swizzled_offset(index * kRows + row, column),
-                       start + index * kChunkBytes,
-                       min(max(bytes_left - index * kChunkBytes, 0), 16));
+      for (int i = 0; i < kBatch; ++i) {
+        const int row = first + i * kSpacing + own;
+        const bool is_listed = first + (i + 1) * kSpacing <= kRows || row < kRows;
+        sources[i] =
+            kTiling.feed == Feed::Gathered && is_listed ? tile.source(row) : tile.first_row + row;
+      }
+#pragma unroll
+      for (int i = 0; i < kBatch * kChunks; ++i) {
+        const int row = first + i / kChunks * kSpacing + own;
+        const int offset = i % kChunks * kChunkBytes;
+        if (row >= rows) continue;
+        copy_bytes<16>(ring.inputs() + swizzled_offset(i % kChunks * kRows + row, column),
+                       start + uint64_t{sources[i / kChunks]} * pitch + offset,
+                       kIsWhole ? 16 : min(max(bytes_left - offset, 0), 16));
       }
     }
   }

@@ -6,6 +6,7 @@
 #include "matmul/kernels/consumer.cuh"
 #include "matmul/kernels/group_loader.cuh"
 #include "matmul/kernels/group_scheduler.cuh"
+#include "matmul/kernels/output_staging.cuh"
 #include "matmul/kernels/wide_channels.cuh"
 
 namespace sluice::device {
@@ -24,6 +25,7 @@ struct GroupedProduct {
   static constexpr int kChunks = kTiling.chunks();
   static constexpr int kChannels = kTiling.channels();
   static constexpr int kConsumerWarps = kTiling.consumer_warps();
+  static constexpr bool kStagesOutput = kTiling.stages_output;
   static constexpr int kWarps = kTiling.threads() / kWarpSize;
   static constexpr int kSharedBytes = kTiling.shared_bytes();
   static constexpr int kConsumerRegisters = kTiling.consumer_registers();
@@ -99,24 +101,23 @@ struct GroupedProduct {
     const bool has_wide = Format::kHasWideChannels && *arguments.weight.wide > 0;
     const int stages = divide_up(arguments.weight.chunks, kChunks);
     const WarpPlace<kTiling> place(warp);
+    const OutputStaging<kTiling> staging(ring.base, warp);
     TileQueue<kTiling> queue(ring.base);
     wait_for_previous_kernel();
     for (Tile tile; queue.peek(tile, stages); queue.pop()) {
+      if constexpr (kStagesOutput) staging.attach(tile);
       const auto epilogue = Work::epilogue(arguments, place, tile);
       typename Work::Sums sums = {};
-#ifndef SWITCH
-#define SWITCH 0
-#endif
-      if constexpr (SWITCH && kTiling.engine == Engine::Warpgroup && !kTiling.tile.is_plain()) {
-        multiply_decoded<Format, kTiling.pieces>(sums, ring, place, stages, tile.width);
-      } else {
-        multiply<kRows / kTiling.pieces>(sums, ring, place, tile);
-      }
+      multiply<kRows / kTiling.pieces>(sums, ring, place, tile);
+      if constexpr (kStagesOutput) staging.claim();
       Work::template finish<kTiling.pieces>(sums, ring, place, epilogue, tile.width);
-      if constexpr (Format::kHasWideChannels) {
-        if (has_wide) compute_wide(arguments, tile, warp);
+      if constexpr (kStagesOutput) staging.send(arguments, tile);
+      if (Format::kHasWideChannels && has_wide) {
+        if constexpr (kStagesOutput) staging.wait_until_sent();
+        if constexpr (Format::kHasWideChannels) compute_wide(arguments, tile, warp);
       }
     }
+    if constexpr (kStagesOutput) staging.wait_until_sent();
   }
 
   /// Each width has a main loop of its own, and all share the epilogue.

@@ -58,11 +58,9 @@ struct Ring {
 
   void wait_until_full() const {
     full().wait(parity);
-#ifndef NO_FENCE
     if constexpr (kTiling.feed == Feed::Gathered && kTiling.engine == Engine::Warpgroup) {
       publish_to_async_units();
     }
-#endif
   }
   /// Passes at once on the first round.
   void wait_until_empty() const { empty().wait(parity ^ 1); }

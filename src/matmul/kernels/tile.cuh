@@ -20,10 +20,16 @@ struct Tile {
   int scale_shift = 0;  ///< From a row of the input to its row of swizzled scales.
   uint32_t sources = 0;
   uint32_t row_scales = 0;
+  uint32_t staged = 0;
 
   /// For a row before the end, counted from the tile's first.
   [[nodiscard]] int& source(int row) const { return shared_pointer<int>(sources)[row]; }
   [[nodiscard]] float& row_scale(int row) const { return shared_pointer<float>(row_scales)[row]; }
+  /// Where the output of that row and channel of the whole product is staged.
+  template <int kPitch>
+  [[nodiscard]] uint32_t staged_at(int row, int channel) const {
+    return staged + (row - first_row) * kPitch + 2 * (channel - first_channel);
+  }
 };
 
 /// Orders the tiles of a matrix so that a band of rows stays in L2 while the weight passes by.

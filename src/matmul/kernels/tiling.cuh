@@ -53,6 +53,8 @@ struct Tiling {
   TileKind tile{};
   Feed feed = Feed::Dense;
   int queue = 0;  ///< Grouped: tiles that the scheduler may have handed out at once.
+  /// Grouped, for 16-bit outputs with no gate: the copy engine stores a tile during the next one.
+  bool stages_output = false;
 
   static constexpr int kFragmentBytes = kWarpSize * 16;  ///< 16 channels by 8 rows of sums.
   static constexpr int kBarrierBytes = 512;
@@ -100,13 +102,20 @@ struct Tiling {
     const int decoded = tile.is_plain() ? 0 : 4 * (steps + tile.has_wide_codes()) * tiles_per_warp;
     const int promoted = tile.promotes ? 4 * divide_up(columns(), 8) + 8 : 0;
     const int operands = engine == Engine::Warpgroup ? decoded : 8 * divide_up(rows, 8) + 6;
-    const int others = is_grouped() ? 36 : pieces > 1 && decoded > 0 ? 56 : 28;
+    const int others = pieces > 1 && decoded > 0 && !is_grouped() ? 56 : 28;
     return 4 * fragments() + promoted + operands + others;
   }
   /// With wgmma a batch of steps is decoded while the one before runs. ptxas then needs registers
   /// for four batches, or else runs each product alone.
   [[nodiscard]] constexpr int batch_steps() const {
     return registers_needed(8) <= consumer_registers() ? 2 : 1;
+  }
+
+  /// Whether a warpgroup ends its products with each stage. A batch that runs on into the next
+  /// holds its registers through the whole kernel, once for each width's main loop.
+  [[nodiscard]] constexpr bool drains() const {
+    const int held = 4 * batch_steps() * tiles_per_warp * pieces;
+    return is_grouped() && registers_needed(4 * batch_steps()) + held > consumer_registers();
   }
 
   /// Warps whose partial sums make one output.
@@ -141,8 +150,13 @@ struct Tiling {
     const int slots = divide_up(fragments(), parts()) * cluster;
     return cluster > 1 ? consumer_warps() * slots * kFragmentBytes : 0;
   }
+  /// A staged tile lies there instead. The padding spreads a warp's writes over all banks.
+  [[nodiscard]] constexpr int staged_pitch() const {
+    return stages_output ? 2 * channels() + (is_by_rows() ? 32 : 16) : 0;
+  }
   [[nodiscard]] constexpr int data_bytes() const {
-    const int exchange = exchange_offset() + block_exchange_bytes() + cluster_exchange_bytes();
+    const int exchange = exchange_offset() + rows * staged_pitch() + block_exchange_bytes() +
+                         cluster_exchange_bytes();
     return exchange > ring_bytes() ? exchange : ring_bytes();
   }
   /// A queued tile, the input row of each of its rows, and perhaps their scales.

@@ -7,26 +7,13 @@
 
 namespace sluice::device {
 
-/// body(width) with a constant, for a width that is kFirst to kLast steps.
-template <int kStep, int kFirst, int kLast, class Body>
-__forceinline__ void with_width(int width, const Body& body) {
-  constexpr int kMiddle = (kFirst + kLast) / 2;
-  if constexpr (kFirst == kLast) {
-    body(Index<kFirst * kStep>{});
-  } else if (width > kMiddle * kStep) {
-    with_width<kStep, kMiddle + 1, kLast>(width, body);
-  } else {
-    with_width<kStep, kFirst, kMiddle>(width, body);
-  }
-}
-
 /// Each batch of products runs while the next is decoded into the other of two sets of registers.
-template <class Format, int kPieces = 1, Tiling kTiling, int kTiles, int kSums>
+template <class Format, Tiling kTiling, int kTiles, int kSums>
 __forceinline__ void multiply_decoded(float (&sums)[kTiles][kSums], Ring<kTiling>& ring,
-                                      WarpPlace<kTiling> place, int stages, int width = 0) {
+                                      WarpPlace<kTiling> place, int stages) {
   constexpr int kBatchSteps = kTiling.batch_steps();
   constexpr int kBatches = kTiling.chunks_per_warp * kStepsPerChunk / kBatchSteps;
-  constexpr bool kDrains = kTiling.is_grouped() && kPieces == 1 && kTiling.pieces > 1;
+  constexpr bool kDrains = kTiling.drains();
   static_assert(kBatches % 2 == 0, "a stage must start on the first set");
   uint32_t a[2][kBatchSteps][kTiles][4];
   typename Format::Share shares[kTiles];
@@ -52,15 +39,13 @@ __forceinline__ void multiply_decoded(float (&sums)[kTiles][kSums], Ring<kTiling
       pin(set);
       // Issuing products stalls the warp, which hides the time that these loads take.
       if (index < kBatches - 1 && first_step + kBatchSteps == kStepsPerChunk) load(chunk + 1);
-      with_width<2 * kSums / kPieces, 1, kPieces>(width, [&](auto columns) SLUICE_INLINE {
-        warpgroup_fence();
-        unroll<kBatchSteps * kTiles>([&](auto i) {
-          const int offset = chunk * kTiling.rows * kChunkBytes + (first_step + i / kTiles) * 32;
-          warpgroup_mma<decltype(columns){}, const uint32_t*>(
-              sums[i % kTiles], set[i / kTiles][i % kTiles], inputs + offset / 16);
-        });
-        warpgroup_commit();
+      warpgroup_fence();
+      unroll<kBatchSteps * kTiles>([&](auto i) {
+        const int offset = chunk * kTiling.rows * kChunkBytes + (first_step + i / kTiles) * 32;
+        warpgroup_mma<2 * kSums, const uint32_t*>(sums[i % kTiles], set[i / kTiles][i % kTiles],
+                                                  inputs + offset / 16);
       });
+      warpgroup_commit();
       warpgroup_wait<1>();
       if (!kDrains && index == 0) previous.release(stage > 0);
     });

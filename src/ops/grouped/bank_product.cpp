@@ -64,6 +64,8 @@ BankProduct::BankProduct(BankProductSpec spec, const DeviceProperties& device,
   problem.feed = converts(spec_.types) ? Feed::Converted
                  : spec_.gathers       ? Feed::Gathered
                                        : Feed::Contiguous;
+  problem.may_stage_output =
+      spec_.linear.weight.gating == Gating::None && output_type(spec_.linear) != DType::F32;
   problem.scratch_bytes = spec_.scratch_bytes;
   schedule_ = matmul::choose_grouped_schedule(problem, spec_.load, device,
                                               like != nullptr ? like->tiling() : device::Tiling{});

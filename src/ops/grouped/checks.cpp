@@ -12,6 +12,11 @@ void require_row_capacity(const char* operand, int64_t rows, const WeightSpec& w
           ": expected at most 2^37 values in all, got ", rows, " rows for ", weight);
 }
 
+void require_short_pitch(const TensorView& input) {
+  require(input.shape[0] <= 1 || byte_size(input.dtype, input.strides[0]) >> 32 == 0,
+          "input: expected a row stride under 2^32 bytes, got strides ", input.strides);
+}
+
 void require_bank_terms(const BankSpec& bank, const char* alphas_name, const TensorView& alphas,
                         const char* bias_name, const TensorView& bias, Device device) {
   if (alphas.is_set())
@@ -33,6 +38,7 @@ void validate(const BankSpec& bank, DType output_type, Device device,
     require_rows("quantized_input.codes", operands.quantized_input.codes, device,
                  byte_size(weight.activation, 16));
   }
+  require_short_pitch(input_rows(operands));
   require_bank_terms(bank, "alphas", operands.alphas, "bias", operands.bias, device);
 
   const TensorView& output = operands.output;

@@ -69,6 +69,7 @@ void validate(const MoeSpec& spec, Device device, const MoeOperands& operands) {
   require(input.shape[0] <= spec.max_tokens, "input: expected at most ", spec.max_tokens,
           " tokens, got ", input);
   require_rows("input", input, device, kInputAlignment);
+  require_short_pitch(input);
   const Dims slots{input.shape[0], spec.top_k};
   require_contiguous("ids", operands.ids, {DType::I32, DType::U32, DType::I64}, slots, device);
   require_contiguous("weights", operands.weights, {DType::F32, DType::BF16, DType::F16}, slots,

@@ -12,14 +12,24 @@
 namespace sluice {
 namespace {
 
-std::vector<BuiltinKernel> own_kernels(const MoeSpec& spec) {
-  return {{"sluice_moe_sum",
-           concat(R"(#include "ops/moe/kernels/sum.cuh"
+/// From so many bytes of partial results on, the sum gains more from L1 than from an early start.
+constexpr int64_t kLongSumBytes = 16 << 20;
+
+BuiltinKernel sum_kernel(const MoeSpec& spec, bool is_long) {
+  return {"sluice_moe_sum",
+          concat(R"(#include "ops/moe/kernels/sum.cuh"
 using namespace sluice::device;
 extern "C" __global__ __launch_bounds__(kSumThreads)
 void sluice_moe_sum(const __grid_constant__ SumArguments arguments) {
   sum_slots<)",
-                  matmul::element_type(row_type(spec)), ", ", spec.top_k, ">(arguments);\n}\n")},
+                 matmul::element_type(row_type(spec)), ", ", spec.top_k, ", ", !is_long,
+                 ">(arguments);\n}\n"),
+          is_long};
+}
+
+std::vector<BuiltinKernel> own_kernels(const MoeSpec& spec) {
+  return {sum_kernel(spec, false),
+          sum_kernel(spec, true),
           {"sluice_moe_buckets", R"(#include "ops/moe/kernels/buckets.cuh"
 using namespace sluice::device;
 extern "C" __global__ __launch_bounds__(kBucketThreads)
@@ -48,8 +58,9 @@ MoeLauncher::MoeLauncher(const Stream& stream, const MoeSpec& spec)
     : schedule_(spec, stream.context().properties()) {
   BankProduct::load(stream, schedule_.products);
   const auto kernels = load_builtins(cuda::StreamState::of(stream).state(), own_kernels(spec));
-  sum_ = kernels[0];
-  buckets_ = kernels[1];
+  short_sum_ = kernels[0];
+  long_sum_ = kernels[1];
+  buckets_ = kernels[2];
   if (const auto rounding = rounding_of(spec, spec.gate_up, 1))
     input_quantizer_.emplace(stream, *rounding);
   if (const auto rounding = rounding_of(spec, spec.down, 1))
@@ -150,11 +161,13 @@ void MoeLauncher::launch_sum(cuda::Submission& submission, const MoeOperands& op
                                  .weight_type = float_type(operands.weights.dtype),
                                  .aligned = has_aligned_rows(output, 16) &&
                                             (!residual.is_set() || has_aligned_rows(residual, 16))};
-  cuda::launch_with(submission, sum_,
-                    {.grid = {static_cast<uint32_t>(output.shape[0] * blocks_per_token)},
-                     .block = {device::kSumThreads},
-                     .dependent = true},
-                    arguments);
+  cuda::launch_with(
+      submission,
+      output.size_bytes() * operands.ids.shape[1] < kLongSumBytes ? short_sum_ : long_sum_,
+      {.grid = {static_cast<uint32_t>(output.shape[0] * blocks_per_token)},
+       .block = {device::kSumThreads},
+       .dependent = true},
+      arguments);
 }
 
 }  // namespace sluice

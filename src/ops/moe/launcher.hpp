@@ -26,7 +26,8 @@ class MoeLauncher {
                   const MoeWorkspace& workspace, const int* places) const;
 
   MoeSchedule schedule_;
-  CUfunction sum_ = nullptr;
+  CUfunction short_sum_ = nullptr;
+  CUfunction long_sum_ = nullptr;
   CUfunction buckets_ = nullptr;
   std::optional<Quantizer> input_quantizer_;
   std::optional<Quantizer> inner_quantizer_;

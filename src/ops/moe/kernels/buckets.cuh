@@ -56,9 +56,12 @@ struct Buckets {
   __forceinline__ void place(const Slots& slots, int first, int end, uint32_t top_k, int* places,
                              int* sources, uint32_t* status) const {
     const int lane = lane_index();
+    const auto read = [&](int slot) { return slot < end ? slots.ids[slot] : Indices::kNone; };
+    int next = read(first + lane);
 #pragma unroll 1
     for (int slot = first + lane; slot - lane < end; slot += kWarpSize) {
-      const int id = slot < end ? slots.ids[slot] : Indices::kNone;
+      const int id = next;
+      next = read(slot + kWarpSize);
       const uint32_t alike = __match_any_sync(kAllLanes, id);
       const int place = has(id) ? cursors[id] + __popc(alike & ((1u << lane) - 1)) : -1;
       __syncwarp();

@@ -9,12 +9,27 @@
 namespace sluice::device {
 
 /// A thread takes one piece of a row. The partial results' rows are padded to whole pieces.
-template <class Element, int kTopK>
+template <class Element, int kTopK, bool kStartsEarly>
 void sum_slots(const SumArguments& arguments) {
-  constexpr int kDepth = kTopK < 8 ? kTopK : 8;
   const int token = blockIdx.x / arguments.blocks_per_token;
   const int column = (blockIdx.x % arguments.blocks_per_token * kSumThreads + threadIdx.x) * kPiece;
   let_next_kernel_start();
+
+  // Lane j holds slot j. The down product lets this kernel in only after its own wait, so the
+  // routes are complete, though L1 may hold older ones.
+  const int slot = token * kTopK + min(lane_index(), kTopK - 1);
+  kStartsEarly ? __threadfence() : wait_for_previous_kernel();
+  const int place = arguments.places != nullptr ? arguments.places[slot] : slot;
+  const uint32_t own_bits = load_float_bits(arguments.weights, arguments.weight_type, slot);
+  const int own_row = static_cast<uint32_t>(arguments.ids[slot]) < arguments.experts ? place : -1;
+  const float own_weight = float_from_bits(own_bits, arguments.weight_type);
+  int rows[kTopK];
+  float weights[kTopK];
+#pragma unroll
+  for (int j = 0; j < kTopK; ++j) {
+    rows[j] = __shfl_sync(kAllLanes, own_row, j);
+    weights[j] = __shfl_sync(kAllLanes, own_weight, j);
+  }
   wait_for_previous_kernel();
   if (column >= arguments.hidden) return;
   const int count = min(arguments.hidden - column, kPiece);
@@ -31,32 +46,18 @@ void sum_slots(const SumArguments& arguments) {
   }
 
   float sums[kPiece] = {};
-#pragma unroll 1
-  for (int first = 0; first < kTopK; first += kDepth) {
-    int rows[kDepth];
-    uint32_t ids[kDepth], weights[kDepth];
-    uint4 partials[kDepth];
+  uint4 partials[kTopK];
 #pragma unroll
-    for (int j = 0; j < kDepth; ++j) {
-      const int slot = token * kTopK + min(first + j, kTopK - 1);
-      rows[j] = arguments.places != nullptr ? arguments.places[slot] : slot;
-      ids[j] = arguments.ids[slot];
-      weights[j] = load_float_bits(arguments.weights, arguments.weight_type, slot);
-    }
+  for (int j = 0; j < kTopK; ++j) {
+    partials[j] = __ldcs(reinterpret_cast<const uint4*>(
+        arguments.partials + max(rows[j], 0) * arguments.partial_stride + column));
+  }
 #pragma unroll
-    for (int j = 0; j < kDepth; ++j) {
-      partials[j] = __ldcs(reinterpret_cast<const uint4*>(
-          arguments.partials + max(rows[j], 0) * arguments.partial_stride + column));
-    }
+  for (int j = 0; j < kTopK; ++j) {
+    const Piece<16> values{partials[j].x, partials[j].y, partials[j].z, partials[j].w};
 #pragma unroll
-    for (int j = 0; j < kDepth; ++j) {
-      const bool counts = ids[j] < arguments.experts && first + j < kTopK;
-      const float weight = float_from_bits(weights[j], arguments.weight_type);
-      const Piece<16> values{partials[j].x, partials[j].y, partials[j].z, partials[j].w};
-#pragma unroll
-      for (int i = 0; i < kPiece; ++i) {
-        sums[i] = counts ? fmaf(weight, Element::to_float(values.at(i)), sums[i]) : sums[i];
-      }
+    for (int i = 0; i < kPiece; ++i) {
+      sums[i] = rows[j] >= 0 ? fmaf(weights[j], Element::to_float(values.at(i)), sums[i]) : sums[i];
     }
   }
 
