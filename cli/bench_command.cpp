@@ -5,6 +5,7 @@
 #include <fstream>
 #include <iostream>
 
+#include "bench/attention.hpp"
 #include "bench/linear.hpp"
 #include "bench/moe.hpp"
 #include "bench/quantize.hpp"
@@ -24,6 +25,7 @@ struct Arguments {
   std::string activation;
   bench::LinearCases linear;
   bench::MoeCases moe;
+  bench::AttentionCases attention;
 };
 
 /// A run is long, so a file that cannot be written is refused before it.
@@ -73,6 +75,24 @@ void add_moe_options(CLI::App* command, bench::MoeCases& cases, const CLI::Valid
       ->check(extent);
 }
 
+void add_attention_options(CLI::App* command, bench::AttentionCases& cases,
+                           const CLI::Validator& extent) {
+  command->add_option("--suite", cases.suite, "By default both")
+      ->check(CLI::IsMember({"decode", "prefill"}));
+  command->add_option("--heads", cases.heads, "One shape of heads; by default three")
+      ->type_name("QUERY,KV,DIM")
+      ->delimiter(',')
+      ->expected(3)
+      ->check(extent);
+  command->add_option("--batch", cases.batch, "One batch; by default a range")
+      ->type_name("SEQUENCES,KEYS")
+      ->delimiter(',')
+      ->expected(2)
+      ->check(CLI::Range(1, 1 << 20).description(""));
+  command->add_flag("--fp8", cases.fp8, "Keep keys and values in e4m3");
+  command->add_flag("--portable", cases.portable, "Use the kernels for other cards");
+}
+
 void run_bench(const CLI::App& command, const Arguments& arguments) {
   if (!arguments.json.empty()) require_writable(arguments.json);
   const Context context = open_context(arguments.device);
@@ -94,6 +114,7 @@ void run_bench(const CLI::App& command, const Arguments& arguments) {
   };
   if (is_chosen("linear")) bench::run_linear_suite(stream, linear_cases(arguments), report);
   if (is_chosen("moe")) bench::run_moe_suite(stream, arguments.moe, report);
+  if (is_chosen("attention")) bench::run_attention_suites(stream, arguments.attention, report);
   if (is_chosen("quantize")) bench::run_quantize_suite(stream, report);
   if (is_chosen("runtime")) bench::run_runtime_suite(stream, report);
 
@@ -138,6 +159,9 @@ void add_bench_command(CLI::App& app) {
   linear->add_flag("--portable", arguments->linear.portable, "Use the kernels for other cards");
   add_moe_options(add_common_options(bench->add_subcommand("moe", "Time MoePlan")), arguments->moe,
                   extent);
+  add_attention_options(
+      add_common_options(bench->add_subcommand("attention", "Time AttentionPlan")),
+      arguments->attention, extent);
 
   add_common_options(
       bench->add_subcommand("runtime", "Time the host's side of calls, and loading"));

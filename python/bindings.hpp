@@ -42,6 +42,7 @@ void bind_linear(nb::module_& module);
 void bind_matmul(nb::module_& module);
 void bind_grouped(nb::module_& module);
 void bind_moe(nb::module_& module);
+void bind_attention(nb::module_& module);
 void bind_step(nb::module_& module);
 void bind_ranks(nb::module_& module);
 

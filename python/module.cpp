@@ -44,6 +44,7 @@ void bind(nb::module_& module) {
   bind_matmul(module);
   bind_grouped(module);
   bind_moe(module);
+  bind_attention(module);
   bind_step(module);
   bind_ranks(module);
 }

@@ -10,6 +10,8 @@
 #include "sluice/formats/shard.hpp"
 #include "sluice/jit/compiler.hpp"
 #include "sluice/ops/advance.hpp"
+#include "sluice/ops/attention.hpp"
+#include "sluice/ops/cache.hpp"
 #include "sluice/ops/dequantize.hpp"
 #include "sluice/ops/embedding.hpp"
 #include "sluice/ops/grouped.hpp"

@@ -87,6 +87,21 @@ inline void wait_until_bulk_stores_have_read() {
 }
 inline void wait_for_bulk_stores() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
 
+/// The same from any corner.
+inline void copy_box(uint32_t destination, const TensorMap& map, const int (&corner)[5],
+                     Barrier barrier, uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;" ::"r"(destination),
+      "l"(&map), "r"(corner[0]), "r"(corner[1]), "r"(corner[2]), "r"(corner[3]), "r"(corner[4]),
+      "r"(barrier.address), "l"(policy)
+      : "memory");
+}
+
+inline void prefetch_to_l1(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
 /// The offset of a 16-byte column in 128-byte rows that are swizzled as the copy engine and wgmma
 /// have them. Row 0 is on a 1024-byte boundary.
 inline uint32_t swizzled_offset(uint32_t row, uint32_t column) {

@@ -15,6 +15,13 @@ inline void load_matrices(uint32_t* words, uint32_t row_address) {
                : "memory");
 }
 
+inline void load_transposed_matrices(uint32_t* words, uint32_t row_address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(row_address)
+               : "memory");
+}
+
 /// sums[16x8] += a b, by one warp, over 32 bytes of K.
 template <class Element>
 void warp_mma(float* sums, const uint32_t* a, const uint32_t* b);

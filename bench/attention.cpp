@@ -1,0 +1,255 @@
+#include "attention.hpp"
+
+#include <algorithm>
+#include <numeric>
+#include <random>
+
+#include "core/sizes.hpp"
+#include "data.hpp"
+#include "ops/attention/reference.hpp"
+#include "timing.hpp"
+
+namespace sluice::bench {
+namespace {
+
+using Heads = std::array<int64_t, 3>;
+constexpr int64_t kPageSize = 16;
+
+struct Batch {
+  std::string name;
+  std::vector<int32_t> lengths;
+};
+
+Batch uniform(int64_t sequences, int64_t keys) {
+  return {concat(sequences, "x", keys % 1024 == 0 ? concat(keys / 1024, "k") : concat(keys)),
+          std::vector<int32_t>(sequences, static_cast<int32_t>(keys))};
+}
+
+/// 32 sequences, of which the first has 32k keys and the nth an nth of that.
+Batch skewed() {
+  Batch batch{"skewed"};
+  for (int rank = 1; rank <= 32; ++rank) batch.lengths.push_back(32768 / rank);
+  return batch;
+}
+
+/// One batch, with enough copies of its keys and values to leave L2 cold.
+class Case {
+ public:
+  Case(const Stream& stream, AttentionSpec spec, const std::vector<int32_t>& lengths, bool decodes)
+      : stream_(stream), lengths_(lengths), decodes_(decodes) {
+    require(std::accumulate(lengths.begin(), lengths.end(), int64_t{0}) <= 1 << 24,
+            "batch: expected at most 2^24 keys in all");
+    for (const int32_t keys : lengths) {
+      query_starts_.push_back(query_starts_.back() + (decodes ? 1 : keys));
+      key_starts_.push_back(key_starts_.back() + keys);
+    }
+    spec.max_tokens = query_starts_.back();
+    spec.max_batch = std::ssize(lengths);
+    spec.max_context = *std::ranges::max_element(lengths);
+    plan_.emplace(stream, spec);
+    const int64_t rows =
+        spec.page_size > 0 ? deal_pages(spec) * spec.page_size : key_starts_.back();
+    const int64_t width = spec.kv_heads * spec.head_dim;
+    const DType cache = spec.cache.value_or(spec.dtype);
+    const Dims shape{spec.max_tokens, spec.query_heads, spec.head_dim};
+    const int copies = rotation_count(bytes());
+    const TensorView keys = random_activations(stream, cache, 2 * copies * rows, width);
+    const TensorView queries = random_activations(stream, spec.dtype, copies, element_count(shape));
+
+    AttentionOperands operands{.output = stream.allocate(spec.dtype, shape)};
+    stream.fill_bytes(operands.output, 0xFF);
+    if (cache == DType::E4M3) operands.key_scale = operands.value_scale = 1.F / 128;
+    if (!decodes) operands.query_starts = to_device(stream, host_view(query_starts_));
+    if (!decodes) operands.max_query_length = spec.max_context;
+    if (spec.page_size > 0) {
+      operands.page_table = to_device(stream, host_view(table_).reshape({spec.max_batch, width_}));
+      operands.key_lengths = to_device(stream, host_view(lengths_));
+    } else {
+      operands.key_starts = to_device(stream, host_view(key_starts_));
+    }
+    for (int copy = 0; copy < copies; ++copy) {
+      const auto pool = [&](int index) {
+        return keys.slice(0, index * rows, (index + 1) * rows)
+            .reshape(pool_shape(rows, spec.kv_heads));
+      };
+      operands.query = queries.slice(0, copy, copy + 1).reshape(shape);
+      operands.key = pool(2 * copy);
+      operands.value = pool(2 * copy + 1);
+      copies_.push_back(operands);
+    }
+  }
+
+  [[nodiscard]] const AttentionSpec& spec() const { return plan_->spec(); }
+
+  /// Keys, values, queries and outputs.
+  [[nodiscard]] int64_t bytes() const {
+    const AttentionSpec& s = spec();
+    return 2 * (byte_size(s.cache.value_or(s.dtype), key_starts_.back() * s.kv_heads * s.head_dim) +
+                byte_size(s.dtype, s.max_tokens * s.query_heads * s.head_dim));
+  }
+
+  /// Of a causal prefill, by the convention that half of the square counts.
+  [[nodiscard]] double operations() const {
+    const double squares = std::inner_product(lengths_.begin(), lengths_.end(), lengths_.begin(),
+                                              0.0, std::plus<>(), std::multiplies<double>());
+    return 2 * squares * static_cast<double>(spec().query_heads * spec().head_dim);
+  }
+
+  [[nodiscard]] double time_us() const {
+    const double us = bench::time_us(stream_, static_cast<int>(copies_.size()),
+                                     [&](int copy) { plan_->execute(stream_, copies_[copy]); });
+    plan_->status().check_blocking();
+    check(0, 0);
+    check(std::ssize(lengths_) - 1, spec().kv_heads - 1);
+    return us;
+  }
+
+ private:
+  /// Returns how many there are.
+  int64_t deal_pages(const AttentionSpec& spec) {
+    width_ = ceil_div(spec.max_context, spec.page_size);
+    table_.assign(spec.max_batch * width_, -1);
+    std::vector<int64_t> entries;
+    for (int64_t i = 0; i < std::ssize(table_); ++i) {
+      if (i % width_ * spec.page_size < lengths_[i / width_]) entries.push_back(i);
+    }
+    std::ranges::shuffle(entries, std::mt19937(1));
+    for (int32_t page = 0; page < std::ssize(entries); ++page) table_[entries[page]] = page;
+    return std::ssize(entries);
+  }
+
+  [[nodiscard]] Dims pool_shape(int64_t rows, int64_t heads) const {
+    const int64_t page_size = spec().page_size;
+    return page_size > 0 ? Dims{rows / page_size, page_size, heads, spec().head_dim}
+                         : Dims{rows, heads, spec().head_dim};
+  }
+
+  /// The last queries of one sequence, for the heads of one KV head.
+  void check(int64_t sequence, int64_t kv_head) const {
+    const AttentionOperands& timed = copies_.back();
+    const int64_t dim = spec().head_dim;
+    const auto fetch = [&](const TensorView& view, int64_t begin, int64_t end, int64_t width) {
+      const int64_t pitch = width * spec().kv_heads;
+      return to_host(stream_, view.reshape({view.size() / pitch, pitch})
+                                  .slice(0, begin, end)
+                                  .slice(1, kv_head * width, (kv_head + 1) * width));
+    };
+    AttentionSpec one = spec();
+    one.query_heads /= one.kv_heads;
+    one.kv_heads = 1;
+    const int64_t end = query_starts_[sequence + 1];
+    const int64_t tokens = decodes_ ? 1 : std::min(lengths_[sequence], 8);
+    const auto heads = [&](const TensorView& view) {
+      return fetch(view, end - tokens, end, one.query_heads * dim)
+          .reshape({tokens, one.query_heads, dim});
+    };
+    const int64_t first = one.page_size > 0 ? 0 : key_starts_[sequence];
+    const int64_t rows =
+        one.page_size > 0 ? timed.key.shape[0] * one.page_size : lengths_[sequence];
+    const auto pool = [&](const TensorView& view) {
+      return fetch(view, first, first + rows, dim).reshape(pool_shape(rows, 1));
+    };
+    AttentionOperands sample{.query = heads(timed.query),
+                             .key = pool(timed.key),
+                             .value = pool(timed.value),
+                             .output = heads(timed.output),
+                             .key_scale = timed.key_scale,
+                             .value_scale = timed.value_scale};
+    if (one.page_size > 0) {
+      sample.page_table =
+          TensorView::contiguous(&table_[sequence * width_], DType::I32, {1, width_});
+      sample.key_lengths = TensorView::contiguous(&lengths_[sequence], DType::I32, {1});
+    }
+    if (attention::deviation(one, sample).worst_share_of_bound > 1) {
+      throw std::runtime_error(concat("wrong output in sequence ", sequence, " of ", timed.query,
+                                      " with keys ", timed.key));
+    }
+  }
+
+  Stream stream_;
+  std::vector<int32_t> lengths_;
+  bool decodes_;
+  std::vector<int32_t> query_starts_{0};
+  std::vector<int32_t> key_starts_{0};
+  std::vector<int32_t> table_;
+  int64_t width_ = 0;
+  std::optional<AttentionPlan> plan_;
+  std::vector<AttentionOperands> copies_;
+};
+
+struct Entry {
+  bool decodes;
+  Heads heads;
+  Batch batch;
+  int64_t page_size;
+};
+
+std::vector<Entry> entries_of(const AttentionCases& cases, bool decodes) {
+  std::vector<Heads> all_heads{{32, 8, 128}, {64, 8, 64}};
+  if (!decodes) all_heads.push_back({16, 8, 256});
+  if (!cases.heads.empty()) all_heads = {{cases.heads[0], cases.heads[1], cases.heads[2]}};
+  std::vector<Batch> batches{uniform(1, 512), uniform(1, 2048), uniform(1, 8192), uniform(1, 16384),
+                             uniform(16, 1024)};
+  if (decodes) {
+    batches = {uniform(1, 1024),  uniform(1, 8192),  uniform(1, 131072),
+               uniform(16, 4096), uniform(64, 4096), uniform(256, 1024),
+               skewed()};
+  }
+  if (!cases.batch.empty()) batches = {uniform(cases.batch[0], cases.batch[1])};
+  std::vector<Entry> entries;
+  for (const Heads& heads : all_heads) {
+    for (const Batch& batch : batches) {
+      if (!decodes) entries.push_back({decodes, heads, batch, 0});
+      entries.push_back({decodes, heads, batch, kPageSize});
+    }
+  }
+  return entries;
+}
+
+Row measure(const Stream& stream, const AttentionCases& cases, const Entry& entry, Floor& floor) {
+  const auto [query_heads, kv_heads, head_dim] = entry.heads;
+  const std::vector<int32_t>& lengths = entry.batch.lengths;
+  const DType cache = cases.fp8 ? DType::E4M3 : DType::BF16;
+  const Case timed(stream,
+                   {.query_heads = query_heads,
+                    .kv_heads = kv_heads,
+                    .head_dim = head_dim,
+                    .page_size = entry.page_size,
+                    .cache = cache,
+                    .portable = cases.portable},
+                   lengths, entry.decodes);
+  const double us = timed.time_us();
+  Row row{{"suite", entry.decodes ? "decode" : "prefill"},
+          {"format", cases.fp8 ? "fp8" : "bf16"},
+          {"case", entry.batch.name + (entry.page_size > 0 && !entry.decodes ? " paged" : "")},
+          {"m", timed.spec().max_tokens},
+          {"heads", query_heads},
+          {"kv_heads", kv_heads},
+          {"head_dim", head_dim},
+          {"batch", lengths.size()},
+          {"context", timed.spec().max_context},
+          {"us", us}};
+  if (entry.decodes) {
+    const double floor_us = floor.read_us(timed.bytes());
+    row["floor_us"] = floor_us;
+    row["target_us"] = 1.05 * floor_us + 3.5;
+  } else {
+    row["tflops"] = timed.operations() / us / 1e6;
+  }
+  return row;
+}
+
+}  // namespace
+
+void run_attention_suites(const Stream& stream, const AttentionCases& cases, Report& report) {
+  std::vector<Entry> entries;
+  for (const bool decodes : {true, false}) {
+    if (cases.suite == (decodes ? "prefill" : "decode")) continue;
+    std::ranges::move(entries_of(cases, decodes), std::back_inserter(entries));
+  }
+  report.expect(std::ssize(entries));
+  Floor floor(stream);
+  for (const Entry& entry : entries) report.add(measure(stream, cases, entry, floor));
+}
+
+}  // namespace sluice::bench

@@ -1,0 +1,22 @@
+#pragma once
+
+#include "report.hpp"
+#include "sluice/sluice.hpp"
+
+namespace sluice::bench {
+
+struct AttentionCases {
+  /// Query heads, KV heads and their size. By default those of Llama 3 8B and gpt-oss and, in
+  /// prefill, Gemma's.
+  std::vector<int64_t> heads{};
+  /// Sequences, and keys in each. By default a range from 1 x 512 to 256 x 1k and 1 x 128k.
+  std::vector<int64_t> batch{};
+  std::string suite{};  ///< "decode" or "prefill"; by default both.
+  bool fp8 = false;
+  bool portable = false;
+};
+
+/// The suites `decode` and `prefill`. Throws if a sampled output of a timed case is wrong.
+void run_attention_suites(const Stream& stream, const AttentionCases& cases, Report& report);
+
+}  // namespace sluice::bench

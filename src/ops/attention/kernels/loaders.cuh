@@ -1,0 +1,230 @@
+#pragma once
+
+// The producers. One warp loads keys, one values and one queries.
+
+#include "device/faults.cuh"
+#include "device/lanes.cuh"
+#include "ops/attention/kernels/pipeline.cuh"
+
+namespace sluice::device::attention {
+
+/// The page of keys [key, key + count), if any of them is live.
+inline uint32_t find_page(const Arguments& arguments, const Work& work, int key, int count) {
+  if (key >= work.live.end || key + count <= work.live.begin) return 0;
+  return arguments.page_table[work.origin * arguments.table_stride + (key >> arguments.page_shift)];
+}
+
+/// Brings tiles by cp.async, for any page size and head size. Keys that are not live become zeros.
+template <Tiling kTiling>
+struct PortableLoader {
+  using Shared = Pipeline<kTiling>;
+  static constexpr bool kPaged = kTiling.piece_keys > 0;
+  static constexpr int kRounds = divide_up(kTiling.keys, kWarpSize);
+  static constexpr int kColumns = kTiling.head_dim * kTiling.cache_bytes / 16;
+  /// So many lanes copy one key together.
+  static constexpr int kLanes = kColumns > 4 ? 8 : kColumns;
+
+  const Arguments& arguments;
+  int side;
+  typename Shared::TileQueue queue = Shared::tiles(side);
+
+  void load(const Work& work) {
+    const Cache& cache = arguments.caches[side];
+    const int lane = lane_index();
+    int first_key = work.first_key;
+    uint32_t pages[kRounds];
+    const auto look_up = [&] {
+#pragma unroll
+      for (int round = 0; kPaged && round < kRounds; ++round) {
+        pages[round] = find_page(arguments, work, first_key + round * kWarpSize + lane, 1);
+      }
+    };
+    look_up();
+#pragma unroll 1
+    for (int tile = 0; tile < work.tiles; ++tile) {
+      int64_t offsets[kRounds];
+#pragma unroll
+      for (int round = 0; round < kRounds; ++round) {
+        offsets[round] = offset_of(work, cache, first_key + round * kWarpSize + lane, pages[round]);
+      }
+      first_key += kTiling.keys;
+      look_up();
+      queue.wait_until_empty();
+#pragma unroll
+      for (int round = 0; round < kRounds; ++round) {
+        copy_keys(cache.data + work.kv_head * cache.head_pitch, offsets[round], round * kWarpSize);
+      }
+      arrive_after_copies(queue.full());
+      ++queue.count;
+    }
+  }
+
+  /// Negative for a key that is not to be read.
+  int64_t offset_of(const Work& work, const Cache& cache, int key, const uint32_t& page) const {
+    if (key < work.live.begin || key >= work.live.end) return -1;
+    if constexpr (!kPaged) return (int64_t{work.origin} + key) * cache.key_pitch;
+    if (page < arguments.pages) {
+      return page * cache.page_pitch + (key & (1 << arguments.page_shift) - 1) * cache.key_pitch;
+    }
+    report(arguments.status, Fault::PageId);
+    return -1;
+  }
+
+  /// Each lane has the offset of one key.
+  void copy_keys(const uint8_t* head, int64_t offset, int first_row) const {
+    const int lane = lane_index();
+#pragma unroll
+    for (int first = 0; first < min(kWarpSize, kTiling.keys - first_row);
+         first += kWarpSize / kLanes) {
+      const int row = first + lane / kLanes;
+      const int64_t its_offset = __shfl_sync(kAllLanes, offset, row);
+      const uint8_t* source = head + max(its_offset, int64_t{0});
+#pragma unroll
+      for (int first_column = 0; first_column < kColumns; first_column += kLanes) {
+        const int column = first_column + lane % kLanes;
+        if (kColumns % kLanes != 0 && column >= kColumns) continue;
+        copy_bytes<16>(queue.buffer() + Shared::key_offset(first_row + row, column),
+                       source + 16 * column, its_offset < 0 ? 0 : 16);
+      }
+    }
+  }
+};
+
+/// Brings tiles by bulk copies. Keys that are not live hold anything, except in values for wgmma,
+/// which cannot mask its operand.
+template <Tiling kTiling>
+struct BulkLoader {
+  using Shared = Pipeline<kTiling>;
+  static constexpr int kPiece = kTiling.piece_keys;
+
+  const Arguments& arguments;
+  int side;
+  typename Shared::TileQueue queue = Shared::tiles(side);
+  uint32_t landings = 0;
+  uint64_t policy = cache_policy(kTiling.decodes && arguments.packs_per_group == 1);
+
+  void load(const Work& work) {
+    const TensorMap& map = arguments.cache_maps[side];
+    // The maps count 8-byte words, and reach a head along their innermost axis.
+    const int head = static_cast<int>(work.kv_head * arguments.caches[side].head_pitch / 8);
+    if constexpr (kPiece == 0) {
+#pragma unroll 1
+      for (int tile = 0; tile < work.tiles; ++tile) {
+        const int key = work.first_key + tile * kTiling.keys;
+        fill(work, key, Shared::kTileBytes, [&](Barrier barrier) {
+          if (!elect_one_lane()) return;
+          copy_box(queue.buffer(), map, head, work.origin + key, 0, barrier, policy);
+        });
+      }
+    } else {
+      load_pages(work, map, head);
+    }
+  }
+
+  /// Each lane looks up and copies one piece of the next few tiles.
+  void load_pages(const Work& work, const TensorMap& map, int head) {
+    constexpr int kPieces = kTiling.keys / kPiece;
+    constexpr int kPieceBytes = Shared::kTileBytes / kPieces;
+    constexpr int kTilesAtOnce = kWarpSize / kPieces;
+    const int lane = lane_index();
+    int key = work.first_key + lane * kPiece;
+    uint32_t next_page = find_page(arguments, work, key, kPiece);
+#pragma unroll 1
+    for (int first = 0; first < work.tiles; first += kTilesAtOnce) {
+      const uint32_t page = next_page;
+      const bool is_live = key < work.live.end && key + kPiece > work.live.begin;
+      const int group = (key & (1 << arguments.page_shift) - 1) / 8;
+      key += kTilesAtOnce * kTiling.keys;
+      next_page = find_page(arguments, work, key, kPiece);
+#pragma unroll 1
+      for (int tile = 0; tile < min(kTilesAtOnce, work.tiles - first); ++tile) {
+        const bool copies = is_live && lane / kPieces == tile;
+        const int bytes = __popc(__ballot_sync(kAllLanes, copies)) * kPieceBytes;
+        fill(work, work.first_key + (first + tile) * kTiling.keys, bytes, [&](Barrier barrier) {
+          if (!copies) return;
+          // A page outside the pool arrives as zeros.
+          copy_box(queue.buffer() + lane % kPieces * kPieceBytes, map,
+                   {head, 0, 0, group,
+                    static_cast<int>(page < arguments.pages ? page : arguments.pages + 1)},
+                   barrier, policy);
+        });
+      }
+      if (is_live && page >= arguments.pages) report(arguments.status, Fault::PageId);
+    }
+  }
+
+  template <class Copy>
+  void fill(const Work& work, int first_key, int bytes, const Copy& copy) {
+    const int begin = max(work.live.begin - first_key, 0);
+    const int end = min(work.live.end - first_key, kTiling.keys);
+    const bool clears = kTiling.warpgroups && side == 1 && end - begin < kTiling.keys;
+    const Barrier barrier = clears ? Shared::landing() : queue.full();
+    queue.wait_until_empty();
+    if (lane_index() == 0) barrier.arrive_expecting(bytes);
+    __syncwarp();
+    copy(barrier);
+    if (!clears) {
+      ++queue.count;
+      return;
+    }
+    barrier.wait(landings++ % 2);
+    clear(0, begin);
+    clear(end, kTiling.keys);
+    publish_to_async_units();
+    queue.publish();
+  }
+
+  void clear(int begin, int end) const {
+    constexpr int kColumns = 8 * kTiling.key_chunks();
+#pragma unroll 2
+    for (uint32_t i = begin * kColumns + lane_index(); i < end * kColumns; i += kWarpSize) {
+      *shared_pointer<uint4>(queue.buffer() + Shared::key_offset(i / kColumns, i % kColumns)) = {};
+    }
+  }
+};
+
+/// Rows that are not in the work hold anything.
+template <Tiling kTiling>
+void load_queries(const Arguments& arguments, const Work& work,
+                  typename Pipeline<kTiling>::QueryQueue& queue) {
+  using Shared = Pipeline<kTiling>;
+  const int lane = lane_index();
+  if (arguments.sinks != nullptr && lane < work.heads) {
+    prefetch_to_l1(static_cast<const uint8_t*>(arguments.sinks) +
+                   (work.first_head + lane) * (arguments.sinks_are_f32 ? 4 : 2));
+  }
+  queue.wait_until_empty();
+  if constexpr (kTiling.warpgroups) {
+    if (elect_one_lane()) {
+      queue.full().arrive_expecting(arguments.tile_tokens * arguments.pack *
+                                    kTiling.query_chunks() * kChunkBytes);
+#pragma unroll
+      for (int chunk = 0; chunk < kTiling.query_chunks(); ++chunk) {
+        copy_box(queue.buffer() + chunk * Shared::kQueryChunkPitch, arguments.query_map,
+                 chunk * kChunkBytes / 2, work.first_head, work.first_token, queue.full(),
+                 cache_policy(true));
+      }
+    }
+    ++queue.count;
+  } else {
+#pragma unroll 1
+    for (int index = lane / 8; index < work.tokens * arguments.pack; index += kWarpSize / 8) {
+      const Row row(arguments, index);
+      if (!row.is_in(work)) continue;
+      const uint16_t* source = arguments.query +
+                               (work.first_token + row.token) * arguments.query_stride +
+                               (work.first_head + row.head) * arguments.query_head_stride;
+#pragma unroll
+      for (int chunk = 0; chunk < kTiling.query_chunks(); ++chunk) {
+        const int column = 8 * chunk + lane % 8;
+        if (column >= kTiling.head_dim / 8) continue;
+        copy_bytes<16>(queue.buffer() + Shared::query_offset(index, column), source + 8 * column,
+                       16);
+      }
+    }
+    wait_for_copies();
+    queue.publish();
+  }
+}
+
+}  // namespace sluice::device::attention

@@ -1,0 +1,66 @@
+#pragma once
+
+// How a block divides its work. Read by the host and by kernels.
+
+#include "device/integers.cuh"
+
+namespace sluice::device::attention {
+
+/// A row is one query head of one token. A warp has this many.
+constexpr int kWarpRows = 16;
+/// Rows lie in shared memory as chunks of this many bytes, swizzled.
+constexpr int kChunkBytes = 128;
+
+struct Tiling {
+  int head_dim = 0;
+  int cache_bytes = 2;  ///< Of an element of keys and values.
+  bool soft_cap = false;
+  /// Keys that lie together in a page and are copied together; 0 if keys are not paged.
+  int piece_keys = 0;
+  /// Sequences with few queries share out their keys. Otherwise blocks take tiles of rows.
+  bool decodes = false;
+  bool bulk = false;        ///< Bulk copies, not cp.async.
+  bool warpgroups = false;  ///< wgmma, not mma.sync.
+  /// Consumer warps differ in their rows, their share of a tile's keys and their output columns.
+  int warps_rows = 1;
+  int warps_keys = 1;
+  int warps_columns = 1;
+  int keys = 0;  ///< In a tile.
+  int stages = 0;
+  int query_stages = 0;
+
+  static constexpr int kWorkStages = 4;
+  static constexpr int kWorkBytes = 64;
+  static constexpr int kBarrierBytes = 512;
+
+  [[nodiscard]] constexpr int rows() const { return kWarpRows * warps_rows; }
+  /// A team is the warps that have the same rows.
+  [[nodiscard]] constexpr int team_warps() const { return warps_keys * warps_columns; }
+  [[nodiscard]] constexpr int consumer_warps() const { return warps_rows * team_warps(); }
+  [[nodiscard]] constexpr int threads() const {
+    return kWarpSize * (consumer_warps() + (warpgroups ? 4 : 3));
+  }
+  /// At launch. Decode leaves half a multiprocessor to the next kernel.
+  [[nodiscard]] constexpr int registers() const {
+    const int warps_per_scheduler = (decodes ? 2 : 1) * divide_up(threads(), 4 * kWarpSize);
+    return warps_per_scheduler > 2 ? 512 / warps_per_scheduler / 8 * 8 : 255;
+  }
+  /// Partial results that are added at once.
+  [[nodiscard]] constexpr int fan_in() const { return decodes ? 16 : 4; }
+
+  [[nodiscard]] constexpr int query_chunks() const { return divide_up(2 * head_dim, kChunkBytes); }
+  [[nodiscard]] constexpr int key_chunks() const {
+    return divide_up(cache_bytes * head_dim, kChunkBytes);
+  }
+  [[nodiscard]] constexpr int query_bytes() const { return rows() * query_chunks() * kChunkBytes; }
+  [[nodiscard]] constexpr int tile_bytes() const { return keys * key_chunks() * kChunkBytes; }
+  [[nodiscard]] constexpr int statistics_bytes() const { return warps_keys * kWarpRows * 8; }
+  [[nodiscard]] constexpr int shared_bytes() const {
+    return query_stages * query_bytes() + 2 * stages * tile_bytes() + statistics_bytes() +
+           kWorkStages * kWorkBytes + kBarrierBytes;
+  }
+
+  bool operator==(const Tiling&) const = default;
+};
+
+}  // namespace sluice::device::attention

@@ -1,0 +1,199 @@
+#include "ops/attention/reference.hpp"
+
+#include <cmath>
+#include <functional>
+#include <limits>
+#include <mutex>
+#include <vector>
+
+#include "device/faults.cuh"
+#include "formats/host_matrix.hpp"
+#include "formats/parallel_rows.hpp"
+#include "ops/attention/checks.hpp"
+
+namespace sluice::attention {
+namespace {
+
+using device::attention::Batch;
+using device::attention::KeyRange;
+using device::attention::Sequence;
+using Values = std::vector<double>;
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+void* element(const TensorView& view, const Dims& index) {
+  int64_t offset = 0;
+  for (int axis = 0; axis < index.rank(); ++axis) offset += index[axis] * view.strides[axis];
+  return static_cast<std::byte*>(view.data) + byte_size(view.dtype, offset);
+}
+
+/// One head of one query, with the most that a kernel may differ from it.
+struct ExactRow {
+  int64_t token;
+  int64_t head;
+  Values output{};
+  Values bounds{};
+  double lse = 0;
+  double lse_bound = 0;
+};
+
+/// The keys and values that one head of a sequence can see.
+struct HeadCache {
+  KeyRange live;
+  Values keys{};
+  Values values{};
+};
+
+class Problem {
+ public:
+  Problem(const AttentionSpec& spec, const AttentionOperands& operands, uint32_t* status)
+      : spec_(spec), operands_(operands), batch_(batch_of(spec, operands)), status_(status) {}
+
+  /// `visit` is called from several threads.
+  void for_each_row(const std::function<void(const ExactRow&)>& visit) const {
+    const int64_t group = spec_.query_heads / spec_.kv_heads;
+    for (int index = 0; index < batch_.size; ++index) {
+      const Sequence sequence = batch_.sequence(index);
+      if (sequence.faulty) report(status_, device::Fault::SequenceLength);
+      for (int64_t kv_head = 0; sequence.tokens > 0 && kv_head < spec_.kv_heads; ++kv_head) {
+        const HeadCache cache = gather(sequence, kv_head);
+        parallel_rows(sequence.tokens * group, std::ssize(cache.keys) + 1,
+                      [&](int64_t begin, int64_t end) {
+                        for (int64_t row = begin; row < end; ++row) {
+                          visit(attend(sequence, cache, static_cast<int>(row / group),
+                                       kv_head * group + row % group));
+                        }
+                      });
+      }
+    }
+  }
+
+ private:
+  [[nodiscard]] HeadCache gather(const Sequence& sequence, int64_t head) const {
+    const KeyRange live =
+        batch_.visible(sequence.keys - sequence.tokens, sequence.keys - 1, sequence.keys);
+    const size_t dim = spec_.head_dim;
+    HeadCache cache{live, Values((live.end - live.begin) * dim),
+                    Values((live.end - live.begin) * dim)};
+    for (int64_t key = live.begin; key < live.end; ++key) {
+      Dims index{sequence.origin + key, head};
+      if (spec_.page_size > 0) {
+        const uint32_t page = *static_cast<const uint32_t*>(
+            element(operands_.page_table, {sequence.origin, key / spec_.page_size}));
+        if (page >= operands_.key.shape[0]) {
+          report(status_, device::Fault::PageId);
+          continue;
+        }
+        index = {page, key % spec_.page_size, head};
+      }
+      const size_t at = (key - live.begin) * dim;
+      decode(operands_.key.dtype, element(operands_.key, index), {&cache.keys[at], dim});
+      decode(operands_.value.dtype, element(operands_.value, index), {&cache.values[at], dim});
+    }
+    return cache;
+  }
+
+  [[nodiscard]] ExactRow attend(const Sequence& sequence, const HeadCache& cache, int token,
+                                int64_t head) const {
+    const int64_t dim = spec_.head_dim;
+    const int position = sequence.keys - sequence.tokens + token;
+    const KeyRange seen = batch_.visible(position, position, sequence.keys);
+    const int64_t skipped = seen.begin - cache.live.begin;
+    const int64_t count = std::max(seen.end - seen.begin, 0);
+    ExactRow row{sequence.first_token + token, head, Values(dim), Values(dim)};
+    Values query(dim);
+    decode(spec_.dtype, element(operands_.query, {row.token, head}), query);
+
+    const TensorView& sinks = operands_.sinks;
+    const double sink =
+        sinks.is_set() ? read_float(sinks.dtype, element(sinks, {head})) : -kInfinity;
+    const double scale = logit_scale(spec_, operands_);
+    const double cap = spec_.soft_cap;
+    Values logits(count);
+    double top = sink;
+    double largest_terms = std::isfinite(sink) ? std::abs(sink) : 0;
+    for (int64_t key = 0; key < count; ++key) {
+      const double* stored = &cache.keys[(skipped + key) * dim];
+      double sum = 0;
+      double terms = 0;
+      for (int64_t i = 0; i < dim; ++i) {
+        sum += query[i] * stored[i];
+        terms += std::abs(query[i] * stored[i]);
+      }
+      logits[key] = cap > 0 ? cap * std::tanh(scale * sum / cap) : scale * sum;
+      top = logits[key] > top || std::isnan(logits[key]) ? logits[key] : top;
+      largest_terms = std::max(largest_terms, scale * terms);
+    }
+    row.lse = top;
+    if (top == -kInfinity) return row;
+
+    double total = std::exp(sink - top);
+    for (double& logit : logits) total += logit = std::exp(logit - top);
+    row.lse = top + std::log(total);
+    row.lse_bound = 0x1p-20 * (largest_terms + cap + 16) + 0x1p-28 * static_cast<double>(count);
+
+    // Weights are rounded to 16 bits for the second product. The smallest vanish in f16.
+    const bool has_f16_weights = operands_.value.dtype != DType::BF16;
+    const double relative = (has_f16_weights ? 0x1p-11 : 0x1p-8) + 2 * row.lse_bound;
+    const double absolute = has_f16_weights ? 0x1p-25 : 0x1p-126;
+    for (int64_t key = 0; key < count; ++key) {
+      const double* stored = &cache.values[(skipped + key) * dim];
+      const double weight = logits[key] / total * operands_.value_scale;
+      const double error = weight * relative + absolute * operands_.value_scale;
+      for (int64_t i = 0; i < dim; ++i) {
+        row.output[i] += weight * stored[i];
+        row.bounds[i] += error * std::abs(stored[i]);
+      }
+    }
+    const bool is_f16 = spec_.dtype == DType::F16;
+    for (int64_t i = 0; i < dim; ++i) {
+      row.bounds[i] += (is_f16 ? 0x1p-11 : 0x1p-8) * (std::abs(row.output[i]) + row.bounds[i]) +
+                       (is_f16 ? 0x1p-25 : 0x1p-126);
+    }
+    return row;
+  }
+
+  const AttentionSpec& spec_;
+  const AttentionOperands& operands_;
+  Batch batch_;
+  uint32_t* status_;
+};
+
+double share_of_bound(double given, double exact, double bound) {
+  if (given == exact || (std::isnan(given) && std::isnan(exact))) return 0;
+  const double share = std::abs(given - exact) / bound;
+  return std::isnan(share) ? kInfinity : share;
+}
+
+}  // namespace
+
+void reference(const AttentionSpec& spec, const AttentionOperands& operands, uint32_t* status) {
+  Problem(spec, operands, status).for_each_row([&](const ExactRow& row) {
+    encode(spec.dtype, row.output, element(operands.output, {row.token, row.head}));
+    if (!operands.lse.is_set()) return;
+    encode(DType::F32, {&row.lse, 1}, element(operands.lse, {row.token, row.head}));
+  });
+}
+
+Deviation deviation(const AttentionSpec& spec, const AttentionOperands& operands) {
+  uint32_t ignored = 0;
+  Deviation worst;
+  std::mutex mutex;
+  Problem(spec, operands, &ignored).for_each_row([&](const ExactRow& row) {
+    Values given(spec.head_dim);
+    decode(spec.dtype, element(operands.output, {row.token, row.head}), given);
+    double share = 0;
+    if (operands.lse.is_set()) {
+      share = share_of_bound(read_float(DType::F32, element(operands.lse, {row.token, row.head})),
+                             row.lse, row.lse_bound);
+    }
+    for (size_t i = 0; i < given.size(); ++i) {
+      share = std::max(share, share_of_bound(given[i], row.output[i], row.bounds[i]));
+    }
+    const std::scoped_lock lock(mutex);
+    if (share > worst.worst_share_of_bound) worst = {share, row.token, row.head};
+  });
+  return worst;
+}
+
+}  // namespace sluice::attention

@@ -1,0 +1,103 @@
+#pragma once
+
+// Read by the host's references and by kernels.
+
+#include "device/faults.cuh"
+#include "device/vectors.cuh"
+
+namespace sluice::device::cache {
+
+constexpr int kThreads = 128;
+
+/// Heads of tokens, or of the slots of a cache. Pitches are in bytes.
+struct Heads {
+  uint8_t* data;
+  int64_t page_pitch;
+  int64_t row_pitch;
+  int64_t head_pitch;
+
+  [[nodiscard]] uint8_t* at(int64_t page, int64_t row, int64_t head) const {
+    return data + page * page_pitch + row * row_pitch + head * head_pitch;
+  }
+};
+
+/// Whether an index is below `count`. One that is neither that nor -1 is a fault.
+inline bool is_in_cache(int index, uint32_t count, uint32_t* status) {
+  const bool inside = index >= 0 && static_cast<uint32_t>(index) < count;
+  if (!inside && index != Indices::kNone) report(status, Fault::PageId);
+  return inside;
+}
+
+/// A head is made of pairs of values. The first rotary_dim / 2 pairs turn.
+struct Pairing {
+  int head_dim;
+  int rotary_dim;
+  bool interleaved;
+
+  /// A lane takes so many consecutive pairs, which lie in two runs of as many values.
+  [[nodiscard]] constexpr int run() const {
+    const int sizes = 8 | rotary_dim / 2 | (head_dim - rotary_dim) / 2;
+    return sizes & -sizes;
+  }
+  /// Lanes that share a head.
+  [[nodiscard]] constexpr int lanes() const {
+    int lanes = 1;
+    while (lanes < kWarpSize && 2 * lanes * run() < head_dim) lanes *= 2;
+    return lanes;
+  }
+  [[nodiscard]] constexpr bool turns(int pair) const { return 2 * pair < rotary_dim; }
+  /// Where the two runs of the pairs from `pair` on begin.
+  [[nodiscard]] constexpr int start(int pair, int half) const {
+    return turns(pair) && !interleaved ? pair + half * (rotary_dim / 2) : 2 * pair + half * run();
+  }
+};
+
+/// Queries, keys or values.
+struct Part {
+  Heads input;
+  Heads output;
+  const void* norm;
+  FloatType norm_type;
+  float factor;
+};
+
+struct WriteArguments {
+  Part parts[3];
+  Indices slots;
+  Indices positions;
+  const void* cos_sin;
+  int64_t cos_sin_stride;
+  FloatType cos_sin_type;
+  uint32_t position_count;
+  uint32_t slot_count;
+  uint32_t page_size;
+  int query_heads;
+  int kv_heads;
+  float epsilon;
+  uint32_t* status;
+
+  /// Whether a token's position has a row in the table.
+  [[nodiscard]] bool can_turn(int position, int slot) const {
+    const bool inside = static_cast<uint32_t>(position) < position_count;
+    if (!inside && slot != Indices::kNone) report(status, Fault::SequenceLength);
+    return inside;
+  }
+};
+
+struct CopyArguments {
+  Heads pools[2];
+  Indices sources;
+  Indices destinations;
+  uint32_t pages;
+  uint32_t page_size;
+  uint32_t kv_heads;
+  uint32_t head_bytes;
+  uint32_t* status;
+
+  [[nodiscard]] bool copies(int source, int destination) const {
+    const bool has_source = is_in_cache(source, pages, status);
+    return is_in_cache(destination, pages, status) && has_source && source != destination;
+  }
+};
+
+}  // namespace sluice::device::cache

@@ -1,0 +1,113 @@
+#pragma once
+
+#include "device/lanes.cuh"
+#include "ops/cache/kernels/elements.cuh"
+
+namespace sluice::device::cache {
+
+/// A row of the grid has one token, and a few lanes have each of its heads.
+template <Pairing kPairing, class Element, class Stored>
+__forceinline__ void write_cache(const WriteArguments& arguments) {
+  constexpr int kRun = kPairing.run();
+  constexpr int kLanes = kPairing.lanes();
+  constexpr int kPairs = kPairing.head_dim / 2;
+  constexpr int kPasses = divide_up(kPairs, kLanes * kRun);
+  const int token = blockIdx.x;
+  const int index = (blockIdx.y * kThreads + threadIdx.x) / kLanes;
+  const int after_queries = index - arguments.query_heads;
+  const int kind = after_queries < 0 ? 0 : after_queries < arguments.kv_heads ? 1 : 2;
+  const int head = kind == 0 ? index : after_queries - (kind - 1) * arguments.kv_heads;
+  const Part& part = arguments.parts[kind];
+  const auto pair_of = [](int pass) -> int {
+    return (pass * kLanes + threadIdx.x % kLanes) * kRun;
+  };
+  const auto has = [&](int pass) {
+    return after_queries < 2 * arguments.kv_heads && pair_of(pass) < kPairs;
+  };
+  let_next_kernel_start();
+  wait_for_previous_kernel();
+
+  const int slot = arguments.slots[token];
+  const int position = kPairing.rotary_dim > 0 ? arguments.positions[token] : 0;
+  Values<Element, kRun> inputs[kPasses][2] = {};
+  uint32_t weights[kPasses][2 * kRun] = {};
+#pragma unroll
+  for (int i = 0; i < 2 * kPasses; ++i) {
+    if (!has(i / 2)) continue;
+    const int start = kPairing.start(pair_of(i / 2), i % 2);
+    inputs[i / 2][i % 2] =
+        *reinterpret_cast<const Values<Element, kRun>*>(part.input.at(0, token, head) + 2 * start);
+    if (part.norm == nullptr) continue;
+#pragma unroll
+    for (int j = 0; j < kRun; ++j) {
+      weights[i / 2][i % 2 * kRun + j] = load_float_bits(part.norm, part.norm_type, start + j);
+    }
+  }
+  float values[kPasses][2 * kRun];
+  float squares = 0;
+#pragma unroll
+  for (int i = 0; i < kPasses * 2 * kRun; ++i) {
+    const int pass = i / (2 * kRun);
+    const float value = Element::to_float(inputs[pass][i / kRun % 2].bits[i % kRun]);
+    values[pass][i % (2 * kRun)] = value;
+    squares = fmaf(value, value, squares);
+  }
+  const float inverse_rms =
+      rsqrtf(sum_over_lanes<kLanes>(squares) * (1.0f / kPairing.head_dim) + arguments.epsilon);
+  const bool turns = kPairing.rotary_dim > 0 && kind < 2 && arguments.can_turn(position, slot);
+  if (kind > 0 && !is_in_cache(slot, arguments.slot_count, arguments.status)) return;
+
+#pragma unroll
+  for (int pass = 0; pass < kPasses; ++pass) {
+    if (!has(pass)) continue;
+    float* own = values[pass];
+    const int pair = pair_of(pass);
+#pragma unroll
+    for (int i = 0; part.norm != nullptr && i < 2 * kRun; ++i) {
+      own[i] *= inverse_rms * float_from_bits(weights[pass][i], part.norm_type);
+    }
+    if (turns && kPairing.turns(pair)) {
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) {
+        Angle::of(arguments, kPairing, position, pair + i)
+            .turn(own[kPairing.interleaved ? 2 * i : i],
+                  own[kPairing.interleaved ? 2 * i + 1 : kRun + i]);
+      }
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int start = kPairing.start(pair, half);
+      if (kind == 0) {
+        store_values<Element, kRun>(part.output.at(0, token, head), start, own + half * kRun, 1);
+      } else {
+        store_values<Stored, kRun>(slot_address(arguments, part.output, slot, head), start,
+                                   own + half * kRun, part.factor);
+      }
+    }
+  }
+}
+
+/// A row of the grid has one pair of pages.
+inline void copy_pages(const CopyArguments& arguments) {
+  let_next_kernel_start();
+  wait_for_previous_kernel();
+  const int source = arguments.sources[blockIdx.x];
+  const int destination = arguments.destinations[blockIdx.x];
+  if (!arguments.copies(source, destination)) return;
+  const uint32_t columns = arguments.head_bytes / 16;
+  const uint32_t count = arguments.page_size * arguments.kv_heads * columns;
+  for (uint32_t i = blockIdx.y * kThreads + threadIdx.x; i < count; i += gridDim.y * kThreads) {
+    const auto word = [&](int pool, int page) {
+      const uint32_t head = i / columns;
+      return reinterpret_cast<uint4*>(arguments.pools[pool].at(page, head / arguments.kv_heads,
+                                                               head % arguments.kv_heads)) +
+             i % columns;
+    };
+    const uint4 keys = *word(0, source);
+    const uint4 values = *word(1, source);
+    *word(0, destination) = keys;
+    *word(1, destination) = values;
+  }
+}
+
+}  // namespace sluice::device::cache
