@@ -52,6 +52,14 @@ set_source_files_properties(
 
 if(SLUICE_BUILD_TOOLS)
   sluice_require_package(CLI11 "Install it (libcli11-dev), or pass -DSLUICE_BUILD_TOOLS=OFF")
+  # The example decoder, which `sluice bench step` also times.
+  add_library(decoder STATIC examples/decoder/config.cpp examples/decoder/decoder.cpp
+                             examples/decoder/weights.cpp)
+  target_include_directories(decoder SYSTEM PRIVATE ${json_include})
+  target_link_libraries(decoder PUBLIC sluice)
+  add_executable(example_decoder examples/decoder/main.cpp)
+  target_link_libraries(example_decoder PRIVATE decoder CLI11::CLI11)
+
   file(GLOB bench_sources CONFIGURE_DEPENDS bench/*.cpp)
   file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
   add_executable(sluice_cli ${cli_sources} ${bench_sources})
@@ -59,7 +67,7 @@ if(SLUICE_BUILD_TOOLS)
   set_source_files_properties(cli/devices.cpp PROPERTIES COMPILE_DEFINITIONS
                                                          SLUICE_VERSION="${PROJECT_VERSION}")
   set_target_properties(sluice_cli PROPERTIES OUTPUT_NAME sluice)
-  target_link_libraries(sluice_cli PRIVATE sluice sluice_internals CLI11::CLI11)
+  target_link_libraries(sluice_cli PRIVATE decoder sluice sluice_internals CLI11::CLI11)
 
   file(GLOB examples CONFIGURE_DEPENDS examples/*.cpp)
   foreach(source IN LISTS examples)

@@ -1,10 +1,17 @@
 # Each target first installs what it needs and the machine lacks: see scripts/setup.sh.
 
-.PHONY: demo build test clean
+.PHONY: demo chat build test clean
+
+export MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+export PROMPT ?= What is the capital of France?
 
 demo: build/build.ninja
 	cmake --build build --target example_demo
 	build/bin/example_demo
+
+chat: build/build.ninja .deps/chat-tools
+	cmake --build build --target example_decoder
+	@.deps/venv/bin/python examples/decoder/chat.py "$$MODEL" "$$PROMPT"
 
 build: build/build.ninja
 	cmake --build build --target sluice_cli
@@ -26,4 +33,8 @@ build/build.ninja: | .deps/setup
 
 .deps/test-tools: | .deps/setup
 	.deps/venv/bin/pip install -q pytest numpy
+	touch $@
+
+.deps/chat-tools: | .deps/setup
+	.deps/venv/bin/pip install -q tokenizers jinja2
 	touch $@

@@ -1,0 +1,103 @@
+"""Adds a graph-captured PyTorch step to the bf16 Llama rows that `sluice bench step --json` wrote.
+
+Run it on the same card, straight after the benchmark. The step is written for speed: joined
+projections, a fused norm, a contiguous cache of exactly the context, and PyTorch's choice of
+attention kernel. It is not compiled.
+"""
+
+import argparse
+import json
+import statistics
+from pathlib import Path
+
+import torch
+from torch.nn import functional
+
+# Layers, hidden, query heads, KV heads, head size, inner, vocabulary.
+SHAPES = {
+    "llama-3.1-8b": (32, 4096, 32, 8, 128, 14336, 128256),
+    "llama-3.2-1b": (16, 2048, 32, 8, 64, 8192, 128256),
+}
+# The method of bench/step.cpp.
+STEPS = 16
+RUNS = 7
+
+
+def normal(*shape: int) -> torch.Tensor:
+    return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
+
+
+class Llama:
+    def __init__(self, name: str, batch: int, context: int) -> None:
+        layers, hidden, self.heads, self.kv_heads, self.size, inner, vocabulary = SHAPES[name]
+        self.norm = torch.full_like(normal(hidden), hidden**-0.5)
+        self.table = normal(vocabulary, hidden)
+        self.cos, self.sin = normal(2, self.size)
+        self.tokens = torch.arange(batch, device="cuda")
+        self.layers = [
+            (
+                normal((self.heads + 2 * self.kv_heads) * self.size, hidden),
+                normal(hidden, self.heads * self.size),
+                normal(2 * inner, hidden),
+                normal(hidden, inner),
+                normal(2, batch, self.kv_heads, context, self.size),
+            )
+            for _ in range(layers)
+        ]
+
+    def project(self, hidden: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        return functional.rms_norm(hidden, self.norm.shape, self.norm, 1e-5) @ weight.T
+
+    def attend(self, qkv: torch.Tensor, cache: torch.Tensor) -> torch.Tensor:
+        heads = qkv.view(len(qkv), -1, 1, self.size)
+        turning, values = heads.split([self.heads + self.kv_heads, self.kv_heads], 1)
+        turned = torch.addcmul(turning * self.cos, turning.roll(self.size // 2, -1), self.sin)
+        cache[0, :, :, -1:] = turned[:, self.heads :]
+        cache[1, :, :, -1:] = values
+        queries = turned[:, : self.heads]
+        mixed = functional.scaled_dot_product_attention(
+            queries, cache[0], cache[1], enable_gqa=True
+        )
+        return mixed.flatten(1)
+
+    def step(self) -> None:
+        hidden = self.table[self.tokens]
+        for qkv, output, gate_up, down, cache in self.layers:
+            hidden.addmm_(self.attend(self.project(hidden, qkv), cache), output.T)
+            gate, up = self.project(hidden, gate_up).chunk(2, -1)
+            hidden.addmm_(functional.silu(gate) * up, down.T)
+        torch.argmax(self.project(hidden, self.table), -1, out=self.tokens)
+
+
+def step_us(model: Llama) -> float:
+    model.step()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        model.step()
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(RUNS + 1)]
+    for mark in marks:
+        for _ in range(STEPS):
+            graph.replay()
+        mark.record()
+    torch.cuda.synchronize()
+    times = [start.elapsed_time(end) for start, end in zip(marks, marks[1:], strict=False)]
+    return float(1e3 * statistics.median(times) / STEPS)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("file", type=Path, help="read and rewritten")
+    path = parser.parse_args().file
+    results = json.loads(path.read_bytes())
+    if results["device"] != torch.cuda.get_device_name():
+        raise SystemExit(f"{path} is from an {results['device']}, not from this card")
+    for row in results["rows"]:
+        if row["suite"] == "step" and row["format"] == "bf16" and row["case"] in SHAPES:
+            us = step_us(Llama(row["case"], row["m"], row["context"]))
+            row.setdefault("peers", {})["pytorch"] = us
+            print(f"{row['case']} at batch {row['m']}: {us:.0f} us, against {row['us']:.0f}")
+    path.write_text(json.dumps(results, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()

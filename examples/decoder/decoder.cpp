@@ -1,0 +1,281 @@
+#include "decoder.hpp"
+
+#include <cmath>
+#include <numeric>
+
+namespace decoder {
+namespace {
+
+using sluice::DType;
+using sluice::TensorView;
+
+constexpr int64_t kPageSize = 16;
+
+TensorView top(const TensorView& view, int64_t rows) { return view.slice(0, 0, rows); }
+
+/// Each position's cosines, then its sines.
+TensorView rotary_table(const sluice::Stream& stream, const Rotary& rotary, int64_t positions) {
+  const int64_t pairs = std::ssize(rotary.frequencies);
+  std::vector<double> values(positions * 2 * pairs);
+  for (int64_t position = 0; position < positions; ++position) {
+    for (int64_t pair = 0; pair < pairs; ++pair) {
+      const double angle = static_cast<double>(position) * rotary.frequencies[pair];
+      values[position * 2 * pairs + pair] = rotary.amplitude * std::cos(angle);
+      values[position * 2 * pairs + pairs + pair] = rotary.amplitude * std::sin(angle);
+    }
+  }
+  return to_device(stream, values, DType::F32, {positions, 2 * pairs});
+}
+
+template <class T>
+std::vector<T> counting(int64_t count, T first = 0) {
+  std::vector<T> values(count);
+  std::iota(values.begin(), values.end(), first);
+  return values;
+}
+
+}  // namespace
+
+Decoder::Decoder(const sluice::Stream& stream, Config config, Weights weights, const Limits& limits)
+    : stream_(stream),
+      config_(std::move(config)),
+      weights_(std::move(weights)),
+      limits_(limits),
+      max_rows_(std::max(limits.batch, limits.chunk)),
+      advance_(stream, {.page_size = kPageSize}),
+      embed_(stream, {.format = weights_.embedding.format, .output = weights_.dtype}),
+      norm_(stream, {.k = config_.hidden, .max_rows = max_rows_, .dtype = weights_.dtype}),
+      cache_write_(stream,
+                   {config_.query_heads, config_.kv_heads, config_.head_dim, weights_.dtype}),
+      sample_(stream, {.vocabulary = weights_.head.weight.spec().n, .logits = DType::F32}) {
+  const int64_t batch = limits.batch;
+  const int64_t pages = (limits.context + kPageSize - 1) / kPageSize;
+  const sluice::Dims pool{batch * pages, kPageSize, config_.kv_heads, config_.head_dim};
+  while (states_.size() < weights_.layers.size()) {
+    states_.push_back({stream.allocate(weights_.dtype, pool), stream.allocate(weights_.dtype, pool),
+                       stream.allocate(DType::I32, {max_rows_, config_.top_k})});
+  }
+  // A server would deal pages out as sequences grow. Here each has its own from the start.
+  page_table_ = stream.allocate(DType::I32, {batch, pages});
+  stream.copy_blocking(page_table_.reshape({batch * pages}),
+                       sluice::host_view(counting<int>(batch * pages)));
+  rotary_table_ = rotary_table(stream, config_.rotary, pages * kPageSize);
+  lengths_ = stream.allocate<int>(batch);
+  starts_ = stream.allocate<int>(batch + 1);
+  tokens_ = stream.allocate<int>(max_rows_);
+  positions_ = stream.allocate<int>(max_rows_);
+  slots_ = stream.allocate<int>(max_rows_);
+  hidden_ = stream.allocate(weights_.dtype, {max_rows_, config_.hidden});
+  sampling_ = {.logits = stream.allocate(DType::F32, {batch, sample_.spec().vocabulary}),
+               .seeds = stream.allocate<uint64_t>(batch),
+               .temperature = stream.allocate<float>(batch),
+               .top_k = stream.allocate<int>(batch),
+               .top_p = stream.allocate<float>(batch),
+               .tokens = tokens()};
+  set_sampling({});
+
+  // A pass over no tokens makes every plan and buffer, which a capture could not.
+  stream.fill(lengths_, 0);
+  stream.fill(starts_, 0);
+  run_layers(0, 1);
+  run_head(top(logits(), 0));
+}
+
+void Decoder::set_sampling(const Sampling& sampling) {
+  stream_.copy_blocking(sampling_.seeds, sluice::host_view(counting(limits_.batch, sampling.seed)));
+  stream_.fill(sampling_.temperature, sampling.temperature);
+  stream_.fill(sampling_.top_k, sampling.top_k);
+  stream_.fill(sampling_.top_p, sampling.top_p);
+}
+
+void Decoder::prefill(const std::vector<Tokens>& prompts, const LogitsVisitor& visit) {
+  check_prompts(prompts);
+  // All prompts end to end, cut into chunks wherever those fall.
+  Tokens all;
+  Tokens starts{0};
+  Tokens last;
+  for (const Tokens& prompt : prompts) {
+    all.insert(all.end(), prompt.begin(), prompt.end() - 1);
+    starts.push_back(static_cast<int>(all.size()));
+    last.push_back(prompt.back());
+  }
+  stream_.fill(lengths_, 0);
+  for (int first = 0; first < std::ssize(all); first += limits_.chunk) {
+    const int rows = static_cast<int>(std::min(limits_.chunk, std::ssize(all) - first));
+    Tokens chunk_starts = starts;
+    for (int& start : chunk_starts) start = std::clamp(start - first, 0, rows);
+    load_batch(std::span(all).subspan(first, rows), chunk_starts);
+    run_layers(rows, rows);
+    if (!visit) continue;
+    const TensorView logits = scratch("logits", DType::F32, rows, sample_.spec().vocabulary);
+    run_head(logits);
+    visit(logits);
+  }
+  load_batch(last, counting<int>(limits_.batch + 1));
+}
+
+void Decoder::step() {
+  run_layers(limits_.batch, 1);
+  run_head(logits());
+  sample_.execute(stream_, sampling_);
+}
+
+void Decoder::run_layers(int64_t rows, int64_t longest_query) {
+  advance_.execute(stream_, {.query_starts = starts_,
+                             .page_table = page_table_,
+                             .lengths = lengths_,
+                             .positions = top(positions_, rows),
+                             .slots = top(slots_, rows)});
+  const TensorView hidden = top(hidden_, rows);
+  embed_.execute(stream_,
+                 {.table = weights_.embedding, .ids = top(tokens_, rows), .output = hidden});
+  for (size_t layer = 0; layer < weights_.layers.size(); ++layer) {
+    run_attention(layer, hidden, longest_query);
+    run_feed_forward(layer, hidden);
+  }
+}
+
+void Decoder::run_attention(size_t layer, const TensorView& hidden, int64_t longest_query) {
+  const Layer& weights = weights_.layers[layer];
+  const LayerState& cache = states_[layer];
+  const int64_t rows = hidden.shape[0];
+  const int64_t query_heads = config_.query_heads;
+  const int64_t kv_heads = config_.kv_heads;
+  const int64_t head_dim = config_.head_dim;
+
+  const TensorView qkv =
+      scratch("qkv", hidden.dtype, rows, (query_heads + 2 * kv_heads) * head_dim);
+  multiply(weights.qkv, normalize(hidden, weights.attention_norm), qkv);
+  const auto heads = [&](int64_t first, int64_t count) {
+    return qkv.reshape({rows, query_heads + 2 * kv_heads, head_dim}).slice(1, first, first + count);
+  };
+  cache_write_.execute(stream_, {.query = heads(0, query_heads),
+                                 .key = heads(query_heads, kv_heads),
+                                 .value = heads(query_heads + kv_heads, kv_heads),
+                                 .key_cache = cache.keys,
+                                 .value_cache = cache.values,
+                                 .slots = top(slots_, rows),
+                                 .positions = top(positions_, rows),
+                                 .cos_sin = rotary_table_,
+                                 .query_norm = weights.query_norm,
+                                 .key_norm = weights.key_norm,
+                                 .epsilon = config_.epsilon});
+
+  const TensorView mixed = scratch("mixed", hidden.dtype, rows, query_heads * head_dim);
+  attentions_
+      .get(stream_, {.query_heads = query_heads,
+                     .kv_heads = kv_heads,
+                     .head_dim = head_dim,
+                     .max_tokens = max_rows_,
+                     .max_batch = limits_.batch,
+                     .max_context = limits_.context,
+                     .page_size = kPageSize,
+                     .dtype = hidden.dtype,
+                     .window = config_.windows[layer]})
+      .execute(stream_, {.query = heads(0, query_heads),
+                         .key = cache.keys,
+                         .value = cache.values,
+                         .output = mixed.reshape({rows, query_heads, head_dim}),
+                         .query_starts = starts_,
+                         .page_table = page_table_,
+                         .key_lengths = lengths_,
+                         .sinks = weights.sinks,
+                         .max_query_length = longest_query});
+  multiply(weights.attention_output, mixed, hidden, hidden);
+}
+
+void Decoder::run_feed_forward(size_t layer, const TensorView& hidden) {
+  const Layer& weights = weights_.layers[layer];
+  const int64_t rows = hidden.shape[0];
+  const TensorView input = normalize(hidden, weights.feed_forward_norm);
+  if (const auto* mlp = std::get_if<Mlp>(&weights.feed_forward)) {
+    const TensorView inner = scratch("inner", hidden.dtype, rows, mlp->down.weight.spec().k);
+    multiply(mlp->gate_up, input, inner);
+    return multiply(mlp->down, inner, hidden, hidden);
+  }
+
+  const auto& experts = std::get<Experts>(weights.feed_forward);
+  const int64_t count = experts.down.spec().matrices;
+  const TensorView scores = scratch("scores", DType::F32, rows, count);
+  const TensorView shares = scratch("shares", DType::F32, rows, config_.top_k);
+  const TensorView ids = top(routes(layer), rows);
+  multiply(experts.router, input, scores);
+  routings_
+      .get(stream_, {.experts = count,
+                     .top_k = config_.top_k,
+                     .scoring = config_.scoring,
+                     .renormalize = config_.renormalize,
+                     .logits = DType::F32})
+      .execute(stream_, {.logits = scores, .ids = ids, .weights = shares});
+  mixtures_
+      .get(stream_, {.gate_up = experts.gate_up.spec(),
+                     .down = experts.down.spec(),
+                     .top_k = config_.top_k,
+                     .max_tokens = max_rows_,
+                     .gate = config_.expert_gate})
+      .execute(stream_, {.input = input,
+                         .ids = ids,
+                         .weights = shares,
+                         .gate_up = experts.gate_up,
+                         .down = experts.down,
+                         .gate_up_bias = experts.gate_up_bias,
+                         .down_bias = experts.down_bias,
+                         .residual = hidden,
+                         .output = hidden});
+}
+
+void Decoder::run_head(const TensorView& logits) {
+  multiply(weights_.head, normalize(top(hidden_, logits.shape[0]), weights_.final_norm), logits);
+}
+
+TensorView Decoder::normalize(const TensorView& hidden, const TensorView& weight) {
+  TensorView output = scratch("normalized", hidden.dtype, hidden.shape[0], config_.hidden);
+  norm_.execute(stream_,
+                {.input = hidden, .weight = weight, .output = output, .epsilon = config_.epsilon});
+  return output;
+}
+
+void Decoder::multiply(const Linear& linear, const TensorView& input, const TensorView& output,
+                       const TensorView& residual) {
+  linears_
+      .get(stream_, {.weight = linear.weight.spec(), .max_rows = max_rows_, .output = output.dtype})
+      .execute(stream_, {.input = input,
+                         .weight = linear.weight,
+                         .bias = linear.bias,
+                         .residual = residual,
+                         .output = output});
+}
+
+TensorView Decoder::scratch(const std::string& name, DType dtype, int64_t rows, int64_t columns) {
+  TensorView& buffer = scratch_[{name, columns}];
+  if (!buffer.is_set()) buffer = stream_.allocate(dtype, {max_rows_, columns});
+  return top(buffer, rows);
+}
+
+void Decoder::load_batch(std::span<const int> tokens, const Tokens& starts) {
+  stream_.copy_blocking(top(tokens_, std::ssize(tokens)), sluice::host_view(tokens));
+  stream_.copy_blocking(starts_, sluice::host_view(starts));
+}
+
+void Decoder::check_prompts(const std::vector<Tokens>& prompts) const {
+  const auto require = [](const char* what, int64_t value, int64_t least, int64_t most) {
+    if (value >= least && value <= most) return;
+    throw std::runtime_error(std::string("prompts: expected ") + what + " from " +
+                             std::to_string(least) + " to " + std::to_string(most) + ", got " +
+                             std::to_string(value));
+  };
+  require("a count", std::ssize(prompts), limits_.batch, limits_.batch);
+  for (const Tokens& prompt : prompts) {
+    require("lengths", std::ssize(prompt), 1, limits_.context);
+    for (const int token : prompt) require("token ids", token, 0, weights_.embedding.n() - 1);
+  }
+}
+
+void Decoder::check_blocking() const {
+  advance_.status().check_blocking();
+  cache_write_.status().check_blocking();
+  for (const auto& plan : attentions_) plan.status().check_blocking();
+  for (const auto& plan : mixtures_) plan.status().check_blocking();
+}
+
+}  // namespace decoder

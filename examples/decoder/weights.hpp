@@ -1,0 +1,56 @@
+#pragma once
+
+#include <variant>
+
+#include "config.hpp"
+
+namespace decoder {
+
+// All on the device. A view that is not set is a tensor that the model does not have.
+
+struct Linear {
+  sluice::PackedWeight weight;
+  sluice::TensorView bias{};
+};
+
+struct Mlp {
+  Linear gate_up;
+  Linear down;
+};
+
+struct Experts {
+  Linear router;
+  sluice::PackedBank gate_up;
+  sluice::PackedBank down;
+  sluice::TensorView gate_up_bias{};
+  sluice::TensorView down_bias{};
+};
+
+struct Layer {
+  sluice::TensorView attention_norm;
+  Linear qkv;
+  sluice::TensorView query_norm{};
+  sluice::TensorView key_norm{};
+  sluice::TensorView sinks{};
+  Linear attention_output;
+  sluice::TensorView feed_forward_norm;
+  std::variant<Mlp, Experts> feed_forward;
+};
+
+struct Weights {
+  sluice::DType dtype;  ///< Of the activations, and of every vector here.
+  sluice::MatrixView embedding;
+  std::vector<Layer> layers;
+  sluice::TensorView final_norm;
+  Linear head;
+};
+
+/// The values, rounded to the type.
+sluice::TensorView to_device(const sluice::Stream& stream, std::span<const double> values,
+                             sluice::DType dtype, const sluice::Dims& shape);
+
+/// Quantised layers stay in their format, and multiply 16-bit activations.
+Weights load_weights(const sluice::Stream& stream, const sluice::Checkpoint& checkpoint,
+                     const Config& config);
+
+}  // namespace decoder

@@ -1,0 +1,69 @@
+"""Runs the example decoder, and transformers on the same tokens."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+torch = pytest.importorskip("torch", reason="needs PyTorch")
+transformers = pytest.importorskip("transformers", reason="needs the transformers package")
+
+ROOT = Path(__file__).parents[2]
+DECODER = Path(os.environ.get("SLUICE_DECODER", ROOT / "build" / "bin" / "example_decoder"))
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="this test needs a GPU")
+
+
+def run(folder, prompts, *options):
+    lines = "".join(" ".join(map(str, prompt)) + "\n" for prompt in prompts)
+    command = [DECODER, folder, *map(str, options)]
+    return subprocess.run(command, input=lines, capture_output=True, text=True, timeout=600)
+
+
+def generate(folder, prompts, *options):
+    """Each prompt's new tokens."""
+    result = run(folder, prompts, *options)
+    assert result.returncode == 0, result.stderr
+    steps = [map(int, line.split()) for line in result.stdout.splitlines()]
+    return [list(tokens) for tokens in zip(*steps, strict=True)]
+
+
+def trace(folder, prompts, file, *options):
+    """Each whole sequence, and the logits after each of its tokens but the last."""
+    answers = generate(folder, prompts, "--logits", file, *options)
+    prefilled = [len(prompt) - 1 for prompt in prompts]
+    decoded = len(answers) * len(answers[0])
+    values = torch.frombuffer(bytearray(file.read_bytes()), dtype=torch.float32)
+    *starts, steps = values.view(sum(prefilled) + decoded, -1).split([*prefilled, decoded])
+    return [
+        (prompt + answers[row], torch.cat([starts[row], steps[row :: len(prompts)]]))
+        for row, prompt in enumerate(prompts)
+    ]
+
+
+def load(folder, dtype):
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=dtype, attn_implementation="eager", output_loading_info=True
+    )
+    assert not any(report.values()), report
+    return model.requires_grad_(False)
+
+
+def row_errors(logits, exact):
+    return (logits - exact).norm(dim=-1) / exact.norm(dim=-1)
+
+
+def assert_within_bf16_error(folder, traces):
+    """No further from transformers in fp32 than transformers in bf16 is."""
+    exact_model, rounding_model = load(folder, torch.float32), load(folder, torch.bfloat16)
+    errors = []
+    for sequence, logits in traces:
+        tokens = torch.tensor([sequence[:-1]])
+        exact, rounded = exact_model(tokens).logits[0], rounding_model(tokens).logits[0]
+        errors.append(row_errors(torch.stack([logits, rounded.float()]), exact))
+    ours, theirs = torch.cat(errors, 1)
+    for name, each in ("ours", ours), ("transformers in bf16", theirs):
+        print(f"{name}: median error {each.median():.4f}, largest {each.max():.4f}")
+    assert ours.median() <= theirs.median()
+    assert ours.max() <= 1.5 * theirs.max()
