@@ -19,7 +19,7 @@ def rotation_count(size_bytes: int) -> int:
     return max(2, math.ceil(ROTATION_BYTES / size_bytes))
 
 
-def median_replay_us(enqueue: Callable[[int], None], calls: int, replays: int) -> float:
+def median_replay_us(enqueue: Callable[[int], object], calls: int, replays: int) -> float:
     graph = torch.cuda.CUDAGraph()
     stream = torch.cuda.Stream()
     torch.cuda.synchronize()
@@ -38,7 +38,7 @@ def median_replay_us(enqueue: Callable[[int], None], calls: int, replays: int) -
     return float(statistics.median(times))
 
 
-def time_us(enqueue: Callable[[int], None], copies: int) -> float:
+def time_us(enqueue: Callable[[int], object], copies: int) -> float:
     calls = copies * (1 + int(GRAPH_US / median_replay_us(enqueue, copies, 1)))
     return median_replay_us(enqueue, calls, REPLAYS) / calls
 

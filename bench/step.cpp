@@ -8,6 +8,7 @@
 #include "core/fail.hpp"
 #include "data.hpp"
 #include "examples/decoder/decoder.hpp"
+#include "left_out.hpp"
 #include "random_model.hpp"
 #include "timing.hpp"
 
@@ -70,7 +71,13 @@ int64_t step_bytes(const Stream& stream, const RandomModel& model, const decoder
 struct Measurement {
   double us;
   int64_t bytes;
+  Row parts{};
 };
+
+/// What a step spends time on, and a word in the names of those kernels.
+constexpr std::pair<const char*, const char*> kParts[] = {
+    {"norms_us", "rms_norm"}, {"cache_writes_us", "cache_write"}, {"attention_us", "decode"},
+    {"routing_us", "route"},  {"expert_sums_us", "moe_sum"},      {"sampling_us", "sample"}};
 
 Measurement measure(const Stream& stream, const RandomModel& model, int64_t batch,
                     int64_t context) {
@@ -82,21 +89,29 @@ Measurement measure(const Stream& stream, const RandomModel& model, int64_t batc
   for (int& token : std::views::join(prompts)) token = random() % decoder.logits().shape[1];
   decoder.prefill(prompts);
 
-  const Graph step = stream.capture([&] { decoder.step(); });
-  std::vector<Measurement> runs;
-  for (int run = 0; run <= kRuns; ++run) {
-    stream.fill(decoder.lengths(), cached);
-    const Event start = stream.record({.timing = true});
-    for (int index = 0; index < kSteps; ++index) step.launch(stream);
-    const Event end = stream.record({.timing = true});
-    stream.synchronize();
-    if (run == 0) continue;  // It warms up.
-    runs.push_back(
-        {1e6 * end.seconds_since(start) / kSteps, step_bytes(stream, model, decoder, context)});
-  }
+  const auto capture = [&] { return stream.capture([&] { decoder.step(); }); };
+  const auto median_us = [&](const Graph& step, int runs) {
+    std::vector<double> times;
+    for (int run = 0; run < runs; ++run) {
+      stream.fill(decoder.lengths(), cached - 1);
+      step.launch(stream);
+      const Event start = stream.record({.timing = true});
+      for (int index = 0; index < kSteps; ++index) step.launch(stream);
+      const Event end = stream.record({.timing = true});
+      stream.synchronize();
+      times.push_back(1e6 * end.seconds_since(start) / kSteps);
+    }
+    std::ranges::sort(times);
+    return times[runs / 2];
+  };
+  Measurement whole{median_us(capture(), kRuns), step_bytes(stream, model, decoder, context)};
   check_step(stream, decoder);
-  std::ranges::sort(runs, {}, &Measurement::us);
-  return runs[kRuns / 2];
+  if (batch > 1) return whole;
+  for (const auto& [part, word] : kParts) {
+    const LeftOut left_out(word);
+    whole.parts[part] = whole.us - median_us(capture(), 3);
+  }
+  return whole;
 }
 
 std::vector<Case> chosen_cases(const StepCases& cases) {
@@ -124,7 +139,7 @@ void run_step_suite(const Stream& stream, const StepCases& cases, Report& report
     const ModelShape& shape = *std::ranges::find(model_shapes(), target.model, &ModelShape::name);
     const RandomModel model = random_model(stream, shape, target.format);
     for (const int64_t batch : cases.batches) {
-      const auto [us, bytes] = measure(stream, model, batch, cases.context);
+      const auto [us, bytes, parts] = measure(stream, model, batch, cases.context);
       const int64_t read = std::min(bytes, kLongestRead);
       const double floor_us = floor.read_us(read) * bytes / read;
       Row row{{"suite", "step"},
@@ -139,6 +154,7 @@ void run_step_suite(const Stream& stream, const StepCases& cases, Report& report
       if (batch == 1 && cases.context == StepCases().context && target.percent > 0) {
         row["target_percent"] = target.percent;
       }
+      if (!parts.is_null()) row["parts"] = parts;
       report.add(row);
     }
   }

@@ -9,7 +9,9 @@
 #include "bench/linear.hpp"
 #include "bench/moe.hpp"
 #include "bench/quantize.hpp"
+#include "bench/random_model.hpp"
 #include "bench/runtime.hpp"
+#include "bench/step.hpp"
 #include "commands.hpp"
 #include "devices.hpp"
 #include "progress.hpp"
@@ -26,6 +28,7 @@ struct Arguments {
   bench::LinearCases linear;
   bench::MoeCases moe;
   bench::AttentionCases attention;
+  bench::StepCases step;
 };
 
 /// A run is long, so a file that cannot be written is refused before it.
@@ -93,6 +96,20 @@ void add_attention_options(CLI::App* command, bench::AttentionCases& cases,
   command->add_flag("--portable", cases.portable, "Use the kernels for other cards");
 }
 
+void add_step_options(CLI::App* command, bench::StepCases& cases) {
+  std::vector<std::string> models;
+  for (const bench::ModelShape& shape : bench::model_shapes()) models.emplace_back(shape.name);
+  command->add_option("--model", cases.model, "By default all")->check(CLI::IsMember(models));
+  add_format_option(command, cases.formats, "Weight formats; by default those with a target");
+  command->add_option("--batch", cases.batches, "Batch sizes; by default 1 and 32")
+      ->type_name("M,...")
+      ->delimiter(',')
+      ->check(CLI::Range(1, 1024).description(""));
+  command->add_option("--context", cases.context, "Tokens in each sequence")
+      ->capture_default_str()
+      ->check(CLI::Range(16, 1 << 20).description(""));
+}
+
 void run_bench(const CLI::App& command, const Arguments& arguments) {
   if (!arguments.json.empty()) require_writable(arguments.json);
   const Context context = open_context(arguments.device);
@@ -115,6 +132,7 @@ void run_bench(const CLI::App& command, const Arguments& arguments) {
   if (is_chosen("linear")) bench::run_linear_suite(stream, linear_cases(arguments), report);
   if (is_chosen("moe")) bench::run_moe_suite(stream, arguments.moe, report);
   if (is_chosen("attention")) bench::run_attention_suites(stream, arguments.attention, report);
+  if (is_chosen("step")) bench::run_step_suite(stream, arguments.step, report);
   if (is_chosen("quantize")) bench::run_quantize_suite(stream, report);
   if (is_chosen("runtime")) bench::run_runtime_suite(stream, report);
 
@@ -162,6 +180,8 @@ void add_bench_command(CLI::App& app) {
   add_attention_options(
       add_common_options(bench->add_subcommand("attention", "Time AttentionPlan")),
       arguments->attention, extent);
+  add_step_options(add_common_options(bench->add_subcommand("step", "Time a whole decode step")),
+                   arguments->step);
 
   add_common_options(
       bench->add_subcommand("runtime", "Time the host's side of calls, and loading"));

@@ -32,13 +32,24 @@ struct LoadedKernel {
   CUfunction function = nullptr;
 };
 
+/// Only those that are included, so that a change in one kernel leaves the others in the cache.
+void add_headers(std::string_view text, std::map<std::string, std::string>& headers) {
+  constexpr std::string_view kInclude = "#include \"";
+  for (size_t at = text.find(kInclude); at != text.npos; at = text.find(kInclude, at)) {
+    at += kInclude.size();
+    const std::string name(text.substr(at, text.find('"', at) - at));
+    const std::string& header = embedded_headers().at(name);
+    if (headers.try_emplace(name, header).second) add_headers(header, headers);
+  }
+}
+
 }  // namespace
 
 Source BuiltinKernel::source() const {
-  return {.name = name + ".cu",
-          .text = text,
-          .headers = embedded_headers(),
-          .options = {"--device-as-default-execution-space"}};
+  Source source{
+      .name = name + ".cu", .text = text, .options = {"--device-as-default-execution-space"}};
+  add_headers(text, source.headers);
+  return source;
 }
 
 std::vector<Binary> compile_all(const Compiler& compiler, const std::vector<Source>& sources,

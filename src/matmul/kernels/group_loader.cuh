@@ -95,7 +95,8 @@ class GroupLoader {
     const uint32_t own = thread_ / 8u;
     const int k = (chunk * 8 + column) * (16 / kSize);
     const uint8_t* start = arguments_.input + int64_t{k} * kSize;
-    const uint32_t pitch = arguments_.input_pitch;
+    uint32_t pitch = arguments_.input_pitch;
+    asm("" : "+l"(start), "+r"(pitch));  // Or both would be worked out again for each row.
     const int bytes_left = min(arguments_.weight.k - k, kChunks * kChunkBytes) * kSize;
     const int rows = tile.end_row - tile.first_row;
 #pragma unroll(kIsWhole ? divide_up(kEach, kBatch) : 1)

@@ -29,6 +29,7 @@ using PFN_cuProfilerStop_v4000 = CUresult (*)();
   X(cuEventRecord, 2000)                               \
   X(cuEventSynchronize, 2000)                          \
   X(cuFuncGetAttribute, 2020)                          \
+  X(cuFuncGetName, 12030)                              \
   X(cuFuncGetParamInfo, 12040)                         \
   X(cuFuncSetAttribute, 9000)                          \
   X(cuGetErrorName, 6000)                              \

@@ -1,16 +1,13 @@
-"""Adds a graph-captured PyTorch step to the bf16 Llama rows that `sluice bench step --json` wrote.
+"""The peer of the bf16 Llama rows of the step suite: a PyTorch step, captured as a graph.
 
-Run it on the same card, straight after the benchmark. The step is written for speed: joined
-projections, a fused norm, a contiguous cache of exactly the context, and PyTorch's choice of
-attention kernel. It is not compiled.
+It is written for speed: joined projections, a fused norm, a contiguous cache of exactly the context,
+and PyTorch's choice of attention kernel. It is not compiled.
 """
 
-import argparse
-import json
 import statistics
-from pathlib import Path
 
 import torch
+from peer_timing import Row
 from torch.nn import functional
 
 # Layers, hidden, query heads, KV heads, head size, inner, vocabulary.
@@ -84,20 +81,7 @@ def step_us(model: Llama) -> float:
     return float(1e3 * statistics.median(times) / STEPS)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("file", type=Path, help="read and rewritten")
-    path = parser.parse_args().file
-    results = json.loads(path.read_bytes())
-    if results["device"] != torch.cuda.get_device_name():
-        raise SystemExit(f"{path} is from an {results['device']}, not from this card")
-    for row in results["rows"]:
-        if row["suite"] == "step" and row["format"] == "bf16" and row["case"] in SHAPES:
-            us = step_us(Llama(row["case"], row["m"], row["context"]))
-            row.setdefault("peers", {})["pytorch"] = us
-            print(f"{row['case']} at batch {row['m']}: {us:.0f} us, against {row['us']:.0f}")
-    path.write_text(json.dumps(results, indent=1) + "\n")
-
-
-if __name__ == "__main__":
-    main()
+def add_peers(rows: list[Row]) -> None:
+    for row in rows:
+        if row["format"] == "bf16" and row["case"] in SHAPES:
+            row["peers"] = {"pytorch": step_us(Llama(row["case"], row["m"], row["context"]))}
