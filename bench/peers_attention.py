@@ -38,7 +38,7 @@ class Case:
         weights = (keys @ self.queries[0, last, 0].float() / keys.shape[1] ** 0.5).softmax(0)
         actual = attend(0).reshape(self.queries[0].shape)[last, 0]
         require_near(actual, weights @ values, f"{peer}, {self.row['case']}")
-        return time_us(attend, len(self.queries))
+        return time_us(lambda call: attend(call % len(self.queries)), len(self.queries))
 
 
 def pytorch_us(case: Case, peer: str) -> float:

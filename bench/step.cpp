@@ -75,9 +75,11 @@ struct Measurement {
 };
 
 /// What a step spends time on, and a word in the names of those kernels.
-constexpr std::pair<const char*, const char*> kParts[] = {
-    {"norms_us", "rms_norm"}, {"cache_writes_us", "cache_write"}, {"attention_us", "decode"},
-    {"routing_us", "route"},  {"expert_sums_us", "moe_sum"},      {"sampling_us", "sample"}};
+constexpr std::pair<const char*, const char*> kParts[] = {{"cache_writes_us", "cache_write"},
+                                                          {"attention_us", "decode"},
+                                                          {"routing_us", "route"},
+                                                          {"expert_sums_us", "moe_sum"},
+                                                          {"sampling_us", "sample"}};
 
 Measurement measure(const Stream& stream, const RandomModel& model, int64_t batch,
                     int64_t context) {

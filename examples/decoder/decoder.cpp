@@ -44,7 +44,6 @@ Decoder::Decoder(const sluice::Stream& stream, Config config, Weights weights, c
       max_rows_(std::max(limits.batch, limits.chunk)),
       advance_(stream, {.page_size = kPageSize}),
       embed_(stream, {.format = weights_.embedding.format, .output = weights_.dtype}),
-      norm_(stream, {.k = config_.hidden, .max_rows = max_rows_, .dtype = weights_.dtype}),
       cache_write_(stream,
                    {config_.query_heads, config_.kv_heads, config_.head_dim, weights_.dtype}),
       sample_(stream, {.vocabulary = weights_.head.weight.spec().n, .logits = DType::F32}) {
@@ -145,17 +144,22 @@ void Decoder::run_attention(size_t layer, const TensorView& hidden, int64_t long
 
   const TensorView qkv =
       scratch("qkv", hidden.dtype, rows, (query_heads + 2 * kv_heads) * head_dim);
-  multiply(weights.qkv, normalize(hidden, weights.attention_norm), qkv);
+  project(weights.qkv, weights.attention_norm, hidden, qkv);
   const auto heads = [&](int64_t first, int64_t count) {
     return qkv.reshape({rows, query_heads + 2 * kv_heads, head_dim}).slice(1, first, first + count);
   };
-  cache_write_.execute(stream_, {.query = heads(0, query_heads),
-                                 .key = heads(query_heads, kv_heads),
-                                 .value = heads(query_heads + kv_heads, kv_heads),
+  const TensorView slots = top(slots_, rows);
+  const TensorView positions = top(positions_, rows);
+  const TensorView query = heads(0, query_heads);
+  const TensorView key = heads(query_heads, kv_heads);
+  const TensorView value = heads(query_heads + kv_heads, kv_heads);
+  cache_write_.execute(stream_, {.query = query,
+                                 .key = key,
+                                 .value = value,
                                  .key_cache = cache.keys,
                                  .value_cache = cache.values,
-                                 .slots = top(slots_, rows),
-                                 .positions = top(positions_, rows),
+                                 .slots = slots,
+                                 .positions = positions,
                                  .cos_sin = rotary_table_,
                                  .query_norm = weights.query_norm,
                                  .key_norm = weights.key_norm,
@@ -172,7 +176,7 @@ void Decoder::run_attention(size_t layer, const TensorView& hidden, int64_t long
                      .page_size = kPageSize,
                      .dtype = hidden.dtype,
                      .window = config_.windows[layer]})
-      .execute(stream_, {.query = heads(0, query_heads),
+      .execute(stream_, {.query = query,
                          .key = cache.keys,
                          .value = cache.values,
                          .output = mixed.reshape({rows, query_heads, head_dim}),
@@ -181,17 +185,16 @@ void Decoder::run_attention(size_t layer, const TensorView& hidden, int64_t long
                          .key_lengths = lengths_,
                          .sinks = weights.sinks,
                          .max_query_length = longest_query});
-  multiply(weights.attention_output, mixed, hidden, hidden);
+  add_product(weights.attention_output, mixed, hidden);
 }
 
 void Decoder::run_feed_forward(size_t layer, const TensorView& hidden) {
   const Layer& weights = weights_.layers[layer];
   const int64_t rows = hidden.shape[0];
-  const TensorView input = normalize(hidden, weights.feed_forward_norm);
   if (const auto* mlp = std::get_if<Mlp>(&weights.feed_forward)) {
     const TensorView inner = scratch("inner", hidden.dtype, rows, mlp->down.weight.spec().k);
-    multiply(mlp->gate_up, input, inner);
-    return multiply(mlp->down, inner, hidden, hidden);
+    project(mlp->gate_up, weights.feed_forward_norm, hidden, inner);
+    return add_product(mlp->down, inner, hidden);
   }
 
   const auto& experts = std::get<Experts>(weights.feed_forward);
@@ -199,7 +202,8 @@ void Decoder::run_feed_forward(size_t layer, const TensorView& hidden) {
   const TensorView scores = scratch("scores", DType::F32, rows, count);
   const TensorView shares = scratch("shares", DType::F32, rows, config_.top_k);
   const TensorView ids = top(routes(layer), rows);
-  multiply(experts.router, input, scores);
+  const TensorView input = scratch("normalized", hidden.dtype, rows, config_.hidden);
+  project(experts.router, weights.feed_forward_norm, hidden, scores, input);
   routings_
       .get(stream_, {.experts = count,
                      .top_k = config_.top_k,
@@ -225,25 +229,32 @@ void Decoder::run_feed_forward(size_t layer, const TensorView& hidden) {
 }
 
 void Decoder::run_head(const TensorView& logits) {
-  multiply(weights_.head, normalize(top(hidden_, logits.shape[0]), weights_.final_norm), logits);
+  project(weights_.head, weights_.final_norm, top(hidden_, logits.shape[0]), logits);
 }
 
-TensorView Decoder::normalize(const TensorView& hidden, const TensorView& weight) {
-  TensorView output = scratch("normalized", hidden.dtype, hidden.shape[0], config_.hidden);
-  norm_.execute(stream_,
-                {.input = hidden, .weight = weight, .output = output, .epsilon = config_.epsilon});
-  return output;
-}
-
-void Decoder::multiply(const Linear& linear, const TensorView& input, const TensorView& output,
-                       const TensorView& residual) {
+void Decoder::project(const Linear& linear, const TensorView& norm, const TensorView& hidden,
+                      const TensorView& output, const TensorView& normalized) {
   linears_
-      .get(stream_, {.weight = linear.weight.spec(), .max_rows = max_rows_, .output = output.dtype})
+      .get(stream_, {.weight = linear.weight.spec(),
+                     .max_rows = max_rows_,
+                     .output = output.dtype,
+                     .normalizes = true})
+      .execute(stream_, {.input = hidden,
+                         .weight = linear.weight,
+                         .bias = linear.bias,
+                         .output = output,
+                         .norm_weight = norm,
+                         .normalized = normalized,
+                         .norm_epsilon = config_.epsilon});
+}
+
+void Decoder::add_product(const Linear& linear, const TensorView& input, const TensorView& hidden) {
+  linears_.get(stream_, {.weight = linear.weight.spec(), .max_rows = max_rows_})
       .execute(stream_, {.input = input,
                          .weight = linear.weight,
                          .bias = linear.bias,
-                         .residual = residual,
-                         .output = output});
+                         .residual = hidden,
+                         .output = hidden});
 }
 
 TensorView Decoder::scratch(const std::string& name, DType dtype, int64_t rows, int64_t columns) {

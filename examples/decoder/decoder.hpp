@@ -75,9 +75,12 @@ class Decoder {
   void run_feed_forward(size_t layer, const sluice::TensorView& hidden);
   void run_head(const sluice::TensorView& logits);
 
-  sluice::TensorView normalize(const sluice::TensorView& hidden, const sluice::TensorView& weight);
-  void multiply(const Linear& linear, const sluice::TensorView& input,
-                const sluice::TensorView& output, const sluice::TensorView& residual = {});
+  /// The product of the hidden rows after a norm, which `normalized` also receives if it is set.
+  void project(const Linear& linear, const sluice::TensorView& norm,
+               const sluice::TensorView& hidden, const sluice::TensorView& output,
+               const sluice::TensorView& normalized = {});
+  void add_product(const Linear& linear, const sluice::TensorView& input,
+                   const sluice::TensorView& hidden);
   /// A buffer that all layers share, taken when it is first asked for.
   sluice::TensorView scratch(const std::string& name, sluice::DType dtype, int64_t rows,
                              int64_t columns);
@@ -92,7 +95,6 @@ class Decoder {
 
   sluice::AdvancePlan advance_;
   sluice::EmbeddingPlan embed_;
-  sluice::RmsNormPlan norm_;
   sluice::CacheWritePlan cache_write_;
   sluice::SamplePlan sample_;
   Plans<sluice::LinearPlan> linears_;

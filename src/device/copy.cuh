@@ -98,6 +98,17 @@ inline void copy_box(uint32_t destination, const TensorMap& map, const int (&cor
       : "memory");
 }
 
+/// Asks L2 for what a copy_box would read.
+inline void prefetch_box(const TensorMap& map, const int (&corner)[5]) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map),
+               "r"(corner[0]), "r"(corner[1]), "r"(corner[2]), "r"(corner[3]), "r"(corner[4]));
+}
+
+inline void prefetch_box(const TensorMap& map, int x, int y, int z) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(x),
+               "r"(y), "r"(z));
+}
+
 inline void prefetch_to_l1(const void* address) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }

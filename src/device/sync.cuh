@@ -112,6 +112,11 @@ inline void wait_for_previous_kernel() {
 #endif
 }
 
+/// All that a warp of ballast does, after the block's first barrier. Ballast makes a block too
+/// large for two to share a multiprocessor. It stays until the kernel before has made room on every
+/// one.
+inline void weigh_down() { wait_for_previous_kernel(); }
+
 inline void let_next_kernel_start() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");

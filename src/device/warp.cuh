@@ -16,4 +16,21 @@ inline int inclusive_sum(int value) {
   return value;
 }
 
+/// Over each kLanes consecutive lanes of a whole warp. All of them get the same bits.
+template <int kLanes>
+float sum_over_lanes(float value) {
+#pragma unroll
+  for (int bit = 1; bit < kLanes; bit *= 2) value += __shfl_xor_sync(kAllLanes, value, bit);
+  return value;
+}
+
+template <int kLanes>
+float max_over_lanes(float value) {
+#pragma unroll
+  for (int bit = 1; bit < kLanes; bit *= 2) {
+    value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, bit));
+  }
+  return value;
+}
+
 }  // namespace sluice::device

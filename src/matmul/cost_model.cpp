@@ -12,7 +12,7 @@ using device::divide_up;
 using device::Engine;
 using device::Tiling;
 
-// The constants were fitted to the times of some 3,000 pairs of problem and tiling on an H200.
+// The constants were fitted to the times of some 5,000 pairs of problem and tiling on an H200.
 constexpr double kCyclesPerMicrosecond = 1780;
 constexpr double kMemoryBytesPerMicrosecond = 4.85e6;
 constexpr double kL2BytesPerCycle = 26.6;  // Into one multiprocessor.
@@ -55,6 +55,59 @@ double bottleneck(std::initializer_list<double> times) {
   return std::pow(sum, 1.0 / 6);
 }
 
+/// The tiles of a grouped product, and their mean rows, width and cycles to multiply a stage.
+struct TileMix {
+  TileMix(const Tiling& tiling, int own_blocks, const Problem& problem,
+          const std::vector<GroupHeight>& heights) {
+    const int step = tiling.rows / tiling.pieces;
+    for (const GroupHeight& height : heights) {
+      groups += height.groups;
+      const int rest = height.rows % tiling.rows;
+      for (const auto& [filled, each] :
+           {std::pair{tiling.rows, height.rows / tiling.rows}, {rest, rest > 0}}) {
+        const double count = height.groups * each * divide_up(problem.n, tiling.channels());
+        const int rounded = divide_up(filled, step) * step;
+        tiles += count;
+        rows += count * filled;
+        width += count * rounded;
+        multiply += count * stage_cycles(tiling, rounded);
+      }
+    }
+    // Block scales cost more here than in a dense product, and two warpgroups hide less decoding
+    // than three.
+    const bool has_few_warps = tiling.consumer_warps() * own_blocks <= 8;
+    const double slowdown = tiling.engine != Engine::Warpgroup         ? 1
+                            : tiling.is_by_rows()                      ? 2
+                            : tiling.tile.has_block_scales             ? 1.6
+                            : !tiling.tile.is_plain() && has_few_warps ? 1.12
+                                                                       : 1;
+    rows /= tiles;
+    width /= tiles;
+    multiply = slowdown * multiply / tiles + 66.0 / own_blocks;
+  }
+
+  double groups = 0;
+  double tiles = 0;
+  double rows = 0;
+  double width = 0;
+  double multiply = 0;
+};
+
+/// For which a block's loader warps work on a stage.
+double feed_cycles(const Tiling& tiling, double rows) {
+  if (tiling.feed == device::Feed::Contiguous) return 0;
+  const double chunks = rows * tiling.chunks();
+  return tiling.feed == device::Feed::Gathered ? 435 + 3.55 * chunks : 670 + 94 * chunks;
+}
+
+double grouped_finish_cycles(const Tiling& tiling, double width) {
+  // Products that gather are most often gated, and store half as much.
+  const double outputs =
+      tiling.tiles() * (width + 16) * (tiling.feed == device::Feed::Gathered ? 0.5 : 1);
+  return 655 + (tiling.warps_k > 1 ? 460 : 0) +
+         (tiling.stages_output ? 390 + 0.7 * outputs : 0.875 * outputs);
+}
+
 }  // namespace
 
 double estimate_time(const Tiling& tiling, const Problem& problem, const DeviceProperties& device) {
@@ -83,37 +136,31 @@ double estimate_time(const Tiling& tiling, const Problem& problem, const DeviceP
 
 double estimate_time(const Tiling& tiling, int own_blocks, const Problem& problem,
                      const std::vector<GroupHeight>& heights, const DeviceProperties& device) {
+  const TileMix mix(tiling, own_blocks, problem, heights);
+  const bool is_even = heights.size() == 1;
+  const bool leaves_room = tiling.residents > own_blocks;
+  const double rounds = mix.tiles / device.multiprocessors;
+  // From cycles for one tile to microseconds on the busiest multiprocessor.
+  const double scale = (is_even ? std::ceil(rounds) : std::max(1.0, rounds + 0.66 * own_blocks)) /
+                       kCyclesPerMicrosecond;
   const int stages = divide_up(problem.chunks, tiling.chunks());
-  const int channel_tiles = divide_up(problem.n, tiling.channels());
-  const int step = tiling.rows / tiling.pieces;
-  double groups = 0, tiles = 0, multiply = 0, load = 0, finish = 0;
-  for (const GroupHeight& height : heights) {
-    groups += height.groups;
-    const int rest = height.rows % tiling.rows;
-    for (const auto& [rows, each] :
-         {std::pair{tiling.rows, height.rows / tiling.rows}, {rest, rest > 0}}) {
-      const double count = height.groups * each * channel_tiles;
-      const int width = divide_up(rows, step) * step;
-      const int loaded = tiling.feed == device::Feed::Contiguous ? width : rows;
-      tiles += count;
-      multiply += count * stages * (stage_cycles(tiling, width) + 60 / own_blocks) *
-                  (tiling.residents > own_blocks && heights.size() > 1 ? 1.3 : 1);
-      load += count * stages *
-              (0.64 * tiling.input_bytes() * loaded / tiling.rows + tiling.weight_bytes()) /
-              kL2BytesPerCycle;
-      finish += count * (250 + (tiling.warps_k > 1 ? 300 : 0) + (tiling.stages_output ? 300 : 0) +
-                         (tiling.stages_output ? 0.5 : 1.6) * tiling.tiles() * (width + 16));
-    }
-  }
-  const int processors = device.multiprocessors;
-  const double rounds = tiles / processors;
-  const double share = (heights.size() == 1 ? std::ceil(rounds) : std::max(1.0, rounds + 0.5)) /
-                       tiles / kCyclesPerMicrosecond;
-  const double memory = (1 + 0.11 / tiling.tiles()) * groups *
+
+  const double input_rows = tiling.feed == device::Feed::Contiguous ? mix.width : mix.rows;
+  const double load =
+      (0.42 * device::kChunkBytes * tiling.chunks() * input_rows + tiling.weight_bytes()) / 29;
+  const double latency = 2040.0 / (tiling.stages - 1);
+  const double consume =
+      (stages * mix.multiply + grouped_finish_cycles(tiling, mix.width) / own_blocks) *
+      (leaves_room && !is_even ? 1.21 : 1);
+  const double memory = (1 + 0.038 / tiling.tiles()) * mix.groups *
                         divide_up(problem.n, device::kTileChannels) * problem.chunks *
                         tiling.tile.bytes / kMemoryBytesPerMicrosecond;
-  return bottleneck({share * (multiply + finish / own_blocks), share * load, memory}) +
-         (tiling.residents > own_blocks ? 1.3 : 2.0);
+  const double time = bottleneck({scale * consume, scale * stages * load,
+                                  scale * stages * feed_cycles(tiling, mix.rows) / own_blocks,
+                                  scale * stages * latency / own_blocks, memory});
+  const double drain = 1.66 * mix.multiply / kCyclesPerMicrosecond;
+  return time * (tiling.stages == 3 && own_blocks == 1 ? 0.977 : 1) + drain +
+         (leaves_room ? 1.3 : 2.2);
 }
 
 }  // namespace sluice::matmul

@@ -113,6 +113,7 @@ device::ProductArguments product_arguments(const Tiling& tiling, const ProductCa
           rows > 1 ? byte_size(call.input.dtype, call.input.strides[0]) : call.weight.plain_pitch(),
       .input_scales = call.input_scales,
       .input_global_scale = call.input_global_scale,
+      .norm = call.norm,
       .output = output.data,
       .output_stride = stride(output),
       .residual = call.residual != nullptr ? call.residual->data : nullptr,
@@ -130,7 +131,7 @@ device::ProductArguments product_arguments(const Tiling& tiling, const ProductCa
   };
   if (tiling.engine == device::Engine::Portable) return arguments;
   encode_weight_map(arguments, tiling);
-  if (tiling.feed <= device::Feed::Contiguous) {
+  if (tiling.copies_input_boxes()) {
     encode_input_map(arguments, tiling, bit_width(call.input.dtype) / 8);
   }
   return arguments;

@@ -19,6 +19,7 @@ struct ProductCall {
   const float* alphas = nullptr;
   device::InputScales input_scales{};
   const float* input_global_scale = nullptr;
+  device::InputNorm norm{};
   bool global_divides = false;
   bool bias_in_halves = false;
   float alpha = 1;

@@ -51,7 +51,8 @@ std::string initializer(const Tiling& t) {
                 ", .cluster = ", t.cluster, ", .stages = ", t.stages, ", .pieces = ", t.pieces,
                 ", .residents = ", t.residents, ", .tile = {", t.tile.bytes, ", ", t.tile.promotes,
                 ", ", t.tile.has_block_scales, "}, .feed = Feed(", static_cast<int>(t.feed),
-                "), .queue = ", t.queue, ", .stages_output = ", t.stages_output, "}");
+                "), .queue = ", t.queue, ", .stages_output = ", t.stages_output,
+                ", .row_bytes = ", t.row_bytes, "}");
 }
 
 /// `more` are the template's arguments after the first three.

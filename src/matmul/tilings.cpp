@@ -76,8 +76,11 @@ void add_with_stages(std::vector<Tiling>& tilings, Tiling tiling, const Problem&
            device.shared_bytes_per_multiprocessor / tiling.residents - kReservedSharedBytes}) -
       problem.scratch_bytes;
   for (; tiling.chunks_per_warp <= 8; tiling.chunks_per_warp *= 2) {
+    if (problem.normalizes) {
+      tiling.row_bytes = divide_up(problem.chunks, tiling.chunks()) * tiling.input_bytes();
+    }
     const int stage_bytes = tiling.stage_bytes() + tiling.chunks() * tiling.chunk_scale_bytes();
-    int others = Tiling::kBarrierBytes;
+    int others = Tiling::kBarrierBytes + tiling.row_bytes;
     if (tiling.is_grouped()) {
       // The scheduler keeps one tile ahead of those in the ring.
       const int ring_chunks = std::min(room / stage_bytes, kMaxStages) * tiling.chunks();
@@ -87,6 +90,11 @@ void add_with_stages(std::vector<Tiling>& tilings, Tiling tiling, const Problem&
     }
     const int fit = (room - others) / stage_bytes;
     tiling.stages = std::min(fit, kMaxStages);
+    // ptxas would run each wgmma alone.
+    if (tiling.feed == device::Feed::Converted && tiling.engine == Engine::Warpgroup &&
+        tiling.tile.promotes && tiling.tiles_per_warp * tiling.chunks_per_warp > 4) {
+      break;
+    }
     // A short stage spends its time on barriers, and a short ring leaves the memory idle.
     const bool spans_k = tiling.is_grouped() && 2 * tiling.chunks() > problem.chunks;
     const bool is_short = fit > kMaxStages && tiling.chunks_per_warp < 8 && !spans_k;
@@ -145,7 +153,7 @@ std::vector<Tiling> candidate_tilings(const Problem& problem, const DeviceProper
   } else {
     if (problem.rows <= (problem.tile.promotes ? 8 : 16) || problem.is_f32 || is_grouped)
       engines.push_back(Engine::Streaming);
-    if ((problem.rows > 8 || problem.tile.is_plain()) && !problem.is_f32)
+    if ((problem.rows > 8 || problem.tile.is_plain()) && !problem.is_f32 && !problem.normalizes)
       engines.push_back(Engine::Warpgroup);
   }
   const int tallest = problem.is_f32          ? 16
@@ -182,7 +190,8 @@ std::string describe(const Tiling& tiling) {
   const char* engine = tiling.engine == Engine::Portable    ? "portable"
                        : tiling.engine == Engine::Streaming ? "streaming"
                                                             : "wgmma";
-  return concat(engine, " ", tiling.rows, "x", tiling.channels(),
+  return concat(tiling.row_bytes > 0 ? "normalising " : "", engine, " ", tiling.rows, "x",
+                tiling.channels(),
                 tiling.cluster > 1 ? concat(", K over ", tiling.cluster, " blocks") : "");
 }
 

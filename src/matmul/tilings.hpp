@@ -19,6 +19,7 @@ struct Problem {
   device::Feed feed = device::Feed::Dense;
   int scratch_bytes = 0;  ///< Shared memory that the kernel needs beside the tiling's.
   bool may_stage_output = false;
+  bool normalizes = false;  ///< Its one row, on Hopper.
 };
 
 /// The tilings that fit the device and are worth weighing for so many rows. Never empty.

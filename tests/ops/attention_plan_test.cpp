@@ -3,6 +3,7 @@
 #include "ops/attention/reference.hpp"
 #include "ops/attention/source.hpp"
 #include "ops/attention_fixture.hpp"
+#include "support/cards.hpp"
 #include "support/expect_error.hpp"
 
 namespace sluice::test {
@@ -140,13 +141,11 @@ TEST(AttentionSchedule, FitsEveryCard) {
   }
 }
 
-class AttentionKernels : public testing::TestWithParam<int> {};
-INSTANTIATE_TEST_SUITE_P(, AttentionKernels, testing::Values(80, 90, 120),
-                         testing::PrintToStringParamName());
+using AttentionKernels = OnEveryCard;
+SLUICE_ON_EVERY_CARD(AttentionKernels);
 
 TEST_P(AttentionKernels, CompilesWithNoWarning) {
-  const DeviceProperties device{"", GetParam(), 100};
-  std::vector<Source> sources;
+  const DeviceProperties& device = GetParam();
   for (const AttentionSpec& spec : {AttentionSpec{32, 8, 128, 100, 1, 100, 16},
                                     {.query_heads = 8,
                                     .kv_heads = 8,
@@ -155,13 +154,8 @@ TEST_P(AttentionKernels, CompilesWithNoWarning) {
                                     .dtype = DType::F16,
                                     .cache = DType::E4M3,
                                     .soft_cap = 30}}) {
-    for (const BuiltinKernel& kernel :
-         attention::kernels(attention::choose_schedule(spec, device), spec.dtype)) {
-      sources.push_back(kernel.source());
-    }
-  }
-  for (const Binary& binary : compile_all(Compiler::shared(), sources, device.architecture())) {
-    EXPECT_THAT(binary.log, testing::IsEmpty());
+    expect_clean_builds(attention::kernels(attention::choose_schedule(spec, device), spec.dtype),
+                        device);
   }
   EXPECT_NO_THROW(CacheWritePlan::precompile({32, 8, 128, DType::BF16, DType::E4M3}, device));
   EXPECT_NO_THROW(PageCopyPlan::precompile({16, 8, 128}, device));

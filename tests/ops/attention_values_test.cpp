@@ -238,6 +238,30 @@ TEST_P(AttentionOnGpu, TheSameBitsEveryTimeWithOrWithoutDependentLaunch) {
   for (int repeat = 0; repeat < 3; ++repeat) EXPECT_TRUE(chain(true) == plain);
 }
 
+TEST_P(AttentionOnGpu, LengthsAndPagesMayComeFromTheKernelJustBefore) {
+  AttentionCase given(kPaged, {{1, 9000}, {1, 700}, {1, 33}});
+  const AttentionPlan plan = plan_for(given.spec);
+  const AttentionOperands source = given.on(stream());
+  const SelectRowsPlan select(stream(), {.dtype = DType::I32});
+  const TensorView in_order = to_device(stream(), integers({0, 1, 2}));
+  for (const auto member : {&AttentionOperands::key_lengths, &AttentionOperands::page_table}) {
+    AttentionOperands operands = source;
+    TensorView& late = operands.*member = stream().allocate(DType::I32, (source.*member).shape);
+    const Graph graph = stream().capture([&] {
+      plan.execute(stream(), source);  // While it runs, the next two have started.
+      select.execute(stream(), {.input = source.*member, .indices = in_order, .output = late});
+      plan.execute(stream(), operands);
+    });
+    for (const int stale : {0, 40, 1 << 30}) {
+      stream().fill(late, stale);
+      graph.launch(stream());
+      fetch_results(given, operands);
+      expect_within_bound(given);
+      EXPECT_THAT(plan.status().take_blocking(), IsEmpty());
+    }
+  }
+}
+
 TEST_P(AttentionOnGpu, KeysPastTwoToThe31Elements) {
   for (const AttentionSpec& spec : {kPaged, kPacked}) {
     AttentionCase given(spec, {{1, 100}, {40, 50}});

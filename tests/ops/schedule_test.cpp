@@ -8,16 +8,13 @@
 #include "ops/linear/staging.hpp"
 #include "ops/linear_fixture.hpp"
 #include "ops/pack/packed_state.hpp"
+#include "support/cards.hpp"
 #include "support/expect_error.hpp"
 
 namespace sluice::test {
 namespace {
 
 using device::Engine;
-
-const DeviceProperties kAmpere{"A100", 80, 108, 163 << 10, 164 << 10};
-const DeviceProperties kHopper{"H100", 90, 132, 227 << 10, 228 << 10};
-const DeviceProperties kBlackwell{"RTX 5090", 120, 170, 99 << 10, 100 << 10};
 
 WeightSpec weight_of(Pairing pairing, int64_t n, int64_t k) {
   return {.format = pairing.format,
@@ -84,13 +81,11 @@ TEST(DenseWork, CutsALastPartialRoundIntoPieces) {
   EXPECT_EQ(work.count, 132 + 28 * 4);
 }
 
-class KernelSample : public testing::TestWithParam<DeviceProperties> {};
-INSTANTIATE_TEST_SUITE_P(, KernelSample, testing::Values(kAmpere, kHopper, kBlackwell),
-                         [](const auto& info) { return info.param.architecture(); });
+using KernelSample = OnEveryCard;
+SLUICE_ON_EVERY_CARD(KernelSample);
 
-// A warning here is most often ptxas running each wgmma alone, which halves the speed.
 TEST_P(KernelSample, CompilesWithNoWarningAndSumsInRegisters) {
-  std::vector<Source> sources;
+  std::vector<BuiltinKernel> sample;
   Random random(2);
   for (const Pairing pairing : all_pairings()) {
     LinearSpec spec{weight_of(pairing, random.pick({4096, 6144, 28672}), 2880), 4096};
@@ -98,24 +93,17 @@ TEST_P(KernelSample, CompilesWithNoWarningAndSumsInRegisters) {
     if (random.coin()) spec.weight.gating = Gating::Halves;
     if (random.coin()) spec.output = DType::F32;
     for (const auto& kernels : {pack_kernels(spec.weight), Staging::kernels(spec.weight)}) {
-      for (const BuiltinKernel& kernel : kernels) sources.push_back(kernel.source());
+      sample.insert(sample.end(), kernels.begin(), kernels.end());
     }
     const auto kernels = product_kernels(spec, choose_schedule(spec, GetParam()));
-    for (const BuiltinKernel& kernel :
-         {kernels[random.between(0, std::ssize(kernels) - 2)], kernels.back()}) {
-      sources.push_back(kernel.source());
-      sources.back().options.emplace_back("--ptxas-options=-v");
+    sample.push_back(kernels[random.between(0, std::ssize(kernels) - 2)]);
+    sample.push_back(kernels.back());
+    if (pairing.activation != DType::BF16) continue;
+    if (const auto tiling = normalizing_tiling(spec, GetParam())) {
+      sample.push_back(matmul::product_kernel(*tiling, product_types(spec)));
     }
   }
-  const auto binaries = compile_all(Compiler::shared(), sources, GetParam().architecture());
-  for (size_t i = 0; i < sources.size(); ++i) {
-    EXPECT_FALSE(binaries[i].image.empty());
-    // A few registers may spill around the main loop, but no array of sums may be in memory.
-    EXPECT_THAT(
-        binaries[i].log,
-        testing::Not(testing::ContainsRegex("warning|C75|([5-9][0-9]|[0-9]{3}) bytes stack")))
-        << sources[i].text.substr(sources[i].text.find("constexpr") + 1);
-  }
+  expect_clean_builds(sample, GetParam());
 }
 
 }  // namespace

@@ -36,6 +36,9 @@ struct LinearSpec {
   std::optional<Gate> gate{};
   /// Uses only the kernels that run on every card: not Hopper's, and not cuBLASLt.
   bool portable = false;
+  /// Each row of the input first passes through an RMS norm, as in an RmsNormPlan. For a weight
+  /// that takes bf16 or f16.
+  bool normalizes = false;
 
   bool operator==(const LinearSpec&) const = default;
 };
@@ -56,6 +59,12 @@ struct LinearOperands {
   TensorView output{};
   float alpha = 1;
   float beta = 1;  ///< With 0 the residual is not read.
+  /// With a spec that normalizes: [K] in the input's type. Left out, it is all ones.
+  TensorView norm_weight{};
+  /// Receives the normalised rows, which are aligned as the input's. Optional.
+  TensorView normalized{};
+  float norm_epsilon = 1e-6F;
+  float norm_offset = 0;  ///< Added to norm_weight.
 };
 
 /// output = gate(alpha * input * weight^T + bias) + beta * residual, for every weight of one spec

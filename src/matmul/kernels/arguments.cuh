@@ -38,6 +38,15 @@ struct InputScales {
   bool swizzled;
 };
 
+/// For a tiling with row_bytes.
+struct InputNorm {
+  const uint16_t* weight;
+  void* output;  ///< Null unless the normalised row is wanted too.
+  float inverse_k;
+  float epsilon;
+  float weight_offset;
+};
+
 /// output = gate(alpha * product + bias) + beta * residual. Strides count elements.
 struct ProductArguments {
   TensorMap weight_map;
@@ -49,6 +58,7 @@ struct ProductArguments {
   int64_t input_pitch;  ///< In bytes.
   InputScales input_scales;
   const float* input_global_scale;
+  InputNorm norm;
   void* output;
   int64_t output_stride;
   const void* residual;

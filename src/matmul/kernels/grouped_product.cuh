@@ -34,9 +34,9 @@ struct GroupedProduct {
 
   static __forceinline__ void run(const GroupedArguments& all) {
     const int warp = warp_index();
-    if (warp >= kWarps) return;  // Ballast: see Tiling::residents.
     if (threadIdx.x == 0) TileQueue<kTiling>::create(kConsumerWarps + Loader::kWarps);
     const auto ring = Ring<kTiling>::create(Loader::kArrivals);
+    if (warp >= kWarps) return weigh_down();
     const int side = kMayPair ? blockIdx.y : 0;
     const ProductArguments& arguments = all.sides[side];
     if (warp < kConsumerWarps) {

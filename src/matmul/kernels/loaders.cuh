@@ -19,7 +19,7 @@ class BulkLoader {
   static constexpr bool kCopies = false;
 
   BulkLoader(const ProductArguments& arguments, int /*thread*/) : arguments_(arguments) {
-    if (kTiling.feed <= Feed::Contiguous) prefetch_map(arguments.input_map);
+    if (kTiling.copies_input_boxes()) prefetch_map(arguments.input_map);
   }
 
   void load_weights(const Ring<kTiling>& ring, const Tile& tile, int chunk) const {

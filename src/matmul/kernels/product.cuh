@@ -5,6 +5,7 @@
 
 #include "matmul/kernels/consumer.cuh"
 #include "matmul/kernels/loaders.cuh"
+#include "matmul/kernels/normalized_row.cuh"
 #include "matmul/kernels/scheduler.cuh"
 #include "matmul/kernels/wide_channels.cuh"
 
@@ -19,6 +20,7 @@ struct Product {
              PortableLoader<kTiling, Element, kTiling.producer_threads() - kScaleThreads>,
              BulkLoader<kTiling, Element>>;
   static constexpr int kLoaderWarps = Loader::kThreads / kWarpSize;
+  static constexpr bool kNormalizes = kTiling.row_bytes > 0;
   static constexpr int kChunks = kTiling.chunks();
   static constexpr int kConsumerWarps = kTiling.consumer_warps();
   static constexpr int kWarps = kTiling.threads() / kWarpSize;
@@ -27,9 +29,9 @@ struct Product {
 
   static __forceinline__ void run(const ProductArguments& arguments) {
     const int warp = warp_index();
-    if (warp >= kWarps) return;  // Ballast: see Tiling::residents.
-    const auto ring =
-        Ring<kTiling>::create((Loader::kCopies ? Loader::kThreads : 2) + kScaleThreads);
+    const auto ring = Ring<kTiling>::create((Loader::kCopies ? Loader::kThreads : 2 - kNormalizes) +
+                                            kScaleThreads);
+    if (warp >= kWarps) return weigh_down();
     if (warp < kConsumerWarps) {
       if constexpr (kMovesRegisters) grow_registers<kConsumerRegisters>();
       consume(arguments, ring, warp);
@@ -69,7 +71,7 @@ struct Product {
         if (stage == handover) let_next_kernel_start();
         ring.wait_until_empty();
         if (stage >= early) loader.load_weights(ring, tile, tile.first_chunk + stage * kChunks);
-        loader.load_inputs(ring, tile, tile.first_chunk + stage * kChunks);
+        if (!kNormalizes) loader.load_inputs(ring, tile, tile.first_chunk + stage * kChunks);
         if (AnyLoader::kCopies) arrive_after_copies(ring.full());
         ring.advance();
       }
@@ -85,14 +87,24 @@ struct Product {
     DenseScheduler<kTiling> scheduler(arguments);
     Tile tile;
     scheduler.next(tile);
+    if constexpr (kNormalizes) NormalizedRow<kTiling, Element>(arguments, ring).prefetch();
     wait_for_previous_kernel();
+    if constexpr (kNormalizes) NormalizedRow<kTiling, Element>(arguments, ring).fill();
     do {
+      ring.along_k = tile.first_chunk;
       compute<kTiling.rows>(arguments, ring, place, tile);
     } while (scheduler.next(tile));
 
     if constexpr (Format::kHasWideChannels) {
+      const auto row_of = [&](int row) {
+        if constexpr (kNormalizes) {
+          return NormalizedRow<kTiling, Element>(arguments, ring);
+        } else {
+          return stored_row(arguments, row);
+        }
+      };
       compute_wide_channels<Format, Terms>(arguments, wide_pairs, warp * gridDim.x + blockIdx.x,
-                                           kConsumerWarps * gridDim.x);
+                                           kConsumerWarps * gridDim.x, row_of);
     }
   }
 

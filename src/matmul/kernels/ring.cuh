@@ -23,6 +23,7 @@ struct Ring {
   uint32_t base;
   int stage = 0;
   uint32_t parity = 0;
+  int along_k = 0;  ///< The stage's first chunk. It is kept only for a row that lies whole.
 
   /// By the whole block. It also publishes the barriers that thread 0 has made before.
   static Ring create(int producer_arrivals) {
@@ -47,8 +48,13 @@ struct Ring {
   [[nodiscard]] Barrier full() const { return barrier(stage); }
   [[nodiscard]] Barrier empty() const { return barrier(kStages + stage); }
   [[nodiscard]] Barrier exchange_barrier() const { return barrier(2 * kStages); }
-  [[nodiscard]] uint32_t inputs() const { return base + stage * kStageBytes; }
-  [[nodiscard]] uint32_t weights() const { return inputs() + kWeightOffset; }
+  [[nodiscard]] uint32_t row_at(int first_chunk) const {
+    return base + kDataBytes + Tiling::kBarrierBytes + first_chunk * kChunkBytes;
+  }
+  [[nodiscard]] uint32_t inputs() const {
+    return kTiling.row_bytes > 0 ? row_at(along_k) : base + stage * kStageBytes;
+  }
+  [[nodiscard]] uint32_t weights() const { return base + stage * kStageBytes + kWeightOffset; }
   [[nodiscard]] uint32_t row_scale(int chunk, int row) const {
     return base + kStages * kStageBytes + (stage * kChunks + chunk) * kChunkScaleBytes + 4 * row;
   }
@@ -72,6 +78,7 @@ struct Ring {
   }
 
   void advance() {
+    along_k += kChunks;
     if (++stage == kStages) {
       stage = 0;
       parity ^= 1;

@@ -47,20 +47,25 @@ struct Tiling {
   /// multiple of rows / pieces.
   int pieces = 1;
   /// Blocks that fit on a multiprocessor. With 2 the next kernel starts early, and the block may
-  /// start with ballast: extra warps, which exit at once. Two such blocks do not fit together, so a
-  /// kernel's own blocks spread over all multiprocessors.
+  /// start with ballast, so that a kernel's own blocks spread over all multiprocessors.
   int residents = 1;
   TileKind tile{};
   Feed feed = Feed::Dense;
   int queue = 0;  ///< Grouped: tiles that the scheduler may have handed out at once.
   /// Grouped, for 16-bit outputs with no gate: the copy engine stores a tile during the next one.
   bool stages_output = false;
+  /// Unless 0, the input is one row that the block normalises. It lies whole after the barriers, in
+  /// so many bytes, and not in the stages.
+  int row_bytes = 0;
 
   static constexpr int kFragmentBytes = kWarpSize * 16;  ///< 16 channels by 8 rows of sums.
   static constexpr int kBarrierBytes = 512;
   static constexpr int kQueuedTileBytes = 32;
 
   [[nodiscard]] constexpr bool is_grouped() const { return feed != Feed::Dense; }
+  [[nodiscard]] constexpr bool copies_input_boxes() const {
+    return feed <= Feed::Contiguous && row_bytes == 0;
+  }
   [[nodiscard]] constexpr int tiles() const { return warps_n * tiles_per_warp; }
   [[nodiscard]] constexpr int channels() const { return tiles() * kTileChannels; }
   [[nodiscard]] constexpr int chunks() const { return warps_k * chunks_per_warp; }
@@ -127,6 +132,7 @@ struct Tiling {
   [[nodiscard]] constexpr int input_bytes() const { return chunks() * rows * kChunkBytes; }
   [[nodiscard]] constexpr int weight_bytes() const { return chunks() * tiles() * tile.bytes; }
   [[nodiscard]] constexpr int weight_offset() const {
+    if (row_bytes > 0) return 0;
     return tile.is_plain() ? divide_up(input_bytes(), 1024) * 1024 : input_bytes();
   }
   [[nodiscard]] constexpr int stage_bytes() const {
@@ -164,7 +170,7 @@ struct Tiling {
     return kQueuedTileBytes + scale_rows() * (tile.promotes && !tile.has_block_scales ? 8 : 4);
   }
   [[nodiscard]] constexpr int shared_bytes() const {
-    return data_bytes() + kBarrierBytes + queue * queue_slot_bytes();
+    return data_bytes() + kBarrierBytes + row_bytes + queue * queue_slot_bytes();
   }
 
   bool operator==(const Tiling&) const = default;

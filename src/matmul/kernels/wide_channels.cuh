@@ -77,12 +77,13 @@ inline auto stored_row(const ProductArguments& arguments, int row) {
 }
 
 /// Of a dense product. A warp takes one row of a pair of channels at a time.
-template <class Format, class Terms>
-void compute_wide_channels(const ProductArguments& arguments, int pairs, int warp, int warps) {
+template <class Format, class Terms, class RowOf>
+void compute_wide_channels(const ProductArguments& arguments, int pairs, int warp, int warps,
+                           const RowOf& row_of) {
   for (int pair = 0; pair < pairs; ++pair) {
     const int first = arguments.weight.wide[1 + pair];
     for (int row = (warp + pair) % warps; row < arguments.rows; row += warps) {
-      compute_wide_pair<Format, Terms>(arguments, {}, first, row, stored_row(arguments, row));
+      compute_wide_pair<Format, Terms>(arguments, {}, first, row, row_of(row));
     }
   }
 }

@@ -78,10 +78,11 @@ Launcher::Launcher(const Stream& stream, const AttentionSpec& spec) : spec_(spec
   schedule_ = choose_schedule(spec, context.properties());
   kernels_ = load_builtins(context, kernels(schedule_, spec.dtype));
   const int64_t slots =
-      std::max(slots_of(schedule_.decode), schedule_.prefill ? slots_of(*schedule_.prefill) : 0);
+      slots_of(schedule_.decode) + (schedule_.prefill ? slots_of(*schedule_.prefill) : 0);
   partial_sums_ = stream.allocate(DType::F32, {slots, device::attention::kWarpRows, spec.head_dim});
   meetings_ = stream.allocate<device::attention::Meeting>(slots);
   dealer_ = stream.allocate<device::attention::Dealer>(1);
+  stream.fill_bytes(partial_sums_, 0);
   stream.fill_bytes(meetings_, 0);
   stream.fill_bytes(dealer_, 0);
 }
@@ -139,6 +140,10 @@ void Launcher::launch(cuda::Submission& submission, const AttentionOperands& ope
     launch_one(submission, schedule_.decode, kernels_.front(), operands, arguments);
   }
   if (prefills && schedule_.prefill) {
+    // It has slots of its own, as decode needs to find zeros in its.
+    const int64_t first = slots_of(schedule_.decode);
+    arguments.partial_sums += first * partial_sums_.strides[0];
+    arguments.meetings += first;
     launch_one(submission, *schedule_.prefill, kernels_.back(), operands, arguments);
   }
 }

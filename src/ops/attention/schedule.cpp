@@ -53,7 +53,7 @@ Launch decode_launch(const AttentionSpec& spec, bool is_hopper, int processors, 
       std::clamp((doubles ? 2 : 1) * processors / packs, 1, device::attention::kMostParts);
   return {tiling,
           {static_cast<uint32_t>(packs), static_cast<uint32_t>(parts)},
-          is_hopper && !doubles ? 9 * device::kWarpSize : tiling.threads()};
+          is_hopper && !doubles ? (tiling.bulk ? 11 : 9) * device::kWarpSize : tiling.threads()};
 }
 
 Tiling prefill_tiling(const AttentionSpec& spec, bool is_hopper, int shared_bytes) {

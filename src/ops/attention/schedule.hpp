@@ -11,8 +11,7 @@ using device::attention::Tiling;
 struct Launch {
   Tiling tiling{};
   Dim3 grid{};
-  /// Warps past the tiling's are ballast. They exit at once, but keep a second block of the same
-  /// launch off the multiprocessor while others stand empty.
+  /// Warps past the tiling's are ballast.
   int threads = 0;
 };
 

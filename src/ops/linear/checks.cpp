@@ -1,5 +1,7 @@
 #include "ops/linear/checks.hpp"
 
+#include <cmath>
+
 #include "core/fail.hpp"
 #include "formats/matrix_parts.hpp"
 #include "ops/pack/weight_spec.hpp"
@@ -50,6 +52,37 @@ void validate_quantized_input(const WeightSpec& weight, Device device, const Ten
           global.data);
 }
 
+void validate_norm(const LinearSpec& spec, Device device, const LinearOperands& operands) {
+  const TensorView& weight = operands.norm_weight;
+  const TensorView& rows = operands.normalized;
+  if (!spec.normalizes) {
+    require(!weight.is_set() && !rows.is_set(), weight.is_set() ? "norm_weight" : "normalized",
+            ": expected none, as the spec does not normalize, got ",
+            weight.is_set() ? weight : rows);
+    return;
+  }
+  require(operands.norm_epsilon >= 0 && std::isfinite(operands.norm_epsilon),
+          "norm_epsilon: expected a finite number from 0 up, got ", operands.norm_epsilon);
+  require(std::isfinite(operands.norm_offset), "norm_offset: expected a finite number, got ",
+          operands.norm_offset);
+  const TensorView& input = operands.input;
+  if (weight.is_set()) {
+    require_tensor("norm_weight", weight, input.dtype, {spec.weight.k}, device);
+    require_disjoint("output", operands.output, "norm_weight", weight);
+  }
+  if (!rows.is_set()) return;
+  require_tensor("normalized", rows, input.dtype, input.shape, device);
+  require_rows("normalized", rows, device, kInputAlignment);
+  require_writable("normalized", rows);
+  for (const auto& [name, other] : {std::pair{"input", &input},
+                                    {"norm_weight", &weight},
+                                    {"bias", &operands.bias},
+                                    {"residual", &operands.residual},
+                                    {"output", &operands.output}}) {
+    if (other->is_set()) require_disjoint("normalized", rows, name, *other);
+  }
+}
+
 }  // namespace
 
 void validate_input(const WeightSpec& weight, Device device, const TensorView& input,
@@ -79,6 +112,8 @@ void validate(const LinearSpec& spec) {
                                             : concat(input, " or "),
          "f32, got ", output);
   }
+  require(!spec.normalizes || input == DType::BF16 || input == DType::F16,
+          "normalizes: expected a weight that takes bf16 or f16, got ", spec.weight);
   if (!spec.gate) return;
   require(spec.weight.gating != Gating::None, "gate: expected a weight packed with gating, got ",
           spec.weight);
@@ -122,6 +157,7 @@ void validate(const LinearSpec& spec, Device device, const LinearOperands& opera
     require_rows("bias", bias, device, byte_size(bias.dtype, 1));
     require_disjoint("output", output, "bias", bias);
   }
+  validate_norm(spec, device, operands);
 }
 
 }  // namespace sluice

@@ -7,6 +7,7 @@
 #include "ops/linear/checks.hpp"
 #include "ops/linear/input_scales.hpp"
 #include "ops/linear/library_path.hpp"
+#include "ops/linear/normalizer.hpp"
 #include "ops/linear/reference.hpp"
 #include "ops/linear/schedule.hpp"
 #include "ops/linear/staging.hpp"
@@ -19,6 +20,7 @@ namespace sluice {
 struct detail::LinearState {
   Stream stream;
   LinearSpec spec;
+  std::optional<Normalizer> normalizer{};
   // All empty on the host context.
   std::vector<RowRange> ranges{};
   std::vector<matmul::Product> products{};
@@ -37,6 +39,7 @@ std::shared_ptr<const detail::LinearState> make_state(const Stream& stream,
                                                       const LinearSpec& spec) {
   validate(spec);
   auto state = std::make_shared<detail::LinearState>(detail::LinearState{stream, spec});
+  if (spec.normalizes) state->normalizer.emplace(stream, spec);
   if (stream.device().is_host()) return state;
   cuda::ContextState& context = cuda::StreamState::of(stream).state();
   require_supported(context.properties());
@@ -53,19 +56,59 @@ std::shared_ptr<const detail::LinearState> make_state(const Stream& stream,
   return state;
 }
 
-void launch_product(const detail::LinearState& state, const cuda::Submission& submission,
-                    const TensorView& input, const LinearOperands& operands) {
+matmul::ProductCall call_of(const LinearSpec& spec, const TensorView& input,
+                            const LinearOperands& operands) {
   matmul::ProductCall call{.weight = operands.weight.backend().packed,
                            .input = input,
                            .output = operands.output,
                            .bias = operands.bias.is_set() ? &operands.bias : nullptr,
                            .residual = adds_residual(operands) ? &operands.residual : nullptr,
-                           .bias_in_halves = state.spec.weight.gating == Gating::Halves,
+                           .bias_in_halves = spec.weight.gating == Gating::Halves,
                            .alpha = operands.alpha,
                            .beta = operands.beta,
-                           .gate_limit = state.spec.gate.value_or(Gate{}).limit};
+                           .gate_limit = spec.gate.value_or(Gate{}).limit};
   if (!operands.input.is_set()) add_input_scales(call, operands.quantized_input);
-  state.product_for(input.shape[0]).launch(submission, call);
+  return call;
+}
+
+void use_operands(cuda::Submission& submission, const LinearOperands& operands) {
+  submission.use(operands.weight.backend().owner);
+  for (const TensorView* view : {&operands.input, &operands.bias, &operands.residual,
+                                 &operands.output, &operands.norm_weight, &operands.normalized}) {
+    submission.use(view->owner);
+  }
+  for_each_part(operands.quantized_input, [&](const char*, const TensorView& part) {
+    if (!part.device.is_host()) submission.use(part.owner);
+  });
+}
+
+/// For checked operands that need no norm, or have been through it.
+void multiply(const detail::LinearState& state, const Stream& stream,
+              const LinearOperands& operands) {
+  if (stream.device().is_host()) {
+    const LinearResult result{operands.input,
+                              operands.quantized_input,
+                              operands.weight.backend().plain[0],
+                              state.spec.weight.gating,
+                              state.spec.gate.value_or(Gate{}),
+                              operands.bias,
+                              operands.residual,
+                              operands.output,
+                              operands.alpha,
+                              operands.beta};
+    host::enqueue(stream.backend(), [result] { ExactLinear(result).write_output(); });
+    return;
+  }
+  cuda::Submission submission(cuda::StreamState::of(stream));
+  use_operands(submission, operands);
+  const auto launch = [&](const TensorView& input) {
+    state.product_for(input.shape[0]).launch(submission, call_of(state.spec, input, operands));
+  };
+  if (state.staging) {
+    launch(state.staging->launch(submission, operands));
+  } else if (!state.library || !state.library->launch(submission, operands)) {
+    launch(input_rows(operands));
+  }
 }
 
 }  // namespace
@@ -76,6 +119,7 @@ LinearPlan::LinearPlan(const Stream& stream, const LinearSpec& spec)
 void LinearPlan::precompile(const LinearSpec& spec, const DeviceProperties& device) {
   validate(spec);
   require_supported(device);
+  if (spec.normalizes) Normalizer::precompile(spec, device);
   precompile_builtins(
       {product_kernels(spec, choose_schedule(spec, device)), Staging::kernels(spec.weight),
        LibraryPath::kernels(spec.weight), pack_kernels(spec.weight)},
@@ -86,36 +130,18 @@ void LinearPlan::execute(const Stream& stream, const LinearOperands& operands) c
   const detail::LinearState& state = backend();
   require_plan_stream(state.stream, stream);
   validate(state.spec, stream.device(), operands);
-  const auto& [input, quantized_input, weight, bias, residual, output, alpha, beta] = operands;
-  if (output.shape[0] == 0) return;
-  if (stream.device().is_host()) {
-    const LinearResult result{input,
-                              quantized_input,
-                              weight.backend().plain[0],
-                              state.spec.weight.gating,
-                              state.spec.gate.value_or(Gate{}),
-                              bias,
-                              residual,
-                              output,
-                              alpha,
-                              beta};
-    host::enqueue(stream.backend(), [result] { ExactLinear(result).write_output(); });
-    return;
+  if (operands.output.shape[0] == 0) return;
+  if (!state.normalizer) return multiply(state, stream, operands);
+  if (const auto& fused = state.normalizer->fused(); fused && Normalizer::can_fuse(operands)) {
+    cuda::Submission submission(cuda::StreamState::of(stream));
+    use_operands(submission, operands);
+    matmul::ProductCall call = call_of(state.spec, operands.input, operands);
+    call.norm = Normalizer::fused_arguments(operands);
+    return fused->launch(submission, call);
   }
-
-  cuda::Submission submission(cuda::StreamState::of(stream));
-  for (const auto* owner :
-       {&input.owner, &weight.backend().owner, &bias.owner, &residual.owner, &output.owner}) {
-    submission.use(*owner);
-  }
-  for_each_part(quantized_input, [&](const char*, const TensorView& part) {
-    if (!part.device.is_host()) submission.use(part.owner);
-  });
-  if (state.staging) {
-    launch_product(state, submission, state.staging->launch(submission, operands), operands);
-  } else if (!state.library || !state.library->launch(submission, operands)) {
-    launch_product(state, submission, input_rows(operands), operands);
-  }
+  LinearOperands rest = operands;
+  rest.input = state.normalizer->execute(stream, operands);
+  multiply(state, stream, rest);
 }
 
 const LinearSpec& LinearPlan::spec() const { return backend().spec; }
@@ -125,6 +151,8 @@ std::string LinearPlan::describe(int64_t rows) const {
           rows);
   const detail::LinearState& state = backend();
   if (state.products.empty()) return "fp64 reference";
+  if (state.normalizer && state.normalizer->fused() && rows == 1)
+    return matmul::describe(state.normalizer->fused()->tiling);
   if (state.library && state.library->serves(rows)) return "cuBLASLt";
   return matmul::describe(state.product_for(rows).tiling);
 }

@@ -73,6 +73,18 @@ Schedule choose_schedule(const LinearSpec& spec, const DeviceProperties& device)
   return schedule;
 }
 
+std::optional<device::Tiling> normalizing_tiling(const LinearSpec& spec,
+                                                 const DeviceProperties& device) {
+  constexpr int64_t kLongestRow = 8192;  // The consumers' registers hold it and its weight.
+  matmul::Problem problem = problem_of(spec, device);
+  const WeightSpec& weight = spec.weight;
+  if (problem.portable || weight.act_order || weight.k % 8 != 0 || weight.k > kLongestRow)
+    return {};
+  problem.rows = 1;
+  problem.normalizes = true;
+  return best_tiling(problem, 0, device);
+}
+
 matmul::ProductTypes product_types(const LinearSpec& spec) {
   const WeightSpec& weight = spec.weight;
   matmul::ProductTypes types{decoder_of(weight), output_type(spec)};

@@ -26,6 +26,10 @@ struct Schedule {
 /// For a valid spec.
 Schedule choose_schedule(const LinearSpec& spec, const DeviceProperties& device);
 
+/// Of a product of one row that includes its norm, if the spec and the device allow one.
+std::optional<device::Tiling> normalizing_tiling(const LinearSpec& spec,
+                                                 const DeviceProperties& device);
+
 /// The kernel of each range.
 std::vector<BuiltinKernel> product_kernels(const LinearSpec& spec, const Schedule& schedule);
 

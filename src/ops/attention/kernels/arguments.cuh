@@ -17,7 +17,8 @@ struct alignas(8) RowStatistics {
   float sum;
 };
 
-/// Beside the partial sums of one team. `arrivals` is zero between launches.
+/// Beside the partial sums of one team. `arrivals` is zero between launches, and so is all else
+/// of a kernel that polls.
 struct Meeting {
   RowStatistics rows[kMergeLevels][kWarpRows];
   uint32_t arrivals[kMergeLevels];

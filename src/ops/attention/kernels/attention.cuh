@@ -18,7 +18,6 @@ struct Attention {
 
   static __forceinline__ void run(const Arguments& arguments) {
     const int warp = warp_index();
-    if (warp >= kWarps) return;  // Ballast: see Launch::threads.
     if constexpr (kTiling.bulk) {
       if (warp == kConsumers || warp == kConsumers + 1) {
         prefetch_map(arguments.cache_maps[warp - kConsumers]);
@@ -28,26 +27,28 @@ struct Attention {
       if (warp == kConsumers + 2) prefetch_map(arguments.query_map);
     }
     Shared::create();
+    if (warp >= kWarps) return weigh_down();
     if (warp < kConsumers) {
+      if constexpr (kTiling.moves_registers()) grow_registers<kTiling.consumer_registers()>();
+      wait_for_previous_kernel();
       if constexpr (kTiling.warpgroups) {
-        grow_registers<kConsumers == 8 ? 224 : 160>();
-        wait_for_previous_kernel();
         WarpgroupLoop<kTiling, Element> loop{arguments, warp};
         loop.run();
       } else {
-        wait_for_previous_kernel();
         WarpLoop<kTiling, Element>::run(arguments, warp);
       }
     } else {
-      if constexpr (kTiling.warpgroups) shrink_registers<kConsumers == 8 ? 56 : 32>();
-      wait_for_previous_kernel();
+      if constexpr (kTiling.moves_registers()) shrink_registers<kTiling.producer_registers()>();
+      if (warp != kConsumers) wait_for_previous_kernel();
       if (warp == kConsumers) {
         lead(arguments);
       } else if (warp == kConsumers + 1) {
         Loader loader{arguments, 1};
         follow([&](const Work& work) SLUICE_INLINE { loader.load(work); });
       } else if (warp == kConsumers + 2) {
+#ifdef EARLY
         let_next_kernel_start();
+#endif
         auto queries = Shared::queries();
         follow([&](const Work& work) { load_queries<kTiling>(arguments, work, queries); });
       }
@@ -55,24 +56,49 @@ struct Attention {
     }
   }
 
+  /// Decode first rehearses, while the kernel before still runs. Its lengths and pages may then be
+  /// stale or anything at all, so they are checked as ever and only tell L2 what to fetch.
   static __forceinline__ void lead(const Arguments& arguments) {
     auto works = Shared::works();
     Loader loader{arguments, 0};
-    const auto publish = [&](int lane, const Work& work) -> const Work& {
+#ifdef NO_REHEARSAL
+    bool rehearses = false;
+#else
+    bool rehearses = kTiling.decodes && kTiling.bulk;
+#endif
+    const auto start = [&](int lane, const Work& work) SLUICE_INLINE {
       Work& place = *shared_pointer<Work>(works.buffer());
       works.wait_until_empty();
       if (lane_index() == lane) place = work;
+      if (rehearses) {
+        __syncwarp();
+        loader.prefetch(place);
+        __syncwarp();
+        return false;
+      }
       works.publish();
-      return place;
+      loader.load(place);
+      return true;
     };
-    const auto start = [&](int lane, const Work& work)
-                           SLUICE_INLINE { loader.load(publish(lane, work)); };
-    if constexpr (kTiling.decodes) {
-      schedule_decode<kTiling>(arguments, start);
-    } else {
-      schedule_prefill<kTiling>(arguments, start);
+#pragma unroll 1
+    for (;; rehearses = false) {
+      if (!rehearses) {
+        wait_for_previous_kernel();
+        loader.read_likely_pages();
+      }
+      uint32_t* status = rehearses ? nullptr : arguments.status;
+      if constexpr (kTiling.decodes) {
+        schedule_decode<kTiling>(arguments, status, start);
+      } else {
+        schedule_prefill<kTiling>(arguments, status, start);
+      }
+      if (!rehearses) break;
     }
-    publish(0, {});
+    // Only now, or its early reads would take bandwidth from ours.
+    let_next_kernel_start();
+    works.wait_until_empty();
+    if (lane_index() == 0) *shared_pointer<Work>(works.buffer()) = {};
+    works.publish();
     if constexpr (!kTiling.decodes) leave_dealer(*arguments.dealer);
   }
 

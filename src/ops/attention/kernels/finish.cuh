@@ -4,6 +4,7 @@
 // the last of each few to arrive adds those in a fixed order, until one is left.
 
 #include "device/predicated.cuh"
+#include "ops/attention/kernels/marked.cuh"
 #include "ops/attention/kernels/softmax.cuh"
 
 namespace sluice::device::attention {
@@ -42,7 +43,7 @@ struct Finisher {
     if (work.parts == 1) return store(sums, rows);
     if (row_count() <= 0) return;
     leave(sums, rows, partial(work.part), meeting(work.part).rows[0]);
-    merge_parts();
+    merge_parts(0);
   }
 
   /// Warps that shared the keys first meet in `scratch`, a stage that they have all done with.
@@ -51,23 +52,32 @@ struct Finisher {
                                        float* scratch, const Release& release_scratch) const {
     static_assert(kTiling.warps_keys * kPartialFloats * 4 <= 2 * kTiling.tile_bytes());
     RowStatistics* statistics = Pipeline<kTiling>::statistics();
+    // Whoever has the last ticket knows that the others are about to send their sums.
+    uint32_t ticket = 0;
+    if (work.parts > 1 && threadIdx.x == 0) {
+      const int first = work.part & -kFanIn;
+      ticket = take_ticket(meeting(first).arrivals, min(work.parts - first, kFanIn));
+    }
     meet(false);
     leave(sums, rows, scratch + place.along_keys * kPartialFloats,
           statistics + place.along_keys * kWarpRows);
     meet(false);
-    combine<kTiling.warps_keys>({scratch, kPartialFloats, statistics, kWarpRows},
-                                kTiling.warps_keys, work.parts == 1 ? kOutput : work.part, 0);
+    combine<kTiling.warps_keys, false>({scratch, kPartialFloats, statistics, kWarpRows},
+                                       kTiling.warps_keys, work.parts == 1 ? kOutput : work.part,
+                                       0);
     release_scratch();
-    merge_parts();
+    merge_parts(ticket);
   }
 
  private:
   static constexpr int kOutput = -1;
+  static constexpr int kFanIn = kTiling.fan_in();
+  static constexpr bool kPolls = kTiling.polls();
 
   struct Partials {
-    const float* sums;
+    float* sums;
     int sums_stride;
-    const RowStatistics* rows;
+    RowStatistics* rows;
     int rows_stride;
   };
 
@@ -164,29 +174,49 @@ struct Finisher {
     }
   }
 
-  __forceinline__ void merge_parts() const {
-    constexpr int kFanIn = kTiling.fan_in();
+  __forceinline__ void merge_parts(uint32_t ticket) const {
+    if constexpr (kPolls) {
+      // Written out, so that all of a round's addresses are at fixed distances.
+      static_assert(kFanIn * kFanIn >= kMostParts);
+      if (merge_round(0, 1, ticket)) merge_round(1, kFanIn, ticket);
+    } else {
+#pragma unroll 1
+      for (int level = 0, step = 1; merge_round(level, step, ticket); ++level) step *= kFanIn;
+    }
+  }
+
+  /// Of parts that are `step` apart. False unless this team added them. With polling, the first
+  /// round has no fence, and thread 0 brings its ticket.
+  __forceinline__ bool merge_round(int level, int step, uint32_t ticket) const {
     constexpr int kMeetingRows = sizeof(Meeting) / sizeof(RowStatistics);
     const int parts = work.parts;
-#pragma unroll 1
-    for (int level = 0, step = 1; step < parts; ++level, step *= kFanIn) {
-      const int first = work.part & -(step * kFanIn);
-      const int count = min((parts - first - 1 >> __ffs(step) - 1) + 1, kFanIn);
-      meet(false);
-      if (!meet(threadIdx.x % kTeamThreads == 0 &&
-                arrives_last(&meeting(first).arrivals[level], count))) {
-        return;
-      }
-      const int slots = step * kTiling.warps_rows;
-      combine<kFanIn>({partial(first), slots * kPartialFloats, meeting(first).rows[level],
-                       slots * kMeetingRows},
-                      count, step * kFanIn >= parts ? kOutput : first, level + 1);
+    if (step >= parts) return false;
+    const int thread = threadIdx.x % kTeamThreads;
+    const int first = work.part & -(step * kFanIn);
+    const int count = min((parts - first - 1 >> __ffs(step) - 1) + 1, kFanIn);
+    const bool has_ticket = kPolls && level == 0;
+    if (!has_ticket) meet(false);
+    if (!meet(thread == 0 && (has_ticket ? ticket == count - 1
+                                         : arrives_last(&meeting(first).arrivals[level], count)))) {
+      return false;
     }
+    const int slots = step * kTiling.warps_rows;
+    const Partials partials{partial(first), slots * kPartialFloats, meeting(first).rows[level],
+                            slots * kMeetingRows};
+    combine<kFanIn, kPolls>(partials, count, step * kFanIn >= parts ? kOutput : first, level + 1);
+    if constexpr (kPolls) {
+      meet(false);
+#pragma unroll 1
+      for (int i = thread; i < count * kWarpRows; i += kTeamThreads) {
+        partials.rows[i / kWarpRows * partials.rows_stride + i % kWarpRows] = {};
+      }
+    }
+    return true;
   }
 
   /// Adds `count` partials into the output, or into a part's slot. Each thread takes a few columns
   /// of one row, and has all its reads in flight at once.
-  template <int kMost>
+  template <int kMost, bool kIsPolled>
   __forceinline__ void combine(Partials partials, int count, int into, int level) const {
     constexpr int kQuads = kTiling.decodes ? 1 : kDim >= 128 ? 4 : 2;
     constexpr uint32_t kUnits = kDim / 4 / kQuads;
@@ -196,26 +226,43 @@ struct Finisher {
       const int index = unit / kUnits;
       const int column = unit % kUnits * 4 * kQuads;
       const int offset = (column / 16 * kWarpRows + index) * 16 + column % 16;
-      RowStatistics rows[kMost];
+      const auto quads = [&](int source) {
+        return reinterpret_cast<float4*>(partials.sums + offset +
+                                         int64_t{source} * partials.sums_stride);
+      };
+      float2 rows[kMost];  // As RowStatistics.
       float4 values[kMost][kQuads];
+      for (uint32_t least = 0; least == 0;) {
+        least = 1;
+#pragma unroll
+        for (int i = 0; i < kMost; ++i) {
+          const int source = kIsPolled ? i : min(i, count - 1);
+          const auto* row = reinterpret_cast<float2*>(partials.rows + index +
+                                                      int64_t{source} * partials.rows_stride);
+          rows[i] = kIsPolled ? poll(i < count, row) : *row;
+#pragma unroll
+          for (int quad = 0; quad < kQuads; ++quad) {
+            values[i][quad] =
+                kIsPolled ? poll(i < count, quads(source) + quad) : quads(source)[quad];
+          }
+        }
+#pragma unroll
+        for (int i = 0; kIsPolled && i < kMost; ++i) {
+          least = min(least, min(least_bits(rows[i]), least_bits(values[i][0])));
+        }
+      }
       RowStatistics total{kNoReference, 0};
 #pragma unroll
       for (int i = 0; i < kMost; ++i) {
-        const int source = min(i, count - 1);
-        rows[i] = partials.rows[source * partials.rows_stride + index];
-#pragma unroll
-        for (int quad = 0; quad < kQuads; ++quad) {
-          values[i][quad] = reinterpret_cast<const float4*>(
-              partials.sums + (source * partials.sums_stride + offset))[quad];
-        }
-        total.reference = fmaxf(total.reference, rows[i].reference);
+        if (i < count) total.reference = fmaxf(total.reference, rows[i].x);
       }
       float4 sums[kQuads] = {};
 #pragma unroll
       for (int i = 0; i < kMost; ++i) {
         if (i >= count) continue;
-        const float weight = power_of_two(rows[i].reference - total.reference);
-        total.sum = fmaf(weight, rows[i].sum, total.sum);
+        if (kIsPolled) *quads(i) = {};
+        const float weight = power_of_two(rows[i].x - total.reference);
+        total.sum = fmaf(weight, rows[i].y, total.sum);
 #pragma unroll
         for (int quad = 0; quad < kQuads; ++quad) {
           const auto [x, y, z, w] = values[i][quad];
@@ -226,10 +273,12 @@ struct Finisher {
       }
 
       if (into != kOutput) {
-        if (column == 0) meeting(into).rows[level][index] = total;
+        if (column == 0)
+          send(reinterpret_cast<float2*>(&meeting(into).rows[level][index]),
+               {total.reference, total.sum});
 #pragma unroll
         for (int quad = 0; quad < kQuads; ++quad) {
-          reinterpret_cast<float4*>(partial(into) + offset)[quad] = sums[quad];
+          send(reinterpret_cast<float4*>(partial(into) + offset) + quad, sums[quad]);
         }
         continue;
       }

@@ -3,16 +3,20 @@
 // The producers. One warp loads keys, one values and one queries.
 
 #include "device/faults.cuh"
-#include "device/lanes.cuh"
+#include "device/meetings.cuh"
 #include "ops/attention/kernels/pipeline.cuh"
 
 namespace sluice::device::attention {
 
-/// The page of keys [key, key + count), if any of them is live.
-inline uint32_t find_page(const Arguments& arguments, const Work& work, int key, int count) {
-  if (key >= work.live.end || key + count <= work.live.begin) return 0;
-  return arguments.page_table[work.origin * arguments.table_stride + (key >> arguments.page_shift)];
+/// Where the table names the page of keys [key, key + count). Null unless one of them is live.
+inline const uint32_t* page_entry(const Arguments& arguments, const Work& work, int key,
+                                  int count) {
+  if (key >= work.live.end || key + count <= work.live.begin) return nullptr;
+  return arguments.page_table + work.origin * arguments.table_stride +
+         (key >> arguments.page_shift);
 }
+
+inline uint32_t read_page(const uint32_t* entry) { return entry != nullptr ? *entry : 0; }
 
 /// Brings tiles by cp.async, for any page size and head size. Keys that are not live become zeros.
 template <Tiling kTiling>
@@ -28,6 +32,9 @@ struct PortableLoader {
   int side;
   typename Shared::TileQueue queue = Shared::tiles(side);
 
+  void prefetch(const Work& /*work*/) {}
+  void read_likely_pages() {}
+
   void load(const Work& work) {
     const Cache& cache = arguments.caches[side];
     const int lane = lane_index();
@@ -36,7 +43,8 @@ struct PortableLoader {
     const auto look_up = [&] {
 #pragma unroll
       for (int round = 0; kPaged && round < kRounds; ++round) {
-        pages[round] = find_page(arguments, work, first_key + round * kWarpSize + lane, 1);
+        pages[round] =
+            read_page(page_entry(arguments, work, first_key + round * kWarpSize + lane, 1));
       }
     };
     look_up();
@@ -102,11 +110,44 @@ struct BulkLoader {
   typename Shared::TileQueue queue = Shared::tiles(side);
   uint32_t landings = 0;
   uint64_t policy = cache_policy(kTiling.decodes && arguments.packs_per_group == 1);
+  /// This lane's first entry of the page table, if the work is what prefetch() was given.
+  const uint32_t* likely_entry = nullptr;
+  uint32_t likely_page = 0;
+
+  /// Asks L2 for the keys and values that will first fill the stages.
+  void prefetch(const Work& work) {
+#ifndef AHEAD
+#define AHEAD kTiling.stages
+#endif
+    constexpr int kKeys = kPiece > 0 ? kPiece : kTiling.keys;
+    const int key = work.first_key + lane_index() * kKeys;
+    if constexpr (kPiece > 0) likely_entry = page_entry(arguments, work, key, kPiece);
+    if (lane_index() * kKeys >= min(work.tiles, AHEAD) * kTiling.keys || key >= work.live.end)
+      return;
+    const uint32_t page = read_page(likely_entry);
+#pragma unroll
+    for (int which = 0; which < 2; ++which) {
+      const TensorMap& map = arguments.cache_maps[which];
+      if constexpr (kPiece == 0) {
+        prefetch_box(map, head_of(work, which), work.origin + key, 0);
+      } else if (page < arguments.pages) {
+        prefetch_box(map, {head_of(work, which), 0, 0, group_of(key), static_cast<int>(page)});
+      }
+    }
+  }
+
+  /// After the wait, beside the lengths, which it would otherwise have to follow.
+  void read_likely_pages() { likely_page = read_page(likely_entry); }
+
+  /// The maps count 8-byte words, and reach a head along their innermost axis.
+  [[nodiscard]] int head_of(const Work& work, int which) const {
+    return static_cast<int>(work.kv_head * arguments.caches[which].head_pitch / 8);
+  }
+  [[nodiscard]] int group_of(int key) const { return (key & (1 << arguments.page_shift) - 1) / 8; }
 
   void load(const Work& work) {
     const TensorMap& map = arguments.cache_maps[side];
-    // The maps count 8-byte words, and reach a head along their innermost axis.
-    const int head = static_cast<int>(work.kv_head * arguments.caches[side].head_pitch / 8);
+    const int head = head_of(work, side);
     if constexpr (kPiece == 0) {
 #pragma unroll 1
       for (int tile = 0; tile < work.tiles; ++tile) {
@@ -128,14 +169,15 @@ struct BulkLoader {
     constexpr int kTilesAtOnce = kWarpSize / kPieces;
     const int lane = lane_index();
     int key = work.first_key + lane * kPiece;
-    uint32_t next_page = find_page(arguments, work, key, kPiece);
+    const uint32_t* entry = page_entry(arguments, work, key, kPiece);
+    uint32_t next_page = entry == likely_entry ? likely_page : read_page(entry);
 #pragma unroll 1
     for (int first = 0; first < work.tiles; first += kTilesAtOnce) {
       const uint32_t page = next_page;
       const bool is_live = key < work.live.end && key + kPiece > work.live.begin;
-      const int group = (key & (1 << arguments.page_shift) - 1) / 8;
+      const int group = group_of(key);
       key += kTilesAtOnce * kTiling.keys;
-      next_page = find_page(arguments, work, key, kPiece);
+      next_page = read_page(page_entry(arguments, work, key, kPiece));
 #pragma unroll 1
       for (int tile = 0; tile < min(kTilesAtOnce, work.tiles - first); ++tile) {
         const bool copies = is_live && lane / kPieces == tile;

@@ -1,10 +1,11 @@
 #pragma once
 
 // One warp of each block reads the lengths, a sequence to a lane, and finds that block's work. It
-// calls `start(lane, work)` with the lane that holds each piece.
+// calls `start(lane, work)` with the lane that holds each piece. Decode stops if that
+// gives false.
 
 #include "device/faults.cuh"
-#include "device/lanes.cuh"
+#include "device/meetings.cuh"
 #include "ops/attention/kernels/pipeline.cuh"
 
 namespace sluice::device::attention {
@@ -34,9 +35,9 @@ Work whole_work(const Arguments& arguments, const Sequence& sequence, int token,
           .parts = 1};
 }
 
-/// Each lane's share of the sum of `cost` over the batch. Faults are reported here.
+/// Each lane's share of the sum of `cost` over the batch. Faults go to `status`, unless it is null.
 template <class Cost>
-auto survey(const Arguments& arguments, const Cost& cost) {
+auto survey(const Arguments& arguments, uint32_t* status, const Cost& cost) {
   decltype(cost(Sequence{})) total = 0;
   bool faulty = false;
 #pragma unroll 2
@@ -45,21 +46,22 @@ auto survey(const Arguments& arguments, const Cost& cost) {
     total += cost(sequence);
     faulty |= sequence.faulty;
   }
-  if (faulty && blockIdx.x + blockIdx.y == 0) report(arguments.status, Fault::SequenceLength);
+  if (faulty && status != nullptr && blockIdx.x + blockIdx.y == 0)
+    report(status, Fault::SequenceLength);
   return total;
 }
 
 /// Lays the tiles of all sequences end to end, and gives each block of a column of the grid an
 /// equal stretch. Columns are packs of heads, which so read a page at about the same time.
 template <Tiling kTiling, class Start>
-void schedule_decode(const Arguments& arguments, const Start& start) {
+void schedule_decode(const Arguments& arguments, uint32_t* status, const Start& start) {
   constexpr int kFinishCost = 1;  // In tiles.
   constexpr int kWorthSplitting = 4;
   const auto cost = [&](const Sequence& sequence) {
     const bool is_ours = sequence.tokens > 0 && sequence.tokens <= arguments.decode_tokens;
     return is_ours ? whole_work<kTiling>(arguments, sequence, 0, 0).tiles + kFinishCost : 0;
   };
-  const int total = __reduce_add_sync(kAllLanes, survey(arguments, cost)) - kFinishCost;
+  const int total = __reduce_add_sync(kAllLanes, survey(arguments, status, cost)) - kFinishCost;
   // Each round of merging takes as long as a few tiles.
   const uint32_t blocks = total < kWorthSplitting ? 1
                           : total < kWorthSplitting * kTiling.fan_in()
@@ -91,7 +93,7 @@ void schedule_decode(const Arguments& arguments, const Start& start) {
 #pragma unroll 1
     for (uint32_t lanes = __ballot_sync(kAllLanes, own > 0 && work.tiles > 0); lanes != 0;
          lanes &= lanes - 1) {
-      start(__ffs(lanes) - 1, work);
+      if (!start(__ffs(lanes) - 1, work)) return;
     }
   }
 }
@@ -121,7 +123,9 @@ struct PrefillItems {
   /// Enough parts to occupy every block and, where they stay long, to even out the last round.
   void split(float blocks_per_tile) {
     const float blocks = span * blocks_per_tile;
-    const int to_fill = min(static_cast<int>(blocks), span / 4);
+    constexpr int kShortestPart =
+        kTiling.head_dim > 96 ? kTiling.head_dim / 16 : 6;  // It repays its merging.
+    const int to_fill = min(static_cast<int>(blocks), span / kShortestPart);
     const int to_even = min(static_cast<int>(kPartsPerBlock * blocks), span / 64);
     parts = min(max(max(to_fill, to_even), 1), kMostParts);
   }
@@ -131,7 +135,9 @@ struct PrefillItems {
                           uint32_t item) const {
     const uint32_t whole = item / parts;
     const int heads_in_l2 = max(kKeysInL2 / (span * kTiling.keys), 1);
-    const uint32_t most = min(heads_in_l2 * arguments.packs_per_group, arguments.packs);
+    // Each turn starts with long items, which are evened out only if it has enough short ones.
+    const int wanted = max(heads_in_l2 * arguments.packs_per_group, int(gridDim.x) / row_tiles);
+    const uint32_t most = divide_up(arguments.packs, divide_up(arguments.packs, wanted));
     const uint32_t first_pack = whole / (row_tiles * most) * most;
     const uint32_t packs = min(most, arguments.packs - first_pack);
     const uint32_t index = whole - first_pack * row_tiles;
@@ -150,11 +156,12 @@ struct PrefillItems {
 /// Blocks draw items from a counter as they become free. The sequences that are split come first:
 /// they are the longest, and an item's number can then serve as its slot.
 template <Tiling kTiling, class Start>
-void schedule_prefill(const Arguments& arguments, const Start& start) {
-  const float total = sum_over_lanes<kWarpSize>(survey(arguments, [&](const Sequence& sequence) {
-    const PrefillItems<kTiling> items(arguments, sequence);
-    return static_cast<float>(items.count(arguments)) * items.span;
-  }));
+void schedule_prefill(const Arguments& arguments, uint32_t* status, const Start& start) {
+  const float total =
+      sum_over_lanes<kWarpSize>(survey(arguments, status, [&](const Sequence& sequence) {
+        const PrefillItems<kTiling> items(arguments, sequence);
+        return static_cast<float>(items.count(arguments)) * items.span;
+      }));
   // The half keeps a whole quotient from being rounded down.
   const float blocks_per_tile = __fdividef(gridDim.x + 0.5f, total);
 

@@ -37,14 +37,23 @@ struct Tiling {
   /// A team is the warps that have the same rows.
   [[nodiscard]] constexpr int team_warps() const { return warps_keys * warps_columns; }
   [[nodiscard]] constexpr int consumer_warps() const { return warps_rows * team_warps(); }
+  /// Producers are a whole warpgroup, which hands most of its registers to the consumers.
+  [[nodiscard]] constexpr bool moves_registers() const { return warpgroups || (decodes && bulk); }
   [[nodiscard]] constexpr int threads() const {
-    return kWarpSize * (consumer_warps() + (warpgroups ? 4 : 3));
+    return kWarpSize * (consumer_warps() + (moves_registers() ? 4 : 3));
   }
-  /// At launch. Decode leaves half a multiprocessor to the next kernel.
+  /// At launch. Decode leaves room for the next kernel, with its ballast.
   [[nodiscard]] constexpr int registers() const {
-    const int warps_per_scheduler = (decodes ? 2 : 1) * divide_up(threads(), 4 * kWarpSize);
+    if (decodes) return bulk ? 96 : 128;
+    const int warps_per_scheduler = divide_up(threads(), 4 * kWarpSize);
     return warps_per_scheduler > 2 ? 512 / warps_per_scheduler / 8 * 8 : 255;
   }
+  [[nodiscard]] constexpr int producer_registers() const { return consumer_warps() > 8 ? 32 : 56; }
+  [[nodiscard]] constexpr int consumer_registers() const {
+    return registers() + (registers() - producer_registers()) * 4 / consumer_warps() / 8 * 8;
+  }
+  /// Decode's partial results are polled for. See marked.cuh.
+  [[nodiscard]] constexpr bool polls() const { return warps_keys > 1; }
   /// Partial results that are added at once.
   [[nodiscard]] constexpr int fan_in() const { return decodes ? 16 : 4; }
 

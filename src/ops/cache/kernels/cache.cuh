@@ -1,6 +1,8 @@
 #pragma once
 
-#include "device/lanes.cuh"
+#include "device/copy.cuh"
+#include "device/unroll.cuh"
+#include "device/warp.cuh"
 #include "ops/cache/kernels/elements.cuh"
 
 namespace sluice::device::cache {
@@ -25,8 +27,24 @@ __forceinline__ void write_cache(const WriteArguments& arguments) {
     return after_queries < 2 * arguments.kv_heads && pair_of(pass) < kPairs;
   };
   let_next_kernel_start();
+  if (part.norm != nullptr && has(0)) {
+    prefetch_to_l2(static_cast<const uint8_t*>(part.norm) +
+                   2 * pair_of(0) * (part.norm_type == FloatType::F32 ? 4 : 2));
+  }
+  // Read before the wait it is only a guess, but a good one: its angles can then be read beside it.
+  const uint32_t guess = kPairing.rotary_dim > 0 ? arguments.positions[token] : 0;
   wait_for_previous_kernel();
 
+  Angle angles[kPasses][kRun];
+  const auto read_angles = [&](uint32_t position) SLUICE_INLINE {
+    if (kind == 2 || position >= arguments.position_count) return;
+#pragma unroll
+    for (int i = 0; i < kPasses * kRun; ++i) {
+      const int pair = pair_of(i / kRun);
+      if (kPairing.turns(pair))
+        angles[i / kRun][i % kRun] = Angle::of(arguments, kPairing, position, pair + i % kRun);
+    }
+  };
   const int slot = arguments.slots[token];
   const int position = kPairing.rotary_dim > 0 ? arguments.positions[token] : 0;
   Values<Element, kRun> inputs[kPasses][2] = {};
@@ -43,6 +61,8 @@ __forceinline__ void write_cache(const WriteArguments& arguments) {
       weights[i / 2][i % 2 * kRun + j] = load_float_bits(part.norm, part.norm_type, start + j);
     }
   }
+  read_angles(guess);
+  if (position != guess) read_angles(position);
   float values[kPasses][2 * kRun];
   float squares = 0;
 #pragma unroll
@@ -69,9 +89,8 @@ __forceinline__ void write_cache(const WriteArguments& arguments) {
     if (turns && kPairing.turns(pair)) {
 #pragma unroll
       for (int i = 0; i < kRun; ++i) {
-        Angle::of(arguments, kPairing, position, pair + i)
-            .turn(own[kPairing.interleaved ? 2 * i : i],
-                  own[kPairing.interleaved ? 2 * i + 1 : kRun + i]);
+        angles[pass][i].turn(own[kPairing.interleaved ? 2 * i : i],
+                             own[kPairing.interleaved ? 2 * i + 1 : kRun + i]);
       }
     }
 #pragma unroll

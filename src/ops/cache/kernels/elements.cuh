@@ -1,7 +1,6 @@
 #pragma once
 
-// The cache write's work on single values, free of any layout of threads, so that a product's
-// epilogue can do it too.
+// The cache write's work on single values, free of any layout of threads.
 
 #include "ops/cache/kernels/arguments.cuh"
 #include "ops/quantize/kernels/rounding.cuh"

@@ -2,24 +2,18 @@
 
 // A block takes one row, and reads it once.
 
+#include "device/copy.cuh"
+#include "device/warp.cuh"
 #include "ops/quantize/kernels/quantize.cuh"
 #include "ops/rms_norm/kernels/arguments.cuh"
 
 namespace sluice::device {
 
-inline float warp_sum(float value) {
-#pragma unroll
-  for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
-    value += __shfl_xor_sync(kAllLanes, value, distance);
-  }
-  return value;
-}
-
 /// The sum of all threads' values, in all of them. Synchronise the block between calls.
 inline float block_sum(float value) {
   constexpr int kWarps = kRegionThreads / kWarpSize;
   __shared__ float by_warp[kWarps];
-  value = warp_sum(value);
+  value = sum_over_lanes<kWarpSize>(value);
   if (lane_index() == 0) by_warp[threadIdx.x / kWarpSize] = value;
   __syncthreads();
   float sum = 0;
@@ -65,7 +59,7 @@ class RmsNorm {
     constexpr int kSector = 32;
     const int bytes = common_.k * sizeof(typename Weight::Storage);
     for (int offset = threadIdx.x * kSector; offset < bytes; offset += blockDim.x * kSector) {
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(arguments_.weight.data + offset));
+      prefetch_to_l2(arguments_.weight.data + offset);
     }
   }
 

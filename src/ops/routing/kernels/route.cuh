@@ -2,8 +2,8 @@
 
 // A warp routes a token. Lane l holds experts l, l + 32 and so on, and ends with choice l.
 
-#include "device/sync.cuh"
 #include "device/unroll.cuh"
+#include "device/warp.cuh"
 #include "ops/routing/kernels/arguments.cuh"
 
 namespace sluice::device {
@@ -16,14 +16,6 @@ inline uint32_t key_of(float value) {
 
 inline float value_of(uint32_t key) {
   return __uint_as_float(key ^ (static_cast<int>(~key) >> 31 | 0x80000000));
-}
-
-inline float warp_sum(float value) {
-#pragma unroll
-  for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
-    value += __shfl_xor_sync(kAllLanes, value, distance);
-  }
-  return value;
 }
 
 template <int kHeld>
@@ -110,7 +102,7 @@ void route(const RoutingArguments& arguments) {
   if constexpr (kScoring == Scoring::SoftmaxThenTopK) {
     top = value_of(largest_key(keys));
     unroll<kHeld>([&](auto i) { total += exists(i) ? expf(logits[i] - top) : 0; });
-    total = warp_sum(total);
+    total = sum_over_lanes<kWarpSize>(total);
   }
   const auto score = [&](float logit) {
     if (kScoring == Scoring::Sigmoid) return 1 / (1 + expf(-logit));
@@ -137,7 +129,7 @@ void route(const RoutingArguments& arguments) {
     weight = expf(weight - value_of(__reduce_max_sync(kAllLanes, has_choice ? key_of(weight) : 0)));
   }
   if constexpr (kScoring == Scoring::TopKThenSoftmax || kRule.renormalize) {
-    const float sum = warp_sum(has_choice ? weight : 0);
+    const float sum = sum_over_lanes<kWarpSize>(has_choice ? weight : 0);
     weight = sum == 0 ? 0 : weight / sum;
   }
   if (!has_choice) return;

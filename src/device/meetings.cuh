@@ -1,27 +1,10 @@
 #pragma once
 
-// Reductions over lanes, and meetings of warps and of blocks.
+// Meetings of warps, and of blocks.
 
 #include "device/warp.cuh"
 
 namespace sluice::device {
-
-/// Over each kLanes consecutive lanes of a whole warp. All of them get the same bits.
-template <int kLanes>
-float sum_over_lanes(float value) {
-#pragma unroll
-  for (int bit = 1; bit < kLanes; bit *= 2) value += __shfl_xor_sync(kAllLanes, value, bit);
-  return value;
-}
-
-template <int kLanes>
-float max_over_lanes(float value) {
-#pragma unroll
-  for (int bit = 1; bit < kLanes; bit *= 2) {
-    value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, bit));
-  }
-  return value;
-}
 
 /// Barriers 1 to 15 of a block, at which kThreads threads meet.
 template <int kThreads>
@@ -44,6 +27,16 @@ bool sync_and_vote(int barrier, bool flag) {
       : "r"(barrier), "n"(kThreads)
       : "memory");
   return any;
+}
+
+/// How many of `count` threads of the grid came before this one. It orders nothing, and need not be
+/// waited for until it is used. The counter goes back to zero.
+inline uint32_t take_ticket(uint32_t* counter, uint32_t count) {
+  uint32_t before;
+  asm volatile("atom.relaxed.gpu.global.inc.u32 %0, [%1], %2;"
+               : "=r"(before)
+               : "l"(counter), "r"(count - 1));
+  return before;
 }
 
 /// True for the last of `count` threads of the grid, which sees what the others wrote before. The

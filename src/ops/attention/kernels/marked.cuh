@@ -1,0 +1,53 @@
+#pragma once
+
+// Floats that pass between blocks with no fence, because each shows that it has come: none is
+// written with all bits zero, and its reader leaves zeros behind.
+
+#include "device/integers.cuh"
+
+namespace sluice::device::attention {
+
+inline float marked(float value) { return value == 0 ? -0.0f : value; }
+
+inline void send(float4* place, float4 values) {
+  asm volatile("st.relaxed.gpu.global.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(place),
+               "f"(marked(values.x)), "f"(marked(values.y)), "f"(marked(values.z)),
+               "f"(marked(values.w))
+               : "memory");
+}
+
+inline void send(float2* place, float2 values) {
+  asm volatile("st.relaxed.gpu.global.v2.f32 [%0], {%1, %2};" ::"l"(place), "f"(marked(values.x)),
+               "f"(marked(values.y))
+               : "memory");
+}
+
+/// Without the condition they read nothing, and give marked zeros.
+inline float4 poll(bool condition, const float4* place) {
+  float4 values{-0.0f, -0.0f, -0.0f, -0.0f};
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.relaxed.gpu.global.v4.f32 {%0, %1, %2, %3}, "
+      "[%4]; }"
+      : "+f"(values.x), "+f"(values.y), "+f"(values.z), "+f"(values.w)
+      : "l"(place), "r"(int{condition}));
+  return values;
+}
+
+inline float2 poll(bool condition, const float2* place) {
+  float2 values{-0.0f, -0.0f};
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %3, 0; @p ld.relaxed.gpu.global.v2.f32 {%0, %1}, [%2]; }"
+      : "+f"(values.x), "+f"(values.y)
+      : "l"(place), "r"(int{condition}));
+  return values;
+}
+
+/// Zero unless all have come.
+inline uint32_t least_bits(float2 values) {
+  return min(__float_as_uint(values.x), __float_as_uint(values.y));
+}
+inline uint32_t least_bits(float4 values) {
+  return min(least_bits(float2{values.x, values.y}), least_bits(float2{values.z, values.w}));
+}
+
+}  // namespace sluice::device::attention
