@@ -29,14 +29,26 @@ bool sync_and_vote(int barrier, bool flag) {
   return any;
 }
 
-/// How many of `count` threads of the grid came before this one. It orders nothing, and need not be
-/// waited for until it is used. The counter goes back to zero.
-inline uint32_t take_ticket(uint32_t* counter, uint32_t count) {
+// Counters of the whole grid. These three order nothing, and no result is waited for until it is
+// used.
+
+/// The counter is back at zero once `count` threads have.
+inline void count_in(uint32_t* counter, uint32_t count) {
+  asm volatile("red.relaxed.gpu.global.inc.u32 [%0], %1;" ::"l"(counter), "r"(count - 1));
+}
+
+inline uint32_t add_unordered(uint32_t* counter, uint32_t amount) {
   uint32_t before;
-  asm volatile("atom.relaxed.gpu.global.inc.u32 %0, [%1], %2;"
+  asm volatile("atom.relaxed.gpu.global.add.u32 %0, [%1], %2;"
                : "=r"(before)
-               : "l"(counter), "r"(count - 1));
+               : "l"(counter), "r"(amount));
   return before;
+}
+
+inline uint32_t poll(const uint32_t* counter) {
+  uint32_t value;
+  asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(counter));
+  return value;
 }
 
 /// True for the last of `count` threads of the grid, which sees what the others wrote before. The

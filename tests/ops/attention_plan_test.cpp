@@ -146,14 +146,16 @@ SLUICE_ON_EVERY_CARD(AttentionKernels);
 
 TEST_P(AttentionKernels, CompilesWithNoWarning) {
   const DeviceProperties& device = GetParam();
-  for (const AttentionSpec& spec : {AttentionSpec{32, 8, 128, 100, 1, 100, 16},
-                                    {.query_heads = 8,
-                                    .kv_heads = 8,
-                                    .head_dim = 64,
-                                    .max_tokens = 100,
-                                    .dtype = DType::F16,
-                                    .cache = DType::E4M3,
-                                    .soft_cap = 30}}) {
+  for (const AttentionSpec& spec :
+       {AttentionSpec{32, 8, 128, 100, 1, 100, 16},
+        {.query_heads = 8, .kv_heads = 8, .head_dim = 128, .max_tokens = 100, .soft_cap = 50},
+        {.query_heads = 8,
+        .kv_heads = 8,
+        .head_dim = 64,
+        .max_tokens = 100,
+        .dtype = DType::F16,
+        .cache = DType::E4M3,
+        .soft_cap = 30}}) {
     expect_clean_builds(attention::kernels(attention::choose_schedule(spec, device), spec.dtype),
                         device);
   }

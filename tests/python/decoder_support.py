@@ -47,6 +47,9 @@ def load(folder, dtype):
         folder, dtype=dtype, attn_implementation="eager", output_loading_info=True
     )
     assert not any(report.values()), report
+    for module in model.modules():
+        if hasattr(module, "limit"):  # Older releases of transformers always use 7.
+            module.limit = model.config.swiglu_limit
     return model.requires_grad_(False)
 
 

@@ -77,14 +77,18 @@ Launcher::Launcher(const Stream& stream, const AttentionSpec& spec) : spec_(spec
   require_supported(context.properties());
   schedule_ = choose_schedule(spec, context.properties());
   kernels_ = load_builtins(context, kernels(schedule_, spec.dtype));
-  const int64_t slots =
-      slots_of(schedule_.decode) + (schedule_.prefill ? slots_of(*schedule_.prefill) : 0);
-  partial_sums_ = stream.allocate(DType::F32, {slots, device::attention::kWarpRows, spec.head_dim});
-  meetings_ = stream.allocate<device::attention::Meeting>(slots);
+  const auto slots_for = [&](const Launch& launch) {
+    return stream.allocate(DType::F32, {slots_of(launch), launch.tiling.slot_floats()});
+  };
+  decode_sums_ = slots_for(schedule_.decode);
+  arrivals_ = stream.allocate<uint32_t>(slots_of(schedule_.decode));
+  if (schedule_.prefill) {
+    prefill_sums_ = slots_for(*schedule_.prefill);
+    meetings_ = stream.allocate<device::attention::Meeting>(slots_of(*schedule_.prefill));
+    stream.fill_bytes(meetings_, 0);
+  }
   dealer_ = stream.allocate<device::attention::Dealer>(1);
-  stream.fill_bytes(partial_sums_, 0);
-  stream.fill_bytes(meetings_, 0);
-  stream.fill_bytes(dealer_, 0);
+  for (const TensorView* view : {&decode_sums_, &arrivals_, &dealer_}) stream.fill_bytes(*view, 0);
 }
 
 Arguments Launcher::arguments_for(const AttentionOperands& operands) const {
@@ -93,7 +97,7 @@ Arguments Launcher::arguments_for(const AttentionOperands& operands) const {
   const bool is_paged = spec_.page_size > 0;
   return {
       .batch = batch_of(spec_, operands),
-      .caches = {cache_of(operands.key, partial_sums_), cache_of(operands.value, partial_sums_)},
+      .caches = {cache_of(operands.key, decode_sums_), cache_of(operands.value, decode_sums_)},
       .page_table = static_cast<const uint32_t*>(operands.page_table.data),
       .table_stride = is_paged ? operands.page_table.strides[0] : 0,
       .pages = static_cast<uint32_t>(operands.key.shape[0]),
@@ -116,7 +120,7 @@ Arguments Launcher::arguments_for(const AttentionOperands& operands) const {
       .logit_factor = static_cast<float>((cap > 0 ? cap : scale) * std::numbers::log2e),
       .cap_factor = static_cast<float>(cap > 0 ? 2 * std::numbers::log2e * scale / cap : 0),
       .value_scale = operands.value_scale,
-      .partial_sums = static_cast<float*>(partial_sums_.data),
+      .arrivals = static_cast<uint32_t*>(arrivals_.data),
       .meetings = static_cast<device::attention::Meeting*>(meetings_.data),
       .dealer = static_cast<device::attention::Dealer*>(dealer_.data),
   };
@@ -126,8 +130,8 @@ void Launcher::launch(cuda::Submission& submission, const AttentionOperands& ope
                       const Status& status) const {
   for_each_input(operands,
                  [&](const char*, const TensorView& input) { submission.use(input.owner); });
-  for (const TensorView* view :
-       {&operands.output, &operands.lse, &status.view(), &partial_sums_, &meetings_, &dealer_}) {
+  for (const TensorView* view : {&operands.output, &operands.lse, &status.view(), &decode_sums_,
+                                 &arrivals_, &prefill_sums_, &meetings_, &dealer_}) {
     submission.use(view->owner);
   }
   Arguments arguments = arguments_for(operands);
@@ -140,10 +144,6 @@ void Launcher::launch(cuda::Submission& submission, const AttentionOperands& ope
     launch_one(submission, schedule_.decode, kernels_.front(), operands, arguments);
   }
   if (prefills && schedule_.prefill) {
-    // It has slots of its own, as decode needs to find zeros in its.
-    const int64_t first = slots_of(schedule_.decode);
-    arguments.partial_sums += first * partial_sums_.strides[0];
-    arguments.meetings += first;
     launch_one(submission, *schedule_.prefill, kernels_.back(), operands, arguments);
   }
 }
@@ -152,6 +152,8 @@ void Launcher::launch_one(const cuda::Submission& submission, const Launch& laun
                           CUfunction kernel, const AttentionOperands& operands,
                           Arguments& arguments) const {
   const Tiling& tiling = launch.tiling;
+  arguments.partial_sums =
+      static_cast<float*>((tiling.decodes ? decode_sums_ : prefill_sums_).data);
   arguments.tile_tokens = schedule_.tile_tokens(launch);
   for (int i = 0; tiling.bulk && i < 2; ++i) {
     encode_cache_map(arguments.cache_maps[i], tiling, spec_, arguments.caches[i], arguments.pages);

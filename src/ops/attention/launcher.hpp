@@ -24,7 +24,9 @@ class Launcher {
   AttentionSpec spec_;
   Schedule schedule_;
   std::vector<CUfunction> kernels_;
-  TensorView partial_sums_;
+  TensorView decode_sums_;
+  TensorView arrivals_;
+  TensorView prefill_sums_;
   TensorView meetings_;
   TensorView dealer_;
 };

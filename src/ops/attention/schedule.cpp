@@ -50,7 +50,7 @@ Launch decode_launch(const AttentionSpec& spec, bool is_hopper, int processors, 
   // would leave too many idle, some get two.
   const bool doubles = is_hopper && processors / packs * packs < processors * 7 / 8;
   const int parts =
-      std::clamp((doubles ? 2 : 1) * processors / packs, 1, device::attention::kMostParts);
+      std::clamp((doubles ? 2 : 1) * processors / packs, 1, device::attention::kMostDecodeParts);
   return {tiling,
           {static_cast<uint32_t>(packs), static_cast<uint32_t>(parts)},
           is_hopper && !doubles ? (tiling.bulk ? 11 : 9) * device::kWarpSize : tiling.threads()};

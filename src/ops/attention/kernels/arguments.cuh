@@ -5,8 +5,10 @@
 
 namespace sluice::device::attention {
 
-/// One piece of work has at most so many parts, which are added in at most so many rounds.
+constexpr int kMostDecodeParts = 128;
+/// A piece of prefill has at most so many parts, which are added a few at a time, in rounds.
 constexpr int kMostParts = 256;
+constexpr int kFanIn = 4;
 constexpr int kMergeLevels = 4;
 /// Prefill may cut long work into about so many parts for each block.
 constexpr int kPartsPerBlock = 4;
@@ -17,17 +19,17 @@ struct alignas(8) RowStatistics {
   float sum;
 };
 
-/// Beside the partial sums of one team. `arrivals` is zero between launches, and so is all else
-/// of a kernel that polls.
+/// Beside the partial sums of one team in prefill. `arrivals` is zero between launches.
 struct Meeting {
   RowStatistics rows[kMergeLevels][kWarpRows];
   uint32_t arrivals[kMergeLevels];
 };
 
-/// Deals out prefill work. Zero between launches.
+/// Deals out prefill work, and counts the blocks of decode. Zero between launches.
 struct Dealer {
   uint32_t dealt;
   uint32_t blocks_done;
+  uint32_t blocks_started;
 };
 
 /// Keys or values. Pitches are in bytes.
@@ -76,7 +78,10 @@ struct Arguments {
   float cap_factor;
   float value_scale;
 
+  /// Slots of the kernel that is launched. Decode's, and its counts of arrivals, are zero between
+  /// launches.
   float* partial_sums;
+  uint32_t* arrivals;
   Meeting* meetings;
   Dealer* dealer;
   uint32_t* status;

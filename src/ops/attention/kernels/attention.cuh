@@ -46,9 +46,6 @@ struct Attention {
         Loader loader{arguments, 1};
         follow([&](const Work& work) SLUICE_INLINE { loader.load(work); });
       } else if (warp == kConsumers + 2) {
-#ifdef EARLY
-        let_next_kernel_start();
-#endif
         auto queries = Shared::queries();
         follow([&](const Work& work) { load_queries<kTiling>(arguments, work, queries); });
       }
@@ -56,50 +53,69 @@ struct Attention {
     }
   }
 
-  /// Decode first rehearses, while the kernel before still runs. Its lengths and pages may then be
-  /// stale or anything at all, so they are checked as ever and only tell L2 what to fetch.
   static __forceinline__ void lead(const Arguments& arguments) {
     auto works = Shared::works();
     Loader loader{arguments, 0};
-#ifdef NO_REHEARSAL
-    bool rehearses = false;
-#else
-    bool rehearses = kTiling.decodes && kTiling.bulk;
-#endif
-    const auto start = [&](int lane, const Work& work) SLUICE_INLINE {
-      Work& place = *shared_pointer<Work>(works.buffer());
+    const auto place = [&](int lane, const Work& work) -> const Work& {
+      Work& slot = *shared_pointer<Work>(works.buffer());
       works.wait_until_empty();
-      if (lane_index() == lane) place = work;
+      if (lane_index() == lane) slot = work;
+      return slot;
+    };
+    const auto start = [&](const Work& placed) SLUICE_INLINE {
+      works.publish();
+      loader.load(placed);
+    };
+    if constexpr (kTiling.decodes) {
+      lead_decode(arguments, loader, place, start);
+    } else {
+      wait_for_previous_kernel();
+      schedule_prefill<kTiling>(arguments, Lengths(arguments.batch),
+                                [&](int lane, const Work& work)
+                                    SLUICE_INLINE { start(place(lane, work)); });
+    }
+    // Only now, or its early reads would take bandwidth from ours.
+    let_next_kernel_start();
+    place(0, {});
+    works.publish();
+    if constexpr (!kTiling.decodes) leave_dealer(*arguments.dealer);
+  }
+
+  /// It first rehearses, while the kernel before still runs. Lengths and pages may then be stale,
+  /// or anything at all, so they are checked as ever and only tell L2 what to fetch. If the lengths
+  /// turn out to be right, the first work starts at once.
+  template <class Place, class Start>
+  static __forceinline__ void lead_decode(const Arguments& arguments, Loader& loader,
+                                          const Place& place, const Start& start) {
+    bool rehearses = kTiling.bulk;
+    if (!rehearses) wait_for_previous_kernel();
+    Lengths lengths(arguments.batch);
+    const Work* rehearsed = nullptr;
+    const auto take = [&](int lane, const Work& work) SLUICE_INLINE {
       if (rehearses) {
+        rehearsed = &place(lane, work);
         __syncwarp();
-        loader.prefetch(place);
-        __syncwarp();
+        loader.prefetch(*rehearsed);
         return false;
       }
-      works.publish();
-      loader.load(place);
+      if (rehearsed == nullptr) start(place(lane, work));
+      rehearsed = nullptr;
       return true;
     };
 #pragma unroll 1
     for (;; rehearses = false) {
-      if (!rehearses) {
-        wait_for_previous_kernel();
-        loader.read_likely_pages();
-      }
-      uint32_t* status = rehearses ? nullptr : arguments.status;
-      if constexpr (kTiling.decodes) {
-        schedule_decode<kTiling>(arguments, status, start);
-      } else {
-        schedule_prefill<kTiling>(arguments, status, start);
-      }
-      if (!rehearses) break;
+      const int tiles = schedule_decode<kTiling>(arguments, lengths,
+                                                 rehearses ? nullptr : arguments.status, take);
+      if (!rehearses) return;
+      wait_for_previous_kernel();
+      STAMP(0);
+      if (tiles <= Loader::kPrefetchedTiles) let_next_kernel_start();
+      loader.read_likely_pages();
+      if (!lengths.confirm()) rehearsed = nullptr;
+      STAMP(1);
+      if (rehearsed != nullptr) start(*rehearsed);
+      STAMP(2);
     }
-    // Only now, or its early reads would take bandwidth from ours.
-    let_next_kernel_start();
-    works.wait_until_empty();
-    if (lane_index() == 0) *shared_pointer<Work>(works.buffer()) = {};
-    works.publish();
-    if constexpr (!kTiling.decodes) leave_dealer(*arguments.dealer);
   }
 
   template <class Load>

@@ -32,6 +32,7 @@ struct PortableLoader {
   int side;
   typename Shared::TileQueue queue = Shared::tiles(side);
 
+  static constexpr int kPrefetchedTiles = 0;
   void prefetch(const Work& /*work*/) {}
   void read_likely_pages() {}
 
@@ -104,6 +105,7 @@ template <Tiling kTiling>
 struct BulkLoader {
   using Shared = Pipeline<kTiling>;
   static constexpr int kPiece = kTiling.piece_keys;
+  static constexpr int kPrefetchedTiles = 2;
 
   const Arguments& arguments;
   int side;
@@ -114,15 +116,13 @@ struct BulkLoader {
   const uint32_t* likely_entry = nullptr;
   uint32_t likely_page = 0;
 
-  /// Asks L2 for the keys and values that will first fill the stages.
+  /// Asks L2 for the keys and values of the first tiles.
   void prefetch(const Work& work) {
-#ifndef AHEAD
-#define AHEAD kTiling.stages
-#endif
     constexpr int kKeys = kPiece > 0 ? kPiece : kTiling.keys;
     const int key = work.first_key + lane_index() * kKeys;
     if constexpr (kPiece > 0) likely_entry = page_entry(arguments, work, key, kPiece);
-    if (lane_index() * kKeys >= min(work.tiles, AHEAD) * kTiling.keys || key >= work.live.end)
+    if (lane_index() * kKeys >= min(work.tiles, kPrefetchedTiles) * kTiling.keys ||
+        key >= work.live.end)
       return;
     const uint32_t page = read_page(likely_entry);
 #pragma unroll

@@ -22,24 +22,20 @@ inline void send(float2* place, float2 values) {
                : "memory");
 }
 
-/// Without the condition they read nothing, and give marked zeros.
-inline float4 poll(bool condition, const float4* place) {
-  float4 values{-0.0f, -0.0f, -0.0f, -0.0f};
+/// Without the condition they leave the values as they are.
+inline void poll_if(bool condition, const float4* place, float4& values) {
   asm volatile(
       "{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.relaxed.gpu.global.v4.f32 {%0, %1, %2, %3}, "
       "[%4]; }"
       : "+f"(values.x), "+f"(values.y), "+f"(values.z), "+f"(values.w)
       : "l"(place), "r"(int{condition}));
-  return values;
 }
 
-inline float2 poll(bool condition, const float2* place) {
-  float2 values{-0.0f, -0.0f};
+inline void poll_if(bool condition, const float2* place, float2& values) {
   asm volatile(
       "{ .reg .pred p; setp.ne.b32 p, %3, 0; @p ld.relaxed.gpu.global.v2.f32 {%0, %1}, [%2]; }"
       : "+f"(values.x), "+f"(values.y)
       : "l"(place), "r"(int{condition}));
-  return values;
 }
 
 /// Zero unless all have come.

@@ -7,6 +7,13 @@
 
 namespace sluice::device::attention {
 
+#ifdef STAMPS
+#define STAMP(i)                                                                              \
+  if (blockIdx.x == 0 && blockIdx.y == 1 && lane_index() == 0 && (i < 3 || threadIdx.x == 0)) \
+  reinterpret_cast<volatile uint32_t*>(arguments.dealer)[4 + i] = clock()
+#else
+#define STAMP(i)
+#endif
 extern __shared__ __align__(1024) uint8_t shared_memory[];
 
 /// One tile of rows, against some tiles of keys.
@@ -26,6 +33,7 @@ struct alignas(16) Work {
   int part;
   int parts;
   int first_slot;
+  int is_last;  ///< Of its block, in decode.
 };
 static_assert(sizeof(Work) == Tiling::kWorkBytes);
 
@@ -99,7 +107,7 @@ struct Pipeline {
   static constexpr int kQueryBarriers = kWorkBarriers + WorkQueue::kBarrierBytes;
   static constexpr int kTileBarriers = kQueryBarriers + QueryQueue::kBarrierBytes;
   static constexpr int kLanding = kTileBarriers + 2 * TileQueue::kBarrierBytes;
-  static_assert(kLanding + Barrier::kBytes <= kTiling.shared_bytes());
+  static_assert(kLanding + Barrier::kBytes + sizeof(int2) <= kTiling.shared_bytes());
 
   static uint32_t base() { return shared_address(shared_memory); }
   static WorkQueue works() { return {base() + kWorks, base() + kWorkBarriers}; }
@@ -112,6 +120,7 @@ struct Pipeline {
   /// For a tile that its producer must touch before it is published.
   static Barrier landing() { return {base() + kLanding}; }
   static RowStatistics* statistics() { return shared_pointer<RowStatistics>(base() + kStatistics); }
+  static int2* merge_share() { return shared_pointer<int2>(base() + kLanding + Barrier::kBytes); }
 
   /// Columns are 16 bytes wide.
   static uint32_t key_offset(uint32_t key, uint32_t column) {

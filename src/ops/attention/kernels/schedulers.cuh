@@ -35,14 +35,33 @@ Work whole_work(const Arguments& arguments, const Sequence& sequence, int token,
           .parts = 1};
 }
 
+/// The batch, a sequence to a lane. The first 32 are read once.
+struct Lengths {
+  explicit Lengths(const Batch& batch) : batch(batch), leading(batch.sequence(lane_index())) {}
+
+  [[nodiscard]] Sequence from(int first) const {
+    return first == 0 ? leading : batch.sequence(first + lane_index());
+  }
+
+  /// Reads those again. True if they are the whole batch, and have not changed.
+  bool confirm() {
+    const Sequence before = leading;
+    leading = batch.sequence(lane_index());
+    return __all_sync(kAllLanes, leading == before) && batch.size <= kWarpSize;
+  }
+
+  const Batch& batch;
+  Sequence leading;
+};
+
 /// Each lane's share of the sum of `cost` over the batch. Faults go to `status`, unless it is null.
 template <class Cost>
-auto survey(const Arguments& arguments, uint32_t* status, const Cost& cost) {
-  decltype(cost(Sequence{})) total = 0;
-  bool faulty = false;
+auto survey(const Lengths& lengths, uint32_t* status, const Cost& cost) {
+  auto total = cost(lengths.leading);
+  bool faulty = lengths.leading.faulty;
 #pragma unroll 2
-  for (int first = 0; first < arguments.batch.size; first += kWarpSize) {
-    const Sequence sequence = arguments.batch.sequence(first + lane_index());
+  for (int first = kWarpSize; first < lengths.batch.size; first += kWarpSize) {
+    const Sequence sequence = lengths.batch.sequence(first + lane_index());
     total += cost(sequence);
     faulty |= sequence.faulty;
   }
@@ -53,20 +72,19 @@ auto survey(const Arguments& arguments, uint32_t* status, const Cost& cost) {
 
 /// Lays the tiles of all sequences end to end, and gives each block of a column of the grid an
 /// equal stretch. Columns are packs of heads, which so read a page at about the same time.
+/// Returns the tiles in a stretch.
 template <Tiling kTiling, class Start>
-void schedule_decode(const Arguments& arguments, uint32_t* status, const Start& start) {
+int schedule_decode(const Arguments& arguments, const Lengths& lengths, uint32_t* status,
+                    const Start& start) {
   constexpr int kFinishCost = 1;  // In tiles.
   constexpr int kWorthSplitting = 4;
   const auto cost = [&](const Sequence& sequence) {
     const bool is_ours = sequence.tokens > 0 && sequence.tokens <= arguments.decode_tokens;
     return is_ours ? whole_work<kTiling>(arguments, sequence, 0, 0).tiles + kFinishCost : 0;
   };
-  const int total = __reduce_add_sync(kAllLanes, survey(arguments, status, cost)) - kFinishCost;
-  // Each round of merging takes as long as a few tiles.
-  const uint32_t blocks = total < kWorthSplitting ? 1
-                          : total < kWorthSplitting * kTiling.fan_in()
-                              ? min(gridDim.y, kTiling.fan_in())
-                              : gridDim.y;
+  const int total = __reduce_add_sync(kAllLanes, survey(lengths, status, cost)) - kFinishCost;
+  // Merging takes as long as a few tiles.
+  const uint32_t blocks = total < kWorthSplitting ? 1 : gridDim.y;
   const uint32_t quota = (max(total, 1) + blocks - 1) / blocks;
   const int begin = blockIdx.y * quota;
   const int end = min(begin + static_cast<int>(quota), total);
@@ -74,7 +92,7 @@ void schedule_decode(const Arguments& arguments, uint32_t* status, const Start& 
   int passed = 0;
 #pragma unroll 1
   for (int first = 0; first < arguments.batch.size && passed < end; first += kWarpSize) {
-    const Sequence sequence = arguments.batch.sequence(first + lane_index());
+    const Sequence sequence = lengths.from(first);
     const int own = cost(sequence);
     const int before = passed;
     passed += __reduce_add_sync(kAllLanes, own);
@@ -89,13 +107,15 @@ void schedule_decode(const Arguments& arguments, uint32_t* status, const Start& 
     // A block has at most two split sequences, its first and its last.
     work.first_slot = 2 * (blockIdx.x * gridDim.y + first_block);
     work.first_key += skipped * kTiling.keys;
+    work.is_last = offset + own >= end;
     work.tiles = min(work.tiles, end - offset) - skipped;
 #pragma unroll 1
     for (uint32_t lanes = __ballot_sync(kAllLanes, own > 0 && work.tiles > 0); lanes != 0;
          lanes &= lanes - 1) {
-      if (!start(__ffs(lanes) - 1, work)) return;
+      if (!start(__ffs(lanes) - 1, work)) return quota;
     }
   }
+  return quota;
 }
 
 /// The items of one sequence's prefill: a tile of rows, for a pack of heads, for a part of its
@@ -156,9 +176,9 @@ struct PrefillItems {
 /// Blocks draw items from a counter as they become free. The sequences that are split come first:
 /// they are the longest, and an item's number can then serve as its slot.
 template <Tiling kTiling, class Start>
-void schedule_prefill(const Arguments& arguments, uint32_t* status, const Start& start) {
+void schedule_prefill(const Arguments& arguments, const Lengths& lengths, const Start& start) {
   const float total =
-      sum_over_lanes<kWarpSize>(survey(arguments, status, [&](const Sequence& sequence) {
+      sum_over_lanes<kWarpSize>(survey(lengths, arguments.status, [&](const Sequence& sequence) {
         const PrefillItems<kTiling> items(arguments, sequence);
         return static_cast<float>(items.count(arguments)) * items.span;
       }));
@@ -171,7 +191,7 @@ void schedule_prefill(const Arguments& arguments, uint32_t* status, const Start&
   for (int pass = 0; pass < 2; ++pass) {
 #pragma unroll 1
     for (int first = 0; first < arguments.batch.size; first += kWarpSize) {
-      const Sequence sequence = arguments.batch.sequence(first + lane_index());
+      const Sequence sequence = lengths.from(first);
       PrefillItems<kTiling> items(arguments, sequence);
       items.split(blocks_per_tile);
       const uint32_t own = (items.parts == 1) == pass ? items.count(arguments) : 0;

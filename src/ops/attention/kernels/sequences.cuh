@@ -21,6 +21,8 @@ struct Sequence {
   int origin = 0;  ///< Its row of the page table, or else its first row of keys.
   int keys = 0;
   bool faulty = false;
+
+  bool operator==(const Sequence&) const = default;
 };
 
 struct Batch {

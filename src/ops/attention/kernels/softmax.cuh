@@ -5,6 +5,7 @@
 
 #include "device/meetings.cuh"
 #include "device/mma.cuh"
+#include "device/unroll.cuh"
 #include "ops/attention/kernels/pipeline.cuh"
 
 namespace sluice::device::attention {
@@ -51,10 +52,9 @@ struct Softmax {
                                    int first_row, int first_key, float (&scores)[kScores]) {
     if constexpr (kTiling.soft_cap) {
       // tanh.approx would be off by a part in 2^11 of the cap.
-#pragma unroll
-      for (float& score : scores) {
-        score = 1 - __fdividef(2, power_of_two(score * arguments.cap_factor) + 1);
-      }
+      unroll<kScores>([&](auto i) SLUICE_INLINE {
+        scores[i] = 1 - __fdividef(2, power_of_two(scores[i] * arguments.cap_factor) + 1);
+      });
     }
     if (first_key + kKeys > common.end) mask<false>(arguments, work, first_row, first_key, scores);
     if (first_key < common.begin) mask<true>(arguments, work, first_row, first_key, scores);

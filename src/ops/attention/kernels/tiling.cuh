@@ -37,6 +37,7 @@ struct Tiling {
   /// A team is the warps that have the same rows.
   [[nodiscard]] constexpr int team_warps() const { return warps_keys * warps_columns; }
   [[nodiscard]] constexpr int consumer_warps() const { return warps_rows * team_warps(); }
+  [[nodiscard]] constexpr int consumer_threads() const { return kWarpSize * consumer_warps(); }
   /// Producers are a whole warpgroup, which hands most of its registers to the consumers.
   [[nodiscard]] constexpr bool moves_registers() const { return warpgroups || (decodes && bulk); }
   [[nodiscard]] constexpr int threads() const {
@@ -48,14 +49,17 @@ struct Tiling {
     const int warps_per_scheduler = divide_up(threads(), 4 * kWarpSize);
     return warps_per_scheduler > 2 ? 512 / warps_per_scheduler / 8 * 8 : 255;
   }
-  [[nodiscard]] constexpr int producer_registers() const { return consumer_warps() > 8 ? 32 : 56; }
+  [[nodiscard]] constexpr int producer_registers() const {
+    return consumer_warps() > 8 ? 32 : warpgroups && head_dim > 128 ? 40 : 56;
+  }
   [[nodiscard]] constexpr int consumer_registers() const {
     return registers() + (registers() - producer_registers()) * 4 / consumer_warps() / 8 * 8;
   }
-  /// Decode's partial results are polled for. See marked.cuh.
-  [[nodiscard]] constexpr bool polls() const { return warps_keys > 1; }
-  /// Partial results that are added at once.
-  [[nodiscard]] constexpr int fan_in() const { return decodes ? 16 : 4; }
+  /// Of a team's partial sums in global memory. In decode, each four come with their row's
+  /// statistics.
+  [[nodiscard]] constexpr int slot_floats() const {
+    return kWarpRows * head_dim * (decodes ? 3 : 2) / 2;
+  }
 
   [[nodiscard]] constexpr int query_chunks() const { return divide_up(2 * head_dim, kChunkBytes); }
   [[nodiscard]] constexpr int key_chunks() const {

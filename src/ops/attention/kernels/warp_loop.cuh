@@ -2,7 +2,8 @@
 
 // The consumers' loop with mma.sync: decode on every card, and prefill where wgmma cannot serve.
 
-#include "ops/attention/kernels/finish.cuh"
+#include "ops/attention/kernels/merge_decode.cuh"
+#include "ops/attention/kernels/merge_prefill.cuh"
 #include "ops/stored/kernels/small_floats.cuh"
 
 namespace sluice::device::attention {
@@ -37,6 +38,8 @@ struct WarpLoop {
     auto keys = Shared::tiles(0);
     auto values = Shared::tiles(1);
     const uint32_t own_keys = Shared::key_offset(place.along_keys * kKeys, 0);
+    Attendance attendance(*arguments.dealer);
+    if constexpr (kTiling.decodes) attendance.sign_in();
 #pragma unroll 1
     for (;; works.release()) {
       const Work& work = Shared::next_work(works);
@@ -46,31 +49,38 @@ struct WarpLoop {
       int first_key = work.first_key + place.along_keys * kKeys;
       WarpSoftmax softmax;
       float sums[kColumns / 2] = {};
+      STAMP(3);
       queries.wait_until_full();
+      STAMP(4);
+      if constexpr (kTiling.decodes) attendance.ask();
 #pragma unroll 1
       for (int left = work.tiles; left > 0; --left, first_key += kTiling.keys) {
-        const bool is_scratch = kTiling.warps_keys > 1 && left == 1;
+        const bool is_scratch = kTiling.decodes && left == 1;
         float scores[kKeys / 2] = {};
         keys.wait_until_full();
+        STAMP(5);
         multiply_keys(scores, queries.buffer(), place.first_row(), keys.buffer() + own_keys);
         if (!is_scratch) keys.release();
         softmax.weigh(arguments, work, common, place.first_row(), first_key, scores).apply(sums);
         uint32_t weights[kKeys / 4];
         kIsFp8 ? WarpSoftmax::template round<F16>(scores, weights)
                : WarpSoftmax::template round<Element>(scores, weights);
+        STAMP(6);
         values.wait_until_full();
+        STAMP(7);
         multiply_values(sums, weights, values.buffer() + own_keys, place.along_columns,
                         {live.begin - first_key, live.end - first_key});
         if (!is_scratch) values.release();
       }
       queries.release();
+      STAMP(8);
 
       if constexpr (kIsFp8) interleave(sums);
-      const Finisher<kTiling, Element, kIsFp8> finisher{arguments, work, place};
-      if constexpr (kTiling.warps_keys == 1) {
-        finisher.finish(sums, softmax.rows);
+      if constexpr (!kTiling.decodes) {
+        PrefillMerger<kTiling, Element, kIsFp8>(arguments, work, place).finish(sums, softmax.rows);
       } else {
-        finisher.finish_together(sums, softmax.rows, shared_pointer<float>(keys.buffer()), [&] {
+        const DecodeMerger<kTiling, Element, kIsFp8> merger(arguments, work, place);
+        merger.finish(sums, softmax.rows, attendance, shared_pointer<float>(keys.buffer()), [&] {
           if constexpr (kTiling.bulk) publish_to_async_units();
           keys.release();
           values.release();

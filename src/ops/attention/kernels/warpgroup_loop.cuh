@@ -6,7 +6,7 @@
 // next.
 
 #include "device/unroll.cuh"
-#include "ops/attention/kernels/finish.cuh"
+#include "ops/attention/kernels/merge_prefill.cuh"
 
 namespace sluice::device::attention {
 
@@ -53,7 +53,7 @@ struct WarpgroupLoop {
         TileSoftmax::template round<Element>(scores, weights);
       }
 
-      const Finisher<kTiling, Element, false> finisher{arguments, *work, Place<kTiling>(warp)};
+      const PrefillMerger<kTiling, Element, false> merger{arguments, *work, Place<kTiling>(warp)};
       const RowStatistics rows[] = {softmax.rows[0], softmax.rows[1]};
       auto later = works;
       ++later.count;
@@ -72,7 +72,7 @@ struct WarpgroupLoop {
         start_values();
         end_values();
       }
-      finisher.finish(sums, rows);
+      merger.finish(sums, rows);
       works.release();
       has_sums = false;
       if (overlaps) continue;
