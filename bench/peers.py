@@ -11,7 +11,12 @@ from pathlib import Path
 import torch
 
 # Each has add_peers(rows), and is imported only for a file with rows of its suites.
-MODULES = {"peers_linear": ["linear"], "peers_moe": ["moe"], "peers_attention": ["decode", "prefill"], "peers_step": ["step"]}
+MODULES = {
+    "peers_linear": ["linear"],
+    "peers_moe": ["moe"],
+    "peers_attention": ["decode", "prefill"],
+    "peers_step": ["step"],
+}
 
 
 def main() -> None:

@@ -29,13 +29,15 @@ class Case:
             (row["m"], row["heads"], row["head_dim"]),
             (2, pages * PAGE_SIZE, row["kv_heads"], row["head_dim"]),
         ]
-        copies = rotation_count(4 * torch.Size(shapes[0]).numel() + 2 * torch.Size(shapes[1]).numel())
+        copies = rotation_count(
+            4 * torch.Size(shapes[0]).numel() + 2 * torch.Size(shapes[1]).numel()
+        )
         self.queries, self.caches = (
             torch.randn(copies, *shape, dtype=torch.bfloat16, device="cuda") for shape in shapes
         )
 
     def time(self, attend: Callable[[int], torch.Tensor], rows: torch.Tensor, peer: str) -> float:
-        """`rows` are those of the first sequence's keys, against which its last query is checked."""
+        """The first sequence's last query is checked against its keys, which are at `rows`."""
         last = 0 if self.decodes else len(rows) - 1
         keys, values = self.caches[0][:, rows, 0].float()
         weights = (keys @ self.queries[0, last, 0].float() / keys.shape[1] ** 0.5).softmax(0)

@@ -1,7 +1,7 @@
 """The peer of the bf16 Llama rows of the step suite: a PyTorch step, captured as a graph.
 
-It is written for speed: joined projections, a fused norm, a contiguous cache of exactly the context,
-and PyTorch's choice of attention kernel. It is not compiled.
+It is written for speed: joined projections, a fused norm, a contiguous cache of exactly the
+context, and PyTorch's choice of attention kernel. It is not compiled.
 """
 
 import statistics

@@ -12,6 +12,7 @@ ROOT = Path(__file__).parents[1]
 MARKER = "<!-- bench/tables.py writes the rest. -->\n"
 ROW_GROUPS = {"1": (1,), "2–16": (2, 8, 16), "32–256": (32, 64, 128, 256), "1024+": (1024, 4096)}
 OWN_LIBRARY_PEER = {"bf16": "cublas-bf16", "fp8": "cublas-fp8", "fp8-block": "cublas-fp8-block"}
+ATTENTION = {"cudnn": "cuDNN", "flashinfer": "FlashInfer", "flash-attention-2": "FlashAttention-2"}
 
 
 def table(title: str, headings: Iterable[object], lines: Iterable[Iterable[object]]) -> str:
@@ -25,6 +26,14 @@ def distinct(rows: list[Row], *keys: str) -> dict[tuple[Any, ...], list[Row]]:
     for row in rows:
         groups.setdefault(tuple(row[key] for key in keys), []).append(row)
     return groups
+
+
+def marked(row: Row) -> str:
+    return f"{row['us']:.1f}{' †' * (row['us'] > row['target_us'])}"
+
+
+def peer(row: Row, name: str) -> str:
+    return f"{row['peers'][name]:.1f}" if name in row.get("peers", {}) else ""
 
 
 def by_format(title: str, rows: list[Row], cell: Callable[[list[Row]], str]) -> str:
@@ -60,7 +69,7 @@ def linear_tables(rows: list[Row]) -> str:
         [
             f"{n}×{k}",
             f"{alike[0]['floor_us']:.1f}",
-            *(f"{row['us']:.1f}{' †' * (row['us'] > row['target_us'])}" for row in alike),
+            *map(marked, alike),
         ]
         for (n, k), alike in shapes.items()
     ]
@@ -75,6 +84,95 @@ def linear_tables(rows: list[Row]) -> str:
             "cuBLASLt in the same format", rows, lambda row: OWN_LIBRARY_PEER.get(row["format"])
         )
         + against("humming-kernels", rows, lambda _: "humming")
+    )
+
+
+def moe_tables(rows: list[Row]) -> str:
+    text = ""
+    for (case,), layer in distinct(rows, "case").items():
+        lines = []
+        for (name,), alike in distinct(layer, "format").items():
+            lines.append([name, *(f"{marked(row)} ({row['target_us']:.0f})" for row in alike)])
+            if "humming" in alike[0]["peers"]:
+                lines.append([f"humming, {name}", *(peer(row, "humming") for row in alike)])
+        lines.append(["PyTorch, bf16", *(peer(row, "torch-bf16") for row in alike)])
+        title = f"A layer of experts, {case}, in µs, with its target. Peers do its products alone."
+        text += table(title, ["Tokens", *(row["m"] for row in alike)], lines)
+    return text
+
+
+def attention_cells(row: Row) -> list[object]:
+    heads = f"{row['heads']}/{row['kv_heads']}/{row['head_dim']}"
+    return [heads, row["case"].replace("x", "×"), marked(row)]
+
+
+def decode_table(rows: list[Row]) -> str:
+    lines = [
+        [*attention_cells(row), f"{row['floor_us']:.1f}", *(peer(row, name) for name in ATTENTION)]
+        for row in rows
+    ]
+    headings = ["Heads", "Batch", "Sluice", "Floor", *ATTENTION.values()]
+    return table("Paged decode in µs. cuDNN and FlashAttention-2 are not paged.", headings, lines)
+
+
+def prefill_table(rows: list[Row]) -> str:
+    lines = [
+        [
+            *attention_cells(row),
+            f"{row['tflops']:.0f}",
+            *(peer(row, name) for name in ATTENTION),
+            marked(paged),
+            peer(paged, "flashinfer"),
+        ]
+        for row, paged in distinct(rows, "heads", "head_dim", "batch", "context").values()
+    ]
+    headings = ["Heads", "Batch", "Sluice", "TFLOP/s", *ATTENTION.values()]
+    return table("Causal prefill in µs.", [*headings, "Sluice, paged", "FlashInfer, paged"], lines)
+
+
+def step_tables(rows: list[Row]) -> str:
+    lines = [
+        [
+            row["case"],
+            row["format"],
+            row["m"],
+            f"{row['us']:.0f}",
+            f"{row['tokens_per_s']:.0f}",
+            f"{row['floor_percent']:.1f}%"
+            + " †" * (row["floor_percent"] < row.get("target_percent", 0)),
+            f"{row['target_percent']:.0f}%" if "target_percent" in row else "",
+            peer(row, "pytorch"),
+        ]
+        for row in rows
+    ]
+    headings = [
+        "Model",
+        "Format",
+        "Batch",
+        "µs",
+        "Tokens/s",
+        "Floor's share",
+        "Target",
+        "PyTorch, µs",
+    ]
+    profiled = [row for row in rows if "parts" in row]
+    parts = [
+        [
+            row["case"],
+            row["format"],
+            f"{row['floor_us']:.0f}",
+            *(f"{max(us, 0):.0f}" for us in row["parts"].values()),
+            f"{row['us'] - row['floor_us'] - sum(max(us, 0) for us in row['parts'].values()):.0f}",
+        ]
+        for row in profiled
+    ]
+    names = [
+        name.removesuffix("_us").replace("_", " ").capitalize() for name in profiled[0]["parts"]
+    ]
+    return table("A whole decode step, at a context of 1024.", headings, lines) + table(
+        "Where a step's microseconds go at batch 1.",
+        ["Model", "Format", "Floor", *names, "Products, over the floor"],
+        parts,
     )
 
 
@@ -108,12 +206,22 @@ def runtime_table(rows: list[Row]) -> str:
 def main() -> None:
     page = ROOT / "docs" / "performance.md"
     text = page.read_text().split(MARKER)[0] + MARKER
-    writers = {"linear": linear_tables, "quantize": quantize_table, "runtime": runtime_table}
+    writers = {
+        "linear": linear_tables,
+        "moe": moe_tables,
+        "decode": decode_table,
+        "prefill": prefill_table,
+        "step": step_tables,
+        "quantize": quantize_table,
+        "runtime": runtime_table,
+    }
     for path in sorted((ROOT / "bench" / "results").glob("*.json"), reverse=True):
         results = json.loads(path.read_bytes())
         text += f"\n## {results['device']}\n"
-        for (suite,), rows in distinct(results["rows"], "suite").items():
-            text += writers[suite](rows)
+        suites = distinct(results["rows"], "suite")
+        text += "".join(
+            write(suites[name,]) for name, write in writers.items() if (name,) in suites
+        )
     page.write_text(text)
 
 
