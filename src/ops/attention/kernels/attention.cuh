@@ -108,13 +108,10 @@ struct Attention {
                                                  rehearses ? nullptr : arguments.status, take);
       if (!rehearses) return;
       wait_for_previous_kernel();
-      STAMP(0);
       if (tiles <= Loader::kPrefetchedTiles) let_next_kernel_start();
       loader.read_likely_pages();
       if (!lengths.confirm()) rehearsed = nullptr;
-      STAMP(1);
       if (rehearsed != nullptr) start(*rehearsed);
-      STAMP(2);
     }
   }
 

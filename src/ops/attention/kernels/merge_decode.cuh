@@ -70,7 +70,6 @@ class DecodeMerger : Rows<kTiling, Element, kAdjacent> {
         send(statistics_of(work.part) + unit, total.statistics);
       }
     }
-    STAMP(9);
     release_scratch();
     if (parts == 1) return;
 
@@ -84,9 +83,7 @@ class DecodeMerger : Rows<kTiling, Element, kAdjacent> {
       share = {begin, min(is_last ? units : stays ? begin + each : 0, units)};
     }
     meet();
-    STAMP(10);
     add_parts(share.x, share.y);
-    STAMP(12);
   }
 
  private:
@@ -171,7 +168,6 @@ class DecodeMerger : Rows<kTiling, Element, kAdjacent> {
         });
       }
 
-      STAMP(11);
       float reference = largest_reference(units);
 #pragma unroll 1
       for (int bit = 1; bit < 1 << shift; bit *= 2) {

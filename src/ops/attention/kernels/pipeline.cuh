@@ -7,13 +7,6 @@
 
 namespace sluice::device::attention {
 
-#ifdef STAMPS
-#define STAMP(i)                                                                              \
-  if (blockIdx.x == 0 && blockIdx.y == 1 && lane_index() == 0 && (i < 3 || threadIdx.x == 0)) \
-  reinterpret_cast<volatile uint32_t*>(arguments.dealer)[4 + i] = clock()
-#else
-#define STAMP(i)
-#endif
 extern __shared__ __align__(1024) uint8_t shared_memory[];
 
 /// One tile of rows, against some tiles of keys.

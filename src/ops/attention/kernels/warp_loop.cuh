@@ -29,6 +29,10 @@ struct WarpLoop {
   static constexpr int kColumns = kTiling.head_dim / kTiling.warps_columns;
   /// Values that one load of four matrices takes from each of 16 keys.
   static constexpr int kLoadWidth = kIsFp8 ? 32 : 16;
+  /// Decode's warps add their sums in the last tile of keys, and in its values if that is too
+  /// small.
+  static constexpr bool kScratchHasValues = kTiling.warps_keys * kWarpRows * kTiling.head_dim * 4 >
+                                            kTiling.tile_bytes();
   using WarpSoftmax = Softmax<kTiling, kKeys>;
 
   static __forceinline__ void run(const Arguments& arguments, int warp) {
@@ -49,31 +53,25 @@ struct WarpLoop {
       int first_key = work.first_key + place.along_keys * kKeys;
       WarpSoftmax softmax;
       float sums[kColumns / 2] = {};
-      STAMP(3);
       queries.wait_until_full();
-      STAMP(4);
       if constexpr (kTiling.decodes) attendance.ask();
 #pragma unroll 1
       for (int left = work.tiles; left > 0; --left, first_key += kTiling.keys) {
         const bool is_scratch = kTiling.decodes && left == 1;
         float scores[kKeys / 2] = {};
         keys.wait_until_full();
-        STAMP(5);
         multiply_keys(scores, queries.buffer(), place.first_row(), keys.buffer() + own_keys);
         if (!is_scratch) keys.release();
         softmax.weigh(arguments, work, common, place.first_row(), first_key, scores).apply(sums);
         uint32_t weights[kKeys / 4];
         kIsFp8 ? WarpSoftmax::template round<F16>(scores, weights)
                : WarpSoftmax::template round<Element>(scores, weights);
-        STAMP(6);
         values.wait_until_full();
-        STAMP(7);
         multiply_values(sums, weights, values.buffer() + own_keys, place.along_columns,
                         {live.begin - first_key, live.end - first_key});
-        if (!is_scratch) values.release();
+        if (!is_scratch || !kScratchHasValues) values.release();
       }
       queries.release();
-      STAMP(8);
 
       if constexpr (kIsFp8) interleave(sums);
       if constexpr (!kTiling.decodes) {
@@ -83,7 +81,7 @@ struct WarpLoop {
         merger.finish(sums, softmax.rows, attendance, shared_pointer<float>(keys.buffer()), [&] {
           if constexpr (kTiling.bulk) publish_to_async_units();
           keys.release();
-          values.release();
+          if (kScratchHasValues) values.release();
         });
       }
     }
