@@ -12,7 +12,7 @@ using device::divide_up;
 using device::Engine;
 using device::Tiling;
 
-// The constants were fitted to the times of some 5,000 pairs of problem and tiling on an H200.
+// The constants were fitted to the times of some 6,000 pairs of problem and tiling on an H200.
 constexpr double kCyclesPerMicrosecond = 1780;
 constexpr double kMemoryBytesPerMicrosecond = 4.85e6;
 constexpr double kL2BytesPerCycle = 26.6;  // Into one multiprocessor.
@@ -55,6 +55,16 @@ double bottleneck(std::initializer_list<double> times) {
   return std::pow(sum, 1.0 / 6);
 }
 
+/// Of a stage's cycles in a grouped product to those in a dense one.
+double grouped_pace(const Tiling& tiling, int own_blocks) {
+  if (tiling.engine != Engine::Warpgroup) return 0.876;
+  if (tiling.tile.has_block_scales) return tiling.is_by_rows() ? 1.73 : 1.44;
+  if (tiling.tile.is_plain()) return 1;
+  // More warpgroups hide more decoding.
+  const int warps = tiling.consumer_warps() * own_blocks;
+  return warps <= 8 ? 1.04 : warps >= 16 ? 0.911 : 1;
+}
+
 /// The tiles of a grouped product, and their mean rows, width and cycles to multiply a stage.
 struct TileMix {
   TileMix(const Tiling& tiling, int own_blocks, const Problem& problem,
@@ -73,17 +83,12 @@ struct TileMix {
         multiply += count * stage_cycles(tiling, rounded);
       }
     }
-    // Block scales cost more here than in a dense product, and two warpgroups hide less decoding
-    // than three.
-    const bool has_few_warps = tiling.consumer_warps() * own_blocks <= 8;
-    const double slowdown = tiling.engine != Engine::Warpgroup         ? 1
-                            : tiling.is_by_rows()                      ? 2
-                            : tiling.tile.has_block_scales             ? 1.6
-                            : !tiling.tile.is_plain() && has_few_warps ? 1.12
-                                                                       : 1;
     rows /= tiles;
     width /= tiles;
-    multiply = slowdown * multiply / tiles + 66.0 / own_blocks;
+    const bool gathers_scales =
+        tiling.tile.has_block_scales && tiling.feed == device::Feed::Gathered;
+    multiply = grouped_pace(tiling, own_blocks) * multiply / tiles +
+               (gathers_scales ? 172.0 : 70.0) / own_blocks;
   }
 
   double groups = 0;
@@ -97,15 +102,15 @@ struct TileMix {
 double feed_cycles(const Tiling& tiling, double rows) {
   if (tiling.feed == device::Feed::Contiguous) return 0;
   const double chunks = rows * tiling.chunks();
-  return tiling.feed == device::Feed::Gathered ? 435 + 3.55 * chunks : 670 + 94 * chunks;
+  return tiling.feed == device::Feed::Gathered ? 470 + 3.45 * chunks : 680 + 128 * chunks;
 }
 
 double grouped_finish_cycles(const Tiling& tiling, double width) {
   // Products that gather are most often gated, and store half as much.
   const double outputs =
       tiling.tiles() * (width + 16) * (tiling.feed == device::Feed::Gathered ? 0.5 : 1);
-  return 655 + (tiling.warps_k > 1 ? 460 : 0) +
-         (tiling.stages_output ? 390 + 0.7 * outputs : 0.875 * outputs);
+  return 1500 + (tiling.warps_k > 1 ? 845 : 0) +
+         (tiling.stages_output ? 386 + 0.785 * outputs : 0.88 * outputs);
 }
 
 }  // namespace
@@ -141,26 +146,25 @@ double estimate_time(const Tiling& tiling, int own_blocks, const Problem& proble
   const bool leaves_room = tiling.residents > own_blocks;
   const double rounds = mix.tiles / device.multiprocessors;
   // From cycles for one tile to microseconds on the busiest multiprocessor.
-  const double scale = (is_even ? std::ceil(rounds) : std::max(1.0, rounds + 0.66 * own_blocks)) /
+  const double scale = (is_even ? std::ceil(rounds) : std::max(1.0, rounds + 0.6 * own_blocks)) /
                        kCyclesPerMicrosecond;
   const int stages = divide_up(problem.chunks, tiling.chunks());
 
   const double input_rows = tiling.feed == device::Feed::Contiguous ? mix.width : mix.rows;
   const double load =
-      (0.42 * device::kChunkBytes * tiling.chunks() * input_rows + tiling.weight_bytes()) / 29;
-  const double latency = 2040.0 / (tiling.stages - 1);
+      (0.53 * device::kChunkBytes * tiling.chunks() * input_rows + tiling.weight_bytes()) / 30.8;
+  const double latency = 2640.0 / (tiling.stages - 1);
   const double consume =
-      (stages * mix.multiply + grouped_finish_cycles(tiling, mix.width) / own_blocks) *
-      (leaves_room && !is_even ? 1.21 : 1);
-  const double memory = (1 + 0.038 / tiling.tiles()) * mix.groups *
+      stages * mix.multiply + grouped_finish_cycles(tiling, mix.width) / own_blocks;
+  const double memory = (1 + 0.0255 / tiling.tiles()) * mix.groups *
                         divide_up(problem.n, device::kTileChannels) * problem.chunks *
                         tiling.tile.bytes / kMemoryBytesPerMicrosecond;
   const double time = bottleneck({scale * consume, scale * stages * load,
                                   scale * stages * feed_cycles(tiling, mix.rows) / own_blocks,
                                   scale * stages * latency / own_blocks, memory});
-  const double drain = 1.66 * mix.multiply / kCyclesPerMicrosecond;
-  return time * (tiling.stages == 3 && own_blocks == 1 ? 0.977 : 1) + drain +
-         (leaves_room ? 1.3 : 2.2);
+  const double drain = 2.43 * mix.multiply / kCyclesPerMicrosecond;
+  return time * (tiling.stages == 3 && own_blocks == 1 ? 0.943 : 1) + drain +
+         (leaves_room ? 1.3 : 2.8);
 }
 
 }  // namespace sluice::matmul

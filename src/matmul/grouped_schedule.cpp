@@ -32,7 +32,7 @@ GroupedSchedule choose_grouped_schedule(const Problem& problem, const GroupLoad&
   for (const device::Tiling& tiling : candidate_tilings(problem, device)) {
     for (int own_blocks = 1; own_blocks <= tiling.residents; ++own_blocks) {
       const double time = estimate_time(tiling, own_blocks, problem, heights, device) *
-                          (tiling == known ? 0.99 : 1);
+                          (tiling == known ? 0.998 : 1);
       if (time >= least) continue;
       least = time;
       best = {tiling, own_blocks};
