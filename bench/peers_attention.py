@@ -1,14 +1,10 @@
-"""The peers of the decode and prefill suites.
+"""cuDNN and FlashAttention-2, through PyTorch, as peers of the decode and prefill suites.
 
-cuDNN and FlashAttention-2 run through PyTorch on contiguous keys, also beside our paged rows.
-FlashInfer reads keys as we do, with its FlashAttention-3 kernels for prefill. Its planning on the
-host is not timed.
+They read contiguous keys, also beside our paged rows.
 """
 
-import itertools
 from collections.abc import Callable
 
-import flashinfer
 import torch
 from peer_timing import Row, require_near, rotation_count, time_us
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -61,47 +57,18 @@ def pytorch_us(case: Case, peer: str) -> float:
         return case.time(attend, torch.arange(length), peer)
 
 
-def starts(counts: list[int]) -> torch.Tensor:
-    return torch.tensor([0, *itertools.accumulate(counts)], dtype=torch.int32, device="cuda")
-
-
-def flashinfer_us(case: Case, workspace: torch.Tensor) -> float:
-    heads = case.row["heads"], case.row["kv_heads"], case.row["head_dim"]
-    tokens = starts(case.lengths)
-    if not case.decodes and "paged" not in case.row["case"]:
-        packed = flashinfer.BatchPrefillWithRaggedKVCacheWrapper(workspace, backend="fa3")
-        packed.plan(tokens, tokens, *heads, causal=True, q_data_type=torch.bfloat16)
-        rows = torch.arange(case.lengths[0])
-        return case.time(lambda i: packed.run(case.queries[i], *case.caches[i]), rows, "flashinfer")
-
-    counts = [-(-length // PAGE_SIZE) for length in case.lengths]
-    pages = torch.randperm(sum(counts), dtype=torch.int32, device="cuda")
-    table = starts(counts), pages, (tokens.diff() - 1) % PAGE_SIZE + 1
-    if case.decodes:
-        paged = flashinfer.BatchDecodeWithPagedKVCacheWrapper(workspace, use_tensor_cores=True)
-        paged.plan(*table, *heads, PAGE_SIZE, q_data_type=torch.bfloat16)
-    else:
-        paged = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, backend="fa3")
-        paged.plan(tokens, *table, *heads, PAGE_SIZE, causal=True, q_data_type=torch.bfloat16)
-    pools = case.caches.unflatten(2, (-1, PAGE_SIZE))
-    rows = (pages.cpu()[:, None] * PAGE_SIZE + torch.arange(PAGE_SIZE)).flatten()[: case.lengths[0]]
-    return case.time(lambda i: paged.run(case.queries[i], tuple(pools[i])), rows, "flashinfer")
-
-
 def add_peers(rows: list[Row]) -> None:
     torch.manual_seed(0)
-    workspace = torch.zeros(1 << 28, dtype=torch.uint8, device="cuda")
     timed: dict[tuple[object, ...], dict[str, float]] = {}
     for row in rows:
-        if row["format"] != "bf16":
+        if row["format"] != "bf16" or row["case"] == "skewed":
             continue
         shape = tuple(
             row[key] for key in ("suite", "heads", "kv_heads", "head_dim", "batch", "context")
         )
-        case = Case(row)
         if shape not in timed:
-            is_even = len(set(case.lengths)) == 1
-            timed[shape] = {peer: pytorch_us(case, peer) for peer in BACKENDS if is_even}
-        row["peers"] = timed[shape] | {"flashinfer": flashinfer_us(case, workspace)}
-        if not case.decodes:
+            case = Case(row)
+            timed[shape] = {peer: pytorch_us(case, peer) for peer in BACKENDS}
+        row.setdefault("peers", {}).update(timed[shape])
+        if row["suite"] == "prefill":
             row["target_us"] = 1.05 * row["peers"]["cudnn"] * (1.1 if "paged" in row["case"] else 1)
