@@ -48,6 +48,9 @@ struct Barrier {
         : "memory");
   }
 
+  /// For a thread's own writes. Racecheck cannot follow one lane that arrives for its warp.
+  void arrive() const { arrive_if(true); }
+
   void arrive_expecting(int bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address), "r"(bytes)
                  : "memory");

@@ -65,12 +65,17 @@ void encode_input_map(device::ProductArguments& arguments, const Tiling& tiling,
 
 /// The next kernel's early requests take bandwidth from this one, so it is let in late. A block
 /// that has a multiprocessor to itself starts late, and its first inputs should not queue behind
-/// weights.
+/// weights. Nor should a row to be normalised, which all stages wait for.
 device::Pacing choose_pacing(const Tiling& tiling, int chunks) {
   const int stages = divide_up(chunks, tiling.chunks() * tiling.cluster);
   if (tiling.residents == 1) return {.early = 2, .handover = 2};
-  if (stages <= tiling.stages) return {.early = std::max(2, stages - 1), .handover = stages};
-  return {.early = tiling.stages, .handover = std::clamp(tiling.stages - 3, 1, 3)};
+  const int most = tiling.row_bytes > 0
+                       ? std::clamp((64 << 10) / tiling.stage_bytes(), 1, tiling.stages)
+                       : tiling.stages;
+  if (stages <= tiling.stages) {
+    return {.early = std::min(std::max(2, stages - 1), most), .handover = stages};
+  }
+  return {.early = most, .handover = std::clamp(tiling.stages - 3, 1, 3)};
 }
 
 }  // namespace

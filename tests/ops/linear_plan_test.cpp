@@ -120,7 +120,10 @@ TEST_P(LinearContract, RefusesBadQuantisedInputs) {
   expect_refused({WeightFormat::FP8Block, codes, tensor(DType::F32, {1, 2})},
                  "a row for each of the 4");
   expect_refused({WeightFormat::FP8, codes, tensor(DType::F32, {4})},
-                 "expected fp8-block[M, 256], got fp8[4, 256]");
+                 "quantized_input: expected fp8-block, got fp8");
+  expect_refused(
+      {WeightFormat::FP8Block, tensor(DType::E4M3, {4, 128}), tensor(DType::F32, {4, 1})},
+      "expected fp8-block[M, 256], got fp8-block[4, 128]");
 }
 
 TEST_P(LinearContract, BlockScalesOfTheInputMayBeColumnMajor) {

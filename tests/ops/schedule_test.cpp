@@ -5,6 +5,7 @@
 #include <gmock/gmock.h>
 
 #include "matmul/product.hpp"
+#include "ops/linear/library_path.hpp"
 #include "ops/linear/staging.hpp"
 #include "ops/linear_fixture.hpp"
 #include "ops/pack/packed_state.hpp"
@@ -92,7 +93,8 @@ TEST_P(KernelSample, CompilesWithNoWarningAndSumsInRegisters) {
     spec.weight.act_order = pairing.format == WeightFormat::INT4;
     if (random.coin()) spec.weight.gating = Gating::Halves;
     if (random.coin()) spec.output = DType::F32;
-    for (const auto& kernels : {pack_kernels(spec.weight), Staging::kernels(spec.weight)}) {
+    for (const auto& kernels : {pack_kernels(spec.weight), Staging::kernels(spec.weight),
+                                LibraryPath::kernels(spec.weight)}) {
       sample.insert(sample.end(), kernels.begin(), kernels.end());
     }
     const auto kernels = product_kernels(spec, choose_schedule(spec, GetParam()));

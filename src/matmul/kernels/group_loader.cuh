@@ -44,7 +44,7 @@ class GroupLoader {
   static constexpr int kWarps = kCopies || kConverts ? 3 : 1;
   static constexpr int kTeams = kConverts ? kWarps : 1;
   static constexpr int kThreads = kWarps / kTeams * kWarpSize;
-  static constexpr int kArrivals = !kIsPortable + (kBulkInputs || kConverts) + kCopies * kThreads;
+  static constexpr int kArrivals = !kIsPortable + kBulkInputs + (kConverts + kCopies) * kThreads;
   static_assert(kTeams <= kTiling.stages, "a team would mistake one round for the one before");
 
   GroupLoader(const ProductArguments& arguments, int warp)
@@ -156,8 +156,7 @@ class GroupLoader {
       });
     }
     if (kTiling.engine == Engine::Warpgroup) publish_to_async_units();
-    __syncwarp();
-    ring.full().arrive_if(thread_ == 0);
+    ring.full().arrive();
   }
 
   const ProductArguments& arguments_;

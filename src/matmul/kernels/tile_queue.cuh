@@ -14,7 +14,7 @@ class TileQueue {
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot) {
       const TileQueue queue(shared_address(shared_memory), slot);
-      queue.full().init(1);
+      queue.full().init(kWarpSize);
       queue.empty().init(reading_warps);
     }
   }
@@ -37,7 +37,7 @@ class TileQueue {
       words()[1] = {tile.width, tile.is_only, tile.scale_shift, 0};
     }
     __syncwarp();
-    full().arrive_if(lane_index() == 0);
+    full().arrive();
     advance();
   }
 

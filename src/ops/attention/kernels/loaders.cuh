@@ -213,7 +213,7 @@ struct BulkLoader {
     clear(0, begin);
     clear(end, kTiling.keys);
     publish_to_async_units();
-    queue.publish();
+    queue.publish_as_one();
   }
 
   void clear(int begin, int end) const {

@@ -67,12 +67,17 @@ struct Queue {
   void wait_until_full() const { full().wait(count / kDepth % 2); }
   void wait_until_empty() const { empty().wait(count / kDepth % 2 ^ 1); }
 
-  /// Each hands the buffer over for a whole warp, and goes on to the next.
-  void publish() { arrive(full()); }
-  void release() { arrive(empty()); }
+  /// Each is called by a whole warp, hands the buffer over, and goes on to the next.
+  void publish() {
+    __syncwarp();
+    full().arrive();
+    ++count;
+  }
+  void publish_as_one() { arrive_as_one(full()); }
+  void release() { arrive_as_one(empty()); }
 
  private:
-  void arrive(Barrier barrier) {
+  void arrive_as_one(Barrier barrier) {
     __syncwarp();
     barrier.arrive_if(lane_index() == 0);
     ++count;
@@ -127,8 +132,8 @@ struct Pipeline {
   static void create() {
     constexpr int kConsumers = kTiling.consumer_warps();
     if (threadIdx.x < kWarpSize) {
-      works().init(1, kConsumers + 2);
-      queries().init(1, kConsumers);
+      works().init(kWarpSize, kConsumers + 2);
+      queries().init(kTiling.warpgroups ? 1 : kWarpSize, kConsumers);
       tiles(0).init(kTiling.bulk ? 1 : kWarpSize, kConsumers);
       tiles(1).init(kTiling.bulk ? 1 : kWarpSize, kConsumers);
       if (threadIdx.x == 0) landing().init(1);

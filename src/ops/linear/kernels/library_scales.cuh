@@ -27,13 +27,14 @@ struct ArrangeArguments {
 inline void arrange_scales(const ArrangeArguments& arguments) {
   const PackedMatrix& weight = arguments.weight;
   const InputScales& input = arguments.input;
+  const auto* scales = static_cast<const float*>(input.data);
   const int64_t index = blockIdx.x * kArrangeThreads + threadIdx.x;
   let_next_kernel_start();
   wait_for_previous_kernel();
   for (int64_t chunk = blockIdx.y; chunk < weight.chunks; chunk += gridDim.y) {
     if (index < arguments.rows) {
       arguments.by_chunk[chunk * arguments.rows + index] =
-          input.data[index * input.row_stride + chunk * input.chunk_stride];
+          scales[index * input.row_stride + chunk * input.chunk_stride];
     } else if (const int64_t block = index - arguments.rows; block < arguments.blocks()) {
       arguments.by_block[block * arguments.block_pitch() + chunk] =
           weight.block_scales[2 * weight.tile_index(block * 128 / kTileChannels, chunk)];
