@@ -4,6 +4,8 @@
 
 #include "formats/host_matrix.hpp"
 #include "ops/bank_fixture.hpp"
+#include "ops/grouped/bank_product.hpp"
+#include "support/cards.hpp"
 #include "support/expect_error.hpp"
 
 namespace sluice::test {
@@ -119,20 +121,30 @@ TEST_P(Grouped, TallGatedGroupsAreRight) {
 }
 
 // Such products stage their outputs in shared memory.
-TEST_P(Grouped, TallGroupsOverAShortKAreRightAtEveryAlignment) {
+TEST_P(Grouped, OutputThatIsStagedIsRightAtEveryAlignment) {
+  constexpr int kN = 2883;
+  const int k = GetParam().device.is_host() ? 32 : 512;
   Random random(12);
-  for (const Pairing pairing :
-       {Pairing{MXFP4, DType::F16}, {BF16, DType::BF16}, {FP8Block, DType::E4M3}}) {
-    const Layout layout = random_layout(random, GetParam().device.is_host() ? 2 : 24, 3, 260);
-    const TestBank bank = random_bank(random, pairing, 3, 1003, 64);
-    if (pairing.format == MXFP4) row_start(bank.matrices[0].scales, 77)[1] = 1;
+  Layout layout;
+  for (const int rows : {260, 0, 37, 3}) layout.add(rows % 3, rows, rows % 2);
+  for (const Pairing pairing : {Pairing{MXFP4, DType::F16}, {FP8Block, DType::E4M3}}) {
+    const TestBank bank = random_bank(random, pairing, 3, kN, k);
+    if (pairing.format == MXFP4) row_start(bank.matrices[0].scales, 77)[0] = 1;
     const LinearResult source = random_input(random, bank, layout.capacity);
     GroupedOperands operands = grouped_operands(stream(), bank, source, layout.capacity);
-    const VariablePlan plan = variable_plan(operands.bank, layout);
-    for (const int64_t stride : {1003, 1008}) {
+    const VariablePlan plan(stream(), {.bank = operands.bank.spec(),
+                                       .max_groups = 24,
+                                       .max_group_rows = 260,
+                                       .max_rows = 2400,
+                                       .portable = GetParam().portable});
+    const BankProduct on_hopper({.linear = {.weight = operands.bank.spec().weight, .max_rows = 260},
+                                 .load = {24, 100, false}},
+                                kHopper, nullptr);
+    EXPECT_TRUE(on_hopper.tiling().stages_output || GetParam().device.is_host());
+    for (const int64_t stride : {kN, kN + 5}) {
       const TensorView frame = stream().allocate(operands.output.dtype, {layout.capacity, stride});
       stream().fill_bytes(frame, 0xFF);
-      operands.output = frame.slice(1, 0, 1003);
+      operands.output = frame.slice(1, 0, kN);
       plan.execute(stream(), layout.on(stream()), operands);
       expect_groups(stream(), bank, source, operands.output, layout.expected());
       stream().fill_bytes(operands.output, 0xFF);

@@ -41,11 +41,11 @@ TEST(MoeSchedule, CoversEveryTokenCountWithinTheDevicesLimits) {
   }
 }
 
-TEST(MoeSchedule, StreamsOneTokenAndStagesTheOutputOfAShortK) {
+TEST(MoeSchedule, StreamsOneTokenAndGivesManyToWgmma) {
   const MoeSchedule schedule(layer_of({WeightFormat::NVFP4, DType::BF16}, 256, 7168, 256, 8, 4096),
                              kHopper);
   EXPECT_EQ(schedule.products.front().tiling().engine, device::Engine::Streaming);
-  EXPECT_TRUE(schedule.products.back().tiling().stages_output);
+  EXPECT_EQ(schedule.products.back().tiling().engine, device::Engine::Warpgroup);
 }
 
 using MoeKernels = OnEveryCard;

@@ -11,14 +11,13 @@ namespace sluice::device::attention {
 /// The low two bytes of e4m3, exactly.
 template <class Element>
 uint32_t widen_pair(uint32_t codes) {
+  uint32_t halves;
 #if __CUDA_ARCH__ >= 890
-  if constexpr (!Element::kIsBF16) {
-    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(codes) : "h"(static_cast<uint16_t>(codes)));
-    return codes;
-  }
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(static_cast<uint16_t>(codes)));
+#else
+  halves = E4M3::widen(__byte_perm(codes, 0, 0x4140), false);
 #endif
-  const float2 values = e4m3_pair_to_float(codes);
-  return Element::pair(values.x, values.y);
+  return Element::kIsBF16 ? BF16::pair(F16::to_float(halves), F16::to_float(halves >> 16)) : halves;
 }
 
 template <Tiling kTiling, class Element>

@@ -51,14 +51,21 @@ void pack_tile(const PackArguments& arguments, int chunk, const int* tops) {
     const Channel channel(arguments, blockIdx.x * kTileChannels + within);
     const Recoder<Format> recoder{channel};
     const int first = chunk * kDecodedChunk;
-    uint32_t codes[4 * kStepsPerChunk];
+    // A byte for each code. They shift through, since an array with a loop's index would be memory.
+    uint32_t codes[kStepsPerChunk] = {};
 #pragma unroll 1  // Unrolled, reading any layout would take seconds to compile.
     for (int i = 0; i < 4 * kStepsPerChunk; ++i) {
-      codes[i] = recoder.code(first + i / 2 * 8 + lane % 4 * 2 + i % 2);
+      const uint32_t code = recoder.code(first + i / 2 * 8 + lane % 4 * 2 + i % 2);
+#pragma unroll
+      for (int step = 0; step < kStepsPerChunk; ++step) {
+        const uint32_t next = step + 1 < kStepsPerChunk ? codes[step + 1] : code;
+        codes[step] = __funnelshift_r(codes[step], next, 8);
+      }
     }
 #pragma unroll
     for (int i = 0; i < 4 * kStepsPerChunk; ++i) {
-      Format::place_code(share, i / 4, i / 2 % 2 * 2 + odd, i % 2, codes[i]);
+      Format::place_code(share, i / 4, i / 2 % 2 * 2 + odd, i % 2,
+                         codes[i / 4] >> i % 4 * 8 & 0xFF);
     }
 #pragma unroll
     for (int block = 0; block < kDecodedChunk / kBlock; ++block) {
