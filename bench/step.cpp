@@ -88,7 +88,9 @@ Measurement measure(const Stream& stream, const RandomModel& model, int64_t batc
                            {.batch = batch, .context = cached + kSteps});
   std::minstd_rand random(1);
   std::vector prompts(batch, decoder::Tokens(cached + 1));
-  for (int& token : std::views::join(prompts)) token = random() % decoder.logits().shape[1];
+  for (decoder::Tokens& prompt : prompts) {
+    for (int& token : prompt) token = random() % decoder.logits().shape[1];
+  }
   decoder.prefill(prompts);
 
   const auto capture = [&] { return stream.capture([&] { decoder.step(); }); };

@@ -96,7 +96,12 @@ int64_t window_of(const Json& json, const Json& family, int64_t layer) {
 }  // namespace
 
 Config parse_config(const std::string& text) {
-  const Json json = Json::parse(text, nullptr, false);
+  Json json;
+  try {
+    if (!text.empty()) json = Json::parse(text);
+  } catch (const Json::exception& error) {
+    throw std::runtime_error(std::string("config.json: ") + error.what());
+  }
   if (!json.is_object()) throw std::runtime_error("config.json: expected a JSON object");
   const Json family = at(json, "model_type");
   const bool is_gpt_oss = family == "gpt_oss";

@@ -95,15 +95,15 @@ class Loader {
   void unify(std::vector<Matrices>& parts) const {
     const auto plain = sluice::parse_weight_format(name(dtype_));
     const MatrixView first = parts[0][0];
-    const auto is_like_first = [&](const MatrixView& matrix) {
-      return matrix.format == first.format && matrix.group_size == first.group_size;
-    };
-    if ((first.format == plain || !is_plain(first.format)) &&
-        std::ranges::all_of(std::views::join(parts), is_like_first)) {
-      return;
+    bool fits = first.format == plain || !is_plain(first.format);
+    for (const Matrices& part : parts) {
+      for (const MatrixView& matrix : part) {
+        fits &= matrix.format == first.format && matrix.group_size == first.group_size;
+      }
     }
-    for (MatrixView& matrix : std::views::join(parts)) {
-      matrix = {plain, sluice::dequantize(matrix, dtype_)};
+    if (fits) return;
+    for (Matrices& part : parts) {
+      for (MatrixView& matrix : part) matrix = {plain, sluice::dequantize(matrix, dtype_)};
     }
   }
 

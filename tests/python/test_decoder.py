@@ -201,6 +201,7 @@ def test_what_cannot_be_run_is_named(tmp_path):
         ({"head_dim": 32}, [1], "q_proj: expected [128, 128] by config.json, got [256, 128]"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, [1], 'or yarn, got "dynamic"'),
         ({"tie_word_embeddings": False}, [1], "lm_head"),
+        ({"rms_norm_eps": float("nan")}, [1], '"rms_norm_eps": N'),
     ]:
         (folder / "config.json").write_text(json.dumps(json.loads(clean) | changes))
         result = run(folder, [prompt])
