@@ -130,7 +130,7 @@ Config parse_config(const std::string& text) {
   // transformers 5 moved rope_scaling and rope_theta into rope_parameters.
   const Json rope = at(json, at(json, "rope_scaling").empty() ? "rope_parameters" : "rope_scaling");
   if (is_gpt_oss && rope.is_null()) refuse("rope_parameters", "gpt-oss's YaRN settings", rope);
-  for (const Json* object : {&json, &rope}) require_default(*object, "partial_rotary_factor", 1);
+  for (const Json& object : {json, rope}) require_default(object, "partial_rotary_factor", 1);
   const double theta =
       number(rope, "rope_theta", number(json, "rope_theta", is_gpt_oss ? 15e4 : 1e4));
   config.rotary =
