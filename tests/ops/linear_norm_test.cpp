@@ -24,7 +24,8 @@ class LinearNorm : public OnEveryPath {
   /// The rows are the reference's to one rounding, and the output is their product.
   void expect_norm_then_product(const MatrixView& matrix, Gating gating, const TensorView& input,
                                 const TensorView& norm) {
-    const auto [rows, k] = std::pair{input.shape[0], input.shape[1]};
+    const int64_t rows = input.shape[0];
+    const int64_t k = input.shape[1];
     const auto aligned_rows = [&] {
       return stream().allocate(input.dtype, {rows, round_up(k, 8)}).slice(1, 0, k);
     };
