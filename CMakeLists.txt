@@ -81,6 +81,9 @@ if(SLUICE_BUILD_TESTS)
   sluice_require_package(GTest "Install it (libgmock-dev), or pass -DSLUICE_BUILD_TESTS=OFF")
   file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS tests/*.cpp)
   list(FILTER test_sources EXCLUDE REGEX "/tests/package/[^/]*$")
+  if(SLUICE_SANITIZE STREQUAL thread)  # These have no test of callers' threads, and build slowly.
+    list(FILTER test_sources EXCLUDE REGEX "/tests/(ops|formats)/[^/]*_test.cpp$")
+  endif()
   add_executable(sluice_tests ${test_sources})
   target_include_directories(sluice_tests PRIVATE tests)
   # Optimising test bodies costs more time than it saves.
