@@ -120,14 +120,15 @@ TEST_P(Grouped, TallGatedGroupsAreRight) {
   }
 }
 
-// Such products stage their outputs in shared memory.
-TEST_P(Grouped, OutputThatIsStagedIsRightAtEveryAlignment) {
+// Of these, Hopper stages all but bf16's output in shared memory.
+TEST_P(Grouped, StagedAndDirectOutputIsRightAtEveryAlignment) {
   constexpr int kN = 2883;
   const int k = GetParam().device.is_host() ? 32 : 512;
   Random random(12);
   Layout layout;
   for (const int rows : {260, 0, 37, 3}) layout.add(rows % 3, rows, rows % 2);
-  for (const Pairing pairing : {Pairing{MXFP4, DType::F16}, {FP8Block, DType::E4M3}}) {
+  for (const Pairing pairing :
+       {Pairing{MXFP4, DType::F16}, {BF16, DType::BF16}, {FP8Block, DType::E4M3}}) {
     const TestBank bank = random_bank(random, pairing, 3, kN, k);
     if (pairing.format == MXFP4) row_start(bank.matrices[0].scales, 77)[0] = 1;
     const LinearResult source = random_input(random, bank, layout.capacity);
@@ -140,7 +141,9 @@ TEST_P(Grouped, OutputThatIsStagedIsRightAtEveryAlignment) {
     const BankProduct on_hopper({.linear = {.weight = operands.bank.spec().weight, .max_rows = 260},
                                  .load = {24, 100, false}},
                                 kHopper, nullptr);
-    EXPECT_TRUE(on_hopper.tiling().stages_output || GetParam().device.is_host());
+    if (!GetParam().device.is_host()) {
+      EXPECT_EQ(on_hopper.tiling().stages_output, pairing.format != BF16);
+    }
     for (const int64_t stride : {kN, kN + 5}) {
       const TensorView frame = stream().allocate(operands.output.dtype, {layout.capacity, stride});
       stream().fill_bytes(frame, 0xFF);

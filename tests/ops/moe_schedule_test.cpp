@@ -48,6 +48,12 @@ TEST(MoeSchedule, StreamsOneTokenAndGivesManyToWgmma) {
   EXPECT_EQ(schedule.products.back().tiling().engine, device::Engine::Warpgroup);
 }
 
+TEST(MoeSchedule, StagesTheOutputOfAShortKWithBlockScales) {
+  const MoeSchedule schedule(
+      layer_of({WeightFormat::FP8Block, DType::E4M3}, 256, 7168, 256, 8, 4096), kHopper);
+  EXPECT_TRUE(schedule.products.back().tiling().stages_output);
+}
+
 using MoeKernels = OnEveryCard;
 SLUICE_ON_EVERY_CARD(MoeKernels);
 
