@@ -82,6 +82,18 @@ TEST_P(AttentionShapes, SoftCapAndSinks) {
   }
 }
 
+TEST_P(AttentionShapes, Fp8WithAWindowASoftCapAndSinks) {
+  for (const auto [head_dim, page_size] : {std::array{64, 0}, {128, 2}, {256, 64}}) {
+    AttentionSpec spec = heads(6, 2, head_dim, page_size);
+    spec.cache = DType::E4M3;
+    spec.window = 333;
+    spec.soft_cap = 4;
+    AttentionCase given(spec, kMixture);
+    given.operands.sinks = generate(DType::F32, {6}, [](int64_t head) { return 2.5 * head - 6; });
+    expect_right(given);
+  }
+}
+
 TEST_P(AttentionShapes, LogitsThatKeepRising) {
   for (const int64_t head_dim : {64, 128, 256}) {
     AttentionCase given(heads(4, 1, head_dim, 16), kMixture);

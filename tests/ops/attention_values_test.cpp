@@ -167,6 +167,17 @@ TEST_P(AttentionValues, BadPagesReadAsZerosAndAreReported) {
   }
 }
 
+TEST_P(AttentionValues, BadPagesOfAnFp8CacheReadAsZeros) {
+  AttentionSpec spec = kPaged;
+  spec.cache = DType::E4M3;
+  for (const int64_t queries : {1, 20}) {
+    AttentionCase given(spec, {{queries, 700}, {queries, 40}});
+    entry(given.operands.page_table, 5) = -1;
+    EXPECT_THAT(run(given), ElementsAre(Fault::PageId));
+    expect_within_bound(given);
+  }
+}
+
 TEST_P(AttentionValues, BadKeyLengthsGiveZeroAndAreReported) {
   for (const int64_t queries : {1, 20}) {
     for (const int32_t length : {-1, 61, 1 << 30}) {

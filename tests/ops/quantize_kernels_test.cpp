@@ -55,7 +55,7 @@ extern "C" __global__ void count_mistakes(int* mistakes) {
       atomicAdd(mistakes + 1, 1);
     }
   }
-  const float widened = e4m3_to_float_by_arithmetic(thread);
+  const float widened = F16::to_float(E4M3::widen(thread & 0xFF, false));
   if (e4m3_pair(widened, 0) != ((thread & 0x7F) == 0x7F ? 0x7F : thread & 0xFF) ||
       fabsf(widened - e4m3_to_float(thread)) > 0) {
     atomicAdd(mistakes + 2, 1);

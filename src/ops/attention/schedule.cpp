@@ -59,8 +59,9 @@ Launch decode_launch(const AttentionSpec& spec, bool is_hopper, int processors, 
 Tiling prefill_tiling(const AttentionSpec& spec, bool is_hopper, int shared_bytes) {
   Tiling tiling = plain_tiling(spec, is_hopper);
   const int dim = tiling.head_dim;
-  tiling.warpgroups = is_hopper && tiling.cache_bytes == 2 && dim <= 256;
+  tiling.warpgroups = is_hopper && dim <= 256;
   if (tiling.warpgroups) {
+    if (tiling.widens()) tiling.bulk = false;
     // At 64, the softmax takes as long as the products, so it needs a third warpgroup to hide in.
     tiling.warps_rows = dim == 64 && tiling.bulk ? 12 : 8;
     tiling.keys = dim == 256 ? 64 : 128;

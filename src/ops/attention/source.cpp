@@ -47,13 +47,12 @@ BuiltinKernel kernel(const Tiling& tiling, DType dtype) {
         wgmma_body(dtype, tiling.keys, false),
         "__forceinline__ void values_mma(float* sums, const uint32_t* a, uint64_t b, bool "
         "accumulate)",
-        wgmma_body(dtype, tiling.head_dim, true));
+        wgmma_body(tiling.widens() ? DType::F16 : dtype, tiling.head_dim, true));
   }
   text += concat("constexpr Tiling kTiling", initializer(tiling),
                  ";\nextern \"C\" __global__ __maxnreg__(", tiling.registers(), ")\nvoid ", name,
                  "(const __grid_constant__ Arguments arguments) {\n  Attention<kTiling, ",
-                 matmul::element_type(dtype), ", ", tiling.bulk ? "Bulk" : "Portable",
-                 "Loader<kTiling>>::run(arguments);\n}\n}\n");
+                 matmul::element_type(dtype), ">::run(arguments);\n}\n}\n");
   return {name, text};
 }
 

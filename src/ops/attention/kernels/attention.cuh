@@ -1,7 +1,7 @@
 #pragma once
 
 // The attention kernel. The first warps of a block are consumers. Of the rest, one finds the work
-// and loads its keys, and two follow it with the values and the queries.
+// and loads its keys, and the others follow it with the values and the queries.
 
 #include "ops/attention/kernels/loaders.cuh"
 #include "ops/attention/kernels/schedulers.cuh"
@@ -10,8 +10,11 @@
 
 namespace sluice::device::attention {
 
-template <Tiling kTiling, class Element, class Loader>
+template <Tiling kTiling, class Element>
 struct Attention {
+  template <int kSide>
+  using Loader =
+      Choose<kTiling.bulk, BulkLoader<kTiling, kSide>, PortableLoader<kTiling, kSide, Element>>;
   using Shared = Pipeline<kTiling>;
   static constexpr int kConsumers = kTiling.consumer_warps();
   static constexpr int kWarps = kTiling.threads() / kWarpSize;
@@ -42,8 +45,10 @@ struct Attention {
       if (warp != kConsumers) wait_for_previous_kernel();
       if (warp == kConsumers) {
         lead(arguments);
+      } else if constexpr (kTiling.widens()) {
+        help_to_widen(arguments, warp - kConsumers);
       } else if (warp == kConsumers + 1) {
-        Loader loader{arguments, 1};
+        Loader<1> loader{arguments};
         follow([&](const Work& work) SLUICE_INLINE { loader.load(work); });
       } else if (warp == kConsumers + 2) {
         auto queries = Shared::queries();
@@ -55,7 +60,7 @@ struct Attention {
 
   static __forceinline__ void lead(const Arguments& arguments) {
     auto works = Shared::works();
-    Loader loader{arguments, 0};
+    Loader<0> loader{arguments};
     const auto place = [&](int lane, const Work& work) -> const Work& {
       Work& slot = *shared_pointer<Work>(works.buffer());
       works.wait_until_empty();
@@ -85,7 +90,7 @@ struct Attention {
   /// or anything at all, so they are checked as ever and only tell L2 what to fetch. If the lengths
   /// turn out to be right, the first work starts at once.
   template <class Place, class Start>
-  static __forceinline__ void lead_decode(const Arguments& arguments, Loader& loader,
+  static __forceinline__ void lead_decode(const Arguments& arguments, Loader<0>& loader,
                                           const Place& place, const Start& start) {
     bool rehearses = kTiling.bulk;
     if (!rehearses) wait_for_previous_kernel();
@@ -108,11 +113,25 @@ struct Attention {
                                                  rehearses ? nullptr : arguments.status, take);
       if (!rehearses) return;
       wait_for_previous_kernel();
-      if (tiles <= Loader::kPrefetchedTiles) let_next_kernel_start();
+      if (tiles <= Loader<0>::kPrefetchedTiles) let_next_kernel_start();
       loader.read_likely_pages();
       if (!lengths.confirm()) rehearsed = nullptr;
       if (rehearsed != nullptr) start(*rehearsed);
     }
+  }
+
+  /// Producer 3 takes half of the keys from the leader. Producers 1 and 2 share the values.
+  static __forceinline__ void help_to_widen(const Arguments& arguments, int producer) {
+    if (producer == 3) {
+      Loader<0> loader{arguments, 1};
+      return follow([&](const Work& work) SLUICE_INLINE { loader.load(work); });
+    }
+    Loader<1> loader{arguments, producer - 1};
+    auto queries = Shared::queries();
+    follow([&](const Work& work) SLUICE_INLINE {
+      if (producer == 2) load_queries<kTiling>(arguments, work, queries);
+      loader.load(work);
+    });
   }
 
   template <class Load>

@@ -1,10 +1,12 @@
 #pragma once
 
-// The producers. One warp loads keys, one values and one queries.
+// The producers of keys, values and queries.
 
 #include "device/faults.cuh"
 #include "device/meetings.cuh"
+#include "device/unroll.cuh"
 #include "ops/attention/kernels/pipeline.cuh"
+#include "ops/stored/kernels/small_floats.cuh"
 
 namespace sluice::device::attention {
 
@@ -19,27 +21,30 @@ inline const uint32_t* page_entry(const Arguments& arguments, const Work& work, 
 inline uint32_t read_page(const uint32_t* entry) { return entry != nullptr ? *entry : 0; }
 
 /// Brings tiles by cp.async, for any page size and head size. Keys that are not live become zeros.
-template <Tiling kTiling>
+template <Tiling kTiling, int kSide, class Element>
 struct PortableLoader {
   using Shared = Pipeline<kTiling>;
   static constexpr bool kPaged = kTiling.piece_keys > 0;
-  static constexpr int kRounds = divide_up(kTiling.keys, kWarpSize);
+  static constexpr bool kWidens = kTiling.widens();
+  static constexpr int kKeys = kTiling.keys / kTiling.loader_warps();
+  static constexpr int kRounds = divide_up(kKeys, kWarpSize);
   static constexpr int kColumns = kTiling.head_dim * kTiling.cache_bytes / 16;
   /// So many lanes copy one key together.
   static constexpr int kLanes = kColumns > 4 ? 8 : kColumns;
+  static constexpr int kKeysAtOnce = kWarpSize / kLanes;
 
   const Arguments& arguments;
-  int side;
-  typename Shared::TileQueue queue = Shared::tiles(side);
+  int share = 0;  ///< This warp's of a tile.
+  typename Shared::TileQueue queue = Shared::tiles(kSide);
 
   static constexpr int kPrefetchedTiles = 0;
   void prefetch(const Work& /*work*/) {}
   void read_likely_pages() {}
 
   void load(const Work& work) {
-    const Cache& cache = arguments.caches[side];
+    const Cache& cache = arguments.caches[kSide];
     const int lane = lane_index();
-    int first_key = work.first_key;
+    int first_key = work.first_key + share * kKeys;
     uint32_t pages[kRounds];
     const auto look_up = [&] {
 #pragma unroll
@@ -63,8 +68,14 @@ struct PortableLoader {
       for (int round = 0; round < kRounds; ++round) {
         copy_keys(cache.data + work.kv_head * cache.head_pitch, offsets[round], round * kWarpSize);
       }
-      arrive_after_copies(queue.full());
-      ++queue.count;
+      if constexpr (kWidens) {
+        wait_for_copies();
+        widen();
+        queue.publish();
+      } else {
+        arrive_after_copies(queue.full());
+        ++queue.count;
+      }
     }
   }
 
@@ -82,34 +93,75 @@ struct PortableLoader {
   /// Each lane has the offset of one key.
   void copy_keys(const uint8_t* head, int64_t offset, int first_row) const {
     const int lane = lane_index();
+    const auto own = reinterpret_cast<uint64_t>(head + max(offset, int64_t{0}));
+    const uint32_t live = __ballot_sync(kAllLanes, offset >= 0) >> lane / kLanes;
 #pragma unroll
-    for (int first = 0; first < min(kWarpSize, kTiling.keys - first_row);
-         first += kWarpSize / kLanes) {
-      const int row = first + lane / kLanes;
-      const int64_t its_offset = __shfl_sync(kAllLanes, offset, row);
-      const uint8_t* source = head + max(its_offset, int64_t{0});
+    for (int first = 0; first < min(kWarpSize, kKeys - first_row); first += kKeysAtOnce) {
+      const auto* source =
+          reinterpret_cast<const uint8_t*>(__shfl_sync(kAllLanes, own, first + lane / kLanes));
 #pragma unroll
       for (int first_column = 0; first_column < kColumns; first_column += kLanes) {
         const int column = first_column + lane % kLanes;
         if (kColumns % kLanes != 0 && column >= kColumns) continue;
-        copy_bytes<16>(queue.buffer() + Shared::key_offset(first_row + row, column),
-                       source + 16 * column, its_offset < 0 ? 0 : 16);
+        copy_bytes<16>(place_of(first_row + first, first_column), source + 16 * column,
+                       live >> first & 1 ? 16 : 0);
       }
     }
+  }
+
+  /// Of this lane's 16 bytes among those from that row and column on. Bytes to be widened land in
+  /// one half of their own room: the odd one for lanes 4 to 7 of a key, so that all banks are used.
+  [[nodiscard]] uint32_t place_of(uint32_t first_row, uint32_t first_column) const {
+    const uint32_t lane = lane_index();
+    const uint32_t column = kWidens ? lane % kLanes * 2 + lane % kLanes / 4 : lane % kLanes;
+    // In two terms, of which the first is the same for most calls and the second a constant.
+    return queue.buffer() +
+           Shared::key_offset(share * kKeys + first_row % 8 + lane / kLanes, column) +
+           Shared::key_offset(first_row / 8 * 8, first_column << kWidens);
+  }
+
+  /// Each lane rewrites what it copied.
+  void widen() const {
+    constexpr int kBatch = 2;
+    const int within = lane_index() % kLanes;
+    const bool is_odd = within >= 4;
+#pragma unroll 1
+    for (int column = 0; column + within < kColumns; column += kLanes) {
+#pragma unroll 1
+      for (int first = 0; first < kKeys; first += kBatch * kKeysAtOnce) {
+        const auto place = [&](int i) {
+          return place_of(i * kKeysAtOnce, 0) + Shared::key_offset(first / 8 * 8, 2 * column);
+        };
+        uint4 codes[kBatch];
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) codes[i] = *shared_pointer<uint4>(place(i));
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) {
+          const auto [x, y, z, w] = codes[i];
+          *shared_pointer<uint4>(place(i)) = widened(is_odd ? z : x, is_odd ? w : y);
+          *shared_pointer<uint4>(place(i) ^ 16) = widened(is_odd ? x : z, is_odd ? y : w);
+        }
+      }
+    }
+  }
+
+  static uint4 widened(uint32_t first, uint32_t second) {
+    using Wide = Choose<kSide == 0, Element, F16>;
+    return {widen_e4m3_pair<Wide>(first, false), widen_e4m3_pair<Wide>(first, true),
+            widen_e4m3_pair<Wide>(second, false), widen_e4m3_pair<Wide>(second, true)};
   }
 };
 
 /// Brings tiles by bulk copies. Keys that are not live hold anything, except in values for wgmma,
 /// which cannot mask its operand.
-template <Tiling kTiling>
+template <Tiling kTiling, int kSide>
 struct BulkLoader {
   using Shared = Pipeline<kTiling>;
   static constexpr int kPiece = kTiling.piece_keys;
   static constexpr int kPrefetchedTiles = 2;
 
   const Arguments& arguments;
-  int side;
-  typename Shared::TileQueue queue = Shared::tiles(side);
+  typename Shared::TileQueue queue = Shared::tiles(kSide);
   uint32_t landings = 0;
   uint64_t policy = cache_policy(kTiling.decodes && arguments.packs_per_group == 1);
   /// This lane's first entry of the page table, if the work is what prefetch() was given.
@@ -146,8 +198,8 @@ struct BulkLoader {
   [[nodiscard]] int group_of(int key) const { return (key & (1 << arguments.page_shift) - 1) / 8; }
 
   void load(const Work& work) {
-    const TensorMap& map = arguments.cache_maps[side];
-    const int head = head_of(work, side);
+    const TensorMap& map = arguments.cache_maps[kSide];
+    const int head = head_of(work, kSide);
     if constexpr (kPiece == 0) {
 #pragma unroll 1
       for (int tile = 0; tile < work.tiles; ++tile) {
@@ -199,7 +251,7 @@ struct BulkLoader {
   void fill(const Work& work, int first_key, int bytes, const Copy& copy) {
     const int begin = max(work.live.begin - first_key, 0);
     const int end = min(work.live.end - first_key, kTiling.keys);
-    const bool clears = kTiling.warpgroups && side == 1 && end - begin < kTiling.keys;
+    const bool clears = kTiling.warpgroups && kSide == 1 && end - begin < kTiling.keys;
     const Barrier barrier = clears ? Shared::landing() : queue.full();
     queue.wait_until_empty();
     if (lane_index() == 0) barrier.arrive_expecting(bytes);

@@ -131,11 +131,12 @@ struct Pipeline {
   /// By the whole block.
   static void create() {
     constexpr int kConsumers = kTiling.consumer_warps();
+    constexpr int kLoaders = kTiling.bulk ? 1 : kTiling.loader_warps() * kWarpSize;
     if (threadIdx.x < kWarpSize) {
-      works().init(kWarpSize, kConsumers + 2);
+      works().init(kWarpSize, kConsumers + 1 + kTiling.loader_warps());
       queries().init(kTiling.warpgroups ? 1 : kWarpSize, kConsumers);
-      tiles(0).init(kTiling.bulk ? 1 : kWarpSize, kConsumers);
-      tiles(1).init(kTiling.bulk ? 1 : kWarpSize, kConsumers);
+      tiles(0).init(kLoaders, kConsumers);
+      tiles(1).init(kLoaders, kConsumers);
       if (threadIdx.x == 0) landing().init(1);
       publish_barriers();
     }

@@ -33,6 +33,11 @@ struct Tiling {
   static constexpr int kWorkBytes = 64;
   static constexpr int kBarrierBytes = 512;
 
+  /// wgmma reads keys and values from shared memory, so the loaders widen e4m3 there to 16 bits.
+  [[nodiscard]] constexpr bool widens() const { return warpgroups && cache_bytes == 1; }
+  /// That share a tile of keys, or of values.
+  [[nodiscard]] constexpr int loader_warps() const { return widens() ? 2 : 1; }
+
   [[nodiscard]] constexpr int rows() const { return kWarpRows * warps_rows; }
   /// A team is the warps that have the same rows.
   [[nodiscard]] constexpr int team_warps() const { return warps_keys * warps_columns; }
@@ -63,7 +68,7 @@ struct Tiling {
 
   [[nodiscard]] constexpr int query_chunks() const { return divide_up(2 * head_dim, kChunkBytes); }
   [[nodiscard]] constexpr int key_chunks() const {
-    return divide_up(cache_bytes * head_dim, kChunkBytes);
+    return divide_up((widens() ? 2 : cache_bytes) * head_dim, kChunkBytes);
   }
   [[nodiscard]] constexpr int query_bytes() const { return rows() * query_chunks() * kChunkBytes; }
   [[nodiscard]] constexpr int tile_bytes() const { return keys * key_chunks() * kChunkBytes; }

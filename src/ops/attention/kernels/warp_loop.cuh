@@ -8,18 +8,6 @@
 
 namespace sluice::device::attention {
 
-/// The low two bytes of e4m3, exactly.
-template <class Element>
-uint32_t widen_pair(uint32_t codes) {
-  uint32_t halves;
-#if __CUDA_ARCH__ >= 890
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(static_cast<uint16_t>(codes)));
-#else
-  halves = E4M3::widen(__byte_perm(codes, 0, 0x4140), false);
-#endif
-  return Element::kIsBF16 ? BF16::pair(F16::to_float(halves), F16::to_float(halves >> 16)) : halves;
-}
-
 template <Tiling kTiling, class Element>
 struct WarpLoop {
   using Shared = Pipeline<kTiling>;
@@ -106,8 +94,8 @@ struct WarpLoop {
 #pragma unroll
         for (int i = 0; i < 2 * steps; ++i) {
           const uint32_t* words = b + i % 2 * 2;
-          const uint32_t wide[] = {widen_pair<Element>(words[i / 2]),
-                                   widen_pair<Element>(words[i / 2] >> 16)};
+          const uint32_t wide[] = {widen_e4m3_pair<Element>(words[i / 2], false),
+                                   widen_e4m3_pair<Element>(words[i / 2], true)};
           warp_mma<Element>(scores + 8 * block + i % 2 * 4, a[i / 2], kIsFp8 ? wide : words);
         }
       }
@@ -154,9 +142,9 @@ struct WarpLoop {
           float* columns = sums + load * kLoadWidth / 2 + 4 * i;
           if constexpr (kIsFp8) {
             // A word has two columns of two keys. Even columns make one product, odd ones the next.
-            const uint32_t bytes = i % 2 == 0 ? 0x20 : 0x31;
-            const uint32_t wide[] = {widen_pair<F16>(__byte_perm(b[i / 2 * 2], 0, bytes)),
-                                     widen_pair<F16>(__byte_perm(b[i / 2 * 2 + 1], 0, bytes))};
+            const uint32_t* words = b + i / 2 * 2;
+            const uint32_t wide[] = {widen_e4m3_pair<F16>(__byte_perm(words[0], 0, 0x3120), i % 2),
+                                     widen_e4m3_pair<F16>(__byte_perm(words[1], 0, 0x3120), i % 2)};
             warp_mma<F16>(columns, weights + 4 * block, wide);
           } else {
             warp_mma<Element>(columns, weights + 4 * block, b + 2 * i);

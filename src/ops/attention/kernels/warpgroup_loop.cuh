@@ -19,6 +19,7 @@ template <Tiling kTiling, class Element>
 struct WarpgroupLoop {
   using Shared = Pipeline<kTiling>;
   using TileSoftmax = Softmax<kTiling, kTiling.keys>;
+  using Value = Choose<kTiling.widens(), F16, Element>;
   static constexpr int kWarpgroups = kTiling.warps_rows / 4;
 
   const Arguments& arguments;
@@ -50,7 +51,7 @@ struct WarpgroupLoop {
         const auto correction = weigh<1>();
         end_values();
         correction.apply(sums);
-        TileSoftmax::template round<Element>(scores, weights);
+        TileSoftmax::template round<Value>(scores, weights);
       }
 
       const PrefillMerger<kTiling, Element, false> merger{arguments, *work, Place<kTiling>(warp)};
@@ -67,7 +68,7 @@ struct WarpgroupLoop {
         softmax = {};
         weigh<1>();
         end_values();
-        TileSoftmax::template round<Element>(scores, weights);
+        TileSoftmax::template round<Value>(scores, weights);
       } else {
         start_values();
         end_values();
@@ -95,7 +96,7 @@ struct WarpgroupLoop {
     pass_turn();
     softmax = {};
     weigh<0>();
-    TileSoftmax::template round<Element>(scores, weights);
+    TileSoftmax::template round<Value>(scores, weights);
     has_sums = false;
   }
 

@@ -8,29 +8,32 @@ namespace sluice::device {
 
 inline float quiet_nan() { return __uint_as_float(0x7FFFFFFF); }
 
-// Moved to the sign and the lowest exponent bits of an f32, a code is its value times a power of
-// two, subnormals included.
-
-/// Of the low nibble.
+/// Of the low nibble. Moved to the sign and the lowest exponent bits of an f32, a code is its value
+/// times a power of two, subnormals included.
 inline float e2m1_to_float(uint32_t bits) {
   return __uint_as_float(static_cast<int>(bits << 28) >> 6 & 0x81C00000) * 0x1p126f;
 }
 
-/// Of the low byte, for cards that have no instruction for it.
-inline float e4m3_to_float_by_arithmetic(uint32_t bits) {
-  const float value = __uint_as_float(static_cast<int>(bits << 24) >> 4 & 0x87F00000) * 0x1p120f;
-  return (bits & 0x7F) == 0x7F ? quiet_nan() : value;
+/// Of the low or the high two bytes, as a pair of F16 or BF16.
+template <class Element>
+uint32_t widen_e4m3_pair(uint32_t bits, bool high) {
+  uint32_t halves;
+#if __CUDA_ARCH__ >= 890
+  uint16_t pairs[2];  // The assembler folds this choice into the conversion, but not a shift.
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(pairs[0]), "=h"(pairs[1]) : "r"(bits));
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(high ? pairs[1] : pairs[0]));
+#else
+  halves = E4M3::widen(__byte_perm(bits, 0, 0x3120), high);
+#endif
+  if constexpr (!Element::kIsBF16) return halves;
+  return __byte_perm(__float_as_uint(F16::to_float(halves)),
+                     __float_as_uint(F16::to_float(halves >> 16)), 0x7632);
 }
 
 /// Of the low two bytes.
 inline float2 e4m3_pair_to_float(uint32_t bits) {
-#if __CUDA_ARCH__ >= 890
-  uint32_t halves;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(static_cast<uint16_t>(bits)));
+  const uint32_t halves = widen_e4m3_pair<F16>(bits, false);
   return {F16::to_float(halves), F16::to_float(halves >> 16)};
-#else
-  return {e4m3_to_float_by_arithmetic(bits), e4m3_to_float_by_arithmetic(bits >> 8)};
-#endif
 }
 
 /// Of the low byte.
