@@ -36,7 +36,6 @@ class TileQueue {
       words()[0] = {tile.first_channel, tile.first_row, tile.end_row, tile.matrix};
       words()[1] = {tile.width, tile.is_only, tile.scale_shift, 0};
     }
-    __syncwarp();
     full().arrive();
     advance();
   }
