@@ -44,23 +44,26 @@ void encode_weight_map(device::ProductArguments& arguments, const Tiling& tiling
        .box = {side(words), side(tiling.tiles()), side(tiling.chunks()), 1}});
 }
 
-void encode_input_map(device::ProductArguments& arguments, const Tiling& tiling, int bytes) {
+void encode_input_maps(device::ProductArguments& arguments, const Tiling& tiling, int bytes) {
   const device::PackedMatrix& weight = arguments.weight;
   const int chunk = kChunkBytes / bytes;
+  const auto encode = [&](device::TensorMap& map, int rows, bool by_stage) {
+    cuda::encode(map, {.data = arguments.input,
+                       .type = bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
+                               : bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+                                            : CU_TENSOR_MAP_DATA_TYPE_UINT32,
+                       .shape = {size(by_stage ? chunk : weight.k), size(arguments.rows),
+                                 size(by_stage ? weight.chunks : 1)},
+                       .pitches = {size(arguments.input_pitch), kChunkBytes},
+                       .box = {side(chunk), side(rows), side(by_stage ? tiling.chunks() : 1)},
+                       .swizzle = CU_TENSOR_MAP_SWIZZLE_128B});
+  };
   // Seen as whole chunks, a row would run on past a K that ends inside one.
-  const bool by_stage = weight.k % chunk == 0 && tiling.pieces == 1;
-  arguments.input_by_stage = by_stage;
-  cuda::encode(arguments.input_map,
-               {.data = arguments.input,
-                .type = bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
-                        : bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
-                                     : CU_TENSOR_MAP_DATA_TYPE_UINT32,
-                .shape = {size(by_stage ? chunk : weight.k), size(arguments.rows),
-                          size(by_stage ? weight.chunks : 1)},
-                .pitches = {size(arguments.input_pitch), kChunkBytes},
-                .box = {side(chunk), side(tiling.rows / tiling.pieces),
-                        side(by_stage ? tiling.chunks() : 1)},
-                .swizzle = CU_TENSOR_MAP_SWIZZLE_128B});
+  arguments.input_by_stage = weight.k % chunk == 0 && tiling.pieces == 1;
+  const int box_rows = tiling.rows / tiling.pieces;
+  const int last_rows = tiling.is_grouped() ? 0 : arguments.rows % box_rows;
+  if (arguments.rows > last_rows) encode(arguments.input_map, box_rows, arguments.input_by_stage);
+  if (last_rows > 0) encode(arguments.last_rows_map, last_rows, false);
 }
 
 /// The next kernel's early requests take bandwidth from this one, so it is let in late. A block
@@ -137,7 +140,7 @@ device::ProductArguments product_arguments(const Tiling& tiling, const ProductCa
   if (tiling.engine == device::Engine::Portable) return arguments;
   encode_weight_map(arguments, tiling);
   if (tiling.copies_input_boxes()) {
-    encode_input_map(arguments, tiling, bit_width(call.input.dtype) / 8);
+    encode_input_maps(arguments, tiling, bit_width(call.input.dtype) / 8);
   }
   return arguments;
 }

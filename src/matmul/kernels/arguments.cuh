@@ -51,6 +51,9 @@ struct InputNorm {
 struct ProductArguments {
   TensorMap weight_map;
   TensorMap input_map;
+  /// Dense: for the rows left after the last whole box. A copy that reached past them would take
+  /// several times as long.
+  TensorMap last_rows_map;
   PackedMatrix weight;
   DenseWork work;
   Pacing pacing;
@@ -72,7 +75,7 @@ struct ProductArguments {
   FloatType bias_type;
   bool bias_in_halves;
   bool global_divides;
-  /// `input_map` is [chunk][row][128 bytes] and its box a whole stage. Otherwise it is [1][row][K].
+  /// `input_map` is [chunk][row][128 bytes] and its box a whole stage. Other maps are [1][row][K].
   bool input_by_stage;
   /// So many neighbouring outputs can be stored as one: 1, 2, 4 or 8.
   uint8_t output_run;

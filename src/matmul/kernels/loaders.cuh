@@ -1,8 +1,8 @@
 #pragma once
 
-// Two ways to fill a stage with the same bytes, with zeros past every edge. A stage gets its
-// weights first, perhaps long before its inputs. The threads of a loader that copies with cp.async
-// must then arrive after their copies.
+// Two ways to fill a stage with the same bytes, with zeros past N and K. Rows past the input's end
+// may hold anything. A stage gets its weights first, perhaps long before its inputs. The threads of
+// a loader that copies with cp.async must then arrive after their copies.
 
 #include "device/copy.cuh"
 #include "matmul/kernels/arguments.cuh"
@@ -19,7 +19,9 @@ class BulkLoader {
   static constexpr bool kCopies = false;
 
   BulkLoader(const ProductArguments& arguments, int /*thread*/) : arguments_(arguments) {
-    if (kTiling.copies_input_boxes()) prefetch_map(arguments.input_map);
+    if (!kTiling.copies_input_boxes()) return;
+    if (!kIsDense || arguments.rows >= kBoxRows) prefetch_map(arguments.input_map);
+    if (kIsDense && arguments.rows % kBoxRows > 0) prefetch_map(arguments.last_rows_map);
   }
 
   void load_weights(const Ring<kTiling>& ring, const Tile& tile, int chunk) const {
@@ -38,17 +40,21 @@ class BulkLoader {
 
   void load_inputs(const Ring<kTiling>& ring, const Tile& tile, int chunk) const {
     if (!elect_one_lane()) return;
-    const TensorMap& map = arguments_.input_map;
-    ring.full().arrive_expecting(kChunks * tile.width * kChunkBytes);
-    if (kTiling.pieces == 1 && arguments_.input_by_stage) {
-      copy_box(ring.inputs(), map, 0, tile.first_row, chunk, ring.full(), input_policy_);
+    const int rows =
+        kIsDense && kRows > 1 ? min(max(tile.end_row - tile.first_row, 0), tile.width) : tile.width;
+    ring.full().arrive_expecting(kChunks * rows * kChunkBytes);
+    if (kTiling.pieces == 1 && arguments_.input_by_stage && rows == kRows) {
+      copy_box(ring.inputs(), arguments_.input_map, 0, tile.first_row, chunk, ring.full(),
+               input_policy_);
       return;
     }
 #pragma unroll
-    for (int index = 0; index < kChunks; ++index) {
+    for (int row = 0; row < kRows; row += kBoxRows) {
+      if (row >= rows) break;
+      const TensorMap& map =
+          kIsDense && row + kBoxRows > rows ? arguments_.last_rows_map : arguments_.input_map;
 #pragma unroll
-      for (int row = 0; row < kRows; row += kRows / kTiling.pieces) {
-        if (row > 0 && row >= tile.width) break;
+      for (int index = 0; index < kChunks; ++index) {
         copy_box(ring.inputs() + (index * kRows + row) * kChunkBytes, map,
                  (chunk + index) * kChunkValues, tile.first_row + row, 0, ring.full(),
                  input_policy_);
@@ -57,7 +63,9 @@ class BulkLoader {
   }
 
  private:
+  static constexpr bool kIsDense = !kTiling.is_grouped();
   static constexpr int kRows = kTiling.rows;
+  static constexpr int kBoxRows = kRows / kTiling.pieces;
   static constexpr int kChunks = kTiling.chunks();
   static constexpr int kChunkValues = kChunkBytes / sizeof(typename Element::Storage);
   static constexpr int kWeightBytes = kTiling.weight_bytes();
