@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "formats/host_matrix.hpp"
 #include "ops/bank_fixture.hpp"
@@ -213,6 +214,44 @@ TEST_P(Moe, AnExpertOnAnotherRankAddsNothing) {
   Random random(2);
   expect_right(random, Layer(random, kNvfp4, 4), {0, -1, -1, -1}, 2);
   expect_right(random, Layer(random, kNvfp4, 4), {-1, -1}, 2);
+}
+
+TEST_P(Moe, TheRanksSharesOfExpertsAddUpToTheWholeLayer) {
+  Random random(9);
+  const Layer layer(random, kNvfp4);
+  Ints ids(40 * kTopK);
+  for (int32_t& id : ids) id = static_cast<int32_t>(random.between(0, kExperts - 1));
+  MoeOperands whole = layer.operands(stream());
+  const Values expected = route(random, layer, ids, kTopK, whole);
+  const TensorView global_ids = to_device(stream(), host_view(ids));
+  const SelectRowsPlan select(stream(), {.dtype = DType::I32});
+
+  Values sum(expected.size());
+  for (const int rank : {0, 1}) {
+    const auto [begin, end] = shard_range(kExperts, {.rank = rank, .ranks = 2});
+    Layer own = layer;
+    for (TestBank* bank : {&own.gate_up, &own.down}) {
+      bank->matrices = std::vector(bank->matrices.begin() + begin, bank->matrices.begin() + end);
+      bank->alphas = bank->alphas.slice(0, begin, end);
+      bank->bias = bank->bias.slice(0, begin, end);
+    }
+    Ints table(kExperts, -1);
+    std::iota(table.begin() + begin, table.begin() + end, 0);
+    const TensorView own_ids = stream().allocate(DType::I32, global_ids.shape);
+    select.execute(
+        stream(),
+        {.input = to_device(stream(), host_view(table)), .indices = global_ids, .output = own_ids});
+
+    MoeOperands operands = own.operands(stream());
+    operands.input = whole.input;
+    operands.ids = own_ids.reshape(whole.ids.shape);
+    operands.weights = whole.weights;
+    operands.output = whole.output;
+    moe_plan(operands, kTopK, whole.input.shape[0]).execute(stream(), operands);
+    std::ranges::transform(sum, values_of(to_host(stream(), operands.output)), sum.begin(),
+                           std::plus<>());
+  }
+  expect_tokens_near(sum, expected, whole.output.shape[1], layer.worst_error());
 }
 
 TEST_P(Moe, ABadIdAddsNothingAndIsReported) {
