@@ -56,9 +56,10 @@ matmul::Problem problem_of(const LinearSpec& spec, const DeviceProperties& devic
 Schedule choose_schedule(const LinearSpec& spec, const DeviceProperties& device) {
   matmul::Problem problem = problem_of(spec, device);
   Schedule schedule{.most_own_rows = std::min(spec.max_rows, most_own_rows(spec, problem))};
-  std::vector<int> ends = problem.is_f32     ? std::vector{8}
-                          : problem.portable ? std::vector{8, 16, 32, 256}
-                                             : std::vector{1, 8, 16, 32, 64, 128, 256, 512};
+  std::vector<int> ends = problem.is_f32 ? std::vector{8}
+                          : problem.portable
+                              ? std::vector{8, 16, 32, 256}
+                              : std::vector{1, 8, 16, 32, 64, 96, 128, 192, 256, 512};
   // With block scales cuBLASLt takes only rows in fours, so ours serve at every size.
   const int64_t last = problem.tile.has_block_scales ? spec.max_rows : schedule.most_own_rows;
   std::erase_if(ends, [&](int end) { return end > last || end >= spec.max_rows; });
