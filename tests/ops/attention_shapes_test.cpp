@@ -94,6 +94,14 @@ TEST_P(AttentionShapes, Fp8WithAWindowASoftCapAndSinks) {
   }
 }
 
+TEST_P(AttentionShapes, Fp8DecodeOfManyKeys) {
+  for (const int64_t head_dim : {64, 128}) {
+    AttentionSpec spec = heads(8, 8, head_dim, 16);
+    spec.cache = DType::E4M3;
+    expect_right({spec, {{1, 9000}, {1, 3}, {0, 0}, {2, 2500}}});
+  }
+}
+
 TEST_P(AttentionShapes, LogitsThatKeepRising) {
   for (const int64_t head_dim : {64, 128, 256}) {
     AttentionCase given(heads(4, 1, head_dim, 16), kMixture);

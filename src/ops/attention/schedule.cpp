@@ -47,8 +47,12 @@ Launch decode_launch(const AttentionSpec& spec, bool is_hopper, int processors, 
       completed(tiling, spec.page_size, is_hopper ? kHalfSharedBytes : kPortableSharedBytes, 3);
 
   // One block can use its multiprocessor's share of the bandwidth and a little more. Where that
-  // would leave too many idle, some get two.
-  const bool doubles = is_hopper && processors / packs * packs < processors * 7 / 8;
+  // would leave too many idle, some get two. Nor can one widen e4m3 as fast as it comes, but twice
+  // the blocks take longer to merge, which only many keys repay.
+  const bool widens_much = tiling.cache_bytes == 1 &&
+                           spec.max_batch * spec.max_context >= int64_t{2048} * processors / packs;
+  const bool doubles =
+      is_hopper && (widens_much || processors / packs * packs < processors * 7 / 8);
   const int parts =
       std::clamp((doubles ? 2 : 1) * processors / packs, 1, device::attention::kMostDecodeParts);
   return {tiling,
