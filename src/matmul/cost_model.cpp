@@ -16,6 +16,7 @@ using device::Tiling;
 constexpr double kCyclesPerMicrosecond = 1780;
 constexpr double kMemoryBytesPerMicrosecond = 4.85e6;
 constexpr double kL2BytesPerCycle = 26.6;  // Into one multiprocessor.
+constexpr double kGroupedL2BytesPerCycle = 30.8;
 
 /// A cluster stays within one group of multiprocessors, so some of each group are left over.
 int usable_multiprocessors(int cluster, const DeviceProperties& device) {
@@ -80,7 +81,11 @@ struct TileMix {
         tiles += count;
         rows += count * filled;
         width += count * rounded;
-        multiply += count * stage_cycles(tiling, rounded);
+        // A tall group's short last tile waits for its weights, which the means would hide.
+        const double least = height.rows > std::max(filled, 128)
+                                 ? tiling.weight_bytes() / kGroupedL2BytesPerCycle
+                                 : 0;
+        multiply += count * std::max(stage_cycles(tiling, rounded), least);
       }
     }
     rows /= tiles;
@@ -152,7 +157,8 @@ double estimate_time(const Tiling& tiling, int own_blocks, const Problem& proble
 
   const double input_rows = tiling.feed == device::Feed::Contiguous ? mix.width : mix.rows;
   const double load =
-      (0.53 * device::kChunkBytes * tiling.chunks() * input_rows + tiling.weight_bytes()) / 30.8;
+      (0.53 * device::kChunkBytes * tiling.chunks() * input_rows + tiling.weight_bytes()) /
+      kGroupedL2BytesPerCycle;
   const double latency = 2640.0 / (tiling.stages - 1);
   const double consume =
       stages * mix.multiply + grouped_finish_cycles(tiling, mix.width) / own_blocks;
