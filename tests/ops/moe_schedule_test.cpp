@@ -54,6 +54,23 @@ TEST(MoeSchedule, StagesTheOutputOfAShortKWithBlockScales) {
   EXPECT_TRUE(schedule.products.back().tiling().stages_output);
 }
 
+TEST(MoeSchedule, SpreadsTokensOnlyOverWideExpertsWithManyRows) {
+  using enum WeightFormat;
+  const auto spreads = [](Pairing pairing, int64_t experts, int64_t hidden, int64_t inner) {
+    return MoeSchedule(layer_of(pairing, experts, hidden, inner, 4, 256), kHopper)
+        .ranges.back()
+        .spreads;
+  };
+  for (const Pairing pairing :
+       {Pairing{NVFP4, DType::BF16}, {FP8Block, DType::E4M3}, {FP8, DType::E4M3}}) {
+    EXPECT_TRUE(spreads(pairing, 2, 160, 2048)) << pairing;
+    EXPECT_FALSE(spreads(pairing, 2, 160, 256)) << pairing;
+    EXPECT_FALSE(spreads(pairing, 64, 160, 2048)) << pairing;
+  }
+  EXPECT_FALSE(spreads({FP8, DType::E4M3}, 2, 152, 2048));
+  EXPECT_FALSE(spreads({MXFP8, DType::E4M3}, 2, 160, 2048));
+}
+
 using MoeKernels = OnEveryCard;
 SLUICE_ON_EVERY_CARD(MoeKernels);
 

@@ -210,6 +210,29 @@ TEST_P(MoeFormats, EqualsEachExpertsLinearProductsForEvenAndSkewedRoutes) {
   EXPECT_THAT(plan.status().take_blocking(), IsEmpty());
 }
 
+/// Only the tuned kernels spread tokens.
+std::vector<Path> spreading_paths() {
+  std::vector<Path> paths = moe_paths();
+  std::erase_if(paths, [](const Path& path) { return path.device.is_host() || path.portable; });
+  return paths;
+}
+
+class MoeSpreading : public Moe {};
+SLUICE_ON_PATHS(MoeSpreading, spreading_paths());
+
+TEST_P(MoeSpreading, WideExpertsWithManyRows) {
+  Random random(10);
+  const Layer layer(random, GetParam().pairing, 2, 160, 2048);
+  MoeOperands operands = layer.operands(stream());
+  const MoePlan plan = moe_plan(operands, 4, 256);
+  for (const int tokens : {256, 131}) {
+    const Values expected =
+        route(random, layer, random_ids(random, 4 * tokens, 2, false), 4, operands);
+    plan.execute(stream(), operands);
+    expect_output(operands, expected, layer);
+  }
+}
+
 TEST_P(Moe, AnExpertOnAnotherRankAddsNothing) {
   Random random(2);
   expect_right(random, Layer(random, kNvfp4, 4), {0, -1, -1, -1}, 2);

@@ -1,5 +1,9 @@
 #include "ops/moe/launcher.hpp"
 
+#include <utility>
+
+#include "formats/host_matrix.hpp"
+#include "ops/linear/checks.hpp"
 #include "ops/moe/checks.hpp"
 #include "ops/moe/kernels/arguments.cuh"
 #include "ops/pack/packed_state.hpp"
@@ -35,7 +39,13 @@ using namespace sluice::device;
 extern "C" __global__ __launch_bounds__(kBucketThreads)
 void sluice_moe_buckets(const __grid_constant__ BucketArguments arguments) {
   bucket_slots(arguments);
-})"}};
+})"},
+          {"sluice_moe_spread", concat(R"(#include "ops/moe/kernels/spread.cuh"
+using namespace sluice::device;
+extern "C" __global__ __launch_bounds__(kSpreadThreads)
+void sluice_moe_spread(const __grid_constant__ SpreadArguments arguments) {
+  spread_rows<)",
+                                       spec.top_k, ">(arguments);\n}\n")}};
 }
 
 std::vector<BuiltinKernel> quantizer_kernels(const MoeSpec& spec, const BankSpec& bank) {
@@ -61,6 +71,7 @@ MoeLauncher::MoeLauncher(const Stream& stream, const MoeSpec& spec)
   short_sum_ = kernels[0];
   long_sum_ = kernels[1];
   buckets_ = kernels[2];
+  spread_ = kernels[3];
   if (const auto rounding = rounding_of(spec, spec.gate_up, 1))
     input_quantizer_.emplace(stream, *rounding);
   if (const auto rounding = rounding_of(spec, spec.down, 1))
@@ -76,7 +87,7 @@ void MoeLauncher::precompile(const MoeSpec& spec, const DeviceProperties& device
 
 void MoeLauncher::launch(cuda::Submission& submission, const MoeOperands& operands,
                          const MoeWorkspace& workspace, const Status& status) const {
-  for (const TensorView* view : {&operands.ids, &status.view(), &workspace.places,
+  for (const TensorView* view : {&operands.input, &operands.ids, &status.view(), &workspace.places,
                                  &workspace.sources, &workspace.rows, &workspace.offsets}) {
     submission.use(view->owner);
   }
@@ -103,8 +114,13 @@ void MoeLauncher::launch(cuda::Submission& submission, const MoeOperands& operan
   if (is_ahead && input_quantizer_) {
     round_input(submission, *input_quantizer_, workspace.quantized_input, tokens, gate_up);
   }
+  const bool spreads = schedule_.ranges[range].spreads;
+  if (spreads) {
+    const GroupedOperands by_token = std::exchange(gate_up, workspace.with_spread_input(gate_up));
+    launch_spread(submission, by_token, gate_up, slots.places, tokens);
+  }
   schedule_.products[2 * range].launch(
-      submission, {.operands = gate_up, .routes = routes(true), .slots = slots});
+      submission, {.operands = gate_up, .routes = routes(!spreads), .slots = slots});
 
   GroupedOperands down = workspace.down(operands);
   const bool follows_quantizer = is_ahead && inner_quantizer_;
@@ -135,6 +151,33 @@ void MoeLauncher::launch_buckets(cuda::Submission& submission, const device::Rou
   cuda::launch_with(submission, buckets_,
                     {.grid = {static_cast<uint32_t>(blocks)},
                      .block = {device::kBucketThreads},
+                     .dependent = true},
+                    arguments);
+}
+
+void MoeLauncher::launch_spread(const cuda::Submission& submission, const GroupedOperands& by_token,
+                                const GroupedOperands& by_slot, const int* places,
+                                int64_t tokens) const {
+  const TensorView& source = input_rows(by_token);
+  const TensorView& target = input_rows(by_slot);
+  const auto units = [&](int64_t count) { return byte_size(source.dtype, count) / 16; };
+  device::SpreadArguments arguments{.places = places,
+                                    .values = {source.data,
+                                               target.data,
+                                               {units(source.strides[0]), 1},
+                                               {units(target.strides[0]), 1},
+                                               static_cast<int>(units(source.shape[1]))}};
+  if (const TensorView& scales = by_slot.quantized_input.scales; scales.is_set()) {
+    const ScaleGrid grid = scale_grid(by_token.quantized_input);
+    arguments.scales = {by_token.quantized_input.scales.data,
+                        scales.data,
+                        {grid.row_stride, grid.column_stride},
+                        {scales.strides[0], scales.strides[1]},
+                        static_cast<int>(grid.columns)};
+  }
+  cuda::launch_with(submission, spread_,
+                    {.grid = {static_cast<uint32_t>(tokens)},
+                     .block = {device::kSpreadThreads},
                      .dependent = true},
                     arguments);
 }

@@ -22,6 +22,8 @@ class MoeLauncher {
  private:
   void launch_buckets(cuda::Submission& submission, const device::Routes& routes,
                       const device::Slots& slots) const;
+  void launch_spread(const cuda::Submission& submission, const GroupedOperands& by_token,
+                     const GroupedOperands& by_slot, const int* places, int64_t tokens) const;
   void launch_sum(cuda::Submission& submission, const MoeOperands& operands,
                   const MoeWorkspace& workspace, const int* places) const;
 
@@ -29,6 +31,7 @@ class MoeLauncher {
   CUfunction short_sum_ = nullptr;
   CUfunction long_sum_ = nullptr;
   CUfunction buckets_ = nullptr;
+  CUfunction spread_ = nullptr;
   std::optional<Quantizer> input_quantizer_;
   std::optional<Quantizer> inner_quantizer_;
 };

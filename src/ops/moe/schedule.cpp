@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/fail.hpp"
+#include "formats/matrix_parts.hpp"
 #include "ops/moe/checks.hpp"
 #include "ops/moe/kernels/arguments.cuh"
 #include "ops/pack/weight_spec.hpp"
@@ -14,16 +15,30 @@ namespace {
 constexpr int64_t kMostSlotsInProducts = 1024;
 constexpr int64_t kMostTokensInProducts = 128;
 
-std::vector<TokenRange> token_ranges(const MoeSpec& spec) {
+/// A product gathers a row again for each tile of channels, so with many tiles, and rows enough to
+/// fill them, one copy costs less. Block scales are gathered most slowly. Measured on an H200.
+bool gains_from_spreading(const MoeSpec& spec, int64_t tokens) {
+  const WeightSpec& weight = spec.gate_up.weight;
+  const bool is_quantized = takes_quantized_input(weight);
+  const bool converts_rows = weight.act_order || (is_quantized && is_microscaled(weight.format));
+  if (converts_rows || weight.k % 16 != 0) return false;
+  const int64_t rows = tokens * spec.top_k / spec.gate_up.matrices;
+  if (is_quantized && weight.format == WeightFormat::FP8Block)
+    return weight.n > 1024 && rows >= 128;
+  return weight.n >= 4096 && rows >= (is_quantized || is_plain(weight.format) ? 512 : 64);
+}
+
+std::vector<TokenRange> token_ranges(const MoeSpec& spec, const DeviceProperties& device) {
+  const bool is_tuned = device.compute_capability == 90 && !spec.portable;
   const int64_t decode = std::min(kMostTokensInProducts, kMostSlotsInProducts / spec.top_k);
   std::vector<int64_t> ends{1, 4, 16, 64, 256, 512, 1024, 2048, decode, spec.max_tokens};
   std::ranges::sort(ends);
   ends.erase(std::unique(ends.begin(), std::ranges::find(ends, spec.max_tokens) + 1), ends.end());
   std::vector<TokenRange> ranges(ends.size());
   std::ranges::transform(ends, ranges.begin(), [&](int64_t end) {
-    return TokenRange{end, end == 1        ? Bucketing::None
-                           : end <= decode ? Bucketing::InProducts
-                                           : Bucketing::Ahead};
+    if (end > decode)
+      return TokenRange{end, Bucketing::Ahead, is_tuned && gains_from_spreading(spec, end)};
+    return TokenRange{end, end == 1 ? Bucketing::None : Bucketing::InProducts};
   });
   return ranges;
 }
@@ -40,7 +55,7 @@ BankProductSpec product_spec(const MoeSpec& spec, const TokenRange& range, bool 
                                      .gate = spec.gate,
                                      .portable = spec.portable},
                           .load = {experts, 1.0 * slots / experts, false},
-                          .gathers = is_first};
+                          .gathers = is_first && !range.spreads};
   matmul::GroupedTypes& types = product.types;
   if (range.bucketing == Bucketing::None) product.load = {slots, 1, true};
   if (range.bucketing == Bucketing::InProducts) {
@@ -59,7 +74,7 @@ BankProductSpec product_spec(const MoeSpec& spec, const TokenRange& range, bool 
 }  // namespace
 
 MoeSchedule::MoeSchedule(const MoeSpec& spec, const DeviceProperties& device)
-    : ranges(token_ranges(spec)) {
+    : ranges(token_ranges(spec, device)) {
   for (const TokenRange& range : ranges) {
     for (const bool is_first : {true, false}) {
       const BankProduct* like = products.size() >= 2 ? &products.end()[-2] : nullptr;

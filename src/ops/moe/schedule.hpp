@@ -15,6 +15,8 @@ enum class Bucketing {
 struct TokenRange {
   int64_t most_tokens;
   Bucketing bucketing;
+  /// A kernel copies each token to the rows of its slots. Otherwise the first product gathers them.
+  bool spreads = false;
 };
 
 /// A pure function of the spec and the device.

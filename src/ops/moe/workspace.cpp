@@ -1,5 +1,6 @@
 #include "ops/moe/workspace.hpp"
 
+#include "formats/host_matrix.hpp"
 #include "formats/matrix_parts.hpp"
 #include "formats/quantized_layout.hpp"
 #include "ops/moe/checks.hpp"
@@ -56,7 +57,7 @@ MoeWorkspace::MoeWorkspace(const Stream& stream, const MoeSpec& spec, int64_t to
       offsets(stream.allocate(DType::I32, rows.shape)),
       inner(
           allocate_rows(stream, row_type(spec), {places.size() + kSpareRows, spec.down.weight.k})),
-      partials(allocate_rows(stream, row_type(spec), {places.size(), spec.down.weight.n})),
+      partials(allocate_rows(stream, row_type(spec), {inner.shape[0], spec.down.weight.n})),
       quantized_input(allocate_quantized(stream, rounding_of(spec, spec.gate_up, tokens))),
       quantized_inner(allocate_quantized(stream, rounding_of(spec, spec.down, inner.shape[0]))) {}
 
@@ -76,6 +77,24 @@ GroupedOperands MoeWorkspace::down(const MoeOperands& operands) const {
           .alphas = operands.down_alphas,
           .bias = operands.down_bias,
           .output = partials};
+}
+
+GroupedOperands MoeWorkspace::with_spread_input(GroupedOperands gate_up) const {
+  if (gate_up.input.is_set()) {
+    gate_up.input = partials;
+    return gate_up;
+  }
+  const int64_t slots = partials.shape[0];
+  const int64_t hidden = partials.shape[1];
+  const TensorView bytes = partials.reinterpret(DType::E4M3, {2 * slots, hidden});
+  MatrixView& input = gate_up.quantized_input;
+  const int64_t columns = scale_grid(input).columns;
+  input.codes = bytes.slice(0, 0, slots);
+  input.scales = bytes.slice(0, slots, 2 * slots)
+                     .reinterpret(DType::F32, {slots, hidden / 4})
+                     .slice(1, 0, columns);
+  input.scales.strides = {1, slots};
+  return gate_up;
 }
 
 device::Routes MoeWorkspace::sorted_routes(const MoeOperands& operands, const Status& status,

@@ -21,6 +21,10 @@ struct MoeWorkspace {
   [[nodiscard]] GroupedOperands gate_up(const MoeOperands& operands) const;
   [[nodiscard]] GroupedOperands down(const MoeOperands& operands) const;
 
+  /// That product with an input like its own, but with a row for each slot. It lies in `partials`,
+  /// which are written only after it has been read. Rows are whole multiples of 16 bytes.
+  [[nodiscard]] GroupedOperands with_spread_input(GroupedOperands gate_up) const;
+
   /// A group for each expert, from the arrays here. With `gathers`, its rows are tokens.
   [[nodiscard]] device::Routes sorted_routes(const MoeOperands& operands, const Status& status,
                                              bool gathers) const;

@@ -8,6 +8,7 @@ namespace sluice::device {
 
 constexpr int kMaxExperts = 1024;
 constexpr int kBucketThreads = 1024;
+constexpr int kSpreadThreads = 128;
 constexpr int kSumThreads = 128;
 
 /// Shared memory for a product that buckets its slots itself.
@@ -22,6 +23,21 @@ struct BucketArguments {
   uint32_t* status;
   int experts;
   int top_k;
+};
+
+/// From a row for each token to a row for each slot. Strides are between rows, then columns.
+struct SpreadPart {
+  const void* tokens;
+  void* slots;
+  int64_t token_strides[2];
+  int64_t slot_strides[2];
+  int columns;
+};
+
+struct SpreadArguments {
+  const int* places;
+  SpreadPart values;  ///< In units of 16 bytes.
+  SpreadPart scales;  ///< Of f32. It may have no columns.
 };
 
 /// Strides count elements.
