@@ -66,9 +66,11 @@ std::vector<Path> gpu_paths() {
 }
 SLUICE_ON_PATHS(LinearLarge, gpu_paths());
 
+// At 590 and 850 rows, the last round has pieces that lie wholly past the input.
 TEST_P(LinearLarge, EveryOutputOfModelShapesIsExact) {
   for (const auto& [n, k] : {std::pair{4096, 14336}, {5130, 2880}, {28672, 4096}}) {
-    expect_periodic(GetParam().pairing, n, k, {1, 5, 16, 31, 64, 100, 256, 300, 513, 1153}, 2048);
+    expect_periodic(GetParam().pairing, n, k,
+                    {1, 5, 16, 31, 64, 90, 100, 170, 256, 300, 513, 590, 850, 1153}, 2048);
   }
 }
 

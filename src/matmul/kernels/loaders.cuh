@@ -40,24 +40,25 @@ class BulkLoader {
 
   void load_inputs(const Ring<kTiling>& ring, const Tile& tile, int chunk) const {
     if (!elect_one_lane()) return;
-    const int rows =
-        kIsDense && kRows > 1 ? min(max(tile.end_row - tile.first_row, 0), tile.width) : tile.width;
+    // A piece past the end takes the last box. If it took none, ptxas would spill in the epilogue.
+    const int first = kIsDense && kTiling.pieces > 1
+                          ? min(tile.first_row, (tile.end_row - 1) / kBoxRows * kBoxRows)
+                          : tile.first_row;
+    const int rows = kIsDense && kRows > 1 ? min(tile.end_row - first, tile.width) : tile.width;
     ring.full().arrive_expecting(kChunks * rows * kChunkBytes);
     if (kTiling.pieces == 1 && arguments_.input_by_stage && rows == kRows) {
-      copy_box(ring.inputs(), arguments_.input_map, 0, tile.first_row, chunk, ring.full(),
-               input_policy_);
+      copy_box(ring.inputs(), arguments_.input_map, 0, first, chunk, ring.full(), input_policy_);
       return;
     }
 #pragma unroll
     for (int row = 0; row < kRows; row += kBoxRows) {
-      if (row >= rows) break;
+      if (row > 0 && row >= rows) break;
       const TensorMap& map =
           kIsDense && row + kBoxRows > rows ? arguments_.last_rows_map : arguments_.input_map;
 #pragma unroll
       for (int index = 0; index < kChunks; ++index) {
         copy_box(ring.inputs() + (index * kRows + row) * kChunkBytes, map,
-                 (chunk + index) * kChunkValues, tile.first_row + row, 0, ring.full(),
-                 input_policy_);
+                 (chunk + index) * kChunkValues, first + row, 0, ring.full(), input_policy_);
       }
     }
   }
