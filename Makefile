@@ -35,6 +35,7 @@ build/build.ninja: | .deps/setup
 	.deps/venv/bin/pip install -q pytest numpy
 	touch $@
 
-.deps/chat-tools: | .deps/setup
-	.deps/venv/bin/pip install -q tokenizers jinja2
+# tokenizers 1 has another API, and transformers, which the tests use, does not take it.
+.deps/chat-tools: Makefile | .deps/setup
+	.deps/venv/bin/pip install -q 'tokenizers>=0.21,<1' jinja2
 	touch $@

@@ -1,6 +1,6 @@
 """A model's perplexity in the example decoder, as it is stored and quantised to each format.
 
-It needs `make build`, the decoder, numpy and tokenizers.
+It needs `make build`, the decoder, numpy and tokenizers 0.x.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""Answers a prompt with the example decoder. It needs tokenizers and jinja2.
+"""Answers a prompt with the example decoder. It needs tokenizers 0.x and jinja2.
 
 Options that are not listed, such as --tokens and --temperature, go to the decoder.
 """
