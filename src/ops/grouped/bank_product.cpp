@@ -18,7 +18,7 @@ bool converts(const matmul::GroupedTypes& types) {
 void add_conversion(matmul::GroupedTypes& types, const WeightSpec& weight) {
   if (weight.act_order) {
     types.inputs = "ReorderedInputs";
-  } else if (takes_quantized_input(weight) && is_microscaled(weight.format)) {
+  } else if (takes_microscaled_input(weight)) {
     types.inputs = concat("WidenedInputs<StoredFormat{", static_cast<int>(weight.format), "}>");
   } else {
     return;

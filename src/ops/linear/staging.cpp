@@ -1,6 +1,5 @@
 #include "ops/linear/staging.hpp"
 
-#include "formats/matrix_parts.hpp"
 #include "ops/linear/checks.hpp"
 #include "ops/linear/kernels/reorder.cuh"
 #include "ops/pack/packed_state.hpp"
@@ -9,7 +8,7 @@
 namespace sluice {
 
 std::vector<BuiltinKernel> Staging::kernels(const WeightSpec& spec) {
-  if (takes_quantized_input(spec) && is_microscaled(spec.format)) {
+  if (takes_microscaled_input(spec)) {
     return dequantize_kernels(spec.format, DType::BF16);
   }
   if (!spec.act_order) return {};

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "core/fail.hpp"
-#include "formats/matrix_parts.hpp"
 #include "ops/moe/checks.hpp"
 #include "ops/moe/kernels/arguments.cuh"
 #include "ops/pack/weight_spec.hpp"
@@ -20,7 +19,7 @@ constexpr int64_t kMostTokensInProducts = 128;
 bool gains_from_spreading(const MoeSpec& spec, int64_t tokens) {
   const WeightSpec& weight = spec.gate_up.weight;
   const bool is_quantized = takes_quantized_input(weight);
-  const bool converts_rows = weight.act_order || (is_quantized && is_microscaled(weight.format));
+  const bool converts_rows = weight.act_order || takes_microscaled_input(weight);
   if (converts_rows || weight.k % 16 != 0) return false;
   const int64_t rows = tokens * spec.top_k / spec.gate_up.matrices;
   if (is_quantized && weight.format == WeightFormat::FP8Block)

@@ -62,6 +62,10 @@ void validate(const BankSpec& spec) {
           "bank: expected 1 or more matrices, with at most 2^30 rows in all, got ", spec);
 }
 
+bool takes_microscaled_input(const WeightSpec& spec) {
+  return takes_quantized_input(spec) && is_microscaled(spec.format);
+}
+
 matmul::Decoder decoder_of(const WeightSpec& spec) {
   return matmul::choose_decoder(spec.format, spec.activation,
                                 matmul::int4_block(spec.group_size, spec.k));
