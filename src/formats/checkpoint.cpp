@@ -3,8 +3,9 @@
 #include <cmath>
 
 #include "formats/banks.hpp"
+#include "formats/declared_conventions.hpp"
 #include "formats/host_matrix.hpp"
-#include "formats/quantization_config.hpp"
+#include "formats/stray_tensors.hpp"
 
 namespace sluice {
 namespace {
@@ -54,6 +55,7 @@ Checkpoint Checkpoint::open(const std::filesystem::path& path) {
   state->declared = declared_conventions(state->model);
   state->layers = find_layers(state->model, state->declared);
   state->banks = find_banks(state->model, state->layers);
+  refuse_stray_tensors(state->model, state->layers, state->banks);
   return Checkpoint(std::move(state));
 }
 
@@ -97,6 +99,13 @@ MatrixView Checkpoint::matrix(std::string_view layer) const {
 
 std::optional<ActivationScale> Checkpoint::activation_scale(std::string_view layer) const {
   if (state_->convention(layer).scheme.empty()) return {};
+  if (const std::string zero = join_name(layer, kActivationZeroSuffix); has_tensor(zero)) {
+    const auto& [info, bytes] = stored_tensor(state_->model, zero);
+    if (bytes.find_first_not_of('\0') != std::string_view::npos) {
+      fail_file(files()[info.file], "tensor '", excerpt(zero),
+                "': expected zeros, as a scale alone cannot describe asymmetric activations");
+    }
+  }
   for (const std::string_view suffix : kActivationScaleSuffixes) {
     const std::string name = join_name(layer, suffix);
     if (!has_tensor(name)) continue;

@@ -1,20 +1,23 @@
 #pragma once
 
-// What each producer's settings declare. All throw InvalidFile, naming `file`, for what Sluice does
-// not read.
+// What each producer's settings declare. All throw InvalidFile, naming the file, for what Sluice
+// does not read, and for any setting that it does not know.
 
 #include <vector>
 
 #include "formats/conventions.hpp"
-#include "formats/json.hpp"
+#include "formats/settings.hpp"
 
 namespace sluice {
 
 using Conventions = std::vector<Convention>;
 
-/// By the settings' own quant_method or, where they name none, by `default_method`.
-Conventions read_settings(const std::filesystem::path& file, const Json& settings,
-                          std::string_view default_method);
+/// The settings' own quant_method or, where they name none, `default_method`. It is in lower case,
+/// and one name stands for all of a producer's.
+std::string method_of(const Settings& settings, std::string_view default_method);
+
+/// By that method.
+Conventions read_settings(const Settings& settings, std::string_view default_method);
 
 /// What compressed-tensors says of the weights of a format that Sluice writes.
 Json weight_settings(WeightFormat format);

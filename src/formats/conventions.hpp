@@ -14,6 +14,9 @@ constexpr std::string_view kAwq = "awq";
 constexpr std::string_view kGptq = "gptq";
 /// gpt-oss. Only its expert banks are quantised, so it has no Convention.
 constexpr std::string_view kMxfp4 = "mxfp4";
+/// Methods that store the conventions of other schemes.
+constexpr std::string_view kMxfp8 = "mxfp8";
+constexpr std::string_view kAutoRound = "auto-round";
 
 /// One tensor of a layer, stored as "LAYER.suffix". With no suffix, there is no such tensor.
 struct Part {
@@ -74,6 +77,7 @@ constexpr Part kFloatScales = {"weight_scale", DType::F32};
 constexpr Part kByteScales = {"weight_scale", DType::U8};
 /// A factor too, despite its name.
 constexpr Part kInverseScales = {"weight_scale_inv", DType::F32};
+constexpr Part kInverseByteScales = {"weight_scale_inv", DType::U8};
 
 inline constexpr auto kQuantizedConventions = std::to_array<Convention>({
     e4m3_convention(kFp8, "tensor", WeightFormat::FP8, kFloatScales),
@@ -114,11 +118,25 @@ inline constexpr auto kQuantizedConventions = std::to_array<Convention>({
     qweight_convention(kAwq, "gemm", Int4Layout::AWQ),
     qweight_convention(kGptq, "gptq", Int4Layout::GPTQ),
     qweight_convention(kGptq, "gptq_v2", Int4Layout::GPTQv2),
+    // Rarer forms come last, since a file with no config is given the first scheme that fits.
+    e4m3_convention(kFp8, "block", WeightFormat::FP8Block, kFloatScales),
+    e4m3_convention(kFp8, "mxfp8", WeightFormat::MXFP8, kInverseByteScales),
+    e4m3_convention(kFp8, "mxfp8", WeightFormat::MXFP8, kByteScales),
+    e4m3_convention(kFp8, "mxfp8", WeightFormat::MXFP8, {"scale", DType::U8}),
+    e4m3_convention(kModelOpt, "FP8_PB_WO", WeightFormat::FP8Block, kInverseScales),
+    e4m3_convention(kModelOpt, "MXFP8", WeightFormat::MXFP8, kInverseByteScales),
+    {.scheme = kModelOpt,
+     .config_name = "MXFP4",
+     .format = WeightFormat::MXFP4,
+     .codes = {"weight", DType::U8},
+     .scales = kByteScales},
 });
 
 /// Tensors that hold the scale of a layer's activations. Only the last is a divisor.
 inline constexpr auto kActivationScaleSuffixes = std::to_array<std::string_view>(
     {"input_scale", "activation_scale", "act_scale", "input_global_scale"});
+/// The zero point of a layer's activations.
+constexpr std::string_view kActivationZeroSuffix = "input_zero_point";
 
 /// N and K, which packed INT4 codes give only up to padding.
 constexpr std::string_view kShapeSuffix = "weight_shape";

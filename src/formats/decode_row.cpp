@@ -26,7 +26,11 @@ int int4_zero(const MatrixView& matrix, int64_t row, int64_t group) {
   switch (matrix.int4_layout) {
     case Int4Layout::CompressedTensors: return nibble(matrix.zeros, row / 8, group, row % 8);
     case Int4Layout::AWQ: return nibble(matrix.zeros, group, row / 8, awq_position(row));
-    case Int4Layout::GPTQ: return (nibble(matrix.zeros, group, row / 8, row % 8) + 1) % 16;
+    case Int4Layout::GPTQ: {
+      // The ones were taken from the whole word, so a zero of 0 borrowed from the next nibble.
+      const uint32_t word = read_i32(matrix.zeros, group * matrix.zeros.strides[0] + row / 8);
+      return static_cast<int>((word + 0x11111111U) >> (4 * (row % 8)) & 15);
+    }
     default: return nibble(matrix.zeros, group, row / 8, row % 8);
   }
 }

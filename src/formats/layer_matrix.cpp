@@ -28,6 +28,11 @@ int64_t group_size_of(const MatrixView& matrix, const Convention& convention, in
   return k / groups;
 }
 
+bool stores_only_eights(const TensorView& zeros) {
+  const std::string_view bytes(static_cast<const char*>(zeros.data), zeros.size_bytes());
+  return bytes.find_first_not_of('\x88') == std::string_view::npos;
+}
+
 void complete_int4(MatrixView& matrix, const Convention& convention,
                    const std::optional<Dims>& shape) {
   matrix.group_size = group_size_of(matrix, convention, shape ? (*shape)[1] : matrix.k());
@@ -35,8 +40,8 @@ void complete_int4(MatrixView& matrix, const Convention& convention,
           Dims{matrix.n(), matrix.k()}, " for 4-bit codes ", matrix.codes, ", got ",
           shape.value_or(Dims{}));
   // Symmetric zeros are 8, which v1 stores as 7. Some writers store the 8 under v1's name.
-  if (convention.symmetric && matrix.zeros.size_bytes() >= 4 &&
-      static_cast<uint32_t>(read_i32(matrix.zeros, 0)) == 0x88888888) {
+  if (convention.symmetric && matrix.int4_layout == Int4Layout::GPTQ &&
+      stores_only_eights(matrix.zeros)) {
     matrix.int4_layout = Int4Layout::GPTQv2;
   }
 }

@@ -35,6 +35,21 @@ bool stays_in_folder(const std::string& name) {
          std::find(path.begin(), path.end(), "..") == path.end();
 }
 
+/// Whether the folder's index makes model.safetensors one shard of several. Any other index beside
+/// that file was left behind by an earlier form of the model.
+bool index_extends_weights_file(const fs::path& folder) {
+  const fs::path path = folder / kIndexFile;
+  if (!is_present(path)) return false;
+  const Json index = parse_json_object(path, MappedFile(path).bytes());
+  const Json& weight_map = member(index, "weight_map");
+  const auto is_weights_file = [](const Json& shard) {
+    return shard.is_string() &&
+           fs::path(shard.get<std::string>()).lexically_normal() == kWeightsFile;
+  };
+  return std::ranges::any_of(weight_map, is_weights_file) &&
+         !std::ranges::all_of(weight_map, is_weights_file);
+}
+
 void add_shards(ModelFiles& model, const fs::path& index_path) {
   const Json index = parse_json_object(index_path, MappedFile(index_path).bytes());
   const Json& weight_map = member(index, "weight_map");
@@ -101,7 +116,10 @@ fs::path find_entry_file(const fs::path& folder) {
 ModelFiles open_model_files(const fs::path& path) {
   std::error_code ignored;
   const bool is_folder = fs::is_directory(path, ignored);
-  const fs::path entry = is_folder ? find_entry_file(path) : path;
+  fs::path entry = is_folder ? find_entry_file(path) : path;
+  if (entry.filename() == kWeightsFile && index_extends_weights_file(entry.parent_path())) {
+    entry.replace_filename(kIndexFile);
+  }
   const bool is_index = entry.string().ends_with(".index.json");
 
   ModelFiles model;

@@ -6,19 +6,8 @@
 namespace sluice {
 namespace {
 
-namespace fs = std::filesystem;
-
 // Early versions of compressed-tensors wrote the second.
 constexpr std::array kSettingsKeys = {"quantization_config", "compression_config"};
-
-const Json* find_settings(const Json& config) {
-  for (const Json* holder : {&config, &member(config, "text_config")}) {
-    for (const char* key : kSettingsKeys) {
-      if (!member(*holder, key).empty()) return &member(*holder, key);
-    }
-  }
-  return nullptr;
-}
 
 const char* strategy_of(WeightFormat format) {
   switch (format) {
@@ -30,29 +19,6 @@ const char* strategy_of(WeightFormat format) {
 }
 
 }  // namespace
-
-Conventions declared_conventions(const ModelFiles& model) {
-  if (!model.config_text.empty()) {
-    const fs::path file = model.folder / kConfigFile;
-    const Json config = parse_json_object(file, model.config_text);
-    if (const Json* settings = find_settings(config)) {
-      if (member(config, "expert_dtype") == "fp4") {
-        fail_file(file, "unknown scheme: the experts are fp4, in a layout of their own");
-      }
-      // Some ModelOpt releases name no method.
-      Conventions conventions =
-          read_settings(file, *settings, settings->contains("quant_algo") ? kModelOpt : "");
-      if (!conventions.empty()) return conventions;
-    }
-  }
-  for (const auto& [name, method] : kSideConfigs) {
-    const auto text = model.side_config_texts.find(name);
-    if (text == model.side_config_texts.end()) continue;
-    const fs::path file = model.folder / name;
-    return read_settings(file, parse_json_object(file, text->second), method);
-  }
-  return {};
-}
 
 void erase_quantization_config(Json& config) {
   for (const char* key : kSettingsKeys) {

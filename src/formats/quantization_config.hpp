@@ -8,10 +8,6 @@
 
 namespace sluice {
 
-/// The conventions that a model's configs announce; none for a plain model or a bare file. Throws
-/// InvalidFile, naming the config, for a scheme that Sluice does not read.
-std::vector<Convention> declared_conventions(const ModelFiles& model);
-
 /// Removes the quantisation settings from the contents of a config.json.
 void erase_quantization_config(Json& config);
 

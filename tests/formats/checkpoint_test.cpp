@@ -1,76 +1,11 @@
-#include "sluice/formats/checkpoint.hpp"
+#include "support/checkpoint_folder.hpp"
 
-#include "support/expect_error.hpp"
-#include "support/safetensors_bytes.hpp"
-#include "support/temp_folder.hpp"
-
-namespace sluice {
+namespace sluice::test {
 namespace {
 
 namespace fs = std::filesystem;
-using test::bytes_of;
-using test::fails_with;
-using test::safetensors_bytes;
 using testing::ElementsAre;
-using Tensors = std::vector<test::RawTensor>;
-
-// Each holds one row whose codes are all 1.5, under block scales of 2.
-Tensors modelopt_layer() {
-  return {{"m.weight", "U8", "[1,8]", std::string(8, 0x33)},
-          {"m.weight_scale", "F8_E4M3", "[1,1]", "\x40"},
-          {"m.weight_scale_2", "F32", "[]", bytes_of<float>({4})}};
-}
-
-Tensors nvfp4_layer() {
-  return {{"nv.weight_packed", "U8", "[1,8]", std::string(8, 0x33)},
-          {"nv.weight_scale", "F8_E4M3", "[1,1]", "\x40"},
-          {"nv.weight_global_scale", "F32", "[1]", bytes_of<float>({4})}};
-}
-
-Tensors mxfp4_layer() {
-  return {{"mx.weight_packed", "U8", "[1,16]", std::string(16, 0x33)},
-          {"mx.weight_scale", "U8", "[1,1]", "\x80"}};
-}
-
-/// One row of 24 threes, under scales of 1 and 2 for groups of 16.
-Tensors gptq_layer(int zeros) {
-  std::vector<int32_t> groups(16, 0);
-  groups.resize(24, 1);
-  return {{"q.qweight", "I32", "[3,1]", std::string(12, 0x33)},
-          {"q.qzeros", "I32", "[2,1]", std::string(8, static_cast<char>(zeros))},
-          {"q.scales", "F32", "[2,1]", bytes_of<float>({1, 2})},
-          {"q.g_idx", "I32", "[24]", bytes_of(groups)}};
-}
-
-Tensors operator+(Tensors first, const Tensors& second) {
-  first.insert(first.end(), second.begin(), second.end());
-  return first;
-}
-
-class Checkpoints : public testing::Test {
- protected:
-  void write_weights(const Tensors& tensors, const char* file = "model.safetensors") const {
-    folder_.write(file, safetensors_bytes(tensors));
-  }
-  void write_settings(const std::string& json) const {
-    folder_.write("config.json", R"({"quantization_config":)" + json + "}");
-  }
-  void write_index(const std::string& weight_map) const {
-    folder_.write("model.safetensors.index.json", R"({"weight_map":)" + weight_map + "}");
-  }
-  [[nodiscard]] Checkpoint open() const { return Checkpoint::open(folder_.path()); }
-  void expect_refusal(const std::string& text) const {
-    EXPECT_THAT([&] { (void)open(); }, fails_with(ErrorCode::InvalidFile, text));
-  }
-  [[nodiscard]] double first_value(const char* layer) const {
-    const MatrixView matrix = open().matrix(layer);
-    std::vector<double> row(matrix.k());
-    decode_row(matrix, 0, row);
-    return row[0];
-  }
-
-  test::TempFolder folder_;
-};
+using Checkpoints = CheckpointFolder;
 
 TEST_F(Checkpoints, PlainMatricesAreTheWeightsWithTwoAxes) {
   write_weights({{"a.weight", "F32", "[1,1]", bytes_of<float>({3})},
@@ -87,7 +22,7 @@ TEST_F(Checkpoints, PlainMatricesAreTheWeightsWithTwoAxes) {
 }
 
 TEST_F(Checkpoints, ModelOptMultipliesUnderEveryFormOfConfig) {
-  write_weights(modelopt_layer() + Tensors{{"m.input_scale", "F32", "[]", "1234"}});
+  write_weights(modelopt_layer() + RawTensors{{"m.input_scale", "F32", "[]", "1234"}});
   EXPECT_EQ(first_value("m"), 12);
   folder_.write("hf_quant_config.json", R"({"quantization":{"quant_algo":"NVFP4"}})");
   EXPECT_EQ(first_value("m"), 12);
@@ -102,8 +37,18 @@ TEST_F(Checkpoints, ModelOptMultipliesUnderEveryFormOfConfig) {
               ElementsAre("m.weight", "m.weight_scale", "m.weight_scale_2", "m.input_scale"));
 }
 
+TEST_F(Checkpoints, ModelOptStoresMxfp4AsAWeight) {
+  RawTensors layer = mxfp4_layer();
+  layer[0].name = "mx.weight";
+  write_weights(layer);
+  for (const std::string algorithm : {"MXFP4", "W4A16_MXFP4", "W4A8_MXFP4_FP8"}) {
+    write_settings(R"({"group_size":32,"quant_algo":")" + algorithm + "\"}");
+    EXPECT_EQ(first_value("mx"), 3);
+  }
+}
+
 TEST_F(Checkpoints, CompressedTensorsMixesFormatsAndDivides) {
-  write_weights(nvfp4_layer() + mxfp4_layer() + Tensors{{"head.weight", "F16", "[1,1]", "xy"}});
+  write_weights(nvfp4_layer() + mxfp4_layer() + RawTensors{{"head.weight", "F16", "[1,1]", "xy"}});
   write_settings(R"({"quant_method":"compressed-tensors","format":"mixed-precision",
     "ignore":["head"],"sparsity_config":{},"transform_config":{},"config_groups":{
       "a":{"format":"nvfp4-pack-quantized","weights":{"group_size":16}},
@@ -120,7 +65,7 @@ TEST_F(Checkpoints, EveryProducersFp8Multiplies) {
     return ct + R"("format":"naive-quantized","config_groups":{"a":{"weights":)" + weights + "}}";
   };
   const std::string blocks = R"("quant_method":"fp8","fmt":"e4m3","weight_block_size":[128,128])";
-  using Case = std::tuple<WeightFormat, std::string, test::RawTensor>;
+  using Case = std::tuple<WeightFormat, std::string, RawTensor>;
   for (const auto& [format, settings, scale] : std::vector<Case>{
            {WeightFormat::FP8, R"("quant_algo":"FP8")", {"m.weight_scale", "F32", "[]", two}},
            {WeightFormat::FP8, R"("quant_method":"fp8")", {"m.weight_scale", "F32", "[1]", two}},
@@ -141,6 +86,27 @@ TEST_F(Checkpoints, EveryProducersFp8Multiplies) {
            {WeightFormat::MXFP8,
             R"("quant_algo":"MXFP8")",
             {"m.weight_scale", "U8", "[1,5]", "\x80xxxx"}},
+           {WeightFormat::FP8Block,
+            R"("quant_method":"fp8","fmt":"float8_e4m3fn","weight_block_size":[1,128])",
+            {"m.weight_scale_inv", "F32", "[1,2]", two + "1234"}},
+           {WeightFormat::FP8Block,
+            R"("quant_method":"fp8")",
+            {"m.weight_scale_inv", "F32", "[1,2]", two + "1234"}},
+           {WeightFormat::FP8Block,
+            R"("quant_algo":"FP8_PB_WO")",
+            {"m.weight_scale_inv", "F32", "[1,1,2,1]", two + "1234"}},
+           {WeightFormat::MXFP8,
+            R"("quant_algo":"MXFP8")",
+            {"m.weight_scale_inv", "U8", "[1,5]", "\x80xxxx"}},
+           {WeightFormat::MXFP8,
+            R"("quant_method":"mxfp8","weight_block_size":[1,32],"scale_fmt":"ue8m0")",
+            {"m.weight_scale_inv", "U8", "[1,5]", "\x80xxxx"}},
+           {WeightFormat::MXFP8,
+            R"("quant_method":"mxfp8")",
+            {"m.weight_scale_inv", "F8_E8M0", "[1,5]", "\x80xxxx"}},
+           {WeightFormat::MXFP8,
+            R"("quant_method":"fp8","weight_block_size":[1,32])",
+            {"m.weight_scale", "U8", "[1,5]", "\x80xxxx"}},
            {WeightFormat::MXFP8,
             ct + R"("format":"mxfp8-quantized")",
             {"m.weight_scale", "U8", "[1,5]", "\x80xxxx"}}}) {
@@ -155,7 +121,7 @@ TEST_F(Checkpoints, EveryProducersFp8Multiplies) {
 
 TEST_F(Checkpoints, GivesTheScalesOfActivations) {
   const auto scale = [](const char* name, float value) {
-    return Tensors{{name, "F32", "[]", bytes_of<float>({value})}};
+    return RawTensors{{name, "F32", "[]", bytes_of<float>({value})}};
   };
   write_weights(modelopt_layer() + nvfp4_layer() + mxfp4_layer() + scale("m.input_scale", 2) +
                 scale("nv.input_global_scale", 3));
@@ -167,6 +133,9 @@ TEST_F(Checkpoints, GivesTheScalesOfActivations) {
   write_weights(modelopt_layer() + scale("m.input_scale", 0));
   EXPECT_THAT([&] { (void)open().activation_scale("m"); },
               fails_with(ErrorCode::InvalidFile, "'m.input_scale': expected one finite positive"));
+  write_weights(modelopt_layer() + scale("m.input_scale", 2) + scale("m.input_zero_point", 1));
+  EXPECT_THAT([&] { (void)open().activation_scale("m"); },
+              fails_with(ErrorCode::InvalidFile, "'m.input_zero_point': expected zeros"));
 }
 
 TEST_F(Checkpoints, GptqTakesItsZerosOffsetFromAConfig) {
@@ -187,9 +156,56 @@ TEST_F(Checkpoints, GptqTakesItsZerosOffsetFromAConfig) {
   EXPECT_EQ(first_value("q"), -5);
 }
 
+TEST_F(Checkpoints, AGptqZeroOfZeroBorrowsFromTheNextNibble) {
+  write_weights({{"q.qweight", "I32", "[1,8]", std::string(32, 0)},
+                 {"q.qzeros", "I32", "[1,1]", bytes_of<uint32_t>({0x88888088 - 0x11111111})},
+                 {"q.scales", "F32", "[1,8]", bytes_of(std::vector<float>(8, -1))}});
+  write_settings(R"({"quant_method":"gptq","sym":false})");
+  std::vector<double> zeros;
+  for (std::vector<double> row(8); zeros.size() < 8; zeros.push_back(row[0])) {
+    decode_row(open().matrix("q"), std::ssize(zeros), row);
+  }
+  EXPECT_THAT(zeros, ElementsAre(8, 8, 0, 8, 8, 8, 8, 8));
+}
+
+TEST_F(Checkpoints, GptqIsTakenForMislabelledOnlyIfAllItsZerosAreEight) {
+  RawTensors layer = gptq_layer(0x88);
+  layer[1].bytes[4] = 0x77;
+  write_weights(layer);
+  write_settings(R"({"quant_method":"gptq","group_size":16,"sym":true})");
+  EXPECT_EQ(first_value("q"), -6);
+}
+
+TEST_F(Checkpoints, AutoRoundNamesTheLayoutThatItWrote) {
+  const auto write_packing = [&](const std::string& settings) {
+    write_settings(R"({"quant_method":"auto-round","bits":4,)" + settings + "}");
+  };
+  write_weights(gptq_layer(0x55));
+  for (const auto& [packing, value] : {std::pair{R"("packing_format":"auto_round:auto_gptq")", -3},
+                                       {R"("backend":"auto_round:gptq:exllamav2")", -3},
+                                       {R"("sym":false)", -3},
+                                       {R"("packing_format":"auto_round:gptqmodel")", -2},
+                                       {R"("packing_format":"auto_round","backend":"auto")", -2}}) {
+    write_packing(std::string(R"("group_size":16,)") + packing);
+    EXPECT_EQ(first_value("q"), value) << packing;
+  }
+  write_packing(R"("group_size":-1,"extra_config":{"q":{"group_size":16},
+    "lm_head":{"bits":16,"data_type":"fp"}})");
+  EXPECT_EQ(open().matrix("q").group_size, 16);
+
+  write_weights(awq_layer());
+  write_packing(R"("packing_format":"auto_round:auto_awq")");
+  EXPECT_EQ(first_value("q"), 1.5);
+  write_weights(nvfp4_layer() + mxfp4_layer());
+  write_packing(R"("packing_format":"auto_round:llm_compressor","data_type":"nv_fp","act_bits":4,
+    "group_size":16,"extra_config":{"mx":{"data_type":"mx_fp","group_size":32}})");
+  EXPECT_EQ(first_value("nv"), 0.75);
+  EXPECT_EQ(first_value("mx"), 3);
+}
+
 TEST_F(Checkpoints, GptqActOrderNeedsAnIndexOfGroups) {
   write_settings(R"({"quant_method":"gptq","group_size":16,"desc_act":true})");
-  Tensors layer = gptq_layer(0x77);
+  RawTensors layer = gptq_layer(0x77);
   layer[3].bytes[0] = 1;
   write_weights(layer);
   EXPECT_EQ(first_value("q"), -10);
@@ -207,7 +223,7 @@ TEST_F(Checkpoints, AGroupSizeIsNotGuessed) {
   expect_refusal("unclear for 2 groups in K = 24");
   write_settings(R"({"quant_method":"gptq","group_size":-1,"dynamic":{"+:q":{"group_size":16}}})");
   EXPECT_EQ(open().matrix("q").group_size, 16);
-  Tensors layer = gptq_layer(0x77);
+  RawTensors layer = gptq_layer(0x77);
   layer.pop_back();
   write_weights(layer);
   write_settings(R"({"quant_method":"gptq","group_size":12,"dynamic":{"+:q":{"group_size":16}}})");
@@ -215,9 +231,7 @@ TEST_F(Checkpoints, AGroupSizeIsNotGuessed) {
 }
 
 TEST_F(Checkpoints, AwqIsReadUnderEveryFormOfConfig) {
-  write_weights({{"q.qweight", "I32", "[1,1]", "3333"},
-                 {"q.qzeros", "I32", "[1,1]", "0000"},
-                 {"q.scales", "F16", "[1,8]", bytes_of(std::vector<uint16_t>(8, 0x3800))}});
+  write_weights(awq_layer());
   EXPECT_EQ(first_value("q"), 1.5);
   folder_.write("quant_config.json", R"({"w_bit":4,"q_group_size":128,"version":"GEMM"})");
   EXPECT_EQ(open().matrix("q").group_size, 128);
@@ -227,9 +241,9 @@ TEST_F(Checkpoints, AwqIsReadUnderEveryFormOfConfig) {
 }
 
 TEST_F(Checkpoints, PackedInt4AgreesWithItsShapeAndItsConfig) {
-  Tensors layer = {{"q.weight_packed", "I32", "[1,2]", "33333333"},
-                   {"q.weight_scale", "F32", "[1,1]", bytes_of<float>({2})},
-                   {"q.weight_shape", "I64", "[2]", bytes_of<int64_t>({1, 13})}};
+  RawTensors layer = {{"q.weight_packed", "I32", "[1,2]", "33333333"},
+                      {"q.weight_scale", "F32", "[1,1]", bytes_of<float>({2})},
+                      {"q.weight_shape", "I64", "[2]", bytes_of<int64_t>({1, 13})}};
   write_weights(layer);
   EXPECT_EQ(open().matrix("q").k(), 13);
   EXPECT_EQ(first_value("q"), -10);
@@ -244,7 +258,7 @@ TEST_F(Checkpoints, PackedInt4AgreesWithItsShapeAndItsConfig) {
   layer.push_back({"q.weight_zero_point", "I32", "[1,1]", "1111"});
   write_weights(layer);
   expect_refusal("'q.weight_g_idx' is missing");
-  write_weights(layer + Tensors{{"q.weight_g_idx", "I32", "[16]", std::string(64, 0)}});
+  write_weights(layer + RawTensors{{"q.weight_g_idx", "I32", "[16]", std::string(64, 0)}});
   EXPECT_EQ(first_value("q"), 4);
 }
 
@@ -255,7 +269,7 @@ TEST_F(Checkpoints, RefusesWhatItCannotRun) {
            R"(","config_groups":{"a":{"weights":{)" + weights + "}}}";
   };
   for (const auto& [settings, cause] : std::vector<std::pair<std::string, std::string>>{
-           {R"("fp8","weight_block_size":[32,32])", "expected [128,128] for fp8, got [32,32]"},
+           {R"("fp8","weight_block_size":[32,32])", "or [1,32] for fp8, got [32,32]"},
            {R"("fp8","fmt":"e5m2")", "fmt: expected"},
            {R"("awq","version":"gemv")", "expected version gemm"},
            {R"("awq","bits":8)", "bits: expected 4"},
@@ -276,7 +290,7 @@ TEST_F(Checkpoints, RefusesWhatItCannotRun) {
 }
 
 TEST_F(Checkpoints, NamesAnyMissingPart) {
-  for (const Tensors& layer : {modelopt_layer(), nvfp4_layer()}) {
+  for (const RawTensors& layer : {modelopt_layer(), nvfp4_layer()}) {
     for (const int missing : {1, 2}) {
       write_weights({layer[0], layer[3 - missing]});
       expect_refusal("model.safetensors: tensor '" + layer[missing].name + "' is missing");
@@ -290,10 +304,10 @@ TEST_F(Checkpoints, NamesAnyMissingPart) {
 }
 
 TEST_F(Checkpoints, RefusesPartsThatDoNotFit) {
-  Tensors layer = nvfp4_layer();
-  write_weights(layer + Tensors{{"nv.weight", "F16", "[1,1]", "xy"}});
+  RawTensors layer = nvfp4_layer();
+  write_weights(layer + RawTensors{{"nv.weight", "F16", "[1,1]", "xy"}});
   expect_refusal("two weights");
-  write_weights(layer + Tensors{{"nv.weight_zero_point", "U8", "[1,1]", "x"}});
+  write_weights(layer + RawTensors{{"nv.weight_zero_point", "U8", "[1,1]", "x"}});
   expect_refusal("unknown scheme");
   layer[2].bytes = bytes_of<float>({0});
   write_weights(layer);
@@ -303,8 +317,35 @@ TEST_F(Checkpoints, RefusesPartsThatDoNotFit) {
   expect_refusal("layer 'nv' (nvfp4): scales: expected shape [1, 1]");
 }
 
+TEST_F(Checkpoints, RefusesUnknownTensorsBesideAQuantisedWeight) {
+  const auto one = [](const std::string& name, float value = 2) {
+    return RawTensors{{name, "F32", "[1,1]", bytes_of<float>({value})}};
+  };
+  for (const std::string suffix : {"pre_quant_scale", "smooth_scale", "lora_A.weight", "zeros",
+                                   "svdquant_lora_a", "input_quantizer._pre_quant_scale"}) {
+    write_weights(modelopt_layer() + one("m." + suffix));
+    expect_refusal("model.safetensors: tensor 'm." + suffix + "'");
+  }
+  write_weights(modelopt_layer() + one("m.bias") + one("m.k_scale") + one("m_2.scale"));
+  EXPECT_EQ(first_value("m"), 12);
+
+  const RawTensors bank = {{"e_blocks", "U8", "[1,1,1,16]", std::string(16, 0)},
+                           {"e_scales", "U8", "[1,1,1]", "x"}};
+  write_weights(bank + one("e_bias"));
+  EXPECT_THAT(open().bank_names(), ElementsAre("e"));
+  write_weights(bank + one("e_zeros"));
+  expect_refusal("tensor 'e_zeros'");
+
+  for (const std::string name : {"mlp.act.scales", "mlp.gelu_impl.scales"}) {
+    write_weights(awq_layer() + one(name));
+    expect_refusal("tensor '" + name + "' (F32[1, 1]) divides the inputs");
+    write_weights(awq_layer() + one(name, 1));
+    EXPECT_EQ(first_value("q"), 1.5);
+  }
+}
+
 TEST_F(Checkpoints, RefusesUnknownSchemes) {
-  write_weights({{"a.weight", "F8_E4M3", "[1,1]", "x"}, {"a.weight_scale_inv", "U8", "[]", "x"}});
+  write_weights({{"a.weight", "F8_E4M3", "[1,1]", "x"}, {"a.weight_scale_inv", "I8", "[]", "x"}});
   expect_refusal("'a.weight_scale_inv'");
   write_weights({});
   folder_.write("hf_quant_config.json", R"({"quantization":{"quant_algo":"INT4_AWQ"}})");
@@ -339,8 +380,8 @@ TEST_F(Checkpoints, OnlyTheModelFileTakesTheConfigBesideIt) {
 }
 
 TEST_F(Checkpoints, ALayerMaySpanShardsThatAreLinks) {
-  const Tensors layer = mxfp4_layer();
-  const test::TempFolder blobs;
+  const RawTensors layer = mxfp4_layer();
+  const TempFolder blobs;
   fs::create_symlink(blobs.write("blob", safetensors_bytes({layer[0]})), folder_.path() / "1");
   write_index(R"({"mx.weight_packed":"1","mx.weight_scale":"2"})");
   expect_refusal("/2: this shard is missing");
@@ -351,8 +392,22 @@ TEST_F(Checkpoints, ALayerMaySpanShardsThatAreLinks) {
   EXPECT_EQ(open().tensor_info("mx.weight_scale").file, 1);
 }
 
+TEST_F(Checkpoints, TheModelFileMayBeOneShardOfSeveral) {
+  write_weights({{"a", "U8", "[]", "x"}});
+  write_weights({{"b", "U8", "[]", "x"}}, "extra.safetensors");
+  write_index(R"({"a":"model.safetensors","b":"extra.safetensors"})");
+  EXPECT_THAT(open().tensor_names(), ElementsAre("a", "b"));
+  EXPECT_THAT(Checkpoint::open(folder_.path() / "model.safetensors").tensor_names(),
+              ElementsAre("a", "b"));
+  write_index(R"({"a":"./model.safetensors","b":"absent.safetensors"})");
+  expect_refusal("absent.safetensors: this shard is missing");
+  // As is left when a sharded model is saved again in one file.
+  write_index(R"({"a":"model-1-of-2.safetensors","b":"model-2-of-2.safetensors"})");
+  EXPECT_THAT(open().tensor_names(), ElementsAre("a"));
+}
+
 TEST_F(Checkpoints, ShardNamesStayInTheFolder) {
-  const test::TempFolder other;
+  const TempFolder other;
   const fs::path outside = other.write("w", safetensors_bytes({{"a", "U8", "[]", "x"}}));
   for (const fs::path& name : {outside, fs::relative(outside, folder_.path()), fs::path()}) {
     write_index(R"({"a":")" + name.string() + "\"}");
@@ -369,4 +424,4 @@ TEST_F(Checkpoints, SaysWhatAFolderLacks) {
 }
 
 }  // namespace
-}  // namespace sluice
+}  // namespace sluice::test

@@ -86,9 +86,9 @@ TEST(Matrix, AwqInterleavesChannels) {
   }
 }
 
-TEST(Matrix, GptqV1StoresEachZeroLessOne) {
+TEST(Matrix, GptqV1StoresEachWordOfZerosLessOnes) {
   const std::vector<uint32_t> codes = {0x76543210, 0x76543210};
-  const std::vector<uint32_t> zeros = {0x7F};
+  const std::vector<uint32_t> zeros = {0x80U - 0x11111111U};
   MatrixView matrix{.format = WeightFormat::INT4,
                     .codes = words(codes, {1, 2}),
                     .scales = filled(DType::F16, {1, 2}, 1),

@@ -74,6 +74,17 @@ TEST_P(Dequantize, AnAwqZeroOfZeroLeavesItsNeighboursAlone) {
   EXPECT_EQ(run(upload(stream(), matrix)), (Values{-2.5, -2.5, 1.5, -2.5, -2.5, -2.5, -2.5, -2.5}));
 }
 
+TEST_P(Dequantize, AGptqZeroOfZeroLeavesItsNeighboursAlone) {
+  const MatrixView matrix = int4_matrix(
+      Int4Layout::GPTQ, 16, 8, 128, [](int64_t, int64_t) { return 3; },
+      [](int64_t row, int64_t) { return row == 2 || row == 7 ? 0 : 8; },
+      [](int64_t, int64_t) { return 0.5; });
+  ASSERT_EQ(*static_cast<const uint32_t*>(matrix.zeros.data), 0xF7776F77);
+  Values expected(16 * 8, -2.5);
+  for (const int row : {2, 7}) std::fill_n(expected.begin() + 8 * row, 8, 1.5);
+  EXPECT_EQ(run(upload(stream(), matrix)), expected);
+}
+
 TEST_P(Dequantize, RefusesBadOperands) {
   const DequantizePlan plan(stream(), {WeightFormat::FP8});
   const MatrixView input = upload(

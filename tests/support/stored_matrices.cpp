@@ -75,9 +75,12 @@ MatrixView int4_matrix(Int4Layout layout, int64_t n, int64_t k, int64_t group_si
       .group_size = group_size,
       .int4_layout = layout};
   if (!zero) return matrix;
-  matrix.zeros = pack_words(n, groups, !by_rows, is_awq, [&](int64_t row, int64_t group) {
-    return zero(row, group) + (layout == Int4Layout::GPTQ ? 15 : 0);
-  });
+  matrix.zeros = pack_words(n, groups, !by_rows, is_awq, zero);
+  if (layout == Int4Layout::GPTQ) {
+    // From the whole word, as GPTQModel does, so that a zero of 0 borrows from its neighbour.
+    auto* words = static_cast<uint32_t*>(matrix.zeros.data);
+    for (uint32_t& word : std::span(words, matrix.zeros.size())) word -= 0x11111111;
+  }
   return matrix;
 }
 

@@ -35,7 +35,7 @@ enum class ScaleLayout : uint8_t { RowMajor, Swizzled };
 ///                      codes            scales   zeros
 ///   CompressedTensors  [N, ceil(K/8)]   [N, G]   [ceil(N/8), G]
 ///   AWQ                [K, N/8]         [G, N]   [G, N/8]         nibbles hold 0 2 4 6 1 3 5 7
-///   GPTQ               [K/8, N]         [G, N]   [G, ceil(N/8)]   a zero is (stored + 1) % 16
+///   GPTQ               [K/8, N]         [G, N]   [G, ceil(N/8)]   each word less 0x11111111
 ///   GPTQv2             [K/8, N]         [G, N]   [G, ceil(N/8)]
 enum class Int4Layout : uint8_t { CompressedTensors, AWQ, GPTQ, GPTQv2 };
 

@@ -111,9 +111,13 @@ struct StoredMatrix {
     if (int4_layout == StoredInt4::CompressedTensors) {
       return nibble(zeros + row / 8 * zero_pitch + int64_t{group} * 4, row % 8);
     }
-    const int stored = nibble(zeros + group * zero_pitch,
-                              int4_layout == StoredInt4::AWQ ? awq_position(row) : row);
-    return (stored + (int4_layout == StoredInt4::GPTQ)) % 16;
+    const uint8_t* words = zeros + group * zero_pitch;
+    if (int4_layout == StoredInt4::GPTQ) {
+      // The ones were taken from the whole word, so a zero of 0 borrowed from the next nibble.
+      const uint32_t word = load<uint32_t>(words + row / 8 * 4) + 0x11111111U;
+      return static_cast<int>(word >> row % 8 * 4 & 15);
+    }
+    return nibble(words, int4_layout == StoredInt4::AWQ ? awq_position(row) : row);
   }
 
   /// The global scale as it is stored, a factor or a divisor.

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <vector>
+
+#include "formats/conventions.hpp"
+#include "formats/model_files.hpp"
+
+namespace sluice {
+
+/// The conventions that a model's configs announce; none for a plain model or a bare file. Throws
+/// InvalidFile, naming the config, for a scheme or a setting that Sluice does not read.
+std::vector<Convention> declared_conventions(const ModelFiles& model);
+
+}  // namespace sluice
