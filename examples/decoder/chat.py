@@ -8,13 +8,15 @@ import contextlib
 import json
 import subprocess
 import sys
-import time
+from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError
-from jinja2 import TemplateError
+from jinja2 import TemplateError, nodes
+from jinja2.ext import Extension
+from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
@@ -24,6 +26,7 @@ INDEX = "model.safetensors.index.json"
 OPTIONAL_FILES = [
     INDEX,
     "tokenizer_config.json",
+    "special_tokens_map.json",
     "chat_template.jinja",
     "generation_config.json",
     "hf_quant_config.json",
@@ -50,28 +53,73 @@ def find_model(name: str) -> Path:
     return folder
 
 
+class GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's words for training. Here it only renders them."""
+
+    tags = {"generation"}
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        next(parser.stream)
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+def to_json(
+    value: object,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """Jinja's own filter sorts the keys and escapes for HTML, which no model was trained on."""
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+
+
+def reject_chat(message: str) -> NoReturn:
+    raise TemplateError(f"the chat template says: {message}")
+
+
+def special_tokens(folder: Path, settings: dict[str, Any]) -> dict[str, str]:
+    """By the names that templates know them by, such as bos_token."""
+    if "added_tokens_decoder" not in settings:  # Older tokenizers kept them in a file of their own.
+        settings = settings | read_json(folder / "special_tokens_map.json")
+    tokens = {key: value for key, value in settings.items() if key.endswith("_token")}
+    for key in "extra_special_tokens", "model_specific_special_tokens":
+        if isinstance(settings.get(key), dict):
+            tokens |= settings[key]
+    return {
+        key: value["content"] if isinstance(value, dict) else value
+        for key, value in tokens.items()
+        if isinstance(value, str | dict)
+    }
+
+
 def as_chat(folder: Path, prompt: str) -> str | None:
-    """The prompt as a user's turn, if the model has a template for that."""
+    """The prompt as a user's turn, as transformers renders it, if the model has a template."""
     settings = read_json(folder / "tokenizer_config.json")
     file = folder / "chat_template.jinja"
     template = file.read_text("utf-8-sig") if file.exists() else settings.get("chat_template")
-    if isinstance(template, list):
-        template = next((each["template"] for each in template if each["name"] == "default"), None)
     if not template:
         return None
-    special_tokens = {
-        key: value["content"] if isinstance(value, dict) else value
-        for key, value in settings.items()
-        if key.endswith("_token") and value
-    }
+    if isinstance(template, list):
+        template = {each["name"]: each["template"] for each in template}
+    if isinstance(template, dict):
+        if "default" not in template:
+            raise ValueError(f"chat_template: expected one named default, got {list(template)}")
+        template = template["default"]
     environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        trim_blocks=True, lstrip_blocks=True, extensions=[GenerationTag, "jinja2.ext.loopcontrols"]
     )
+    environment.filters["tojson"] = to_json
     return environment.from_string(template).render(
         messages=[{"role": "user", "content": prompt}],
+        tools=None,
+        documents=None,
         add_generation_prompt=True,
-        strftime_now=time.strftime,
-        **special_tokens,
+        raise_exception=reject_chat,
+        strftime_now=lambda format: datetime.now().strftime(format),
+        **special_tokens(folder, settings),
     )
 
 

@@ -1,6 +1,8 @@
 #include "weights.hpp"
 
 #include <algorithm>
+#include <array>
+#include <set>
 #include <sstream>
 
 namespace decoder {
@@ -11,8 +13,17 @@ using sluice::Gating;
 using sluice::MatrixView;
 using sluice::TensorView;
 using Matrices = std::vector<MatrixView>;
+using Names = std::vector<std::string>;
 
-/// Reads the tensors by the names that transformers gives them.
+constexpr std::string_view kLayers = "model.layers.";
+
+/// Rotary frequencies, which come from the config, and the means to round activations and the
+/// cache, which stay at 16 bits here.
+constexpr auto kNeedlessEndings = std::to_array<std::string_view>(
+    {".inv_freq", ".q_scale", ".k_scale", ".v_scale", ".kv_scale", ".k_bias", ".v_bias",
+     ".input_scale", ".input_scale_ub", ".output_scale", "_zero_point", "._amax"});
+
+/// Reads the tensors that the config calls for, by the names that transformers gives them.
 class Loader {
  public:
   Loader(const sluice::Stream& stream, const sluice::Checkpoint& checkpoint, const Config& config)
@@ -22,73 +33,118 @@ class Loader {
         dtype_(checkpoint.tensor("model.norm.weight").dtype == DType::F16 ? DType::F16
                                                                           : DType::BF16) {}
 
-  [[nodiscard]] Weights weights() const {
+  [[nodiscard]] Weights weights() {
     std::vector<Layer> layers;
     layers.reserve(config_.windows.size());
-    for (size_t index = 0; index < config_.windows.size(); ++index) {
-      layers.push_back(layer("model.layers." + std::to_string(index) + "."));
-    }
-    const std::string embedding = "model.embed_tokens";
-    const bool has_head = std::ranges::binary_search(checkpoint_.matrix_names(), "lm_head");
-    return {.dtype = dtype_,
-            .embedding = sluice::upload(stream_, checkpoint_.matrix(embedding)),
-            .layers = std::move(layers),
-            .final_norm = tensor({"model.norm.weight"}),
-            .head = linear({has_head || !config_.ties_head ? "lm_head" : embedding})};
+    while (layers.size() < config_.windows.size()) layers.push_back(layer(layers.size()));
+
+    // A tied model may store either of the two, or both.
+    const Names matrices = checkpoint_.matrix_names();
+    const auto stored = [&](const char* own, const char* other) {
+      return config_.ties_head && !std::ranges::binary_search(matrices, own) ? other : own;
+    };
+    Weights weights{
+        .dtype = dtype_,
+        .embedding = sluice::upload(stream_, matrix(stored("model.embed_tokens", "lm_head"))),
+        .layers = std::move(layers),
+        .final_norm = tensor("model.norm.weight"),
+        .head = linear({stored("lm_head", "model.embed_tokens")}, false)};
+    refuse_unread_tensors();
+    return weights;
   }
 
  private:
-  [[nodiscard]] Layer layer(const std::string& prefix) const {
+  [[nodiscard]] Layer layer(size_t index) {
+    const std::string prefix = std::string(kLayers) + std::to_string(index) + ".";
     const std::string attention = prefix + "self_attn.";
-    require_rows(attention + "q_proj", config_.query_heads);
-    require_rows(attention + "k_proj", config_.kv_heads);
-    return {.attention_norm = tensor({prefix + "input_layernorm.weight"}),
-            .qkv = linear({attention + "q_proj", attention + "k_proj", attention + "v_proj"}),
-            .query_norm = tensor_if_any({attention + "q_norm.weight"}),
-            .key_norm = tensor_if_any({attention + "k_norm.weight"}),
-            .sinks = tensor_if_any({attention + "sinks"}),
-            .attention_output = linear({attention + "o_proj"}),
-            .feed_forward_norm = tensor({prefix + "post_attention_layernorm.weight"}),
-            .feed_forward = feed_forward(prefix + "mlp.")};
+    require_rows(attention + "q_proj", config_.query_heads * config_.head_dim);
+    require_rows(attention + "k_proj", config_.kv_heads * config_.head_dim);
+    require_rows(attention + "v_proj", config_.kv_heads * config_.head_dim);
+    const auto tensor_if = [&](bool exists, const char* name) {
+      return exists ? tensor(attention + name) : TensorView{};
+    };
+    return {.attention_norm = tensor(prefix + "input_layernorm.weight"),
+            .qkv = linear({attention + "q_proj", attention + "k_proj", attention + "v_proj"},
+                          config_.attention_bias),
+            .query_norm = tensor_if(config_.head_norms, "q_norm.weight"),
+            .key_norm = tensor_if(config_.head_norms, "k_norm.weight"),
+            .sinks = tensor_if(config_.sinks, "sinks"),
+            .attention_output = linear({attention + "o_proj"}, config_.attention_bias),
+            .feed_forward_norm = tensor(prefix + "post_attention_layernorm.weight"),
+            .feed_forward = feed_forward(prefix + "mlp.", config_.experts[index])};
   }
 
-  [[nodiscard]] std::variant<Mlp, Experts> feed_forward(const std::string& mlp) const {
-    const std::string experts = mlp + "experts.";
-    const std::vector<std::string> banks = checkpoint_.bank_names();
-    if (!std::ranges::binary_search(banks, experts + "down_proj")) {
-      return Mlp{linear({mlp + "gate_proj", mlp + "up_proj"}, Gating::Halves),
-                 linear({mlp + "down_proj"})};
+  [[nodiscard]] std::variant<Mlp, Experts> feed_forward(const std::string& mlp, int64_t count) {
+    if (count == 0) {
+      return Mlp{linear({mlp + "gate_proj", mlp + "up_proj"}, config_.mlp_bias, Gating::Halves),
+                 linear({mlp + "down_proj"}, config_.mlp_bias)};
     }
-    const bool is_stacked = std::ranges::binary_search(banks, experts + "gate_up_proj");
-    return Experts{
-        .router = linear({mlp + (checkpoint_.has_tensor(mlp + "router.bias") ? "router" : "gate")}),
-        .gate_up = is_stacked ? bank({experts + "gate_up_proj"}, config_.stacked_gating)
-                              : bank({experts + "gate_proj", experts + "up_proj"}, Gating::Halves),
-        .down = bank({experts + "down_proj"}, Gating::None),
-        .gate_up_bias = tensor_if_any({experts + "gate_up_proj_bias"}),
-        .down_bias = tensor_if_any({experts + "down_proj_bias"})};
+    require_rows(mlp + config_.router, count);
+    const std::string experts = mlp + "experts.";
+    const bool is_joined =
+        std::ranges::binary_search(checkpoint_.bank_names(), experts + "gate_up_proj");
+    const Names gate_up = is_joined ? Names{"gate_up_proj"} : Names{"gate_proj", "up_proj"};
+    return Experts{.router = linear({mlp + config_.router}, config_.mlp_bias),
+                   .gate_up = bank(experts, gate_up, count,
+                                   is_joined ? config_.stacked_gating : Gating::Halves),
+                   .down = bank(experts, {"down_proj"}, count, Gating::None),
+                   .gate_up_bias = bank_bias(experts, gate_up, count),
+                   .down_bias = bank_bias(experts, {"down_proj"}, count)};
   }
 
-  /// Layers with one input are joined, to be one product.
-  [[nodiscard]] Linear linear(const std::vector<std::string>& layers,
-                              Gating gating = Gating::None) const {
+  /// Layers with one input are joined, to be one GEMM.
+  [[nodiscard]] Linear linear(const Names& layers, bool has_bias, Gating gating = Gating::None) {
     std::vector<Matrices> parts(1);
-    std::vector<std::string> biases;
+    std::vector<double> bias;
     for (const std::string& layer : layers) {
-      parts[0].push_back(checkpoint_.matrix(layer));
-      biases.push_back(layer + ".bias");
+      parts[0].push_back(matrix(layer));
+      if (has_bias) append_bias(layer + ".bias", {parts[0].back().n()}, bias);
     }
     unify(parts);
-    return {sluice::pack(stream_, parts[0], {dtype_, gating}), tensor_if_any(biases)};
+    return {sluice::pack(stream_, parts[0], {dtype_, gating}),
+            has_bias ? to_device(stream_, bias, dtype_, {std::ssize(bias)}) : TensorView{}};
   }
 
-  [[nodiscard]] sluice::PackedBank bank(const std::vector<std::string>& banks,
-                                        Gating gating) const {
+  [[nodiscard]] sluice::PackedBank bank(const std::string& experts, const Names& projections,
+                                        int64_t count, Gating gating) {
     std::vector<Matrices> parts;
-    parts.reserve(banks.size());
-    for (const std::string& name : banks) parts.push_back(checkpoint_.bank(name));
+    parts.reserve(projections.size());
+    for (const std::string& projection : projections) {
+      const std::string name = experts + projection;
+      const sluice::BankInfo& info = checkpoint_.bank_info(name);
+      require_shape(name, {info.experts}, {count});
+      parts.push_back(checkpoint_.bank(name));
+      note_read(info.stacked_tensors);
+      for (int64_t index = 0; info.stacked_tensors.empty() && index < count; ++index) {
+        note_read(checkpoint_.matrix_tensor_names(expert_name(experts, index, projection)));
+      }
+    }
     unify(parts);
     return sluice::pack_bank(stream_, parts, {dtype_, gating});
+  }
+
+  /// [experts, N], from one tensor or from one for each expert and projection.
+  [[nodiscard]] TensorView bank_bias(const std::string& experts, const Names& projections,
+                                     int64_t count) {
+    if (!config_.mlp_bias) return {};
+    const int64_t n = checkpoint_.bank_info(experts + projections[0]).n;
+    std::vector<double> bias;
+    if (const std::string stacked = experts + projections[0] + "_bias";
+        projections.size() == 1 && checkpoint_.has_tensor(stacked)) {
+      append_bias(stacked, {count, n}, bias);
+    } else {
+      for (int64_t index = 0; index < count; ++index) {
+        for (const std::string& projection : projections) {
+          append_bias(expert_name(experts, index, projection) + ".bias", {n}, bias);
+        }
+      }
+    }
+    return to_device(stream_, bias, dtype_, {count, std::ssize(bias) / count});
+  }
+
+  static std::string expert_name(const std::string& experts, int64_t index,
+                                 const std::string& projection) {
+    return experts + std::to_string(index) + "." + projection;
   }
 
   /// What is packed together has one format, and a plain one is that of the activations.
@@ -107,37 +163,75 @@ class Loader {
     }
   }
 
-  /// These tensors end to end, in the activations' type.
-  [[nodiscard]] TensorView tensor(const std::vector<std::string>& names) const {
-    std::vector<double> values;
-    for (const std::string& name : names) {
-      const TensorView part = checkpoint_.tensor(name);
-      values.resize(values.size() + part.size());
-      sluice::decode(part.dtype, part.data, std::span(values).last(part.size()));
+  [[nodiscard]] MatrixView matrix(const std::string& layer) {
+    note_read(checkpoint_.matrix_tensor_names(layer));
+    return checkpoint_.matrix(layer);
+  }
+
+  /// In the activations' type.
+  [[nodiscard]] TensorView tensor(const std::string& name) {
+    note_read({name});
+    return to_device(stream_, values_of(name), dtype_, checkpoint_.tensor(name).shape);
+  }
+
+  /// A bias that is missing is zero, as in transformers.
+  void append_bias(const std::string& name, const sluice::Dims& shape, std::vector<double>& bias) {
+    if (!checkpoint_.has_tensor(name)) return bias.resize(bias.size() + element_count(shape));
+    require_shape(name, checkpoint_.tensor(name).shape, shape);
+    note_read({name});
+    std::ranges::copy(values_of(name), std::back_inserter(bias));
+  }
+
+  [[nodiscard]] std::vector<double> values_of(const std::string& name) const {
+    const TensorView stored = checkpoint_.tensor(name);
+    std::vector<double> values(stored.size());
+    sluice::decode(stored.dtype, stored.data, values);
+    return values;
+  }
+
+  void note_read(const Names& names) { read_.insert(names.begin(), names.end()); }
+
+  /// A tensor that nothing read means that this is another model than the config describes.
+  void refuse_unread_tensors() const {
+    for (const std::string& name : checkpoint_.tensor_names()) {
+      if (read_.contains(name) || !affects_logits(name)) continue;
+      throw std::runtime_error(name + ": expected no such tensor in the model that config.json " +
+                               "describes, so the decoder cannot apply it");
     }
-    const auto shape =
-        names.size() == 1 ? checkpoint_.tensor(names[0]).shape : sluice::Dims{std::ssize(values)};
-    return to_device(stream_, values, dtype_, shape);
   }
 
-  [[nodiscard]] TensorView tensor_if_any(const std::vector<std::string>& names) const {
-    return checkpoint_.has_tensor(names[0]) ? tensor(names) : TensorView{};
+  [[nodiscard]] bool affects_logits(const std::string& name) const {
+    // Other heads and further layers serve training, or drafting.
+    if (!name.starts_with("model.") && !name.starts_with("lm_head.")) return false;
+    if (name.starts_with(kLayers) &&
+        std::strtoull(name.c_str() + kLayers.size(), nullptr, 10) >= config_.windows.size()) {
+      return false;
+    }
+    // AutoGPTQ gives every layer a bias, of zeros where it had none.
+    if (name.ends_with(".bias")) {
+      return std::ranges::any_of(values_of(name), [](double value) { return value != 0; });
+    }
+    return std::ranges::none_of(kNeedlessEndings, [&](auto end) { return name.ends_with(end); });
   }
 
-  void require_rows(const std::string& layer, int64_t heads) const {
+  void require_rows(const std::string& layer, int64_t rows) const {
     const MatrixView matrix = checkpoint_.matrix(layer);
-    const sluice::Dims expected{heads * config_.head_dim, config_.hidden};
-    if (const sluice::Dims shape{matrix.n(), matrix.k()}; shape != expected) {
-      std::ostringstream message;
-      message << layer << ": expected " << expected << " by config.json, got " << shape;
-      throw std::runtime_error(message.str());
-    }
+    require_shape(layer, {matrix.n(), matrix.k()}, {rows, config_.hidden});
+  }
+
+  static void require_shape(const std::string& name, const sluice::Dims& shape,
+                            const sluice::Dims& expected) {
+    if (shape == expected) return;
+    std::ostringstream message;
+    message << name << ": expected " << expected << " by config.json, got " << shape;
+    throw std::runtime_error(message.str());
   }
 
   const sluice::Stream& stream_;
   const sluice::Checkpoint& checkpoint_;
   const Config& config_;
   DType dtype_;
+  std::set<std::string> read_;
 };
 
 }  // namespace
@@ -153,6 +247,10 @@ TensorView to_device(const sluice::Stream& stream, std::span<const double> value
 
 Weights load_weights(const sluice::Stream& stream, const sluice::Checkpoint& checkpoint,
                      const Config& config) {
+  // transformers would add the adapter to the weights.
+  if (const auto adapter = checkpoint.folder() / "adapter_config.json"; exists(adapter)) {
+    throw std::runtime_error(adapter.string() + ": expected no adapter; merge it into the model");
+  }
   return Loader(stream, checkpoint, config).weights();
 }
 

@@ -1,0 +1,99 @@
+"""Small seeded models of each family that the example decoder runs."""
+
+import json
+
+from decoder_support import torch, transformers
+from safetensors.torch import load_file, save_file
+
+SIZES = {
+    "vocab_size": 307,
+    "hidden_size": 128,
+    "intermediate_size": 160,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "max_position_embeddings": 512,
+    "pad_token_id": None,
+}
+STRETCHED = {"rope_theta": 1000.0, "factor": 8.0, "original_max_position_embeddings": 64}
+FAMILIES = {
+    "llama": {
+        "num_attention_heads": 4,
+        "tie_word_embeddings": True,
+        "attention_bias": True,
+        "mlp_bias": True,
+        "rope_parameters": STRETCHED
+        | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0},
+    },
+    "qwen3": {
+        "head_dim": 128,
+        "use_sliding_window": True,
+        "sliding_window": 21,
+        "max_window_layers": 1,
+        "rope_parameters": STRETCHED | {"rope_type": "yarn"},
+    },
+    "qwen3_moe": {
+        "num_hidden_layers": 3,
+        "mlp_only_layers": [1],
+        "num_experts": 6,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 96,
+        "norm_topk_prob": True,
+    },
+    "gpt_oss": {
+        "num_local_experts": 5,
+        "num_experts_per_tok": 2,
+        "sliding_window": 16,
+        "swiglu_limit": 1.5,
+        "rope_parameters": STRETCHED | {"rope_type": "yarn", "truncate": False},
+    },
+}
+
+
+def keep_routes_clear(model, experts):
+    """Rounding swaps experts that all but tie, so routers here read evenly spaced values: the first
+    few of each embedding, which no layer adds to."""
+    for name, values in model.named_parameters():
+        if "embed_tokens" in name:
+            values[:, :experts] = torch.rand(len(values), experts).argsort() / 4
+        elif "post_attention_layernorm" in name:
+            values[:experts] = 1
+        elif name.endswith(("gate.weight", "router.weight")):
+            values.zero_()[range(experts), torch.randperm(experts)] = 3
+        elif name.endswith("router.bias"):
+            values.zero_()[0] = -100
+        elif name.endswith("experts.down_proj") and model.config.model_type == "qwen3_moe":
+            values[:, :experts] = 0
+        elif "experts.down_proj" in name:
+            values[..., :experts] = 0
+        elif "o_proj" in name or "down_proj" in name:
+            values[:experts] = 0
+
+
+def save_model(folder, family, dtype=torch.bfloat16):
+    """Every norm, bias and sink is large enough to be missed."""
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **(SIZES | FAMILIES[family]))
+    model = transformers.AutoModelForCausalLM.from_config(config).requires_grad_(False)
+    for name, values in model.named_parameters():
+        if "norm" in name or "sinks" in name:
+            values.normal_(1, 0.3)
+        else:
+            values.normal_(0, 0.3 if "bias" in name else 0.09)
+    if hasattr(config, "num_local_experts"):
+        keep_routes_clear(model, config.num_local_experts)
+    model.to(dtype).save_pretrained(folder)
+    return folder
+
+
+def edit_config(folder, edit):
+    config = json.loads((folder / "config.json").read_text())
+    edit(config)
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def edit_tensors(folder, edit):
+    tensors = load_file(folder / "model.safetensors")
+    edit(tensors)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
