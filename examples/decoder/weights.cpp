@@ -80,6 +80,8 @@ class Loader {
                  linear({mlp + "down_proj"}, config_.mlp_bias)};
     }
     require_rows(mlp + config_.router, count);
+    // This bias alone has no default in transformers.
+    if (config_.mlp_bias) (void)checkpoint_.tensor_info(mlp + config_.router + ".bias");
     const std::string experts = mlp + "experts.";
     const bool is_joined =
         std::ranges::binary_search(checkpoint_.bank_names(), experts + "gate_up_proj");

@@ -303,7 +303,8 @@ class SchemeReader {
   /// auto-round has no layout of its own: `packing_format` says whose it wrote.
   void read_auto_round(const Settings& settings) {
     settings.require_known({known::kOrigin, known::kTargets, known::kKvCache, known::kAutoRoundTop,
-                            known::kAutoRoundLayer, known::kAutoRoundTuning});
+                            known::kAutoRoundLayer, known::kAutoRoundTuning,
+                            known::kInt4Calibration});
     const std::vector<Settings> groups = with_overrides(settings, "extra_config");
     for (const Settings& overrides : std::span(groups).subspan(1)) {
       overrides.require_known({known::kAutoRoundLayer});

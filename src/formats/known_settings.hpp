@@ -75,11 +75,12 @@ inline constexpr auto kInt4Kernels =
 inline constexpr auto kAutoRoundLayer =
     names("bits", "group_size", "sym", "data_type", "scale_dtype", "act_bits", "act_data_type",
           "act_group_size", "act_sym", "act_dynamic");
-inline constexpr auto kAutoRoundTop = names("packing_format", "extra_config", "backend");
+inline constexpr auto kAutoRoundTop =
+    names("packing_format", "extra_config", "backend", "desc_act");
 inline constexpr auto kAutoRoundTuning =
-    names("autoround_version", "amp", "batch_size", "train_bs", "dataset", "enable_minmax_tuning",
-          "enable_norm_bias_tuning", "enable_quanted_input", "use_quant_input",
-          "gradient_accumulate_steps", "iters", "lr", "minmax_lr", "low_gpu_mem_usage", "nsamples",
-          "n_samples", "seqlen", "supported_types");
+    names("autoround_version", "model_free", "amp", "batch_size", "train_bs", "dataset",
+          "enable_minmax_tuning", "enable_norm_bias_tuning", "enable_quanted_input",
+          "use_quant_input", "gradient_accumulate_steps", "iters", "lr", "minmax_lr",
+          "low_gpu_mem_usage", "nsamples", "n_samples", "seqlen", "supported_types");
 
 }  // namespace sluice::known_settings

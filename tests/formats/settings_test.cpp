@@ -33,7 +33,7 @@ std::vector<ProducersConfig> producers_configs() {
        gptq_layer(0x77), -5},
       {R"({"quant_method":"auto-round","packing_format":"auto_round:auto_gptq","bits":4,
         "group_size":16,"sym":true,"data_type":"int","autoround_version":"0.16.1","iters":1000,
-        "nsamples":512,"low_gpu_mem_usage":true,"block_name_to_quantize":"model.layers",
+        "model_free":true,"low_gpu_mem_usage":true,"block_name_to_quantize":"model.layers",
         "extra_config":{"q":{"bits":4,"act_bits":16,"super_bits":null,"rotation_config":null}}})",
        gptq_layer(0x77), -5},
       {R"({"quant_method":"awq","bits":4,"group_size":128,"zero_point":true,"version":"gemm",

@@ -150,6 +150,7 @@ def test_a_setting_that_cannot_be_applied_is_named(family, settings, text, copy_
         ("qwen3_moe", LAYER + "mlp.experts.0.up_proj.bias", torch.ones(96)),
         ("qwen3_moe", LAYER + "mlp.gate.e_score_correction_bias", torch.ones(6)),
         ("gpt_oss", LAYER + "self_attn.sinks", ...),
+        ("gpt_oss", LAYER + "mlp.router.bias", ...),
     ],
 )
 def test_a_tensor_too_many_or_too_few_is_named(family, name, values, copy_of):
