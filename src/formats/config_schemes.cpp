@@ -343,7 +343,8 @@ class SchemeReader {
       const Json type = group.value({"data_type"}, model["data_type"]);
       const Json bits = group.value({"bits"}, model["bits"]);
       const bool is_mx = type == "mx_fp" || type == "mx_fp_rceil";
-      if (!(is_mx && (bits == 4 || bits == 8)) && !(type == "nv_fp" && bits == 4)) {
+      const bool is_known = bits == 4 ? is_mx || type == "nv_fp" : is_mx && bits == 8;
+      if (!is_known) {
         group.refuse("data_type", "expected nv_fp of 4 bits or mx_fp of 4 or 8, got ",
                      describe(type), " of ", describe(bits));
       }

@@ -31,10 +31,10 @@ Json Settings::value(std::initializer_list<std::string_view> names, const Json& 
 bool Settings::flag(std::string_view key, bool otherwise) const {
   const Json& found = (*this)[key];
   if (found.is_null()) return otherwise;
-  if (!found.is_boolean() && found != 0 && found != 1) {
-    refuse(key, "expected true or false, got ", describe(found));
-  }
-  return found == true || found == 1;
+  if (found.is_boolean()) return found;
+  if (found == 0) return false;
+  if (found != 1) refuse(key, "expected true or false, got ", describe(found));
+  return true;
 }
 
 Settings Settings::section(std::string_view key) const {
