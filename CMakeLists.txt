@@ -18,11 +18,12 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 # Quantisers must round the same way on every processor.
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off)
 if(SLUICE_SANITIZE)
-  add_compile_options(-fsanitize=${SLUICE_SANITIZE} -fno-sanitize-recover=all)
+  add_compile_options(-O1 -fsanitize=${SLUICE_SANITIZE} -fno-sanitize-recover=all)
   add_link_options(-fsanitize=${SLUICE_SANITIZE})
 endif()
 
 include(cmake/Dependencies.cmake)
+include(cmake/Unity.cmake)
 
 file(GLOB_RECURSE kernel_headers CONFIGURE_DEPENDS src/*.cuh)
 set(embedded ${PROJECT_BINARY_DIR}/embedded_headers.cpp)
@@ -49,6 +50,7 @@ target_link_libraries(sluice PRIVATE $<BUILD_INTERFACE:sluice_internals> OpenMP:
 set_source_files_properties(
   src/runtime/library.cpp PROPERTIES COMPILE_DEFINITIONS
                                      SLUICE_BUILD_CUDA_LIBRARY_DIR="${cuda_library_dir}")
+sluice_unite_by_folder(sluice)
 
 if(SLUICE_BUILD_TOOLS)
   sluice_require_package(CLI11 "Install it (libcli11-dev), or pass -DSLUICE_BUILD_TOOLS=OFF")
@@ -57,6 +59,7 @@ if(SLUICE_BUILD_TOOLS)
                              examples/decoder/weights.cpp)
   target_include_directories(decoder SYSTEM PRIVATE ${json_include})
   target_link_libraries(decoder PUBLIC sluice)
+  sluice_unite_by_folder(decoder)
   add_executable(example_decoder examples/decoder/main.cpp)
   target_link_libraries(example_decoder PRIVATE decoder CLI11::CLI11)
 
@@ -64,10 +67,10 @@ if(SLUICE_BUILD_TOOLS)
   file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.cpp)
   add_executable(sluice_cli ${cli_sources} ${bench_sources})
   target_include_directories(sluice_cli PRIVATE ${PROJECT_SOURCE_DIR})
-  set_source_files_properties(cli/devices.cpp PROPERTIES COMPILE_DEFINITIONS
-                                                         SLUICE_VERSION="${PROJECT_VERSION}")
+  target_compile_definitions(sluice_cli PRIVATE SLUICE_VERSION="${PROJECT_VERSION}")
   set_target_properties(sluice_cli PROPERTIES OUTPUT_NAME sluice)
   target_link_libraries(sluice_cli PRIVATE decoder sluice sluice_internals CLI11::CLI11)
+  sluice_unite_by_folder(sluice_cli)
 
   file(GLOB examples CONFIGURE_DEPENDS examples/*.cpp)
   foreach(source IN LISTS examples)
@@ -89,6 +92,7 @@ if(SLUICE_BUILD_TESTS)
   # Optimising test bodies costs more time than it saves.
   target_compile_options(sluice_tests PRIVATE -O0)
   target_link_libraries(sluice_tests PRIVATE sluice sluice_internals GTest::gmock_main)
+  sluice_unite_by_folder(sluice_tests)
 endif()
 
 if(SLUICE_BUILD_PYTHON)

@@ -14,7 +14,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr int kLayers = 8;
-constexpr int kRuns = 5;
+constexpr int kLoads = 5;
 
 /// An NVFP4 file with the linear layers of an 8B model's first blocks, about 1 GB.
 class ScratchCheckpoint {
@@ -92,7 +92,7 @@ void check_last(const Stream& stream, const fs::path& path, const PackedWeight& 
 Row time_checkpoint_load(const Stream& stream) {
   const ScratchCheckpoint file;
   check_last(stream, file.path, load(stream, file.path).back());
-  std::array<double, kRuns> seconds{};
+  std::array<double, kLoads> seconds{};
   for (double& time : seconds) {
     // An engine that starts has to take its memory from the driver too.
     stream.synchronize();
@@ -105,8 +105,8 @@ Row time_checkpoint_load(const Stream& stream) {
   return {{"suite", "runtime"},
           {"case", "checkpoint load"},
           {"bytes", file.bytes},
-          {"us", 1e6 * seconds[kRuns / 2]},
-          {"gb_per_s", 1e-9 * file.bytes / seconds[kRuns / 2]}};
+          {"us", 1e6 * seconds[kLoads / 2]},
+          {"gb_per_s", 1e-9 * file.bytes / seconds[kLoads / 2]}};
 }
 
 }  // namespace sluice::bench

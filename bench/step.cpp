@@ -19,17 +19,17 @@ namespace {
 constexpr int kSteps = 16;
 constexpr int kRuns = 7;
 
-struct Case {
+struct StepCase {
   std::string_view model;
   WeightFormat format;
   double percent = 0;  ///< The floor's share of a step at batch 1 that it should reach.
 };
 
-constexpr Case kTargets[] = {{"llama-3.1-8b", WeightFormat::BF16, 80},
-                             {"llama-3.1-8b", WeightFormat::NVFP4, 65},
-                             {"llama-3.2-1b", WeightFormat::BF16, 63},
-                             {"gpt-oss-20b", WeightFormat::MXFP4, 54},
-                             {"qwen3-30b-a3b", WeightFormat::NVFP4, 28}};
+constexpr StepCase kTargets[] = {{"llama-3.1-8b", WeightFormat::BF16, 80},
+                                 {"llama-3.1-8b", WeightFormat::NVFP4, 65},
+                                 {"llama-3.2-1b", WeightFormat::BF16, 63},
+                                 {"gpt-oss-20b", WeightFormat::MXFP4, 54},
+                                 {"qwen3-30b-a3b", WeightFormat::NVFP4, 28}};
 
 template <class T>
 Buffer<T> fetch(const Stream& stream, const TensorView& view) {
@@ -118,14 +118,14 @@ Measurement measure(const Stream& stream, const RandomModel& model, int64_t batc
   return whole;
 }
 
-std::vector<Case> chosen_cases(const StepCases& cases) {
-  std::vector<Case> chosen;
+std::vector<StepCase> chosen_cases(const StepCases& cases) {
+  std::vector<StepCase> chosen;
   for (const ModelShape& shape : model_shapes()) {
     if (!cases.model.empty() && cases.model != shape.name) continue;
     for (const WeightFormat format : cases.formats) chosen.push_back({shape.name, format});
     if (!cases.formats.empty()) continue;
     std::ranges::copy_if(kTargets, std::back_inserter(chosen),
-                         [&](const Case& target) { return target.model == shape.name; });
+                         [&](const StepCase& target) { return target.model == shape.name; });
   }
   return chosen;
 }
@@ -134,12 +134,12 @@ std::vector<Case> chosen_cases(const StepCases& cases) {
 
 void run_step_suite(const Stream& stream, const StepCases& cases, Report& report) {
   require(cases.context >= kSteps, "context: expected at least ", kSteps, ", got ", cases.context);
-  const std::vector<Case> chosen = chosen_cases(cases);
+  const std::vector<StepCase> chosen = chosen_cases(cases);
   report.expect(std::ssize(chosen) * std::ssize(cases.batches));
   // Past a few gigabytes, the floor is in proportion to the bytes.
   constexpr int64_t kLongestRead = int64_t{1} << 32;
   Floor floor(stream);
-  for (const Case& target : chosen) {
+  for (const StepCase& target : chosen) {
     const ModelShape& shape = *std::ranges::find(model_shapes(), target.model, &ModelShape::name);
     const RandomModel model = random_model(stream, shape, target.format);
     for (const int64_t batch : cases.batches) {

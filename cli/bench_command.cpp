@@ -20,7 +20,7 @@
 namespace sluice::cli {
 namespace {
 
-struct Arguments {
+struct BenchArguments {
   std::string device = "cuda:0";
   std::string json;
   std::vector<int64_t> shape;
@@ -39,7 +39,7 @@ void require_writable(const std::filesystem::path& path) {
   }
 }
 
-bench::LinearCases linear_cases(const Arguments& arguments) {
+bench::LinearCases linear_cases(const BenchArguments& arguments) {
   bench::LinearCases cases = arguments.linear;
   if (!arguments.shape.empty()) cases.shapes = {{arguments.shape[0], arguments.shape[1]}};
   if (!arguments.activation.empty())
@@ -110,7 +110,7 @@ void add_step_options(CLI::App* command, bench::StepCases& cases) {
       ->check(CLI::Range(16, 1 << 20).description(""));
 }
 
-void run_bench(const CLI::App& command, const Arguments& arguments) {
+void run_bench(const CLI::App& command, const BenchArguments& arguments) {
   if (!arguments.json.empty()) require_writable(arguments.json);
   const Context context = open_context(arguments.device);
   if (context.device().is_host()) {
@@ -145,7 +145,7 @@ void run_bench(const CLI::App& command, const Arguments& arguments) {
 }  // namespace
 
 void add_bench_command(CLI::App& app) {
-  const auto arguments = std::make_shared<Arguments>();
+  const auto arguments = std::make_shared<BenchArguments>();
   CLI::App* bench = app.add_subcommand("bench", "Time one suite, or all, beside floors and peers");
   bench->callback([bench, arguments] { run_bench(*bench, *arguments); });
   const auto add_common_options = [&](CLI::App* command) {

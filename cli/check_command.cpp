@@ -15,7 +15,7 @@
 namespace sluice::cli {
 namespace {
 
-struct Arguments {
+struct CheckArguments {
   std::string checkpoint;
   std::string device;
 };
@@ -86,7 +86,7 @@ std::string scientific(double value) {
   return text.str();
 }
 
-void run_check(const Arguments& arguments) {
+void run_check(const CheckArguments& arguments) {
   const Checkpoint checkpoint = Checkpoint::open(arguments.checkpoint);
   const Context context = open_context(!arguments.device.empty() ? arguments.device
                                        : device_count() > 0      ? "cuda"
@@ -133,7 +133,7 @@ void run_check(const Arguments& arguments) {
 }  // namespace
 
 void add_check_command(CLI::App& app) {
-  const auto arguments = std::make_shared<Arguments>();
+  const auto arguments = std::make_shared<CheckArguments>();
   CLI::App* check = app.add_subcommand("check", "Run each distinct layer: its error and speed");
   check->add_option("CHECKPOINT", arguments->checkpoint, kCheckpointHelp)->required();
   check->add_option("--device", arguments->device, "By default cuda:0 if there is one, else host")

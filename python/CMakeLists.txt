@@ -13,8 +13,8 @@ file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 nanobind_add_module(sluice_python NB_SUPPRESS_WARNINGS ${sources})
 target_include_directories(sluice_python SYSTEM PRIVATE ${dlpack_include})
 target_link_libraries(sluice_python PRIVATE sluice)
-set_source_files_properties(module.cpp PROPERTIES COMPILE_DEFINITIONS
-                                                  SLUICE_VERSION="${PROJECT_VERSION}")
+target_compile_definitions(sluice_python PRIVATE SLUICE_VERSION="${PROJECT_VERSION}")
+sluice_unite_by_folder(sluice_python)
 if(CMAKE_SYSTEM_NAME STREQUAL Linux)
   target_link_options(sluice_python PRIVATE LINKER:--exclude-libs,ALL)
 endif()
@@ -22,10 +22,6 @@ endif()
 set(package ${CMAKE_CURRENT_BINARY_DIR}/sluice)
 set_target_properties(sluice_python PROPERTIES OUTPUT_NAME __init__
                                                LIBRARY_OUTPUT_DIRECTORY ${package})
-if(SKBUILD)
-  # Most of the time goes to nanobind's headers, and a wheel is built once.
-  set_target_properties(sluice_python PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 10)
-endif()
 
 nanobind_add_stub(
   sluice_stub

@@ -21,7 +21,7 @@ constexpr int32_t kInfinityBits = 0x7F800000;
 constexpr float kLargestCode = 6;
 constexpr float kLargestE4M3 = 448;
 constexpr uint8_t kNanE4M3 = 0x7F;
-constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
+constexpr float kFloatNan = std::numeric_limits<float>::quiet_NaN();
 
 const std::vector<float>& f16_values() {
   static const std::vector<float> table = [] {
@@ -130,7 +130,7 @@ void pack_e4m3(std::span<const float> values, float step, uint8_t* codes) {
 /// A given scale that cannot be one makes every value NaN.
 float read_tensor_scale(const TensorView& scale) {
   const float value = read_float(scale.dtype, scale.data);
-  return value > 0 && std::isfinite(value) ? value : kNan;
+  return value > 0 && std::isfinite(value) ? value : kFloatNan;
 }
 
 /// Writes the scale for FP8 values up to `largest`, and returns it as stored.
@@ -194,7 +194,7 @@ void choose_nvfp4_scales(std::span<float> blocks, uint8_t* bytes, float global, 
   std::array<double, kChunk / 16> buffer;
   const std::span scales(buffer.data(), blocks.size());
   for (size_t i = 0; i < blocks.size(); ++i) {
-    const float step = std::isfinite(blocks[i]) ? blocks[i] / kLargestCode : kNan;
+    const float step = std::isfinite(blocks[i]) ? blocks[i] / kLargestCode : kFloatNan;
     scales[i] = divides ? step * global : step / global;
   }
   encode(DType::E4M3, scales, bytes);
@@ -204,7 +204,7 @@ void choose_nvfp4_scales(std::span<float> blocks, uint8_t* bytes, float global, 
     const auto scale = static_cast<float>(scales[i]);
     blocks[i] = divides ? scale / global : scale * global;
     if (!(blocks[i] > 0 && std::isfinite(blocks[i]))) {
-      blocks[i] = kNan;
+      blocks[i] = kFloatNan;
       bytes[i] = kNanE4M3;
     }
   }
@@ -220,7 +220,7 @@ void choose_mx_scales(std::span<float> blocks, uint8_t* bytes) {
     const int byte = std::clamp(exponent - kTopExponent, 0, 254 - kTopExponent);
     const bool is_finite = std::isfinite(block);
     *bytes++ = is_finite ? byte : 255;
-    block = is_finite ? std::bit_cast<float>(std::max(byte << 23, 1 << 22)) : kNan;
+    block = is_finite ? std::bit_cast<float>(std::max(byte << 23, 1 << 22)) : kFloatNan;
   }
 }
 

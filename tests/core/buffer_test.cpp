@@ -7,8 +7,6 @@
 namespace sluice::test {
 namespace {
 
-constexpr ErrorCode kInvalid = ErrorCode::InvalidArgument;
-
 struct Pair {
   int32_t first;
   int32_t second;
@@ -21,9 +19,9 @@ TEST(Buffer, TakesOnlyContiguousViewsOfItsType) {
   std::array<float, 6> memory{};
   const TensorView matrix = host_view(memory).reshape({2, 3});
   EXPECT_EQ(Buffer<float>(matrix).size(), 6);
-  EXPECT_THAT([&] { Buffer<int>{matrix}; }, fails_with(kInvalid, "expected i32, got f32[2, 3]"));
-  EXPECT_THAT([&] { Buffer<float>(matrix.slice(1, 0, 2)); }, fails_with(kInvalid, "contiguous"));
-  EXPECT_THAT([] { Buffer<uint8_t>(TensorView{}); }, fails_with(kInvalid, "nothing"));
+  EXPECT_THAT([&] { Buffer<int>{matrix}; }, refuses("expected i32, got f32[2, 3]"));
+  EXPECT_THAT([&] { Buffer<float>(matrix.slice(1, 0, 2)); }, refuses("contiguous"));
+  EXPECT_THAT([] { Buffer<uint8_t>(TensorView{}); }, refuses("nothing"));
 }
 
 TEST(Buffer, SlicesCountElementsOfAnyType) {
@@ -32,16 +30,15 @@ TEST(Buffer, SlicesCountElementsOfAnyType) {
   EXPECT_EQ(pairs.view().shape, (Dims{4, 8}));
   EXPECT_EQ(pairs.slice(1, 3).data(), &memory[1]);
   EXPECT_EQ(pairs.slice(1, 3).size(), 2);
-  EXPECT_THAT([&] { (void)pairs.slice(2, 5); }, fails_with(kInvalid, "[2, 5)"));
+  EXPECT_THAT([&] { (void)pairs.slice(2, 5); }, refuses("[2, 5)"));
 }
 
 TEST(Buffer, ReinterpretNeedsWholeAlignedElements) {
   alignas(8) std::array<uint8_t, 20> memory{};
   const Buffer<uint8_t> bytes(host_view(memory));
   EXPECT_EQ(bytes.slice(4, 20).reinterpret<Pair>().size(), 2);
-  EXPECT_THAT([&] { (void)bytes.reinterpret<Pair>(); }, fails_with(kInvalid, "multiple of 8"));
-  EXPECT_THAT([&] { (void)bytes.slice(2, 10).reinterpret<Pair>(); },
-              fails_with(kInvalid, "aligned to 4"));
+  EXPECT_THAT([&] { (void)bytes.reinterpret<Pair>(); }, refuses("multiple of 8"));
+  EXPECT_THAT([&] { (void)bytes.slice(2, 10).reinterpret<Pair>(); }, refuses("aligned to 4"));
 }
 
 }  // namespace

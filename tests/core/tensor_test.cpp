@@ -7,8 +7,6 @@
 namespace sluice::test {
 namespace {
 
-constexpr ErrorCode kInvalid = ErrorCode::InvalidArgument;
-
 TEST(Tensor, SliceKeepsStridesAndMovesThePointer) {
   std::array<float, 24> memory{};
   const auto part = TensorView::contiguous(memory.data(), DType::F32, {4, 6}).slice(1, 2, 5);
@@ -16,8 +14,8 @@ TEST(Tensor, SliceKeepsStridesAndMovesThePointer) {
   EXPECT_EQ(part.shape, (Dims{4, 3}));
   EXPECT_EQ(part.strides, (Dims{6, 1}));
   EXPECT_FALSE(part.is_contiguous());
-  EXPECT_THAT([&] { (void)part.slice(0, 3, 5); }, fails_with(kInvalid, "[3, 5)"));
-  EXPECT_THAT([&] { (void)part.reshape({12}); }, fails_with(kInvalid, "contiguous"));
+  EXPECT_THAT([&] { (void)part.slice(0, 3, 5); }, refuses("[3, 5)"));
+  EXPECT_THAT([&] { (void)part.reshape({12}); }, refuses("contiguous"));
 }
 
 TEST(Tensor, Fp4CountsElementsAndSlicesOnBytes) {
@@ -25,22 +23,21 @@ TEST(Tensor, Fp4CountsElementsAndSlicesOnBytes) {
   const auto codes = TensorView::contiguous(memory.data(), DType::E2M1, {2, 8});
   EXPECT_EQ(codes.size_bytes(), 8);
   EXPECT_EQ(codes.slice(0, 1, 2).data, &memory[4]);
-  EXPECT_THAT([&] { (void)codes.slice(1, 1, 3); }, fails_with(kInvalid, "whole byte"));
+  EXPECT_THAT([&] { (void)codes.slice(1, 1, 3); }, refuses("whole byte"));
 }
 
 TEST(Tensor, ReinterpretChecksSizeAndAlignment) {
   alignas(4) std::array<uint8_t, 12> memory{};
   const auto bytes = TensorView::contiguous(memory.data(), DType::U8, {12});
   EXPECT_EQ(bytes.reinterpret(DType::F32, {3}).size(), 3);
-  EXPECT_THAT([&] { (void)bytes.reinterpret(DType::F32, {4}); }, fails_with(kInvalid, "12 bytes"));
-  EXPECT_THAT([&] { (void)bytes.slice(0, 1, 5).reinterpret(DType::F32, {1}); },
-              fails_with(kInvalid, "aligned"));
+  EXPECT_THAT([&] { (void)bytes.reinterpret(DType::F32, {4}); }, refuses("12 bytes"));
+  EXPECT_THAT([&] { (void)bytes.slice(0, 1, 5).reinterpret(DType::F32, {1}); }, refuses("aligned"));
 }
 
 TEST(Tensor, ImpossibleShapesAreRefused) {
-  EXPECT_THAT([] { element_count({1LL << 40, 1LL << 40}); }, fails_with(kInvalid, "overflows"));
-  EXPECT_THAT([] { element_count({2, -1}); }, fails_with(kInvalid, "negative"));
-  EXPECT_THAT([] { Dims({1, 1, 1, 1, 1, 1, 1}); }, fails_with(kInvalid, "at most 6"));
+  EXPECT_THAT([] { element_count({1LL << 40, 1LL << 40}); }, refuses("overflows"));
+  EXPECT_THAT([] { element_count({2, -1}); }, refuses("negative"));
+  EXPECT_THAT([] { Dims({1, 1, 1, 1, 1, 1, 1}); }, refuses("at most 6"));
 }
 
 }  // namespace

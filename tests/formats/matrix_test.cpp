@@ -6,13 +6,6 @@ namespace {
 
 using testing::Each;
 
-Values row_of(const MatrixView& matrix, int64_t row) {
-  validate(matrix);
-  Values values(matrix.k());
-  decode_row(matrix, row, values);
-  return values;
-}
-
 TensorView words(const std::vector<uint32_t>& values, const Dims& shape) {
   return TensorView::contiguous(values.data(), DType::I32, shape);
 }

@@ -9,12 +9,6 @@ namespace {
 
 auto refused(const char* text) { return fails_with(ErrorCode::InvalidArgument, text); }
 
-Values row_of(const MatrixView& matrix, int64_t row) {
-  Values values(matrix.k());
-  decode_row(matrix, row, values);
-  return values;
-}
-
 TEST(Shards, RangesDealWholeMultiplesAsEvenlyAsTheyGo) {
   EXPECT_EQ(shard_range(2880, {0, 4, 32}), (Range{0, 736}));
   EXPECT_EQ(shard_range(2880, {2, 4, 32}), (Range{1472, 2176}));

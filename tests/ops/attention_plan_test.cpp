@@ -16,8 +16,6 @@ const AttentionSpec kSpec{.query_heads = 8,
                           .max_context = 32,
                           .page_size = 16};
 
-auto refuses(const std::string& text) { return fails_with(ErrorCode::InvalidArgument, text); }
-
 using AttentionChecks = OnEveryContext;
 SLUICE_ON_EVERY_CONTEXT(AttentionChecks);
 

@@ -8,6 +8,8 @@ namespace sluice::test {
 
 using Ints = std::vector<int32_t>;
 
+constexpr Pairing kNvfp4{WeightFormat::NVFP4, DType::BF16};
+
 /// A bank's matrices and terms, on the host.
 struct TestBank {
   std::vector<MatrixView> matrices;

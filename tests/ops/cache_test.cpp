@@ -11,8 +11,6 @@ using testing::Each;
 using testing::ElementsAre;
 using testing::IsEmpty;
 
-auto refuses(const std::string& text) { return fails_with(ErrorCode::InvalidArgument, text); }
-
 /// Three tokens as slices of a fused tensor, and two pools of 3 pages of 4 slots that hold 7.
 struct Write {
   Write(const Stream& stream, const CacheWriteSpec& spec) : plan(stream, spec) {

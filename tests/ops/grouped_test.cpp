@@ -15,8 +15,6 @@ using enum WeightFormat;
 using testing::ElementsAre;
 using testing::IsEmpty;
 
-constexpr Pairing kNvfp4{NVFP4, DType::BF16};
-
 struct Layout {
   Ints indices;
   Ints rows;

@@ -14,7 +14,6 @@ using enum WeightFormat;
 using testing::ElementsAre;
 using testing::IsEmpty;
 
-constexpr Pairing kNvfp4{NVFP4, DType::BF16};
 constexpr int kExperts = 12;
 constexpr int kTopK = 3;
 /// A few roundings to bf16, of 2^-9 each.

@@ -15,4 +15,8 @@ inline auto fails_with(ErrorCode code, const std::string& text) {
                      testing::Property(&Error::what, testing::HasSubstr(text))));
 }
 
+inline auto refuses(const std::string& text) {
+  return fails_with(ErrorCode::InvalidArgument, text);
+}
+
 }  // namespace sluice::test

@@ -66,6 +66,13 @@ inline Values values_of(const TensorView& view) {
   return values;
 }
 
+inline Values row_of(const MatrixView& matrix, int64_t row) {
+  validate(matrix);
+  Values values(matrix.k());
+  decode_row(matrix, row, values);
+  return values;
+}
+
 inline std::vector<uint8_t> bytes_of(const TensorView& view) {
   const auto* first = static_cast<const uint8_t*>(view.data);
   return {first, first + view.size_bytes()};
