@@ -1,6 +1,6 @@
 # Each target first installs what it needs and the machine lacks: see scripts/setup.sh.
 
-.PHONY: demo chat build test clean
+.PHONY: demo chat build test test-programs clean
 
 export MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 export PROMPT ?= What is the capital of France?
@@ -16,10 +16,16 @@ chat: build/build.ninja .deps/chat-tools
 build: build/build.ninja
 	cmake --build build --target sluice_cli
 
-test: build/build.ninja .deps/test-tools
-	cmake --build build
+# PyTorch downloads while the compiler runs.
+test: | .deps/setup
+	$(MAKE) -j2 test-programs .deps/test-tools
 	build/bin/sluice_tests --gtest_brief=1
-	.deps/venv/bin/python -m pytest -q -rs tests/python
+	PYTHONPATH=build/python .deps/venv/bin/python -m pytest -q -rs tests/python
+
+test-programs: .deps/binding-tools
+	cmake -S . -B build -G Ninja -DSLUICE_BUILD_PYTHON=ON \
+	  -DPython_EXECUTABLE="$(CURDIR)/.deps/bindings/bin/python"
+	cmake --build build
 
 clean:
 	rm -rf build
@@ -31,8 +37,15 @@ build/build.ninja: | .deps/setup
 	scripts/setup.sh
 	touch $@
 
-.deps/test-tools: | .deps/setup
-	.deps/venv/bin/pip install -q pytest numpy
+.deps/test-tools: Makefile | .deps/setup
+	.deps/venv/bin/pip install -q --no-compile pytest numpy torch transformers compressed-tensors
+	touch $@
+
+# Apart from PyTorch, whose CUDA headers the build would otherwise take as they arrive.
+.deps/binding-tools: | .deps/setup
+	scripts/setup.sh python3-dev
+	python3 -m venv .deps/bindings
+	.deps/bindings/bin/pip install -q 'nanobind>=3,<4'
 	touch $@
 
 # tokenizers 1 has another API, and transformers, which the tests use, does not take it.

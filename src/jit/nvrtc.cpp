@@ -99,7 +99,7 @@ class Program {
     for (const std::string& option : options) pointers.push_back(option.c_str());
     const nvrtcResult status =
         api().nvrtcCompileProgram(raw_, static_cast<int>(pointers.size()), pointers.data());
-    if (status != NVRTC_SUCCESS) check(status, "\n" + log());
+    if (status != NVRTC_SUCCESS) check(status, concat("\n", log()));
   }
 
   [[nodiscard]] std::string log() const {

@@ -51,8 +51,7 @@ struct WarpLoop {
         if (!is_scratch) keys.release();
         softmax.weigh(arguments, work, common, place.first_row(), first_key, scores).apply(sums);
         uint32_t weights[kKeys / 4];
-        kIsFp8 ? WarpSoftmax::template round<F16>(scores, weights)
-               : WarpSoftmax::template round<Element>(scores, weights);
+        WarpSoftmax::template round<Choose<kIsFp8, F16, Element>>(scores, weights);
         values.wait_until_full();
         multiply_values(sums, weights, values.buffer() + own_keys, place.along_columns,
                         {live.begin - first_key, live.end - first_key});
