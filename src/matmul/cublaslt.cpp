@@ -48,6 +48,38 @@ Layout describe(const Product& product, const Matrix& matrix, int64_t rows, int6
   return layout;
 }
 
+/// Room for any one operand of a miniature: two matrices of f32, each with a row's gap.
+constexpr int64_t kMiniatureBytes = 2 * 4 * (256 + 16) * (4096 + 16);
+
+/// A small product that takes the same kernels: its sizes and strides are as divisible. All its
+/// operands lie in `memory`, since nobody reads its result.
+Product miniature(Product product, const void* memory) {
+  const auto shrink = [](int64_t size, int64_t half) {
+    return size < 2 * half ? size : half + size % half;
+  };
+  const int64_t m = product.m = shrink(product.m, 128);
+  const int64_t n = product.n = shrink(product.n, 128);
+  const int64_t k = product.k = shrink(product.k, 2048);
+  product.batch = std::min<int64_t>(product.batch, 2);
+  const auto place = [&](Matrix& matrix, int64_t rows, int64_t columns) {
+    if (matrix.data == nullptr) return;
+    if (matrix.transposed) std::swap(rows, columns);
+    const auto as_aligned = [](int64_t least, int64_t like) {
+      return least + ((like - least) & 15);
+    };
+    matrix.data = memory;
+    matrix.stride = as_aligned(columns, matrix.stride);
+    matrix.batch_stride = as_aligned(rows * matrix.stride, matrix.batch_stride);
+    if (matrix.scales != nullptr) matrix.scales = static_cast<const float*>(memory);
+  };
+  place(product.left, m, k);
+  place(product.right, k, n);
+  place(product.residual, m, n);
+  place(product.output, m, n);
+  if (product.bias != nullptr) product.bias = memory;
+  return product;
+}
+
 /// One for each context, for the life of the process. Any thread may use it.
 void* handle_of(CUcontext context) {
   static auto* const mutex = new std::mutex;
@@ -123,10 +155,12 @@ std::optional<Algorithm> Multiplier::choose(const Product& product) const {
 }
 
 void Multiplier::warm(const Product& product, const Algorithm& algorithm) const {
+  // A capture would load them too, but it makes another thread's device-wide wait fail.
   const Stream side = stream_.context().create_stream();
-  const Capture discarded = side.begin_capture({.mode = CaptureMode::Relaxed});
+  const TensorView scratch = side.allocate(DType::U8, {kMiniatureBytes});
   cuda::Submission submission(cuda::StreamState::of(side));
-  launch(submission, product, algorithm);
+  Multiplier(side).launch(submission, miniature(product, scratch.data), algorithm);
+  side.backend().synchronize();
 }
 
 bool Multiplier::launch(cuda::Submission& submission, const Product& product,

@@ -58,7 +58,7 @@ class Multiplier {
   /// What cuBLASLt expects to be fastest, if it has anything.
   [[nodiscard]] std::optional<Algorithm> choose(const Product& product) const;
 
-  /// Has the algorithm's kernels loaded, and runs nothing.
+  /// Has the algorithm's kernels loaded, by a small run on memory and a stream of its own.
   void warm(const Product& product, const Algorithm& algorithm) const;
 
   /// False, with nothing enqueued, if the algorithm does not serve this product. The operands' use
