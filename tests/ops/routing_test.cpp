@@ -81,6 +81,23 @@ TEST_P(Routing, TiesGoToTheLowerIndexAndNanComesLast) {
   EXPECT_THAT(route_one({.top_k = 2, .groups = 2}, Values(4, NAN)).ids, ElementsAre(0, 1));
 }
 
+TEST_P(Routing, ScoresThatUnderflowKeepTheirRatiosWhenRenormalised) {
+  for (const Scoring scoring : {Scoring::Sigmoid, Scoring::SoftmaxThenTopK}) {
+    for (const double low : {-89.0, -800.0, -3e38}) {
+      Values logits(16, 0);
+      Values bias(16, 0);
+      std::fill_n(logits.begin(), 8, low);
+      std::fill_n(bias.begin(), 8, 2);
+      const RoutingSpec spec{.top_k = 8, .scoring = scoring, .renormalize = true};
+      EXPECT_THAT(route_one(spec, logits, bias).weights, testing::Each(0.125)) << low;
+    }
+    const Routed unequal = route_one({.top_k = 2, .scoring = scoring, .renormalize = true},
+                                     {-800, -801, 0}, {3, 2, 0});
+    const double first = 1 / (1 + std::exp(-1));
+    EXPECT_THAT(unequal.weights, Pointwise(DoubleNear(1e-6), {first, 1 - first}));
+  }
+}
+
 class RoutingOnGpu : public OnGpu {};
 
 TEST_F(RoutingOnGpu, EqualsTheReference) {

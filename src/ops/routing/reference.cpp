@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <numeric>
 
 #include "formats/host_matrix.hpp"
@@ -32,6 +33,21 @@ void softmax(Values& values) {
   normalize(values);
 }
 
+/// Relative to the largest that was chosen, so that scores too small for fp64 keep their ratios.
+void renormalize(Scoring scoring, const Values& logits, std::span<const int> chosen,
+                 Values& scores) {
+  double most = std::numeric_limits<double>::lowest();
+  for (const int expert : chosen) most = std::fmax(most, logits[expert]);
+  for (size_t i = 0; i < chosen.size(); ++i) {
+    const double logit = logits[chosen[i]];
+    if (std::isnan(scores[i])) continue;
+    scores[i] = scoring == Scoring::Sigmoid ? std::exp(std::min(logit, 0.0) - std::min(most, 0.0)) /
+                                                  (1 + std::exp(-std::abs(logit)))
+                                            : std::exp(logit - most);
+  }
+  normalize(scores);
+}
+
 std::vector<int> choose(const RoutingSpec& spec, std::span<const double> keys) {
   const int64_t size = spec.experts / spec.groups;
   Values group_keys(spec.groups);
@@ -58,6 +74,7 @@ void routing_reference(const RoutingSpec& spec, const RoutingOperands& operands)
   for (int64_t token = 0; token < all_logits.shape[0]; ++token) {
     Values keys(spec.experts);
     decode(spec.logits, row_start(all_logits, token), keys);
+    const Values logits = keys;
     Values scores = keys;
     if (spec.scoring == Scoring::SoftmaxThenTopK) softmax(scores);
     if (spec.scoring == Scoring::Sigmoid) {
@@ -72,7 +89,9 @@ void routing_reference(const RoutingSpec& spec, const RoutingOperands& operands)
     Values weights(spec.top_k);
     std::ranges::transform(chosen, weights.begin(), [&](int expert) { return scores[expert]; });
     if (spec.scoring == Scoring::TopKThenSoftmax) softmax(weights);
-    if (spec.renormalize) normalize(weights);
+    if (spec.renormalize && spec.scoring != Scoring::TopKThenSoftmax) {
+      renormalize(spec.scoring, logits, chosen, weights);
+    }
     for (double& weight : weights) weight *= scale;
     std::ranges::copy(chosen, static_cast<int*>(ids.data) + token * spec.top_k);
     encode(DType::F32, weights, static_cast<float*>(all_weights.data) + token * spec.top_k);

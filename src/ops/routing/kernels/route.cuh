@@ -124,11 +124,17 @@ void route(const RoutingArguments& arguments) {
     if (lane == choice) chosen = index;
   }
   const bool has_choice = lane < kRule.top_k;
-  float weight = score(Logit::to_float(row[chosen]));
-  if constexpr (kScoring == Scoring::TopKThenSoftmax) {
-    weight = expf(weight - value_of(__reduce_max_sync(kAllLanes, has_choice ? key_of(weight) : 0)));
-  }
+  const float logit = Logit::to_float(row[chosen]);
+  float weight = score(logit);
   if constexpr (kScoring == Scoring::TopKThenSoftmax || kRule.renormalize) {
+    // Relative to the largest that was chosen, so that scores too small for fp32 keep their ratios.
+    const float most = value_of(__reduce_max_sync(kAllLanes, has_choice ? key_of(logit) : 0));
+    const float finite = fmaxf(most, -0x1.FFFFFEp127f);
+    if (kScoring == Scoring::TopKThenSoftmax) weight = expf(logit - most);
+    if (kScoring == Scoring::SoftmaxThenTopK) weight = isnan(total) ? total : expf(logit - finite);
+    if (kScoring == Scoring::Sigmoid) {
+      weight = expf(fminf(logit, 0) - fminf(finite, 0)) / (1 + expf(-fabsf(logit)));
+    }
     const float sum = sum_over_lanes<kWarpSize>(has_choice ? weight : 0);
     weight = sum == 0 ? 0 : weight / sum;
   }
