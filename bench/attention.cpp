@@ -98,7 +98,6 @@ class Case {
   [[nodiscard]] double time_us() const {
     const double us = bench::time_us(stream_, static_cast<int>(copies_.size()),
                                      [&](int copy) { plan_->execute(stream_, copies_[copy]); });
-    plan_->status().check_blocking();
     check(0, 0);
     check(std::ssize(lengths_) - 1, spec().kv_heads - 1);
     return us;

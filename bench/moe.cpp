@@ -32,7 +32,6 @@ class MoeSuite {
       const MoeLayers::Calls calls = layers.calls(tokens);
       const double us = time_us(stream_, std::ssize(calls.operands),
                                 [&](int copy) { plan.execute(stream_, calls.operands[copy]); });
-      plan.status().check_blocking();
       if (const double error = layers.relative_error(calls.operands.back());
           !(error <= tolerance(activation))) {
         throw std::runtime_error(concat("relative error ", error, " in ", format, " ", label,

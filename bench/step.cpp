@@ -37,7 +37,6 @@ Buffer<T> fetch(const Stream& stream, const TensorView& view) {
 }
 
 void check_step(const Stream& stream, const decoder::Decoder& decoder) {
-  decoder.check_blocking();
   const Buffer<float> logits = fetch<float>(stream, decoder.logits());
   const Buffer<int> tokens = fetch<int>(stream, decoder.tokens());
   const int64_t vocabulary = decoder.logits().shape[1];

@@ -17,7 +17,7 @@ void bind_attention_plan(nb::module_& module) {
              defaulted("page_size", &Spec::page_size), defaulted("dtype", &Spec::dtype),
              defaulted("cache", &Spec::cache), defaulted("causal", &Spec::causal),
              defaulted("window", &Spec::window), defaulted("soft_cap", &Spec::soft_cap),
-             defaulted("portable", &Spec::portable)));
+             defaulted("portable", &Spec::portable), defaulted("poll_faults", &Spec::poll_faults)));
   def_execute(
       plan,
       Fields(required("query", &Operands::query), required("key", &Operands::key),
@@ -39,7 +39,8 @@ void bind_cache_write(nb::module_& module) {
       Fields(defaulted("query_heads", &Spec::query_heads), required("kv_heads", &Spec::kv_heads),
              required("head_dim", &Spec::head_dim), defaulted("dtype", &Spec::dtype),
              defaulted("cache", &Spec::cache), defaulted("rotary_dim", &Spec::rotary_dim),
-             defaulted("interleaved", &Spec::interleaved)));
+             defaulted("interleaved", &Spec::interleaved),
+             defaulted("poll_faults", &Spec::poll_faults)));
   def_execute(
       plan,
       Fields(defaulted("query", &Operands::query), required("key", &Operands::key),
@@ -60,7 +61,8 @@ void bind_page_copy(nb::module_& module) {
   auto plan = def_plan<PageCopyPlan>(
       module, "PageCopy", "Copies whole pages within a cache.",
       Fields(required("page_size", &Spec::page_size), required("kv_heads", &Spec::kv_heads),
-             required("head_dim", &Spec::head_dim), defaulted("cache", &Spec::cache)));
+             required("head_dim", &Spec::head_dim), defaulted("cache", &Spec::cache),
+             defaulted("poll_faults", &Spec::poll_faults)));
   def_execute(plan, Fields(required("key_cache", &Operands::key_cache),
                            required("value_cache", &Operands::value_cache),
                            required("sources", &Operands::sources),

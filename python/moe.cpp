@@ -41,7 +41,8 @@ void bind_moe(nb::module_& module) {
       Fields(required("gate_up", &MoeSpec::gate_up), required("down", &MoeSpec::down),
              required("top_k", &MoeSpec::top_k), required("max_tokens", &MoeSpec::max_tokens),
              defaulted("gate", &MoeSpec::gate), defaulted("dtype", &MoeSpec::dtype),
-             defaulted("portable", &MoeSpec::portable)));
+             defaulted("portable", &MoeSpec::portable),
+             defaulted("poll_faults", &MoeSpec::poll_faults)));
   def_execute(
       plan, Fields(required("input", &MoeOperands::input), required("ids", &MoeOperands::ids),
                    required("weights", &MoeOperands::weights),

@@ -5,12 +5,10 @@
 namespace sluice::python {
 
 void bind_status(nb::module_& module) {
-  nb::enum_<Fault>(module, "Fault")
-      .value("MatrixIndex", Fault::MatrixIndex)
-      .value("RowCount", Fault::RowCount)
-      .value("RowOffset", Fault::RowOffset)
-      .value("PageId", Fault::PageId)
-      .value("SequenceLength", Fault::SequenceLength);
+  nb::enum_<Fault> faults(module, "Fault");
+  for (uint32_t bit = 1; name(Fault{bit}) != "unknown"; bit *= 2) {
+    faults.value(std::string(name(Fault{bit})).c_str(), Fault{bit});
+  }
   nb::class_<Status>(module, "Status", "The faults that a plan's work has met on the device.")
       .def("view", &Status::view, nb::rv_policy::copy, "u32 [1] on the device: the faults' bits.")
       .def("take_blocking", &Status::take_blocking, Blocking(),

@@ -18,7 +18,8 @@ void bind_rms_norm(nb::module_& module) {
              defaulted("dtype", &Spec::dtype), defaulted("weight", &Spec::weight),
              defaulted("format", &Spec::format), defaulted("span", &Spec::span),
              defaulted("power_of_two", &Spec::power_of_two),
-             defaulted("scale_layout", &Spec::scale_layout)));
+             defaulted("scale_layout", &Spec::scale_layout),
+             defaulted("poll_faults", &Spec::poll_faults)));
   plan.def("allocate_quantized_output", &RmsNormPlan::allocate_quantized_output, "rows"_a,
            Blocking(), "A new quantised output on the plan's stream, with scales of zero.");
   def_execute(
@@ -33,8 +34,9 @@ void bind_rms_norm(nb::module_& module) {
 void bind_select_rows(nb::module_& module) {
   using Operands = SelectRowsOperands;
   auto plan = def_plan<SelectRowsPlan>(
-      module, "SelectRows", "output = input[indices + index_offset], with zeros for no such row.",
-      Fields(defaulted("dtype", &SelectRowsSpec::dtype)));
+      module, "SelectRows", "output = input[indices + index_offset], with zeros for -1.",
+      Fields(defaulted("dtype", &SelectRowsSpec::dtype),
+             defaulted("poll_faults", &SelectRowsSpec::poll_faults)));
   def_execute(plan,
               Fields(required("input", &Operands::input), required("indices", &Operands::indices),
                      required("output", &Operands::output),
@@ -45,7 +47,8 @@ void bind_sample(nb::module_& module) {
   using Operands = SampleOperands;
   auto plan = def_plan<SamplePlan>(module, "Sample", "Draws a token for each row of logits.",
                                    Fields(required("vocabulary", &SampleSpec::vocabulary),
-                                          defaulted("logits", &SampleSpec::logits)));
+                                          defaulted("logits", &SampleSpec::logits),
+                                          defaulted("poll_faults", &SampleSpec::poll_faults)));
   def_execute(
       plan,
       Fields(required("logits", &Operands::logits), defaulted("seeds", &Operands::seeds),
@@ -57,7 +60,8 @@ void bind_advance(nb::module_& module) {
   using Operands = AdvanceOperands;
   auto plan = def_plan<AdvancePlan>(
       module, "Advance", "Gives a step's tokens their positions and slots, and adds to lengths.",
-      Fields(required("page_size", &AdvanceSpec::page_size)));
+      Fields(required("page_size", &AdvanceSpec::page_size),
+             defaulted("poll_faults", &AdvanceSpec::poll_faults)));
   def_execute(
       plan,
       Fields(required("query_starts", &Operands::query_starts),

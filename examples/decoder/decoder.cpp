@@ -282,11 +282,4 @@ void Decoder::check_prompts(const std::vector<Tokens>& prompts) const {
   }
 }
 
-void Decoder::check_blocking() const {
-  advance_.status().check_blocking();
-  cache_write_.status().check_blocking();
-  for (const auto& plan : attentions_) plan.status().check_blocking();
-  for (const auto& plan : mixtures_) plan.status().check_blocking();
-}
-
 }  // namespace decoder

@@ -60,9 +60,6 @@ class Decoder {
   /// i32 [rows, top_k]: the experts that a layer last chose.
   [[nodiscard]] sluice::TensorView routes(size_t layer) const { return states_[layer].expert_ids; }
 
-  /// Throws if the device has had to skip work, as it does past the context.
-  void check_blocking() const;
-
  private:
   struct LayerState {
     sluice::TensorView keys;

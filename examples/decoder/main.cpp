@@ -95,7 +95,7 @@ void run(const Options& options) {
   const auto start = std::chrono::steady_clock::now();
   const int64_t steps = generate(stream, model, options, visit_logits);
   const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
-  model.check_blocking();
+  stream.synchronize();
   std::cerr << "\n"
             << steps << " steps on " << context.properties().name << ", " << steps / time.count()
             << " a second\n";

@@ -22,6 +22,7 @@ std::string_view name(ErrorCode code) {
     case ErrorCode::MissingKernel: return "MissingKernel";
     case ErrorCode::DeviceFatal: return "DeviceFatal";
     case ErrorCode::Driver: return "Driver";
+    case ErrorCode::PlanFault: return "PlanFault";
   }
   return "unknown";
 }

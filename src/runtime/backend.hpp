@@ -9,6 +9,7 @@
 #include <thread>
 #include <vector>
 
+#include "runtime/fault_board.hpp"
 #include "sluice/runtime/device.hpp"
 #include "sluice/runtime/stream.hpp"
 
@@ -29,8 +30,14 @@ struct Rows {
 
 class PinnedOwner : public Owner {
  public:
-  /// Waits for the enqueued work that uses this memory.
-  virtual void wait_until_idle() = 0;
+  /// Waits for the enqueued work that uses this memory, and gives the handles of its streams.
+  virtual std::vector<void*> wait_until_idle() = 0;
+  virtual FaultBoard& faults() = 0;
+
+  /// The same, and then raises those streams' faults.
+  void wait_and_raise() {
+    for (void* stream : wait_until_idle()) faults().raise(stream);
+  }
 };
 
 [[noreturn]] void fail_captured(const char* call);
@@ -55,6 +62,7 @@ class ContextBackend {
 
   [[nodiscard]] Device device() const { return device_; }
   [[nodiscard]] const DeviceProperties& properties() const { return properties_; }
+  FaultBoard& faults() { return faults_; }
 
   virtual std::shared_ptr<StreamBackend> create_stream(const StreamOptions& options) = 0;
   virtual std::shared_ptr<StreamBackend> wrap_stream(void* handle,
@@ -75,6 +83,7 @@ class ContextBackend {
  private:
   Device device_;
   DeviceProperties properties_;
+  FaultBoard faults_;
 };
 
 class EventBackend {
@@ -90,6 +99,9 @@ class EventBackend {
   const bool timing;
   /// Recorded in a capture: it orders captured streams, and the host cannot observe it.
   bool captured = false;
+  /// For the faults of the stream that a user recorded it on.
+  FaultBoard* faults = nullptr;
+  void* stream = nullptr;
 };
 
 struct CapturedKernel {
@@ -109,6 +121,8 @@ class GraphBackend {
   const Device device;
   /// Unlike an address, never used again.
   const uint64_t id;
+  /// Of its plans. Set when the capture ends.
+  std::vector<std::shared_ptr<AlarmOwner>> alarms;
 
  private:
   static inline std::atomic<uint64_t> next_id_ = 0;
@@ -144,6 +158,10 @@ class StreamBackend {
                       const std::function<void()>& enqueue) = 0;
   virtual std::shared_ptr<EventBackend> record(const EventOptions& options) = 0;
   virtual void wait(EventBackend& event) = 0;
+  virtual void wait_for_users(const std::shared_ptr<Owner>& owner) = 0;
+  virtual std::shared_ptr<Owner> lend(std::shared_ptr<Owner> owner, Reuse reuse) = 0;
+  /// Drops the payload once the work so far has ended.
+  virtual void release_after_work(std::shared_ptr<void> payload) noexcept = 0;
   virtual void synchronize() = 0;
   virtual bool is_capturing() = 0;
   virtual std::unique_ptr<CaptureBackend> begin_capture(CaptureMode mode) = 0;

@@ -44,7 +44,10 @@ PinnedBuffer Context::allocate_pinned(DType dtype, const Dims& shape) const {
   return PinnedBuffer(TensorView::contiguous(data, dtype, shape, Device::host(), std::move(owner)));
 }
 
-void Context::synchronize() const { backend_->synchronize(); }
+void Context::synchronize() const {
+  backend_->synchronize();
+  backend_->faults().raise(std::nullopt);
+}
 
 void Context::start_profiler() const { backend_->start_profiler(); }
 
@@ -63,7 +66,7 @@ void MemoryPool::trim(int64_t keep_bytes) const {
 PoolStatistics MemoryPool::statistics() const { return backend().statistics(); }
 
 std::span<std::byte> PinnedBuffer::wait_for_bytes() const {
-  static_cast<detail::PinnedOwner&>(*view_.owner).wait_until_idle();
+  static_cast<detail::PinnedOwner&>(*view_.owner).wait_and_raise();
   return {static_cast<std::byte*>(view_.data), static_cast<size_t>(view_.size_bytes())};
 }
 

@@ -8,6 +8,9 @@ namespace sluice {
 
 void Graph::launch(const Stream& stream) const {
   require_device("stream", stream.device(), backend().device);
+  detail::FaultBoard& faults = stream.backend().context().faults();
+  faults.raise_if_rung(stream.native_handle());
+  for (const auto& owner : backend().alarms) faults.note_replay(owner->alarm, stream);
   backend().launch(stream.backend());
 }
 

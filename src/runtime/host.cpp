@@ -19,6 +19,7 @@ using detail::Rows;
 struct Recording {
   std::mutex mutex;
   std::vector<std::function<void()>> steps;
+  std::vector<std::shared_ptr<detail::AlarmOwner>> alarms;
 };
 
 /// Only counts: memory comes from the C library, and goes straight back.
@@ -65,7 +66,11 @@ class Allocation final : public detail::PinnedOwner {
     auto owner = std::make_shared<Allocation>(bytes, std::move(pool));
     return {owner->data_, owner};
   }
-  void wait_until_idle() override {}
+  std::vector<void*> wait_until_idle() override { return {last_writer}; }
+  detail::FaultBoard& faults() override { return context().faults(); }
+
+  /// The handle of the stream that last copied into it.
+  std::atomic<void*> last_writer = nullptr;
 
  private:
   void* data_ = nullptr;
@@ -107,7 +112,9 @@ class HostGraph final : public detail::GraphBackend {
 struct HostCapture final : detail::CaptureBackend {
   std::shared_ptr<detail::GraphBackend> finish() override {
     if (recording->steps.empty()) return nullptr;
-    return std::make_shared<HostGraph>(std::move(recording->steps));
+    auto graph = std::make_shared<HostGraph>(std::move(recording->steps));
+    graph->alarms = std::move(recording->alarms);
+    return graph;
   }
 
   const std::shared_ptr<Recording> recording = std::make_shared<Recording>();
@@ -117,11 +124,14 @@ class HostStream final : public detail::StreamBackend {
  public:
   explicit HostStream(detail::ContextBackend& context) : StreamBackend(context, this) {}
 
-  void enqueue(std::function<void()> work) {
+  void enqueue(std::function<void()> work, const std::shared_ptr<Owner>& status = {}) {
     const auto capture = recording();
     if (!capture) return work();
     const std::lock_guard lock(capture->mutex);
-    capture->steps.push_back(std::move(work));
+    capture->steps.emplace_back([work = std::move(work), status] { work(); });
+    if (auto alarm = std::dynamic_pointer_cast<detail::AlarmOwner>(status)) {
+      capture->alarms.push_back(std::move(alarm));
+    }
   }
 
   int priority() override { return 0; }
@@ -132,6 +142,7 @@ class HostStream final : public detail::StreamBackend {
   }
 
   void copy(const TensorView& destination, Rows to, const TensorView& source, Rows from) override {
+    if (auto* own = dynamic_cast<Allocation*>(destination.owner.get())) own->last_writer = handle();
     enqueue([to, from, owners = std::pair(destination.owner, source.owner)] {
       for (int64_t row = 0; row < to.count; ++row) {
         std::memcpy(to.data + row * to.pitch, from.data + row * from.pitch, to.bytes);
@@ -166,6 +177,13 @@ class HostStream final : public detail::StreamBackend {
     if (const auto steps = static_cast<HostEvent&>(event).recording.lock()) join(steps);
   }
 
+  void wait_for_users(const std::shared_ptr<Owner>& owner) override {
+    if (auto* pinned = dynamic_cast<detail::PinnedOwner*>(owner.get())) pinned->wait_and_raise();
+  }
+  std::shared_ptr<Owner> lend(std::shared_ptr<Owner> owner, Reuse /*reuse*/) override {
+    return owner;
+  }
+  void release_after_work(std::shared_ptr<void> /*payload*/) noexcept override {}
   void synchronize() override {}
   bool is_capturing() override { return recording() != nullptr; }
 
@@ -232,6 +250,12 @@ detail::ContextBackend& context() {
 
 void enqueue(detail::StreamBackend& stream, std::function<void()> work) {
   static_cast<HostStream&>(stream).enqueue(std::move(work));
+}
+
+void enqueue(detail::StreamBackend& stream, const Status& status,
+             std::function<void(device::FaultRecord*)> work) {
+  static_cast<HostStream&>(stream).enqueue(
+      [work = std::move(work), record = record_of(status)] { work(record); }, status.view().owner);
 }
 
 }  // namespace sluice::host

@@ -12,4 +12,8 @@ detail::ContextBackend& context();
 /// by value: that is what keeps them alive in a graph.
 void enqueue(detail::StreamBackend& stream, std::function<void()> work);
 
+/// The same for work that may meet faults, and is given the status's record for them.
+void enqueue(detail::StreamBackend& stream, const Status& status,
+             std::function<void(device::FaultRecord*)> work);
+
 }  // namespace sluice::host

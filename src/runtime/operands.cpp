@@ -2,35 +2,9 @@
 
 #include "core/sizes.hpp"
 #include "runtime/backend.hpp"
+#include "runtime/overlap.hpp"
 
 namespace sluice {
-namespace {
-
-/// From the first element of a view that is not empty to just past the furthest.
-int64_t span_bytes(const TensorView& view) {
-  int64_t span = 1;
-  for (int axis = 0; axis < view.rank(); ++axis) {
-    span = checked_add(span,
-                       checked_mul(view.shape[axis] - 1, std::max<int64_t>(view.strides[axis], 0)));
-  }
-  return byte_size(view.dtype, span);
-}
-
-bool has_rows(const TensorView& view) {
-  return view.rank() == 2 && (view.shape[1] == 1 || view.strides[1] == 1);
-}
-
-/// Column slices of one matrix interleave without touching.
-bool are_separate_columns(const TensorView& first, const TensorView& second, int64_t distance) {
-  if (!has_rows(first) || !has_rows(second)) return false;
-  const int64_t pitch = byte_size(first.dtype, first.strides[0]);
-  if (pitch <= 0 || pitch != byte_size(second.dtype, second.strides[0])) return false;
-  const int64_t column = distance % pitch;
-  return column >= byte_size(first.dtype, first.shape[1]) &&
-         column + byte_size(second.dtype, second.shape[1]) <= pitch;
-}
-
-}  // namespace
 
 void require_device(const char* operand, Device actual, Device expected) {
   if (actual != expected) {
@@ -82,14 +56,8 @@ void require_tensor(const char* operand, const TensorView& view, std::pair<DType
 
 void require_disjoint(const char* output_name, const TensorView& output, const char* input_name,
                       const TensorView& input) {
-  if (output.device != input.device || output.size() == 0 || input.size() == 0) return;
-  const bool output_first = std::less<>()(output.data, input.data);
-  const TensorView& first = output_first ? output : input;
-  const TensorView& second = output_first ? input : output;
-  const auto distance = static_cast<int64_t>(reinterpret_cast<uintptr_t>(second.data) -
-                                             reinterpret_cast<uintptr_t>(first.data));
-  require(distance >= span_bytes(first) || are_separate_columns(first, second, distance),
-          output_name, ": expected memory of its own, got memory that overlaps ", input_name);
+  require(!may_overlap(output, input), output_name,
+          ": expected memory of its own, got memory that overlaps ", input_name);
 }
 
 void require_same_or_disjoint(const char* output_name, const TensorView& output,
@@ -114,12 +82,14 @@ void require_contiguous(const char* operand, const TensorView& view,
 }
 
 void require_plan_stream(const Stream& own, const Stream& given) {
-  if (given == own) return;
-  require_device("stream", given.device(), own.device());
-  if (!given.is_capturing()) {
-    fail(ErrorCode::StreamMismatch, "stream: expected the plan's own (", own.native_handle(),
-         ") or a capturing one, got ", given.native_handle());
+  if (given != own) {
+    require_device("stream", given.device(), own.device());
+    if (!given.is_capturing()) {
+      fail(ErrorCode::StreamMismatch, "stream: expected the plan's own (", own.native_handle(),
+           ") or a capturing one, got ", given.native_handle());
+    }
   }
+  given.backend().context().faults().raise_if_rung(given.native_handle());
 }
 
 void detail::fail_captured(const char* call) {

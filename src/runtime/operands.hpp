@@ -24,7 +24,7 @@ void require_tensor(const char* operand, const TensorView& view, DType dtype, co
 void require_tensor(const char* operand, const TensorView& view, std::pair<DType, DType> dtypes,
                     const Dims& shape, Device device);
 
-/// The two views lie apart, or are separate columns of one matrix.
+/// The two views share no element, however they interleave. Either may be left out.
 void require_disjoint(const char* output_name, const TensorView& output, const char* input_name,
                       const TensorView& input);
 
@@ -36,7 +36,8 @@ void require_same_or_disjoint(const char* output_name, const TensorView& output,
 void require_contiguous(const char* operand, const TensorView& view,
                         std::initializer_list<DType> dtypes, const Dims& shape, Device device);
 
-/// `given` is the plan's own stream, or a capturing stream of the same context.
+/// `given` is the plan's own stream, or a capturing stream of the same context, and no earlier work
+/// on it is known to have met a fault.
 void require_plan_stream(const Stream& own, const Stream& given);
 
 void require_not_capturing(const char* call, const Stream& stream);

@@ -1,35 +1,79 @@
 #include "sluice/runtime/status.hpp"
 
+#include <bit>
+
 #include "core/fail.hpp"
-#include "device/faults.cuh"
+#include "runtime/backend.hpp"
 #include "runtime/operands.hpp"
+#include "sluice/runtime/context.hpp"
 
 namespace sluice {
+namespace {
 
-static_assert(static_cast<uint32_t>(device::Fault::SequenceLength) ==
-              static_cast<uint32_t>(Fault::SequenceLength));
+struct FaultText {
+  std::string_view name;
+  std::string_view cause;
+};
 
-std::string_view describe(Fault fault) {
-  switch (fault) {
-    case Fault::MatrixIndex: return "a matrix index or an expert id is neither in the bank nor -1";
-    case Fault::RowCount: return "a group's row count is negative or past the maximum";
-    case Fault::RowOffset: return "a group's rows lie outside the operands";
-    case Fault::PageId: return "a page or a slot lies outside the cache";
-    case Fault::SequenceLength: return "a length or a start is out of order or past the maximum";
-  }
-  return "unknown";
+/// In the order of the bits.
+constexpr auto kFaultTexts = std::to_array<FaultText>({
+    {"MatrixIndex", "a matrix index or an expert id is neither in the bank nor -1"},
+    {"RowCount", "a group's row count is negative or past the maximum"},
+    {"RowOffset", "a group's rows lie outside the operands"},
+    {"PageId", "a page or a slot lies outside the cache"},
+    {"SequenceLength", "a length or a start is out of order or past the maximum"},
+    {"PageConflict", "one copy writes a page that another reads or writes"},
+    {"RowIndex", "an id or an index is neither a row of the table nor -1"},
+    {"NoDistribution", "a row has only NaN and -infinity, or its temperature or top_p is NaN"},
+    {"Scale", "the output's global scale is not positive and finite; fill it before execute"},
+    {"Saturation", "a key or value is past e4m3's 448; give key_scale and value_scale"},
+});
+static_assert(static_cast<uint32_t>(Fault::Saturation) == 1 << (kFaultTexts.size() - 1));
+static_assert(static_cast<uint32_t>(device::Fault::Saturation) == 1 << (kFaultTexts.size() - 1));
+
+FaultText text_of(Fault fault) {
+  const auto bit = static_cast<uint32_t>(fault);
+  const size_t index = std::countr_zero(bit);
+  return std::has_single_bit(bit) && index < kFaultTexts.size() ? kFaultTexts[index]
+                                                                : FaultText{"unknown", "unknown"};
 }
 
-Status::Status(const Stream& stream) : stream_(stream) {
-  require_not_capturing("Status", stream);
-  bits_ = stream.allocate(DType::U32, {1});
-  stream.fill_bytes(bits_, 0);
+}  // namespace
+
+std::string_view name(Fault fault) { return text_of(fault).name; }
+
+std::string_view describe(Fault fault) { return text_of(fault).cause; }
+
+Status::Status(const Stream& stream, std::string plan, bool is_polled)
+    : stream_(stream), plan_(std::move(plan)) {
+  // A capture would put the filling into its graph.
+  const Stream filler = stream.is_capturing() ? stream.context().create_stream() : stream;
+  static_assert(sizeof(device::FaultRecord) == 3 * sizeof(uint64_t));
+  const TensorView record = filler.allocate(DType::U64, {3});
+  bits_ = TensorView::contiguous(record.data, DType::U32, {1}, record.device, record.owner);
+  filler.fill_bytes(record, 0);
+  if (!is_polled) {
+    detail::FaultBoard& board = stream.backend().context().faults();
+    detail::FaultBoard::Alarm& alarm = board.open(plan_, stream);
+    bits_.owner = std::make_shared<detail::AlarmOwner>(record.owner, alarm);
+    const auto address = [](uint8_t* byte) { return 1.0 * reinterpret_cast<uintptr_t>(byte); };
+    filler.fill(record.slice(0, 1, 2), address(alarm.flags));
+    filler.fill(record.slice(0, 2, 3), address(board.bell()));
+  }
+  if (filler != stream) filler.backend().synchronize();
 }
 
 std::vector<Fault> Status::take_blocking() const {
+  require_not_capturing("take_blocking", stream_);
   uint32_t bits = 0;
-  stream_.copy_blocking(TensorView::contiguous(&bits, DType::U32, {1}), bits_);
+  const auto word = [](void* data) { return detail::Rows{static_cast<std::byte*>(data), 1, 4, 4}; };
+  // The public calls would raise the faults.
+  stream_.backend().copy({}, word(&bits), bits_, word(bits_.data));
+  stream_.backend().synchronize();
   if (bits != 0) stream_.fill_bytes(bits_, 0);
+  if (auto* owner = dynamic_cast<detail::AlarmOwner*>(bits_.owner.get())) {
+    detail::FaultBoard::silence(owner->alarm, bits);
+  }
   std::vector<Fault> faults;
   for (; bits != 0; bits &= bits - 1) faults.push_back(static_cast<Fault>(bits & -bits));
   return faults;
@@ -40,7 +84,7 @@ void Status::check_blocking() const {
   for (const Fault fault : take_blocking()) {
     causes += concat(causes.empty() ? "" : "; ", describe(fault));
   }
-  require(causes.empty(), "status: work was skipped, because ", causes);
+  require(causes.empty(), plan_, ": work was skipped, because ", causes);
 }
 
 }  // namespace sluice

@@ -35,6 +35,8 @@ void enqueue_copy(const Stream& stream, const TensorView& destination, const Ten
   if (!source.device.is_host()) require_device("source", source.device, stream.device());
   if (source.size() == 0) return;
   const bool as_matrix = !destination.is_contiguous() || !source.is_contiguous();
+  // First, so that an error names the view that has the gaps.
+  if (!source.is_contiguous()) rows_of("source", source, true);
   const detail::Rows to = rows_of("destination", destination, as_matrix);
   const detail::Rows from = rows_of("source", source, as_matrix);
   require_disjoint("destination", destination, "source", source);
@@ -96,7 +98,7 @@ void Stream::copy(const TensorView& destination, const TensorView& source) const
 void Stream::copy_blocking(const TensorView& destination, const TensorView& source) const {
   require_not_capturing("copy_blocking", *this);
   enqueue_copy(*this, destination, source);
-  backend().synchronize();
+  synchronize();
 }
 
 void Stream::fill(const TensorView& destination, double value) const {
@@ -121,6 +123,8 @@ void Stream::submit(std::span<const TensorView> operands,
 Event Stream::record(const EventOptions& options) const {
   auto event = backend().record(options);
   event->captured = is_capturing();
+  event->faults = &backend().context().faults();
+  event->stream = native_handle();
   return Event(std::move(event));
 }
 
@@ -132,9 +136,19 @@ void Stream::wait(const Event& event) const {
   backend().wait(event.backend());
 }
 
+void Stream::wait_for_users(const TensorView& view) const {
+  require_device("view", view.device, device());
+  backend().wait_for_users(view.owner);
+}
+
 void Stream::synchronize() const {
   require_not_capturing("synchronize", *this);
   backend().synchronize();
+  backend().context().faults().raise(native_handle());
+}
+
+std::shared_ptr<Owner> Stream::lend(std::shared_ptr<Owner> owner, Reuse reuse) const {
+  return backend().lend(std::move(owner), reuse);
 }
 
 Graph Stream::capture(const std::function<void()>& body, const CaptureOptions& options) const {
@@ -164,6 +178,7 @@ bool Event::is_done() const {
 void Event::synchronize() const {
   require_observable(backend());
   backend().synchronize();
+  backend().faults->raise(backend().stream);
 }
 
 double Event::seconds_since(const Event& start) const {

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "core/sizes.hpp"
+#include "runtime/backend.hpp"
 #include "sluice/runtime/context.hpp"
 
 namespace sluice {
@@ -86,7 +87,9 @@ TensorView upload_rows(const Stream& stream, const TensorView& bytes) {
     const PinnedBuffer& slot = staging.slots[staging.next];
     staging.next = (staging.next + 1) % kSlots;
     const int64_t count = std::min(kSlotBytes, total - first);
-    gather(bytes, first, count, slot.wait_for_bytes().data());
+    // Not wait_for_bytes, which would raise the faults of whichever stream had the slot before.
+    static_cast<detail::PinnedOwner&>(*slot.view().owner).wait_until_idle();
+    gather(bytes, first, count, static_cast<std::byte*>(slot.view().data));
     stream.copy(copy.slice(0, first, first + count), slot.view().slice(0, 0, count));
   }
   return copy.reshape(bytes.shape);

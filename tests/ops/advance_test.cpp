@@ -44,7 +44,7 @@ TEST_P(Advance, AReplayedGraphGoesOnUntilTheTableIsFull) {
   Ints table(2 * kSequences);
   std::iota(starts.begin(), starts.end(), 0);
   std::iota(table.begin(), table.end(), 0);
-  const AdvancePlan plan(stream(), {.page_size = 2});
+  const AdvancePlan plan(stream(), {.page_size = 2, .poll_faults = true});
   const auto operands = operands_of(starts, table, Ints(kSequences), kSequences);
   const Graph graph = stream().capture([&] { plan.execute(stream(), operands); });
   for (int position = 0; position < 4; ++position) {
@@ -62,7 +62,7 @@ TEST_P(Advance, AReplayedGraphGoesOnUntilTheTableIsFull) {
 }
 
 TEST_P(Advance, BadValuesAreSkippedAndReported) {
-  const AdvancePlan plan(stream(), {.page_size = 4});
+  const AdvancePlan plan(stream(), {.page_size = 4, .poll_faults = true});
   const auto expect = [&](const AdvanceOperands& operands, const Ints& slots, const Ints& lengths,
                           Fault fault) {
     plan.execute(stream(), operands);

@@ -175,8 +175,9 @@ std::vector<Fault> AttentionTest::run(AttentionCase& given) const {
   const AttentionPlan plan = plan_for(given.spec);
   const AttentionOperands operands = given.on(stream());
   plan.execute(stream(), operands);
+  std::vector<Fault> faults = plan.status().take_blocking();
   fetch_results(given, operands);
-  return plan.status().take_blocking();
+  return faults;
 }
 
 void AttentionTest::fetch_results(AttentionCase& given, const AttentionOperands& on_device) const {

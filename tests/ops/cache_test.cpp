@@ -74,10 +74,46 @@ TEST_P(CacheWrite, NormsAndSaturates) {
   stream().fill(write.fused, -1000);
   write.operands.key_norm = to_device(stream(), filled(DType::BF16, {16}, 3));
   write.operands.key_scale = 2;
+  write.operands.value_scale = 1;
   write.plan.execute(stream(), write.operands);
   const TensorView slots = to_host(stream(), write.pools).reshape({24, 16});
   EXPECT_THAT(values_of(slots.slice(0, 9, 10)), Each(-1.5));
   EXPECT_THAT(values_of(slots.slice(0, 21, 22)), Each(-448));
+}
+
+TEST_P(CacheWrite, ANormHoldsWhereSquaresLeaveTheRangeOfF32) {
+  for (const double size : {0x1p100, 0x1p-100}) {
+    Write write(stream(), {.query_heads = 2, .kv_heads = 1, .head_dim = 64, .rotary_dim = 0});
+    stream().fill(write.fused, size);
+    write.operands.key_norm = to_device(stream(), filled(DType::BF16, {64}, 3));
+    write.operands.epsilon = 0;
+    write.plan.execute(stream(), write.operands);
+    const TensorView slots = to_host(stream(), write.pools).reshape({24, 64});
+    EXPECT_THAT(values_of(slots.slice(0, 9, 10)), Each(3));
+    EXPECT_THAT(values_of(slots.slice(0, 21, 22)), Each(size));
+    EXPECT_THAT(values_of(to_host(stream(), write.fused)), Each(size));
+  }
+}
+
+TEST_P(CacheWrite, KeysAndValuesMayBeTheHalvesOfOnePoolByHeads) {
+  Write write(stream(), {.kv_heads = 2, .head_dim = 64, .rotary_dim = 0});
+  const TensorView pool = to_device(stream(), filled(DType::BF16, {3, 2, 4, 128}, 0));
+  write.operands.key_cache = transposed(pool.slice(3, 0, 64), 1, 2);
+  write.operands.value_cache = transposed(pool.slice(3, 64, 128), 1, 2);
+  write.plan.execute(stream(), write.operands);
+  PageCopyPlan(stream(), {4, 2, 64})
+      .execute(stream(), {write.operands.key_cache, write.operands.value_cache,
+                          device_vector<int>(stream(), {2}), device_vector<int>(stream(), {1})});
+
+  // Token 0 has slot 9: the second place of page 2.
+  const TensorView heads = to_host(stream(), write.fused).reshape({12, 64});
+  const TensorView halves = to_host(stream(), pool).reshape({48, 64});
+  for (int i = 0; i < 8; ++i) {
+    const int page = 1 + i / 4, head = i / 2 % 2, is_value = i % 2;
+    const int at = ((page * 2 + head) * 4 + 1) * 2 + is_value;
+    const int from = 2 * is_value + head;
+    EXPECT_EQ(values_of(halves.slice(0, at, at + 1)), values_of(heads.slice(0, from, from + 1)));
+  }
 }
 
 TEST_P(CacheWrite, BadSlotsAndPositionsAreReported) {

@@ -144,7 +144,7 @@ TEST_P(Embedding, TakesRowsOfEveryFormatAndZerosForBadIds) {
       Values expected(ids.size() * k);
       for (const int i : {0, 1, 5, 6}) std::copy_n(&rows[ids[i] * k], k, &expected[i * k]);
       const Values values = guarded(random, dtype, {7, k}, [&](const TensorView& output) {
-        EmbeddingPlan(stream(), {format, dtype})
+        EmbeddingPlan(stream(), {.format = format, .output = dtype, .poll_faults = true})
             .execute(stream(),
                      {upload(stream(), table), to_device(stream(), ids_of(id_type, ids)), output});
       });
@@ -155,7 +155,7 @@ TEST_P(Embedding, TakesRowsOfEveryFormatAndZerosForBadIds) {
 
 TEST_P(Embedding, NoIdIsARowOfAnEmptyTable) {
   const TensorView output = to_device(stream(), filled(DType::BF16, {1, 8}, 1));
-  EmbeddingPlan(stream(), {})
+  EmbeddingPlan(stream(), {.poll_faults = true})
       .execute(stream(), {{.codes = stream().allocate(DType::BF16, {0, 8})},
                           to_device(stream(), ids_of(DType::I32, {0})),
                           output});

@@ -236,9 +236,9 @@ TEST_P(Grouped, ABadGroupIsSkippedAndReported) {
     (bad.*array)[1] = value;
     const GroupedOperands operands = grouped_operands(stream(), bank, source, good.capacity);
     plan.execute(stream(), bad.on(stream()), operands);
+    EXPECT_THAT(plan.status().take_blocking(), ElementsAre(fault)) << value;
     expect_groups(stream(), bank, source, operands.output,
                   {good.expected()[0], good.expected()[2]});
-    EXPECT_THAT(plan.status().take_blocking(), ElementsAre(fault)) << value;
   }
   EXPECT_NO_THROW(plan.status().check_blocking());
 

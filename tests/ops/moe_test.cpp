@@ -209,6 +209,43 @@ TEST_P(MoeFormats, EqualsEachExpertsLinearProductsForEvenAndSkewedRoutes) {
   EXPECT_THAT(plan.status().take_blocking(), IsEmpty());
 }
 
+TEST_P(Moe, Fp4RowsAreAsAccurateWithAFactorADivisorOrNoScale) {
+  Random random(11);
+  Layer layer(random, {NVFP4, DType::E2M1}, 4);
+  layer.gate_up.bias = layer.down.bias = {};
+  Layer unrounded = layer;
+  unrounded.gate_up.activation = unrounded.down.activation = DType::BF16;
+  MoeOperands operands = layer.operands(stream());
+  const MoePlan plan = moe_plan(operands, 2, 140);
+  for (const int tokens : {1, 16, 140}) {
+    for (const double rms : {1e-4, 0.1, 3e3}) {
+      const Ints ids = random_ids(random, 2 * tokens, 4, true);
+      route(random, layer, ids, 2, operands);
+      const Values unit = values_of(random.normal(DType::F32, operands.input.shape));
+      const TensorView input =
+          generate(DType::BF16, operands.input.shape, [&](int64_t i) { return rms * unit[i]; });
+      stream().copy_blocking(operands.input, input);
+      const Values exact =
+          unrounded.expected(input, ids, values_of(to_host(stream(), operands.weights)));
+      const double factor = 4 * rms / 2688;
+      for (const double scale : {0.0, factor, 1 / factor}) {
+        operands.gate_up_input_scale = operands.down_input_scale =
+            scale == 0 ? TensorView{} : to_device(stream(), filled(DType::F32, {1}, scale));
+        plan.execute(stream(), operands);
+        const Values actual = values_of(to_host(stream(), operands.output));
+        double error = 0;
+        double norm = 0;
+        for (size_t i = 0; i < exact.size(); ++i) {
+          error = std::hypot(error, actual[i] - exact[i]);
+          norm = std::hypot(norm, exact[i]);
+        }
+        // FP4 errs by a tenth in each of the gate, its partner and their product.
+        EXPECT_LT(error, (tokens == 1 ? 0.3 : 0.2) * norm) << tokens << " " << rms << " " << scale;
+      }
+    }
+  }
+}
+
 /// Only the tuned kernels spread tokens.
 std::vector<Path> spreading_paths() {
   std::vector<Path> paths = moe_paths();
@@ -287,8 +324,8 @@ TEST_P(Moe, ABadIdAddsNothingAndIsReported) {
       ids.back() = bad;
       const Values expected = route(random, layer, ids, kTopK, operands);
       plan.execute(stream(), operands);
-      expect_output(operands, expected, layer);
       EXPECT_THAT(plan.status().take_blocking(), ElementsAre(Fault::MatrixIndex));
+      expect_output(operands, expected, layer);
     }
   }
 }

@@ -80,6 +80,7 @@ class QuantizePlans : public OnEveryContext {
                            std::optional<double> given = {},
                            GlobalScaleRule rule = GlobalScaleRule::Divide) {
     spec.given_scale = given.has_value();
+    spec.poll_faults = given && !(*given > 0 && std::isfinite(*given));
     const QuantizePlan plan(stream, for_input(spec, input));
     MatrixView output = plan.allocate_output(input.shape[0]);
     output.global_scale_rule = rule;

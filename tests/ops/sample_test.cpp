@@ -37,8 +37,9 @@ SampleOperands operands_on(const Stream& stream, const TensorView& logits,
           .tokens = stream.allocate(DType::I32, {logits.shape[0]})};
 }
 
-Tokens draw(const Stream& stream, const SampleOperands& operands) {
-  SamplePlan(stream, {operands.logits.shape[1], operands.logits.dtype}).execute(stream, operands);
+Tokens draw(const Stream& stream, const SampleOperands& operands, bool polls = false) {
+  SamplePlan(stream, {operands.logits.shape[1], operands.logits.dtype, polls})
+      .execute(stream, operands);
   return fetch_vector<int>(stream, operands.tokens);
 }
 
@@ -66,8 +67,8 @@ class Sample : public OnEveryContext {
     return operands_on(stream(), logits, std::vector(count, rule));
   }
 
-  [[nodiscard]] std::set<int> reachable(const Values& row, Rule rule) const {
-    const Tokens tokens = draw(stream(), copies_of(row, rule, 300));
+  [[nodiscard]] std::set<int> reachable(const Values& row, Rule rule, bool polls = false) const {
+    const Tokens tokens = draw(stream(), copies_of(row, rule, 300), polls);
     return {tokens.begin(), tokens.end()};
   }
 };
@@ -131,8 +132,11 @@ TEST_P(Sample, TiesAtTheEdgeAreAllKept) {
 
 TEST_P(Sample, EveryParameterHasAMeaning) {
   const Values row{0, 0.5, 0.5, -0.5};
-  for (const Rule rule : {Rule{0}, {-1}, {NAN}, {.top_k = 1}, {.top_p = 0}, {.top_p = NAN}}) {
+  for (const Rule rule : {Rule{0}, {-1}, {.top_k = 1}, {.top_p = 0}}) {
     EXPECT_THAT(reachable(row, rule), ElementsAre(1));
+  }
+  for (const Rule faulty : {Rule{NAN}, {.top_p = NAN}}) {
+    EXPECT_THAT(reachable(row, faulty, true), ElementsAre(1));
   }
   EXPECT_THAT(reachable(row, {1e-44F}), ElementsAre(1, 2));
   for (const Rule rule : {Rule{.top_k = -1}, {.top_k = 4}, {.top_k = INT32_MAX}, {.top_p = 2}}) {
@@ -145,7 +149,7 @@ TEST_P(Sample, EveryLogitHasAMeaning) {
     EXPECT_THAT(reachable({NAN, -INFINITY, -3e38, NAN, -3e38}, rule), ElementsAre(2, 4));
     EXPECT_THAT(reachable({-3e38, 3e38, 0, 1, 2}, rule), ElementsAre(1));
     EXPECT_THAT(reachable({1, NAN, INFINITY, INFINITY, 0}, rule), ElementsAre(2));
-    EXPECT_THAT(reachable({NAN, -INFINITY, NAN, NAN, NAN}, rule), ElementsAre(0));
+    EXPECT_THAT(reachable({NAN, -INFINITY, NAN, NAN, NAN}, rule, true), ElementsAre(0));
   }
 }
 

@@ -23,7 +23,7 @@ TEST_P(SelectRows, TakesEachSequencesLastRow) {
 }
 
 TEST_P(SelectRows, AnIndexThatIsNoRowGivesZeros) {
-  const SelectRowsPlan plan(stream(), {DType::I32});
+  const SelectRowsPlan plan(stream(), {.dtype = DType::I32, .poll_faults = true});
   const TensorView input = device_vector<int>(stream(), {7, 8});
   const TensorView indices = device_vector<int>(stream(), {-1, 0, 1, -2, INT32_MAX});
   const TensorView output = device_vector(stream(), std::vector(5, 9));
@@ -31,6 +31,7 @@ TEST_P(SelectRows, AnIndexThatIsNoRowGivesZeros) {
   EXPECT_THAT(fetch_vector<int>(stream(), output), ElementsAre(7, 8, 0, 0, 0));
   plan.execute(stream(), {input, indices.reinterpret(DType::U32, {5}), output, 1});
   EXPECT_THAT(fetch_vector<int>(stream(), output), ElementsAre(0, 8, 0, 0, 0));
+  EXPECT_THAT(plan.status().take_blocking(), ElementsAre(Fault::RowIndex));
 }
 
 TEST_P(SelectRows, MovesExactlyItsBytesAtAnyWidthAndAlignment) {
@@ -43,7 +44,7 @@ TEST_P(SelectRows, MovesExactlyItsBytesAtAnyWidthAndAlignment) {
     const TensorView input =
         generate_bytes({9, pitch}, [&](int64_t) { return random.between(0, 255); });
     std::vector<int> indices(random.pick({1, 40}));
-    for (int& index : indices) index = static_cast<int>(random.between(0, 9));
+    for (int& index : indices) index = static_cast<int>(random.between(-1, 8));
     const Dims shape{std::ssize(indices), pitch};
     const TensorView output = to_device(stream(), generate_bytes(shape, [](int64_t) { return 1; }));
     plan.execute(stream(),
@@ -53,7 +54,7 @@ TEST_P(SelectRows, MovesExactlyItsBytesAtAnyWidthAndAlignment) {
     const std::vector<uint8_t> bytes = bytes_of(input);
     const TensorView expected = generate_bytes(shape, [&](int64_t i) {
       if (i % pitch < margin || i % pitch >= margin + width) return 1;
-      return indices[i / pitch] == 9 ? 0 : bytes[indices[i / pitch] * pitch + i % pitch];
+      return indices[i / pitch] == -1 ? 0 : bytes[indices[i / pitch] * pitch + i % pitch];
     });
     EXPECT_TRUE(bytes_of(to_host(stream(), output)) == bytes_of(expected))
         << width << " " << margin;

@@ -25,6 +25,7 @@ enum class ErrorCode {
   MissingKernel,   ///< A module or graph has no kernel of that name.
   DeviceFatal,     ///< The device faulted. Only a new process can use it again.
   Driver,          ///< Any other failure of the driver or an NVIDIA library.
+  PlanFault,  ///< Earlier work of a plan met bad values on the device. The stream stays usable.
 };
 
 std::string_view name(ErrorCode code);

@@ -11,6 +11,8 @@ struct AdvanceState;
 
 struct AdvanceSpec {
   int64_t page_size = 0;  ///< A power of two, up to 2^20.
+  /// Leaves faults to status(). By default they are thrown.
+  bool poll_faults = false;
 
   bool operator==(const AdvanceSpec&) const = default;
 };

@@ -31,6 +31,8 @@ struct AttentionSpec {
   float soft_cap = 0;
   /// Uses only the kernels that run on every card.
   bool portable = false;
+  /// Leaves faults to status(). By default they are thrown.
+  bool poll_faults = false;
 
   bool operator==(const AttentionSpec&) const = default;
 };

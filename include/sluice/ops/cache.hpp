@@ -25,6 +25,8 @@ struct CacheWriteSpec {
   std::optional<int64_t> rotary_dim{};
   /// Value 2i turns with 2i + 1. Otherwise value i turns with i + rotary_dim / 2.
   bool interleaved = false;
+  /// Leaves faults to status(). By default they are thrown.
+  bool poll_faults = false;
 
   bool operator==(const CacheWriteSpec&) const = default;
 };
@@ -49,9 +51,10 @@ struct CacheWriteOperands {
   TensorView query_norm{};
   TensorView key_norm{};
   float epsilon = 1e-6F;
-  /// What keys and values are divided by when they are stored. E4M3 saturates.
-  float key_scale = 1;
-  float value_scale = 1;
+  /// What keys and values are divided by when they are stored. E4M3 saturates. Left out, each is 1,
+  /// and a value that saturates is a fault.
+  std::optional<float> key_scale{};
+  std::optional<float> value_scale{};
 };
 
 /// Normalises and rotates queries and keys, and stores keys and values, in one kernel.
@@ -71,6 +74,7 @@ class CacheWritePlan : public detail::Handle<const detail::CacheWriteState> {
 
   /// PageId: a slot was outside the cache, and was skipped. SequenceLength: a position was outside
   /// cos_sin, and its token was not rotated. That is no fault in a token whose slot is -1.
+  /// Saturation: see key_scale.
   [[nodiscard]] const Status& status() const;
 };
 
@@ -79,6 +83,8 @@ struct PageCopySpec {
   int64_t kv_heads = 0;
   int64_t head_dim = 0;       ///< A multiple of 16, up to 512.
   DType cache = DType::BF16;  ///< bf16, f16 or e4m3.
+  /// Leaves faults to status(). By default they are thrown.
+  bool poll_faults = false;
 
   bool operator==(const PageCopySpec&) const = default;
 };
@@ -100,7 +106,8 @@ class PageCopyPlan : public detail::Handle<const detail::PageCopyState> {
   void execute(const Stream& stream, const PageCopyOperands& operands) const;
   [[nodiscard]] const PageCopySpec& spec() const;
 
-  /// PageId: a page was outside the pools, and its pair was skipped.
+  /// PageId: a page was outside the pools, and its pair was skipped. PageConflict: a destination
+  /// was also in another pair, and pages may hold parts of either.
   [[nodiscard]] const Status& status() const;
 };
 

@@ -2,7 +2,7 @@
 
 #include "sluice/formats/matrix.hpp"
 #include "sluice/runtime/device.hpp"
-#include "sluice/runtime/stream.hpp"
+#include "sluice/runtime/status.hpp"
 
 namespace sluice {
 
@@ -13,6 +13,8 @@ struct EmbeddingState;
 struct EmbeddingSpec {
   WeightFormat format = WeightFormat::BF16;  ///< The table's.
   DType output = DType::BF16;                ///< bf16, f16 or f32.
+  /// Leaves faults to status(). By default they are thrown.
+  bool poll_faults = false;
 
   bool operator==(const EmbeddingSpec&) const = default;
 };
@@ -26,8 +28,8 @@ struct EmbeddingOperands {
   TensorView output{};
 };
 
-/// Row i of the output is row ids[i] of the table as dequantize() gives it, or zeros if that id is
-/// not from 0 to N - 1.
+/// Row i of the output is row ids[i] of the table as dequantize() gives it, or zeros for an id of
+/// -1. Any other id that is not from 0 to N - 1 gives zeros too, and is a fault.
 class EmbeddingPlan : public detail::Handle<const detail::EmbeddingState> {
  public:
   /// Checks the spec, and compiles or loads its kernel.
@@ -41,6 +43,9 @@ class EmbeddingPlan : public detail::Handle<const detail::EmbeddingState> {
   void execute(const Stream& stream, const EmbeddingOperands& operands) const;
 
   [[nodiscard]] const EmbeddingSpec& spec() const;
+
+  /// RowIndex: that row of the output is zeros.
+  [[nodiscard]] const Status& status() const;
 };
 
 }  // namespace sluice

@@ -3,7 +3,7 @@
 // Products of groups of rows, each with one matrix of a bank that the device chooses:
 //   output = gate(alphas[matrix] * input * bank[matrix]^T + bias[matrix])
 // A group whose index is -1 is skipped, and its rows of the output stay as they were. So is a group
-// with a bad index, count or offset, and the plan's status then says so. docs/moe.md has the rest.
+// with a bad index, count or offset, which is a fault. docs/moe.md has the rest.
 
 #include "sluice/ops/linear.hpp"
 #include "sluice/runtime/status.hpp"
@@ -45,6 +45,8 @@ struct IndexedSpec {
   std::optional<DType> output{};
   std::optional<Gate> gate{};
   bool portable = false;
+  /// Leaves faults to status(). By default they are thrown.
+  bool poll_faults = false;
 
   bool operator==(const IndexedSpec&) const = default;
 };
@@ -77,6 +79,8 @@ struct VariableSpec {
   std::optional<DType> output{};
   std::optional<Gate> gate{};
   bool portable = false;
+  /// Leaves faults to status(). By default they are thrown.
+  bool poll_faults = false;
 
   bool operator==(const VariableSpec&) const = default;
 };

@@ -22,6 +22,8 @@ struct MoeSpec {
   std::optional<DType> dtype{};
   /// Uses only the kernels that run on every card.
   bool portable = false;
+  /// Leaves faults to status(). By default they are thrown.
+  bool poll_faults = false;
 
   bool operator==(const MoeSpec&) const = default;
 };
@@ -30,7 +32,7 @@ struct MoeOperands {
   /// [tokens, hidden]. Each row starts on a 16-byte boundary.
   TensorView input{};
   /// Contiguous [tokens, top_k] of i32, u32 or i64. -1 is an expert on another rank, and adds
-  /// nothing. Nor does any other id that is not in the banks, and the plan's status then says so.
+  /// nothing. Nor does any other id that is not in the banks, which is a fault.
   TensorView ids{};
   /// Contiguous [tokens, top_k] of f32, bf16 or f16.
   TensorView weights{};
@@ -41,8 +43,9 @@ struct MoeOperands {
   TensorView down_alphas{};
   TensorView gate_up_bias{};
   TensorView down_bias{};
-  /// For a bank packed for e2m1: the global scale of its inputs, as a factor. One f32 on the
-  /// device; by default 1.
+  /// For a bank packed for e2m1: the global scale of its inputs, one positive f32 on the device.
+  /// Block scales have no limits here, so it only shifts their grid: a factor, a divisor and none
+  /// are equally accurate.
   TensorView gate_up_input_scale{};
   TensorView down_input_scale{};
   /// [tokens, hidden]. Optional.

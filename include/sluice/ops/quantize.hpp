@@ -2,7 +2,7 @@
 
 #include "sluice/formats/quantize.hpp"
 #include "sluice/runtime/device.hpp"
-#include "sluice/runtime/stream.hpp"
+#include "sluice/runtime/status.hpp"
 
 namespace sluice {
 
@@ -25,6 +25,8 @@ struct QuantizeSpec {
   ScaleLayout scale_layout = ScaleLayout::RowMajor;
   /// NVFP4's global scale, or FP8's only one, is read from the output and not computed.
   bool given_scale = false;
+  /// Leaves faults to status(). By default they are thrown.
+  bool poll_faults = false;
 
   bool operator==(const QuantizeSpec&) const = default;
 };
@@ -57,6 +59,9 @@ class QuantizePlan : public detail::Handle<const detail::QuantizeState> {
   void execute(const Stream& stream, const QuantizeOperands& operands) const;
 
   [[nodiscard]] const QuantizeSpec& spec() const;
+
+  /// Scale: a given scale was not positive and finite, and every value is NaN.
+  [[nodiscard]] const Status& status() const;
 };
 
 }  // namespace sluice

@@ -4,7 +4,7 @@
 
 #include "sluice/formats/quantize.hpp"
 #include "sluice/runtime/device.hpp"
-#include "sluice/runtime/stream.hpp"
+#include "sluice/runtime/status.hpp"
 
 namespace sluice {
 
@@ -23,6 +23,8 @@ struct RmsNormSpec {
   ScaleSpan span = ScaleSpan::Row;
   bool power_of_two = false;
   ScaleLayout scale_layout = ScaleLayout::RowMajor;
+  /// Leaves faults to status(). By default they are thrown.
+  bool poll_faults = false;
 
   bool operator==(const RmsNormSpec&) const = default;
 };
@@ -51,8 +53,8 @@ class RmsNormPlan : public detail::Handle<const detail::RmsNormState> {
   /// Fills the compiler's cache for that device. It needs no GPU.
   static void precompile(const RmsNormSpec& spec, const DeviceProperties& device);
 
-  /// A new quantised output on the plan's stream, with scales of zero. slice_rows() makes it serve
-  /// fewer rows.
+  /// A new quantised output on the plan's stream, with scales of zero: a scale of the whole matrix
+  /// is yours to fill. slice_rows() makes it serve fewer rows.
   [[nodiscard]] MatrixView allocate_quantized_output(int64_t rows) const;
 
   /// Checks the operands and enqueues; never allocates, compiles or waits. `stream` is the plan's
@@ -60,6 +62,9 @@ class RmsNormPlan : public detail::Handle<const detail::RmsNormState> {
   void execute(const Stream& stream, const RmsNormOperands& operands) const;
 
   [[nodiscard]] const RmsNormSpec& spec() const;
+
+  /// Scale: the quantised output's global scale was not set, and every value of it is NaN.
+  [[nodiscard]] const Status& status() const;
 };
 
 }  // namespace sluice

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "sluice/runtime/device.hpp"
-#include "sluice/runtime/stream.hpp"
+#include "sluice/runtime/status.hpp"
 
 namespace sluice {
 
@@ -12,6 +12,8 @@ struct SampleState;
 struct SampleSpec {
   int64_t vocabulary = 0;      ///< At most 2^22.
   DType logits = DType::BF16;  ///< bf16, f16 or f32.
+  /// Leaves faults to status(). By default they are thrown.
+  bool poll_faults = false;
 
   bool operator==(const SampleSpec&) const = default;
 };
@@ -19,7 +21,7 @@ struct SampleSpec {
 /// All are on the stream's device, and all but the logits are vectors with an element for each row.
 struct SampleOperands {
   /// [M, vocabulary], M at most 65,535. Rows that start on 16-byte boundaries are faster. A NaN
-  /// counts as -infinity, which is never drawn beside a larger logit.
+  /// counts as -infinity, which is never drawn. A row with nothing else is a fault.
   TensorView logits{};
   /// u64 or i64: each row's generator, which starts from any number and moves on in every call.
   /// Left out, every row is greedy, and the next three are left out too.
@@ -50,6 +52,9 @@ class SamplePlan : public detail::Handle<const detail::SampleState> {
   void execute(const Stream& stream, const SampleOperands& operands) const;
 
   [[nodiscard]] const SampleSpec& spec() const;
+
+  /// NoDistribution: that row took its first largest logit, or token 0.
+  [[nodiscard]] const Status& status() const;
 };
 
 }  // namespace sluice

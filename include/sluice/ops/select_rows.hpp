@@ -1,7 +1,7 @@
 #pragma once
 
 #include "sluice/runtime/device.hpp"
-#include "sluice/runtime/stream.hpp"
+#include "sluice/runtime/status.hpp"
 
 namespace sluice {
 
@@ -11,6 +11,8 @@ struct SelectRowsState;
 
 struct SelectRowsSpec {
   DType dtype = DType::BF16;  ///< Any whose elements are whole bytes.
+  /// Leaves faults to status(). By default they are thrown.
+  bool poll_faults = false;
 
   bool operator==(const SelectRowsSpec&) const = default;
 };
@@ -27,7 +29,7 @@ struct SelectRowsOperands {
 };
 
 /// Row i of the output has the bits of row indices[i] + index_offset of the input, or zeros if
-/// there is no such row.
+/// there is no such row. That is a fault, unless the index or the sum is -1.
 class SelectRowsPlan : public detail::Handle<const detail::SelectRowsState> {
  public:
   /// Checks the spec, and compiles or loads its kernel.
@@ -41,6 +43,9 @@ class SelectRowsPlan : public detail::Handle<const detail::SelectRowsState> {
   void execute(const Stream& stream, const SelectRowsOperands& operands) const;
 
   [[nodiscard]] const SelectRowsSpec& spec() const;
+
+  /// RowIndex: that row of the output is zeros.
+  [[nodiscard]] const Status& status() const;
 };
 
 }  // namespace sluice

@@ -7,7 +7,7 @@ namespace sluice {
 
 /// What a plan needs to know of a device to choose and compile its kernels.
 struct DeviceProperties {
-  std::string name;
+  std::string name{};
   int compute_capability = 0;  ///< 90 for Hopper; 0 for the host.
   int multiprocessors = 0;
   int shared_bytes_per_block = 0;  ///< With the opt-in.

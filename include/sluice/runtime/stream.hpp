@@ -17,6 +17,12 @@ struct StreamOptions {
   int priority = 0;
 };
 
+/// When the library that lends some memory may use it for something else.
+enum class Reuse : uint8_t {
+  AfterRelease,  ///< Only once its owner is dropped, so Sluice holds that until the work has ended.
+  InStreamOrder,  ///< Only in later work on the lending stream, as a caching allocator does.
+};
+
 /// An ordered queue of work on one context. Copies of it are the same stream.
 class Stream : public detail::Handle<detail::StreamBackend> {
  public:
@@ -57,7 +63,17 @@ class Stream : public detail::Handle<detail::StreamBackend> {
   [[nodiscard]] Event record(const EventOptions& options = {}) const;
   /// Later work on this stream waits for the event. The host does not.
   void wait(const Event& event) const;
+  /// Later work on this stream waits for all that other streams have been given to do with the
+  /// view. On the host context, the caller waits for the work on a pinned buffer.
+  void wait_for_users(const TensorView& view) const;
+  /// Also raises the faults that the stream's plans have met: see Status.
   void synchronize() const;
+
+  /// An owner for memory that another library works on in this stream. A call that uses the memory
+  /// on another stream takes its place in this one's order: it waits for this stream, which then
+  /// waits for it. A graph waits only before its first launch on a stream. In that library's own
+  /// capture, InStreamOrder means that the memory is the graph's.
+  [[nodiscard]] std::shared_ptr<Owner> lend(std::shared_ptr<Owner> owner, Reuse reuse) const;
 
   /// Records, without running it, what `body` enqueues on this stream. If `body` throws, the
   /// exception passes on and the stream stays usable.

@@ -23,7 +23,7 @@ struct Routes {
   const int* scale_offsets;  ///< Null: as `offsets`.
   /// The input row of each output row r. Null: r / top_k % input_rows.
   const int* sources;
-  uint32_t* status;
+  FaultRecord* status;
   int groups;
   int matrices;
   int most_rows;

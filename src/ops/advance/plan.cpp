@@ -68,7 +68,7 @@ device::Advance work_of(const AdvanceSpec& spec, const Status& status,
           .lengths = static_cast<uint32_t*>(operands.lengths.data),
           .positions = static_cast<uint32_t*>(operands.positions.data),
           .slots = static_cast<int*>(operands.slots.data),
-          .status = static_cast<uint32_t*>(status.view().data),
+          .status = record_of(status),
           .table_stride = table.strides[0],
           .capacity =
               static_cast<uint32_t>(std::min<int64_t>(table.shape[1] * spec.page_size, INT32_MAX)),
@@ -80,8 +80,9 @@ device::Advance work_of(const AdvanceSpec& spec, const Status& status,
 }  // namespace
 
 AdvancePlan::AdvancePlan(const Stream& stream, const AdvanceSpec& spec)
-    : Handle(std::make_shared<detail::AdvanceState>(detail::AdvanceState{
-          stream, spec, load_builtin(stream, checked_kernel(spec)), Status(stream)})) {}
+    : Handle(std::make_shared<detail::AdvanceState>(
+          detail::AdvanceState{stream, spec, load_builtin(stream, checked_kernel(spec)),
+                               Status(stream, "AdvancePlan", spec.poll_faults)})) {}
 
 void AdvancePlan::precompile(const AdvanceSpec& spec, const DeviceProperties& device) {
   precompile_builtins({{checked_kernel(spec)}}, device);
@@ -93,8 +94,8 @@ void AdvancePlan::execute(const Stream& stream, const AdvanceOperands& operands)
   check(stream.device(), operands);
   device::Advance work = work_of(state.spec, state.status, operands);
   if (state.kernel == nullptr) {
-    return host::enqueue(stream.backend(),
-                         [work, held = std::pair(operands, state.status)] { work.run(); });
+    return host::enqueue(stream.backend(), state.status,
+                         [work, held = operands](auto*) { work.run(); });
   }
   cuda::Submission submission(cuda::StreamState::of(stream));
   submission.use(state.status.view().owner);

@@ -124,14 +124,14 @@ void validate(const AttentionSpec& spec, Device device, const AttentionOperands&
           ", got ", output);
   require_output("output", output);
   for_each_input(operands, [&](const char* name, const TensorView& input) {
-    require_apart("output", output, name, input);
+    require_disjoint("output", output, name, input);
   });
   if (!operands.lse.is_set()) return;
   require_tensor("lse", operands.lse, DType::F32, {query.shape[0], spec.query_heads}, device);
   require_writable("lse", operands.lse);
-  require_apart("lse", operands.lse, "output", output);
+  require_disjoint("lse", operands.lse, "output", output);
   for_each_input(operands, [&](const char* name, const TensorView& input) {
-    require_apart("lse", operands.lse, name, input);
+    require_disjoint("lse", operands.lse, name, input);
   });
 }
 

@@ -10,18 +10,7 @@ namespace {
 
 Dims after_first(const Dims& dims) { return Dims(std::span(dims.begin() + 1, dims.end())); }
 
-TensorView first_along_first_axis(const TensorView& view) {
-  return {view.data, view.dtype, after_first(view.shape), after_first(view.strides), view.device};
-}
-
 uintptr_t address_of(const TensorView& view) { return reinterpret_cast<uintptr_t>(view.data); }
-
-uintptr_t end_of(const TensorView& view) {
-  int64_t last = 0;
-  for (int axis = 0; axis < view.rank(); ++axis)
-    last += (view.shape[axis] - 1) * view.strides[axis];
-  return address_of(view) + byte_size(view.dtype, last + 1);
-}
 
 }  // namespace
 
@@ -82,22 +71,6 @@ void require_output(const char* operand, const TensorView& view) {
     require(view.shape[outer] == 1 || view.strides[outer] >= inner_span, operand,
             ": expected heads that do not overlap, got strides ", view.strides, " for ", view);
   }
-}
-
-void require_apart(const char* output_name, const TensorView& output, const char* input_name,
-                   const TensorView& input) {
-  if (!input.is_set() || output.size() == 0 || input.size() == 0) return;
-  if (output.rank() > 1 && input.rank() > 1) {
-    const TensorView first = first_along_first_axis(output);
-    const TensorView second = first_along_first_axis(input);
-    const auto both = static_cast<int64_t>(std::max(end_of(first), end_of(second)) -
-                                           std::min(address_of(first), address_of(second)));
-    const bool step_together = pitch_of(output, 0) == pitch_of(input, 0);
-    if (step_together && (both <= pitch_of(output, 0) || output.shape[0] + input.shape[0] == 2)) {
-      return require_apart(output_name, first, input_name, second);
-    }
-  }
-  require_disjoint(output_name, output, input_name, input);
 }
 
 }  // namespace sluice

@@ -22,10 +22,6 @@ void require_heads(const char* operand, const TensorView& view, DType dtype, con
 /// Writable, with a place of its own for each element.
 void require_output(const char* operand, const TensorView& view);
 
-/// As require_disjoint, but slices of one tensor may interleave along any axis.
-void require_apart(const char* output_name, const TensorView& output, const char* input_name,
-                   const TensorView& input);
-
 /// Bytes between neighbours along an axis. An axis of one element may have any stride, so it gets
 /// one that the copy engine takes.
 inline int64_t pitch_of(const TensorView& view, int axis) {

@@ -135,7 +135,7 @@ void Launcher::launch(cuda::Submission& submission, const AttentionOperands& ope
     submission.use(view->owner);
   }
   Arguments arguments = arguments_for(operands);
-  arguments.status = static_cast<uint32_t*>(status.view().data);
+  arguments.status = record_of(status);
   const int decode_tokens = schedule_.tile_tokens(schedule_.decode);
   const bool prefills = static_cast<int>(arguments.batch.most_tokens) > decode_tokens;
   const bool may_be_mixed = operands.query_starts.is_set() && arguments.batch.size > 1;

@@ -1,3 +1,4 @@
+#include "core/fail.hpp"
 #include "ops/attention/checks.hpp"
 #include "ops/attention/launcher.hpp"
 #include "ops/attention/reference.hpp"
@@ -20,8 +21,9 @@ std::shared_ptr<const detail::AttentionState> make_state(const Stream& stream,
                                                          const AttentionSpec& spec) {
   attention::validate(spec);
   require_not_capturing("making an AttentionPlan", stream);
+  const std::string name = concat("AttentionPlan (max_context ", spec.max_context, ")");
   auto state = std::make_shared<detail::AttentionState>(
-      detail::AttentionState{stream, spec, Status(stream)});
+      detail::AttentionState{stream, spec, Status(stream, name, spec.poll_faults)});
   if (!stream.device().is_host()) state->launcher.emplace(stream, spec);
   return state;
 }
@@ -48,8 +50,8 @@ void AttentionPlan::execute(const Stream& stream, const AttentionOperands& opera
     cuda::Submission submission(cuda::StreamState::of(stream));
     state.launcher->launch(submission, operands, state.status);
   } else {
-    host::enqueue(stream.backend(), [spec = state.spec, operands, status = state.status.view()] {
-      attention::reference(spec, operands, static_cast<uint32_t*>(status.data));
+    host::enqueue(stream.backend(), state.status, [spec = state.spec, operands](auto* faults) {
+      attention::reference(spec, operands, faults);
     });
   }
 }

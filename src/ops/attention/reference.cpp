@@ -46,7 +46,7 @@ struct HeadCache {
 
 class Problem {
  public:
-  Problem(const AttentionSpec& spec, const AttentionOperands& operands, uint32_t* status)
+  Problem(const AttentionSpec& spec, const AttentionOperands& operands, device::FaultRecord* status)
       : spec_(spec), operands_(operands), batch_(batch_of(spec, operands)), status_(status) {}
 
   /// `visit` is called from several threads.
@@ -156,7 +156,7 @@ class Problem {
   const AttentionSpec& spec_;
   const AttentionOperands& operands_;
   Batch batch_;
-  uint32_t* status_;
+  device::FaultRecord* status_;
 };
 
 double share_of_bound(double given, double exact, double bound) {
@@ -167,7 +167,8 @@ double share_of_bound(double given, double exact, double bound) {
 
 }  // namespace
 
-void reference(const AttentionSpec& spec, const AttentionOperands& operands, uint32_t* status) {
+void reference(const AttentionSpec& spec, const AttentionOperands& operands,
+               device::FaultRecord* status) {
   Problem(spec, operands, status).for_each_row([&](const ExactRow& row) {
     encode(spec.dtype, row.output, element(operands.output, {row.token, row.head}));
     if (!operands.lse.is_set()) return;
@@ -176,7 +177,7 @@ void reference(const AttentionSpec& spec, const AttentionOperands& operands, uin
 }
 
 Deviation deviation(const AttentionSpec& spec, const AttentionOperands& operands) {
-  uint32_t ignored = 0;
+  device::FaultRecord ignored{};
   Deviation worst;
   std::mutex mutex;
   Problem(spec, operands, &ignored).for_each_row([&](const ExactRow& row) {

@@ -1,11 +1,13 @@
 #pragma once
 
+#include "device/faults.cuh"
 #include "sluice/ops/attention.hpp"
 
 namespace sluice::attention {
 
 /// Writes the fp64 result for valid operands on the host.
-void reference(const AttentionSpec& spec, const AttentionOperands& operands, uint32_t* status);
+void reference(const AttentionSpec& spec, const AttentionOperands& operands,
+               device::FaultRecord* status);
 
 struct Deviation {
   /// Of the bound in docs/attention.md. Infinite where only one side is a NaN.

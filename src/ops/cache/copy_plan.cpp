@@ -40,8 +40,8 @@ std::shared_ptr<const detail::PageCopyState> make_state(const Stream& stream,
                                                         const PageCopySpec& spec) {
   validate(spec);
   require_not_capturing("making a PageCopyPlan", stream);
-  auto state =
-      std::make_shared<detail::PageCopyState>(detail::PageCopyState{stream, spec, Status(stream)});
+  auto state = std::make_shared<detail::PageCopyState>(
+      detail::PageCopyState{stream, spec, Status(stream, "PageCopyPlan", spec.poll_faults)});
   if (stream.device().is_host()) return state;
   cuda::ContextState& context = cuda::StreamState::of(stream).state();
   require_supported(context.properties());
@@ -59,16 +59,17 @@ void validate(const PageCopySpec& spec, Device device, const PageCopyOperands& o
   for (const auto& [name, pages] :
        {std::pair{"sources", &sources}, {"destinations", &destinations}}) {
     cache::require_indices(name, *pages, sources.shape[0], device);
-    require_apart("key_cache", keys, name, *pages);
-    require_apart("value_cache", values, name, *pages);
+    require_disjoint("key_cache", keys, name, *pages);
+    require_disjoint("value_cache", values, name, *pages);
   }
 }
 
-void copy_on_host(const CopyArguments& arguments, int64_t copies) {
-  for (int64_t copy = 0; copy < copies; ++copy) {
+void copy_on_host(const CopyArguments& arguments) {
+  for (int copy = 0; copy < arguments.count; ++copy) {
     const int source = arguments.sources[copy];
     const int destination = arguments.destinations[copy];
     if (!arguments.copies(source, destination)) continue;
+    arguments.find_conflict(source, destination, 0, 1);
     for (const device::cache::Heads& pool : arguments.pools) {
       for (uint32_t row = 0; row < arguments.page_size; ++row) {
         for (uint32_t head = 0; head < arguments.kv_heads; ++head) {
@@ -101,15 +102,15 @@ void PageCopyPlan::execute(const Stream& stream, const PageCopyOperands& operand
   CopyArguments arguments{.pools = {cache::heads_of(keys), cache::heads_of(values)},
                           .sources = indices_of(sources),
                           .destinations = indices_of(destinations),
+                          .count = static_cast<int>(copies),
                           .pages = static_cast<uint32_t>(keys.shape[0]),
                           .page_size = static_cast<uint32_t>(spec.page_size),
                           .kv_heads = static_cast<uint32_t>(spec.kv_heads),
                           .head_bytes = static_cast<uint32_t>(byte_size(spec.cache, spec.head_dim)),
-                          .status = static_cast<uint32_t*>(state.status.view().data)};
+                          .status = record_of(state.status)};
   if (stream.device().is_host()) {
-    host::enqueue(stream.backend(), [arguments, copies, operands, status = state.status.view()] {
-      copy_on_host(arguments, copies);
-    });
+    host::enqueue(stream.backend(), state.status,
+                  [arguments, held = operands](auto*) { copy_on_host(arguments); });
     return;
   }
 

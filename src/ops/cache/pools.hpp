@@ -24,7 +24,7 @@ inline void require_pools(const TensorView& keys, const TensorView& values, DTyp
           ", got ", values);
   require_output("key_cache", keys);
   require_output("value_cache", values);
-  require_apart("value_cache", values, "key_cache", keys);
+  require_disjoint("value_cache", values, "key_cache", keys);
 }
 
 inline void require_indices(const char* operand, const TensorView& view, int64_t count,

@@ -50,7 +50,7 @@ std::shared_ptr<const detail::CacheWriteState> make_state(const Stream& stream,
   validate(spec);
   require_not_capturing("making a CacheWritePlan", stream);
   auto state = std::make_shared<detail::CacheWriteState>(
-      detail::CacheWriteState{stream, spec, Status(stream)});
+      detail::CacheWriteState{stream, spec, Status(stream, "CacheWritePlan", spec.poll_faults)});
   if (stream.device().is_host()) return state;
   cuda::ContextState& context = cuda::StreamState::of(stream).state();
   require_supported(context.properties());
@@ -114,13 +114,13 @@ void check_overlaps(const CacheWriteOperands& operands) {
   const bool in_place =
       queries.data == operands.query.data && queries.strides == operands.query.strides;
   for_each_input(operands, [&](const char* name, const TensorView& input) {
-    require_apart("key_cache", operands.key_cache, name, input);
-    require_apart("value_cache", operands.value_cache, name, input);
+    require_disjoint("key_cache", operands.key_cache, name, input);
+    require_disjoint("value_cache", operands.value_cache, name, input);
     if (!queries.is_set() || (in_place && &input == &operands.query)) return;
-    require_apart(queries_name, queries, name, input);
+    require_disjoint(queries_name, queries, name, input);
   });
-  require_apart("key_cache", operands.key_cache, "query_output", operands.query_output);
-  require_apart("value_cache", operands.value_cache, "query_output", operands.query_output);
+  require_disjoint("key_cache", operands.key_cache, "query_output", operands.query_output);
+  require_disjoint("value_cache", operands.value_cache, "query_output", operands.query_output);
 }
 
 int64_t slot_count(const TensorView& pool) {
@@ -144,17 +144,18 @@ void validate(const CacheWriteSpec& spec, Device device, const CacheWriteOperand
   }
   require(operands.epsilon >= 0 && std::isfinite(operands.epsilon),
           "epsilon: expected a finite value of 0 or more, got ", operands.epsilon);
-  require_scale("key_scale", operands.key_scale);
-  require_scale("value_scale", operands.value_scale);
+  require_scale("key_scale", operands.key_scale.value_or(1));
+  require_scale("value_scale", operands.value_scale.value_or(1));
   check_overlaps(operands);
 }
 
 device::cache::WriteArguments arguments_for(const detail::CacheWriteState& state,
                                             const CacheWriteOperands& operands) {
   const auto part = [](const TensorView& input, const TensorView& output, const TensorView& norm,
-                       float scale) {
-    return device::cache::Part{heads_of(input), heads_of(output), norm.data, float_type(norm.dtype),
-                               1 / scale};
+                       std::optional<float> scale) {
+    return device::cache::Part{
+        heads_of(input),        heads_of(output),      norm.data,
+        float_type(norm.dtype), 1 / scale.value_or(1), !scale && output.dtype == DType::E4M3};
   };
   const TensorView& pool = operands.key_cache;
   const TensorView& table = operands.cos_sin;
@@ -172,7 +173,7 @@ device::cache::WriteArguments arguments_for(const detail::CacheWriteState& state
           .query_heads = static_cast<int>(state.spec.query_heads),
           .kv_heads = static_cast<int>(state.spec.kv_heads),
           .epsilon = operands.epsilon,
-          .status = static_cast<uint32_t*>(state.status.view().data)};
+          .status = record_of(state.status)};
 }
 
 }  // namespace
@@ -194,7 +195,7 @@ void CacheWritePlan::execute(const Stream& stream, const CacheWriteOperands& ope
   if (tokens == 0) return;
   device::cache::WriteArguments arguments = arguments_for(state, operands);
   if (stream.device().is_host()) {
-    host::enqueue(stream.backend(), [spec, operands, arguments, status = state.status.view()] {
+    host::enqueue(stream.backend(), state.status, [spec, operands, arguments](auto*) {
       cache::write_reference(spec, operands, arguments);
     });
     return;

@@ -56,8 +56,13 @@ void write_reference(const CacheWriteSpec& spec, const CacheWriteOperands& opera
       return row;
     };
     const auto store = [&](const device::cache::Part& part, int64_t head, Values row,
-                           double scale) {
-      for (double& value : row) value /= scale;
+                           std::optional<float> scale) {
+      for (double& value : row) {
+        value /= scale.value_or(1);
+        if (part.must_fit && std::abs(value) > device::cache::kMostThatFits) {
+          report(arguments.status, device::Fault::Saturation);
+        }
+      }
       encode(operands.key_cache.dtype, row,
              part.output.at(slot / arguments.page_size, slot % arguments.page_size, head));
     };

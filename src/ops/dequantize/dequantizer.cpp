@@ -39,19 +39,23 @@ Dequantizer::Dequantizer(cuda::ContextState& context, WeightFormat format, DType
     : kernel_(load_builtins(context, dequantize_kernels(format, output)).front()) {}
 
 void Dequantizer::launch(cuda::Submission& submission, const MatrixView& source,
-                         const TensorView& output, const TensorView& ids) const {
+                         const TensorView& output, const std::optional<LookUp>& look_up) const {
   if (output.size() == 0) return;
   submission.use(output.owner);
-  submission.use(ids.owner);
   device::DequantizeArguments arguments{
       .source = stored_matrix(submission, source),
-      .ids = ids.data,
       .output = static_cast<uint8_t*>(output.data),
       .output_pitch = byte_size(output.dtype, output.strides[0]),
       .rows = static_cast<int>(output.shape[0]),
-      .wide_ids = bit_width(ids.dtype) == 64,
       .by_pieces = has_whole_pieces(source) && has_aligned_rows(output, 16),
   };
+  if (look_up) {
+    submission.use(look_up->ids.owner);
+    submission.use(look_up->status.view().owner);
+    arguments.ids = look_up->ids.data;
+    arguments.wide_ids = bit_width(look_up->ids.dtype) == 64;
+    arguments.status = record_of(look_up->status);
+  }
   const int64_t pieces = ceil_div(output.shape[1], kPiece);
   // A thread takes several rows only once the device is full.
   const int64_t full = 1024 * submission.stream().state().properties().multiprocessors;

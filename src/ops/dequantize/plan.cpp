@@ -17,7 +17,7 @@ void DequantizePlan::precompile(const DequantizeSpec& spec, const DeviceProperti
 }
 
 void DequantizePlan::execute(const Stream& stream, const DequantizeOperands& operands) const {
-  backend().reader.execute(stream, "input", operands.input, {}, operands.output);
+  backend().reader.execute(stream, "input", operands.input, operands.output);
 }
 
 const DequantizeSpec& DequantizePlan::spec() const { return backend().spec; }

@@ -5,6 +5,7 @@
 #include "ops/stored/checks.hpp"
 #include "runtime/host.hpp"
 #include "runtime/operands.hpp"
+#include "runtime/vectors.hpp"
 
 namespace sluice {
 namespace {
@@ -14,14 +15,15 @@ void validate(WeightFormat format, DType output) {
   require(is_plain_dtype(output), "output: expected bf16, f16 or f32, got ", output);
 }
 
-void look_up_on_host(const MatrixView& table, const TensorView& ids, const TensorView& output) {
+void look_up_on_host(const MatrixView& table, const TensorView& ids, const TensorView& output,
+                     device::FaultRecord* status) {
   std::vector<double> values(table.k());
   for (int64_t row = 0; row < ids.shape[0]; ++row) {
-    const uint64_t id = ids.dtype == DType::I64 ? static_cast<const uint64_t*>(ids.data)[row]
-                                                : static_cast<const uint32_t*>(ids.data)[row];
-    if (id < static_cast<uint64_t>(table.n())) {
-      dequantize_row(table, static_cast<int64_t>(id), values);
+    const int id = indices_of(ids)[row];
+    if (id >= 0 && id < table.n()) {
+      dequantize_row(table, id, values);
     } else {
+      if (id != device::Indices::kNone) report(status, device::Fault::RowIndex);
       std::ranges::fill(values, 0);
     }
     encode(output.dtype, values, row_start(output, row));
@@ -45,10 +47,10 @@ void RowReader::precompile(WeightFormat format, DType output, const DeviceProper
 }
 
 void RowReader::execute(const Stream& stream, const char* operand, const MatrixView& source,
-                        const TensorView& ids, const TensorView& output) const {
+                        const TensorView& output, const std::optional<LookUp>& look_up) const {
   require_plan_stream(stream_, stream);
   require_matrix(operand, source, format_, stream.device());
-  const Dims shape{ids.is_set() ? ids.shape[0] : source.n(), source.k()};
+  const Dims shape{look_up ? look_up->ids.shape[0] : source.n(), source.k()};
   require(output.dtype == output_ && output.shape == shape, "output: expected ", output_, shape,
           ", got ", output);
   require_rows("output", output, stream.device(), byte_size(output_, 1));
@@ -56,14 +58,17 @@ void RowReader::execute(const Stream& stream, const char* operand, const MatrixV
   for_each_part(source, [&](const char*, const TensorView& part) {
     require_disjoint("output", output, operand, part);
   });
-  if (ids.is_set()) require_disjoint("output", output, "ids", ids);
+  if (look_up) require_disjoint("output", output, "ids", look_up->ids);
   if (output.size() == 0) return;
 
   if (dequantizer_) {
     cuda::Submission submission(cuda::StreamState::of(stream));
-    dequantizer_->launch(submission, source, output, ids);
-  } else if (ids.is_set()) {
-    host::enqueue(stream.backend(), [=] { look_up_on_host(source, ids, output); });
+    dequantizer_->launch(submission, source, output, look_up);
+  } else if (look_up) {
+    host::enqueue(stream.backend(), look_up->status,
+                  [source, ids = look_up->ids, output](auto* faults) {
+                    look_up_on_host(source, ids, output, faults);
+                  });
   } else {
     host::enqueue(stream.backend(), [=] { dequantize_into(source, output); });
   }

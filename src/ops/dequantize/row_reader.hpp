@@ -15,9 +15,9 @@ class RowReader {
 
   static void precompile(WeightFormat format, DType output, const DeviceProperties& device);
 
-  /// Checks all but `ids` themselves, and enqueues. `operand` is the caller's name for `source`.
+  /// Checks all but the ids themselves, and enqueues. `operand` is the caller's name for `source`.
   void execute(const Stream& stream, const char* operand, const MatrixView& source,
-               const TensorView& ids, const TensorView& output) const;
+               const TensorView& output, const std::optional<LookUp>& look_up = {}) const;
 
  private:
   Stream stream_;

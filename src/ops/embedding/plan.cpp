@@ -9,11 +9,13 @@ namespace sluice {
 struct detail::EmbeddingState {
   EmbeddingSpec spec;
   RowReader reader;
+  Status status;
 };
 
 EmbeddingPlan::EmbeddingPlan(const Stream& stream, const EmbeddingSpec& spec)
-    : Handle(std::make_shared<detail::EmbeddingState>(
-          detail::EmbeddingState{spec, {stream, spec.format, spec.output}})) {}
+    : Handle(std::make_shared<detail::EmbeddingState>(detail::EmbeddingState{
+          spec, {stream, spec.format, spec.output}, {stream, "EmbeddingPlan", spec.poll_faults}})) {
+}
 
 void EmbeddingPlan::precompile(const EmbeddingSpec& spec, const DeviceProperties& device) {
   RowReader::precompile(spec.format, spec.output, device);
@@ -26,9 +28,11 @@ void EmbeddingPlan::execute(const Stream& stream, const EmbeddingOperands& opera
           "ids: expected a vector of i32, u32 or i64, got ", ids);
   require(ids.shape[0] <= kMaxExtent, "ids: expected at most 2^30, got ", ids);
   require_rows("ids", ids, stream.device(), byte_size(ids.dtype, 1));
-  backend().reader.execute(stream, "table", table, ids, output);
+  backend().reader.execute(stream, "table", table, output, LookUp{ids, backend().status});
 }
 
 const EmbeddingSpec& EmbeddingPlan::spec() const { return backend().spec; }
+
+const Status& EmbeddingPlan::status() const { return backend().status; }
 
 }  // namespace sluice

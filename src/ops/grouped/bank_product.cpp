@@ -58,7 +58,8 @@ BankProduct::BankProduct(BankProductSpec spec, const DeviceProperties& device,
                          const BankProduct* like)
     : spec_(std::move(spec)) {
   require_supported(device);
-  if (!converts(spec_.types)) add_conversion(spec_.types, spec_.linear.weight);
+  if (!converts(spec_.types) && !spec_.has_widened_inputs)
+    add_conversion(spec_.types, spec_.linear.weight);
   matmul::Problem problem = problem_of(spec_.linear, device);
   problem.rows = static_cast<int>(spec_.linear.max_rows);
   problem.feed = converts(spec_.types) ? Feed::Converted

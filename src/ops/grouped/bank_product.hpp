@@ -17,6 +17,8 @@ struct BankProductSpec {
   /// With inputs of its own the kernel converts them. Otherwise the weight decides.
   matmul::GroupedTypes types{};
   int scratch_bytes = 0;
+  /// Microscaled inputs need no widening: they come as bf16, or `types` makes that of them.
+  bool has_widened_inputs = false;
 };
 
 /// Checked operands. With inputs that the kernel quantises to NVFP4, the global scale is that of

@@ -47,8 +47,8 @@ GroupedRunner::Specs checked_products(const IndexedSpec& spec) {
 }  // namespace
 
 IndexedPlan::IndexedPlan(const Stream& stream, const IndexedSpec& spec)
-    : Handle(std::make_shared<detail::IndexedState>(
-          detail::IndexedState{spec, {stream, checked_products(spec)}})) {}
+    : Handle(std::make_shared<detail::IndexedState>(detail::IndexedState{
+          spec, {stream, checked_products(spec), {stream, "IndexedPlan", spec.poll_faults}}})) {}
 
 void IndexedPlan::precompile(const IndexedSpec& spec, const DeviceProperties& device) {
   GroupedRunner::precompile(checked_products(spec), device);

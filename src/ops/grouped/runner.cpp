@@ -5,6 +5,7 @@
 #include "ops/grouped/reference.hpp"
 #include "ops/pack/packed_state.hpp"
 #include "runtime/host.hpp"
+#include "runtime/operands.hpp"
 #include "sluice/runtime/context.hpp"
 
 namespace sluice {
@@ -21,8 +22,9 @@ std::vector<BankProduct> choose_products(const GroupedRunner::Specs& specs,
 
 }  // namespace
 
-GroupedRunner::GroupedRunner(const Stream& stream, const Specs& specs)
-    : stream_(stream), status_(stream), gate_(specs[0].linear.gate.value_or(Gate{})) {
+GroupedRunner::GroupedRunner(const Stream& stream, const Specs& specs, Status status)
+    : stream_(stream), status_(std::move(status)), gate_(specs[0].linear.gate.value_or(Gate{})) {
+  require_not_capturing("making a grouped plan", stream);
   if (stream.device().is_host()) return;
   products_ = choose_products(specs, stream.context().properties());
   BankProduct::load(stream, products_);
@@ -37,13 +39,12 @@ void GroupedRunner::precompile(const Specs& specs, const DeviceProperties& devic
 void GroupedRunner::run(const Stream& stream, device::Routes routes, const RowGroups& arrays,
                         const GroupedOperands& operands, const GroupedOperands* partner) const {
   if (routes.groups == 0) return;
-  const TensorView& status = status_.view();
-  routes.status = static_cast<uint32_t*>(status.data);
+  routes.status = record_of(status_);
   if (products_.empty()) {
     for (const GroupedOperands* side : {&operands, partner}) {
       if (side == nullptr) continue;
-      host::enqueue(stream.backend(),
-                    [routes, side = *side, gate = gate_, held = std::pair(arrays, status)] {
+      host::enqueue(stream.backend(), status_,
+                    [routes, side = *side, gate = gate_, held = arrays](auto*) {
                       grouped_reference(routes, side, gate);
                     });
     }
@@ -51,7 +52,7 @@ void GroupedRunner::run(const Stream& stream, device::Routes routes, const RowGr
   }
   cuda::Submission submission(cuda::StreamState::of(stream));
   for (const TensorView* view :
-       {&arrays.indices, &arrays.rows, &arrays.offsets, &arrays.scale_offsets, &status}) {
+       {&arrays.indices, &arrays.rows, &arrays.offsets, &arrays.scale_offsets, &status_.view()}) {
     submission.use(view->owner);
   }
   const double mean_rows =

@@ -10,7 +10,7 @@ class GroupedRunner {
   /// From the lightest load to the heaviest.
   using Specs = std::vector<BankProductSpec>;
 
-  GroupedRunner(const Stream& stream, const Specs& specs);
+  GroupedRunner(const Stream& stream, const Specs& specs, Status status);
   static void precompile(const Specs& specs, const DeviceProperties& device);
 
   /// Enqueues checked operands. `arrays` holds what the routes point to; they get their status

@@ -94,8 +94,8 @@ device::Routes checked_routes(const VariableSpec& spec, Device device, const Row
 }  // namespace
 
 VariablePlan::VariablePlan(const Stream& stream, const VariableSpec& spec)
-    : Handle(std::make_shared<detail::VariableState>(
-          detail::VariableState{spec, {stream, checked_products(spec)}})) {}
+    : Handle(std::make_shared<detail::VariableState>(detail::VariableState{
+          spec, {stream, checked_products(spec), {stream, "VariablePlan", spec.poll_faults}}})) {}
 
 void VariablePlan::precompile(const VariableSpec& spec, const DeviceProperties& device) {
   GroupedRunner::precompile(checked_products(spec), device);

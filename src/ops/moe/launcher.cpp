@@ -50,16 +50,7 @@ void sluice_moe_spread(const __grid_constant__ SpreadArguments arguments) {
 
 std::vector<BuiltinKernel> quantizer_kernels(const MoeSpec& spec, const BankSpec& bank) {
   const std::optional<QuantizeSpec> rounding = rounding_of(spec, bank, 1);
-  return rounding ? quantize_kernels(*rounding) : std::vector<BuiltinKernel>{};
-}
-
-/// Quantises the first rows of a product's input into `room`, and makes that its input.
-void round_input(cuda::Submission& submission, const Quantizer& quantizer, const MatrixView& room,
-                 int64_t rows, GroupedOperands& product) {
-  quantizer.launch(submission, product.input.slice(0, 0, rows),
-                   quantized_rows(room, product, rows));
-  product.quantized_input = quantized_rows(room, product, room.n());
-  product.input = {};
+  return rounding ? InputRounder::kernels(*rounding) : std::vector<BuiltinKernel>{};
 }
 
 }  // namespace
@@ -99,7 +90,7 @@ void MoeLauncher::launch(cuda::Submission& submission, const MoeOperands& operan
       bucketing == Bucketing::None ? nullptr : static_cast<int*>(workspace.places.data),
       static_cast<int>(operands.ids.size())};
   const auto routes = [&](bool gathers) {
-    device::Routes routes = workspace.sorted_routes(operands, status, gathers);
+    device::Routes routes = workspace.sorted_routes(operands, record_of(status), gathers);
     if (bucketing != Bucketing::None) return routes;
     routes.indices = slots.ids;
     routes.rows = routes.offsets = routes.sources = nullptr;
@@ -112,7 +103,7 @@ void MoeLauncher::launch(cuda::Submission& submission, const MoeOperands& operan
   GroupedOperands gate_up = workspace.gate_up(operands);
   if (is_ahead) launch_buckets(submission, routes(true), slots);
   if (is_ahead && input_quantizer_) {
-    round_input(submission, *input_quantizer_, workspace.quantized_input, tokens, gate_up);
+    input_quantizer_->launch(submission, workspace.quantized_input, tokens, status, gate_up);
   }
   const bool spreads = schedule_.ranges[range].spreads;
   if (spreads) {
@@ -125,7 +116,7 @@ void MoeLauncher::launch(cuda::Submission& submission, const MoeOperands& operan
   GroupedOperands down = workspace.down(operands);
   const bool follows_quantizer = is_ahead && inner_quantizer_;
   if (follows_quantizer) {
-    round_input(submission, *inner_quantizer_, workspace.quantized_inner, slots.count, down);
+    inner_quantizer_->launch(submission, workspace.quantized_inner, slots.count, status, down);
   }
   // The scheduler of such a product reads its rows too, for their scales.
   const bool scales_rows = workspace.quantized_inner.format == WeightFormat::FP8;

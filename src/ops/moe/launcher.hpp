@@ -1,8 +1,8 @@
 #pragma once
 
+#include "ops/moe/input_rounder.hpp"
 #include "ops/moe/schedule.hpp"
 #include "ops/moe/workspace.hpp"
-#include "ops/quantize/quantizer.hpp"
 
 namespace sluice {
 
@@ -32,8 +32,8 @@ class MoeLauncher {
   CUfunction long_sum_ = nullptr;
   CUfunction buckets_ = nullptr;
   CUfunction spread_ = nullptr;
-  std::optional<Quantizer> input_quantizer_;
-  std::optional<Quantizer> inner_quantizer_;
+  std::optional<InputRounder> input_quantizer_;
+  std::optional<InputRounder> inner_quantizer_;
 };
 
 }  // namespace sluice

@@ -20,8 +20,8 @@ namespace {
 std::shared_ptr<const detail::MoeState> make_state(const Stream& stream, const MoeSpec& spec) {
   validate(spec);
   require_not_capturing("making a MoePlan", stream);
-  auto state = std::make_shared<detail::MoeState>(
-      detail::MoeState{stream, spec, Status(stream), {stream, spec, spec.max_tokens}});
+  auto state = std::make_shared<detail::MoeState>(detail::MoeState{
+      stream, spec, Status(stream, "MoePlan", spec.poll_faults), {stream, spec, spec.max_tokens}});
   if (!stream.device().is_host()) state->launcher.emplace(stream, spec);
   return state;
 }
@@ -44,9 +44,10 @@ void MoePlan::execute(const Stream& stream, const MoeOperands& operands) const {
     cuda::Submission submission(cuda::StreamState::of(stream));
     state.launcher->launch(submission, operands, state.workspace, state.status);
   } else {
-    host::enqueue(stream.backend(),
-                  [spec = state.spec, operands, workspace = state.workspace,
-                   status = state.status] { moe_reference(spec, operands, workspace, status); });
+    host::enqueue(stream.backend(), state.status,
+                  [spec = state.spec, operands, workspace = state.workspace](auto* faults) {
+                    moe_reference(spec, operands, workspace, faults);
+                  });
   }
 }
 

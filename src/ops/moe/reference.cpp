@@ -4,6 +4,7 @@
 #include "formats/rounding.hpp"
 #include "ops/grouped/reference.hpp"
 #include "ops/linear/reference.hpp"
+#include "ops/moe/kernels/fp4_step.cuh"
 #include "runtime/vectors.hpp"
 
 namespace sluice {
@@ -13,7 +14,7 @@ int* words(const TensorView& view) { return static_cast<int*>(view.data); }
 
 /// Returns the number of rows.
 int bucket(const MoeSpec& spec, const TensorView& ids, const MoeWorkspace& workspace,
-           const Status& status) {
+           device::FaultRecord* status) {
   std::vector<std::vector<int>> buckets(spec.down.matrices);
   for (int slot = 0; slot < ids.size(); ++slot) {
     const int id = indices_of(ids)[slot];
@@ -21,7 +22,7 @@ int bucket(const MoeSpec& spec, const TensorView& ids, const MoeWorkspace& works
     if (id >= 0 && id < std::ssize(buckets)) {
       buckets[id].push_back(slot);
     } else if (id != device::Indices::kNone) {
-      report(static_cast<uint32_t*>(status.view().data), device::Fault::MatrixIndex);
+      report(status, device::Fault::MatrixIndex);
     }
   }
   int row = 0;
@@ -36,11 +37,39 @@ int bucket(const MoeSpec& spec, const TensorView& ids, const MoeWorkspace& works
   return row;
 }
 
+/// The exact values of rows on NVFP4's grid.
+TensorView rounded_to_fp4(const TensorView& input, float global) {
+  constexpr int kBlock = 16;
+  TensorView rounded = allocate_host_tensor(DType::F64, input.shape);
+  for (int64_t row = 0; row < input.shape[0]; ++row) {
+    const std::span values(reinterpret_cast<double*>(row_start(rounded, row)), input.shape[1]);
+    decode(input.dtype, row_start(input, row), values);
+    for (size_t first = 0; first < values.size(); first += kBlock) {
+      const std::span block = values.subspan(first, kBlock);
+      float largest = 0;
+      for (const double value : block) {
+        if (std::isnan(value) || std::abs(value) > largest) largest = std::abs(value);
+      }
+      const float scale = device::unbounded_fp4_scale(largest, global);
+      for (double& value : block) value = std::isnan(scale) ? 0 : float(value) / (scale * global);
+      std::array<uint8_t, kBlock / 2> codes{};
+      encode(DType::E2M1, block, codes.data());
+      decode(DType::E2M1, codes.data(), block);
+      for (double& value : block) value *= double{scale} * global;
+    }
+  }
+  return rounded;
+}
+
 GroupedOperands with_rounded_input(GroupedOperands product, const MatrixView& room, int64_t rows) {
   if (!room.codes.is_set()) return product;
-  product.quantized_input = quantized_rows(room, product, rows);
-  round_into(product.input.slice(0, 0, rows), product.quantized_input, room.global_scale.is_set(),
-             false);
+  const TensorView input = product.input.slice(0, 0, rows);
+  if (const TensorView& global = product.quantized_input.global_scale; global.is_set()) {
+    product.input = rounded_to_fp4(input, read_float(DType::F32, global.data));
+    return product;
+  }
+  product.quantized_input = slice_rows(room, 0, rows);
+  round_into(input, product.quantized_input, false, false);
   product.input = {};
   return product;
 }
@@ -65,7 +94,7 @@ void sum_slots(const MoeOperands& operands, const MoeWorkspace& workspace) {
 }  // namespace
 
 void moe_reference(const MoeSpec& spec, const MoeOperands& operands, const MoeWorkspace& workspace,
-                   const Status& status) {
+                   device::FaultRecord* status) {
   const int rows = bucket(spec, operands.ids, workspace, status);
   grouped_reference(workspace.sorted_routes(operands, status, true),
                     with_rounded_input(workspace.gate_up(operands), workspace.quantized_input,

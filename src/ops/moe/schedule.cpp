@@ -67,6 +67,7 @@ BankProductSpec product_spec(const MoeSpec& spec, const TokenRange& range, bool 
                           static_cast<int>(weight.format), "}>");
     types.headers.emplace_back("ops/moe/kernels/rounded_inputs.cuh");
   }
+  product.has_widened_inputs = weight.activation == DType::E2M1;
   return product;
 }
 

@@ -20,7 +20,14 @@ TensorView allocate_rows(const Stream& stream, DType dtype, const Dims& shape) {
 
 MatrixView allocate_quantized(const Stream& stream, const std::optional<QuantizeSpec>& spec) {
   if (!spec) return {};
-  MatrixView matrix = QuantizedLayout{spec->format, spec->k, spec->span}.allocate(
+  if (spec->format == WeightFormat::NVFP4) {
+    MatrixView widened;
+    widened.codes = stream.allocate(DType::BF16, {spec->max_rows, spec->k});
+    widened.global_scale = stream.allocate(DType::F32, {1});
+    stream.fill(widened.global_scale, 1);
+    return widened;
+  }
+  return QuantizedLayout{spec->format, spec->k, spec->span}.allocate(
       spec->max_rows, [&](DType dtype, const Dims& shape) {
         if (shape.rank() == 1) return stream.allocate(dtype, shape);
         if (dtype != DType::F32) return allocate_rows(stream, dtype, shape);
@@ -29,9 +36,6 @@ MatrixView allocate_quantized(const Stream& stream, const std::optional<Quantize
         scales.strides = {1, shape[0]};
         return scales;
       });
-  matrix.global_scale_rule = GlobalScaleRule::Multiply;
-  if (matrix.global_scale.is_set()) stream.fill(matrix.global_scale, 1);
-  return matrix;
 }
 
 MatrixView only_global_scale(const TensorView& given, const MatrixView& own) {
@@ -43,11 +47,8 @@ MatrixView only_global_scale(const TensorView& given, const MatrixView& own) {
 std::optional<QuantizeSpec> rounding_of(const MoeSpec& spec, const BankSpec& bank, int64_t rows) {
   const WeightSpec& weight = bank.weight;
   if (!takes_quantized_input(weight)) return std::nullopt;
-  return QuantizeSpec{.format = weight.format,
-                      .k = weight.k,
-                      .max_rows = rows,
-                      .input = row_type(spec),
-                      .given_scale = weight.format == WeightFormat::NVFP4};
+  return QuantizeSpec{
+      .format = weight.format, .k = weight.k, .max_rows = rows, .input = row_type(spec)};
 }
 
 MoeWorkspace::MoeWorkspace(const Stream& stream, const MoeSpec& spec, int64_t tokens)
@@ -97,14 +98,14 @@ GroupedOperands MoeWorkspace::with_spread_input(GroupedOperands gate_up) const {
   return gate_up;
 }
 
-device::Routes MoeWorkspace::sorted_routes(const MoeOperands& operands, const Status& status,
+device::Routes MoeWorkspace::sorted_routes(const MoeOperands& operands, device::FaultRecord* status,
                                            bool gathers) const {
   const int experts = static_cast<int>(rows.size());
   const int slots = static_cast<int>(operands.ids.size());
   return {.rows = static_cast<const int*>(rows.data),
           .offsets = static_cast<const int*>(offsets.data),
           .sources = gathers ? static_cast<const int*>(sources.data) : nullptr,
-          .status = static_cast<uint32_t*>(status.view().data),
+          .status = status,
           .groups = experts,
           .matrices = experts,
           .most_rows = slots,
@@ -112,12 +113,6 @@ device::Routes MoeWorkspace::sorted_routes(const MoeOperands& operands, const St
           .scale_rows = slots,
           .input_rows = slots,
           .top_k = gathers ? static_cast<int>(operands.ids.shape[1]) : 1};
-}
-
-MatrixView quantized_rows(const MatrixView& all, const GroupedOperands& product, int64_t rows) {
-  MatrixView matrix = slice_rows(all, 0, rows);
-  matrix.global_scale = product.quantized_input.global_scale;
-  return matrix;
 }
 
 }  // namespace sluice

@@ -26,8 +26,8 @@ struct MoeWorkspace {
   [[nodiscard]] GroupedOperands with_spread_input(GroupedOperands gate_up) const;
 
   /// A group for each expert, from the arrays here. With `gathers`, its rows are tokens.
-  [[nodiscard]] device::Routes sorted_routes(const MoeOperands& operands, const Status& status,
-                                             bool gathers) const;
+  [[nodiscard]] device::Routes sorted_routes(const MoeOperands& operands,
+                                             device::FaultRecord* status, bool gathers) const;
 
   TensorView places;   ///< Each slot's row, or -1.
   TensorView sources;  ///< Each row's token.
@@ -35,12 +35,10 @@ struct MoeWorkspace {
   TensorView offsets;
   TensorView inner;
   TensorView partials;
-  /// Only for a bank that takes quantised inputs. Their global scales are 1.
+  /// Only for a bank that takes quantised inputs. For NVFP4 they are bf16, with a global scale
+  /// of 1.
   MatrixView quantized_input;
   MatrixView quantized_inner;
 };
-
-/// The first rows of one of those, with the global scale that the product was given.
-MatrixView quantized_rows(const MatrixView& all, const GroupedOperands& product, int64_t rows);
 
 }  // namespace sluice

@@ -1,5 +1,8 @@
 #include "ops/quantize/output.hpp"
 
+#include <cmath>
+
+#include "formats/host_matrix.hpp"
 #include "formats/matrix_parts.hpp"
 #include "formats/quantized_layout.hpp"
 #include "formats/rounding.hpp"
@@ -95,7 +98,14 @@ MatrixView allocate_quantized(const Stream& stream, const QuantizeSpec& spec, in
   return output;
 }
 
-void quantize_on_host(const QuantizeSpec& spec, const TensorView& input, const MatrixView& output) {
+void quantize_on_host(const QuantizeSpec& spec, const TensorView& input, const MatrixView& output,
+                      device::FaultRecord* status) {
+  if (spec.given_scale) {
+    const TensorView& given =
+        spec.format == WeightFormat::NVFP4 ? output.global_scale : output.scales;
+    const float scale = read_float(DType::F32, given.data);
+    if (!(scale > 0 && std::isfinite(scale))) report(status, device::Fault::Scale);
+  }
   const bool has_tensor_scale = layout_of(spec).has_tensor_scale();
   if (has_tensor_scale && !spec.given_scale) {
     write_tensor_scale(output, magnitudes(input).largest_finite, spec.power_of_two);

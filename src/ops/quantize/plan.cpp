@@ -11,6 +11,7 @@ namespace sluice {
 struct detail::QuantizeState {
   Stream stream;
   QuantizeSpec spec;
+  Status status;
   std::optional<Quantizer> quantizer{};  ///< None on the host context.
 };
 
@@ -20,7 +21,8 @@ std::shared_ptr<const detail::QuantizeState> make_state(const Stream& stream,
                                                         const QuantizeSpec& spec) {
   validate(spec);
   require_not_capturing("making a QuantizePlan", stream);
-  auto state = std::make_shared<detail::QuantizeState>(detail::QuantizeState{stream, spec});
+  auto state = std::make_shared<detail::QuantizeState>(
+      detail::QuantizeState{stream, spec, {stream, "QuantizePlan", spec.poll_faults}});
   if (stream.device().is_host()) return state;
   require_supported(cuda::StreamState::of(stream).state().properties());
   state->quantizer.emplace(stream, spec);
@@ -56,13 +58,16 @@ void QuantizePlan::execute(const Stream& stream, const QuantizeOperands& operand
 
   if (state.quantizer) {
     cuda::Submission submission(cuda::StreamState::of(stream));
-    state.quantizer->launch(submission, input, output);
+    state.quantizer->launch(submission, input, output, state.status);
   } else {
-    host::enqueue(stream.backend(),
-                  [spec, operands] { quantize_on_host(spec, operands.input, operands.output); });
+    host::enqueue(stream.backend(), state.status, [spec, operands](auto* faults) {
+      quantize_on_host(spec, operands.input, operands.output, faults);
+    });
   }
 }
 
 const QuantizeSpec& QuantizePlan::spec() const { return backend().spec; }
+
+const Status& QuantizePlan::status() const { return backend().status; }
 
 }  // namespace sluice

@@ -55,8 +55,10 @@ std::vector<BuiltinKernel> quantize_kernels(const QuantizeSpec& spec) {
 }
 
 device::QuantizeArguments quantize_arguments(cuda::Submission& submission, const QuantizeSpec& spec,
-                                             const TensorView& input, const MatrixView& output) {
+                                             const TensorView& input, const MatrixView& output,
+                                             const Status& status) {
   submission.use(input.owner);
+  submission.use(status.view().owner);
   for_each_part(output, [&](const char*, const TensorView& part) { submission.use(part.owner); });
   const ScaleGrid grid = scale_grid(output);
   const bool is_nvfp4 = output.format == WeightFormat::NVFP4;
@@ -65,6 +67,7 @@ device::QuantizeArguments quantize_arguments(cuda::Submission& submission, const
       .codes = static_cast<uint8_t*>(output.codes.data),
       .scales = static_cast<uint8_t*>(output.scales.data),
       .tensor_scale = static_cast<float*>((is_nvfp4 ? output.global_scale : output.scales).data),
+      .status = record_of(status),
       .input_pitch = byte_size(input.dtype, input.strides[0]),
       .code_pitch = byte_size(output.codes.dtype, output.codes.strides[0]),
       .scale_row_pitch = byte_size(grid.dtype, grid.row_stride),
@@ -83,15 +86,16 @@ Quantizer::Quantizer(const Stream& stream, const QuantizeSpec& spec)
     : spec_(spec),
       kernels_(load_builtins(cuda::StreamState::of(stream).state(), quantize_kernels(spec))) {
   if (!computes_tensor_scale(spec)) return;
-  survey_ = stream.allocate<device::Survey>(1);
+  survey_ = stream.allocate<device::TensorSurvey>(1);
   stream.fill_bytes(survey_, 0);
 }
 
 void Quantizer::launch(cuda::Submission& submission, const TensorView& input,
-                       const MatrixView& output) const {
-  device::QuantizeArguments arguments = quantize_arguments(submission, spec_, input, output);
+                       const MatrixView& output, const Status& status) const {
+  device::QuantizeArguments arguments =
+      quantize_arguments(submission, spec_, input, output, status);
   submission.use(survey_.owner);
-  arguments.survey = static_cast<device::Survey*>(survey_.data);
+  arguments.survey = static_cast<device::TensorSurvey*>(survey_.data);
   const ScaleGrid grid = scale_grid(output);
   const int64_t runs = ceil_div(spec_.k, device::kRun);
   const int64_t resident = 8 * submission.stream().state().properties().multiprocessors;

@@ -12,7 +12,8 @@ std::vector<BuiltinKernel> quantize_kernels(const QuantizeSpec& spec);
 
 /// All but the survey, for checked operands. It notes their use.
 device::QuantizeArguments quantize_arguments(cuda::Submission& submission, const QuantizeSpec& spec,
-                                             const TensorView& input, const MatrixView& output);
+                                             const TensorView& input, const MatrixView& output,
+                                             const Status& status);
 
 /// A QuantizePlan's work on CUDA.
 class Quantizer {
@@ -21,8 +22,8 @@ class Quantizer {
   Quantizer(const Stream& stream, const QuantizeSpec& spec);
 
   /// Dependent launches that note the use of their operands, and check none of them.
-  void launch(cuda::Submission& submission, const TensorView& input,
-              const MatrixView& output) const;
+  void launch(cuda::Submission& submission, const TensorView& input, const MatrixView& output,
+              const Status& status) const;
 
  private:
   QuantizeSpec spec_;

@@ -41,10 +41,10 @@ void sluice_rms_norm(const __grid_constant__ RmsNormArguments arguments) {
 }
 
 void launch_rms_norm(cuda::Submission& submission, CUfunction kernel, const RmsNormSpec& spec,
-                     const RmsNormOperands& operands) {
+                     const RmsNormOperands& operands, const Status& status) {
   device::RmsNormArguments arguments{
       .common = spec.format ? quantize_arguments(submission, quantizer_of(spec), operands.input,
-                                                 operands.quantized_output)
+                                                 operands.quantized_output, status)
                             : input_only(submission, operands.input),
       .inverse_k = 1 / static_cast<float>(spec.k),
       .epsilon = operands.epsilon,

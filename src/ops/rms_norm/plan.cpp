@@ -13,6 +13,7 @@ struct detail::RmsNormState {
   Stream stream;
   RmsNormSpec spec;
   CUfunction kernel;  ///< Null on the host context.
+  Status status;
 };
 
 namespace {
@@ -66,10 +67,6 @@ void check_shapes(const RmsNormSpec& spec, Device device, const RmsNormOperands&
 }
 
 void check_memory(const RmsNormOperands& operands) {
-  const auto require_apart = [](const char* name, const TensorView& view, const char* other_name,
-                                const TensorView& other) {
-    if (view.is_set() && other.is_set()) require_disjoint(name, view, other_name, other);
-  };
   const std::pair<const char*, const TensorView&> read[] = {{"input", operands.input},
                                                             {"residual", operands.residual}};
   const std::pair<const char*, const TensorView&> written[] = {{"sum", operands.sum},
@@ -80,21 +77,22 @@ void check_memory(const RmsNormOperands& operands) {
       if (view.is_set() && source.is_set())
         require_same_or_disjoint(name, view, source_name, source);
     }
-    require_apart(name, view, "weight", operands.weight);
+    require_disjoint(name, view, "weight", operands.weight);
   }
-  require_apart("output", operands.output, "sum", operands.sum);
+  require_disjoint("output", operands.output, "sum", operands.sum);
   for_each_part(operands.quantized_output, [&](const char*, const TensorView& part) {
-    require_apart("quantized_output", part, "residual", operands.residual);
-    require_apart("quantized_output", part, "weight", operands.weight);
-    for (const auto& [name, view] : written) require_apart("quantized_output", part, name, view);
+    require_disjoint("quantized_output", part, "residual", operands.residual);
+    require_disjoint("quantized_output", part, "weight", operands.weight);
+    for (const auto& [name, view] : written) require_disjoint("quantized_output", part, name, view);
   });
 }
 
 }  // namespace
 
 RmsNormPlan::RmsNormPlan(const Stream& stream, const RmsNormSpec& spec)
-    : Handle(std::make_shared<detail::RmsNormState>(detail::RmsNormState{
-          stream, spec, load_builtin(stream, rms_norm_kernel(validated(spec)))})) {}
+    : Handle(std::make_shared<detail::RmsNormState>(
+          detail::RmsNormState{stream, spec, load_builtin(stream, rms_norm_kernel(validated(spec))),
+                               Status(stream, "RmsNormPlan", spec.poll_faults)})) {}
 
 void RmsNormPlan::precompile(const RmsNormSpec& spec, const DeviceProperties& device) {
   precompile_builtins({{rms_norm_kernel(validated(spec))}}, device);
@@ -118,13 +116,16 @@ void RmsNormPlan::execute(const Stream& stream, const RmsNormOperands& operands)
 
   if (state.kernel != nullptr) {
     cuda::Submission submission(cuda::StreamState::of(stream));
-    launch_rms_norm(submission, state.kernel, state.spec, operands);
+    launch_rms_norm(submission, state.kernel, state.spec, operands, state.status);
   } else {
-    host::enqueue(stream.backend(),
-                  [spec = state.spec, operands] { rms_norm_reference(spec, operands); });
+    host::enqueue(stream.backend(), state.status, [spec = state.spec, operands](auto* faults) {
+      rms_norm_reference(spec, operands, faults);
+    });
   }
 }
 
 const RmsNormSpec& RmsNormPlan::spec() const { return backend().spec; }
+
+const Status& RmsNormPlan::status() const { return backend().status; }
 
 }  // namespace sluice

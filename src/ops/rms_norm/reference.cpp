@@ -7,7 +7,8 @@
 
 namespace sluice {
 
-void rms_norm_reference(const RmsNormSpec& spec, const RmsNormOperands& operands) {
+void rms_norm_reference(const RmsNormSpec& spec, const RmsNormOperands& operands,
+                        device::FaultRecord* status) {
   const auto or_scratch = [&](const TensorView& view) {
     return view.is_set() ? view : allocate_host_tensor(spec.dtype, operands.input.shape);
   };
@@ -34,7 +35,7 @@ void rms_norm_reference(const RmsNormSpec& spec, const RmsNormOperands& operands
     }
     encode(spec.dtype, values, row_start(output, row));
   }
-  if (spec.format) quantize_on_host(quantizer_of(spec), output, operands.quantized_output);
+  if (spec.format) quantize_on_host(quantizer_of(spec), output, operands.quantized_output, status);
 }
 
 }  // namespace sluice

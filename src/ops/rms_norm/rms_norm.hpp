@@ -24,9 +24,10 @@ inline QuantizeSpec quantizer_of(const RmsNormSpec& spec) {
 BuiltinKernel rms_norm_kernel(const RmsNormSpec& spec);
 
 void launch_rms_norm(cuda::Submission& submission, CUfunction kernel, const RmsNormSpec& spec,
-                     const RmsNormOperands& operands);
+                     const RmsNormOperands& operands, const Status& status);
 
 /// In fp64, but for the rounding of the sum and of the output.
-void rms_norm_reference(const RmsNormSpec& spec, const RmsNormOperands& operands);
+void rms_norm_reference(const RmsNormSpec& spec, const RmsNormOperands& operands,
+                        device::FaultRecord* status);
 
 }  // namespace sluice

@@ -16,6 +16,7 @@ struct detail::SampleState {
   Stream stream;
   SampleSpec spec;
   CUfunction kernel;  ///< Null on the host context.
+  Status status;
 };
 
 namespace {
@@ -73,7 +74,7 @@ void check(const SampleSpec& spec, Device device, const SampleOperands& operands
   }
 }
 
-device::SampleArguments arguments_of(const SampleOperands& operands) {
+device::SampleArguments arguments_of(const SampleOperands& operands, device::FaultRecord* status) {
   const TensorView& logits = operands.logits;
   return {.logits = static_cast<const uint8_t*>(logits.data),
           .seeds = static_cast<uint64_t*>(operands.seeds.data),
@@ -81,6 +82,7 @@ device::SampleArguments arguments_of(const SampleOperands& operands) {
           .top_k = static_cast<const int*>(operands.top_k.data),
           .top_p = static_cast<const float*>(operands.top_p.data),
           .tokens = static_cast<int*>(operands.tokens.data),
+          .status = status,
           .pitch = byte_size(logits.dtype, logits.shape[0] > 1 ? logits.strides[0] : 0),
           .vocabulary = static_cast<int>(logits.shape[1])};
 }
@@ -100,7 +102,8 @@ uint32_t blocks_per_row(const Dims& logits, const DeviceProperties& device) {
 
 SamplePlan::SamplePlan(const Stream& stream, const SampleSpec& spec)
     : Handle(std::make_shared<detail::SampleState>(
-          detail::SampleState{stream, spec, load_builtin(stream, checked_kernel(spec))})) {}
+          detail::SampleState{stream, spec, load_builtin(stream, checked_kernel(spec)),
+                              Status(stream, "SamplePlan", spec.poll_faults)})) {}
 
 void SamplePlan::precompile(const SampleSpec& spec, const DeviceProperties& device) {
   precompile_builtins({{checked_kernel(spec)}}, device);
@@ -113,15 +116,16 @@ void SamplePlan::execute(const Stream& stream, const SampleOperands& operands) c
   const auto rows = static_cast<int>(operands.logits.shape[0]);
   if (rows == 0) return;
   if (state.kernel == nullptr) {
-    return host::enqueue(stream.backend(), [operands, rows] {
+    return host::enqueue(stream.backend(), state.status, [operands, rows](auto* faults) {
       for (int row = 0; row < rows; ++row) {
-        sample_reference(arguments_of(operands), operands.logits.dtype, row);
+        sample_reference(arguments_of(operands, faults), operands.logits.dtype, row);
       }
     });
   }
   cuda::Submission submission(cuda::StreamState::of(stream));
   for (const auto& [name, view] : all_of(operands)) submission.use(view.owner);
-  device::SampleArguments arguments = arguments_of(operands);
+  submission.use(state.status.view().owner);
+  device::SampleArguments arguments = arguments_of(operands, record_of(state.status));
   const uint32_t blocks =
       blocks_per_row(operands.logits.shape, submission.stream().state().properties());
   cuda::launch_with(submission, state.kernel,
@@ -133,5 +137,7 @@ void SamplePlan::execute(const Stream& stream, const SampleOperands& operands) c
 }
 
 const SampleSpec& SamplePlan::spec() const { return backend().spec; }
+
+const Status& SamplePlan::status() const { return backend().status; }
 
 }  // namespace sluice

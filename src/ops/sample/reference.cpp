@@ -62,6 +62,9 @@ void sample_reference(const device::SampleArguments& arguments, DType logits, in
       values, [](double value) { return std::isnan(value); }, -kInfinity);
   const device::SampleRule rule(arguments, row);
   arguments.tokens[row] = choose(values, rule);
+  if (values[arguments.tokens[row]] == -kInfinity || rule.has_nan()) {
+    report(arguments.status, device::Fault::NoDistribution);
+  }
   if (rule.has_seed) arguments.seeds[row] = device::TokenNoise::next_seed(rule.seed);
 }
 

@@ -14,6 +14,7 @@ struct detail::SelectRowsState {
   Stream stream;
   SelectRowsSpec spec;
   CUfunction kernel;  ///< Null on the host context.
+  Status status;
 };
 
 namespace {
@@ -48,11 +49,13 @@ void check(DType dtype, Device device, const SelectRowsOperands& operands) {
   require_disjoint("output", output, "indices", indices);
 }
 
-device::SelectRowsArguments arguments_of(const SelectRowsOperands& operands) {
+device::SelectRowsArguments arguments_of(const SelectRowsOperands& operands,
+                                         device::FaultRecord* status) {
   const auto& [input, indices, output, index_offset] = operands;
   return {.input = static_cast<const uint8_t*>(input.data),
           .indices = static_cast<const uint32_t*>(indices.data),
           .output = static_cast<uint8_t*>(output.data),
+          .status = status,
           .input_pitch = byte_size(input.dtype, input.shape[0] > 1 ? input.strides[0] : 0),
           .output_pitch = byte_size(input.dtype, output.shape[0] > 1 ? output.strides[0] : 0),
           .width = byte_size(input.dtype, input.rank() == 2 ? input.shape[1] : 1),
@@ -77,7 +80,8 @@ void select_on_host(const device::SelectRowsArguments& arguments) {
 
 SelectRowsPlan::SelectRowsPlan(const Stream& stream, const SelectRowsSpec& spec)
     : Handle(std::make_shared<detail::SelectRowsState>(
-          detail::SelectRowsState{stream, spec, load_builtin(stream, checked_kernel(spec))})) {}
+          detail::SelectRowsState{stream, spec, load_builtin(stream, checked_kernel(spec)),
+                                  Status(stream, "SelectRowsPlan", spec.poll_faults)})) {}
 
 void SelectRowsPlan::precompile(const SelectRowsSpec& spec, const DeviceProperties& device) {
   precompile_builtins({{checked_kernel(spec)}}, device);
@@ -89,13 +93,16 @@ void SelectRowsPlan::execute(const Stream& stream, const SelectRowsOperands& ope
   check(state.spec.dtype, stream.device(), operands);
   if (operands.output.size() == 0) return;
   if (state.kernel == nullptr) {
-    return host::enqueue(stream.backend(), [operands] { select_on_host(arguments_of(operands)); });
+    return host::enqueue(stream.backend(), state.status, [operands](auto* faults) {
+      select_on_host(arguments_of(operands, faults));
+    });
   }
   cuda::Submission submission(cuda::StreamState::of(stream));
-  for (const TensorView* view : {&operands.input, &operands.indices, &operands.output}) {
+  for (const TensorView* view :
+       {&operands.input, &operands.indices, &operands.output, &state.status.view()}) {
     submission.use(view->owner);
   }
-  device::SelectRowsArguments arguments = arguments_of(operands);
+  device::SelectRowsArguments arguments = arguments_of(operands, record_of(state.status));
   const int64_t across = ceil_div(arguments.width, device::kSelectedBytes);
   cuda::launch_with(submission, state.kernel,
                     cover_rows(arguments.output_rows, across, device::kSelectRowsThreads),
@@ -103,5 +110,7 @@ void SelectRowsPlan::execute(const Stream& stream, const SelectRowsOperands& ope
 }
 
 const SelectRowsSpec& SelectRowsPlan::spec() const { return backend().spec; }
+
+const Status& SelectRowsPlan::status() const { return backend().status; }
 
 }  // namespace sluice

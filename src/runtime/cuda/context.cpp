@@ -61,6 +61,15 @@ void ContextState::remember(const std::shared_ptr<StreamState>& stream) {
   streams_[stream->handle()] = stream;
 }
 
+std::vector<std::shared_ptr<StreamState>> ContextState::streams() {
+  std::vector<std::shared_ptr<StreamState>> alive;
+  const std::lock_guard lock(streams_mutex_);
+  for (const auto& [handle, known] : streams_) {
+    if (auto stream = known.lock()) alive.push_back(std::move(stream));
+  }
+  return alive;
+}
+
 std::shared_ptr<detail::StreamBackend> ContextState::create_stream(const StreamOptions& options) {
   auto stream = StreamState::create(*this, options.priority);
   const std::lock_guard lock(streams_mutex_);

@@ -27,6 +27,7 @@ using PFN_cuProfilerStop_v4000 = CUresult (*)();
   X(cuEventElapsedTime, 12080)                         \
   X(cuEventQuery, 2000)                                \
   X(cuEventRecord, 2000)                               \
+  X(cuEventRecordWithFlags, 11010)                     \
   X(cuEventSynchronize, 2000)                          \
   X(cuFuncGetAttribute, 2020)                          \
   X(cuFuncGetName, 12030)                              \

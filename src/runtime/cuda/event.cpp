@@ -11,6 +11,13 @@ EventState::EventState(ContextState& context, CUstream stream, bool timing)
   SLUICE_CU(cuEventRecord, raw(), stream);
 }
 
+EventState::EventState(ContextState& context, CUstream stream, EachReplay /*tag*/)
+    : EventBackend(context.device(), false), context_(context), event_(context.raw()) {
+  const CurrentContext scope(context_.raw());
+  SLUICE_CU(cuEventCreate, event_.out(), CU_EVENT_DISABLE_TIMING);
+  SLUICE_CU(cuEventRecordWithFlags, raw(), stream, CU_EVENT_RECORD_EXTERNAL);
+}
+
 bool EventState::is_done() {
   const Housekeeping scope(context_.raw());
   const CUresult status = driver().cuEventQuery(raw());

@@ -12,6 +12,10 @@ class EventState final : public detail::EventBackend {
   /// Marks the work enqueued on `stream` so far.
   EventState(ContextState& context, CUstream stream, bool timing = false);
 
+  struct EachReplay {};
+  /// In a capture: marks that point of the graph's latest launch, where the host can wait for it.
+  EventState(ContextState& context, CUstream stream, EachReplay);
+
   [[nodiscard]] CUevent raw() const { return event_.get(); }
 
   bool is_done() override;

@@ -108,12 +108,12 @@ cuda::Owners owners_of(std::span<const Argument> arguments) {
 }
 
 /// Out of line: an eager launch should touch as little code as it can.
-[[gnu::noinline]] void capture_launch(const cuda::Submission& submission, const Function& function,
+[[gnu::noinline]] void capture_launch(cuda::Submission& submission, const Function& function,
                                       const LaunchConfig& config, void** pointers,
                                       std::span<const Argument> arguments) {
   const detail::CapturedKernel launch{function, config};
-  const cuda::Owners owners = owners_of(arguments);
-  for (const auto& owner : owners) owner->orders_release_after(submission.stream());
+  cuda::Owners owners = owners_of(arguments);
+  std::erase_if(owners, [&](const auto& owner) { return !submission.use_in_capture(owner); });
   cuda::launch(submission, launch.function.backend().raw, launch.config, pointers);
 
   // The new node is all that the stream's next work would depend on.

@@ -7,6 +7,23 @@
 #include "runtime/cuda/memory.hpp"
 
 namespace sluice::cuda {
+namespace {
+
+/// Before a stream's first launch with this memory: the memory learns of its user, and the stream
+/// waits for its lenders.
+template <class Range>
+void introduce(const Range& owners, StreamState& stream) {
+  const StreamState* followed = nullptr;
+  for (const auto& owner : owners) {
+    if (owner->orders_release_after(stream)) continue;
+    const auto* lent = dynamic_cast<const LentMemory*>(owner.get());
+    if (lent == nullptr || lent->lender.get() == followed) continue;
+    stream.follow(*lent->lender);
+    followed = lent->lender.get();
+  }
+}
+
+}  // namespace
 
 GraphState::GraphState(StreamState& stream)
     : GraphBackend(stream.state().device()),
@@ -28,7 +45,10 @@ bool GraphState::end_capture(StreamState& stream, std::shared_ptr<Recording> rec
   if (nodes == 0) return false;
   SLUICE_CU(cuGraphInstantiateWithFlags, instance_.out(), graph_.get(),
             CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY);
-  for (const auto& owner : recording_->owners) note_pinned(owner);
+  for (const auto& owner : recording_->owners) {
+    note_pinned(owner);
+    if (auto alarm = std::dynamic_pointer_cast<detail::AlarmOwner>(owner)) alarms.push_back(alarm);
+  }
   for (const KernelRecord& kernel : recording_->kernels) {
     for (const auto& owner : kernel.owners) note_pinned(owner);
   }
@@ -46,9 +66,12 @@ void GraphState::launch(detail::StreamBackend& stream) {
   std::shared_ptr<StreamState> previous;  // Dropped after the lock.
   const std::lock_guard lock(mutex_);
   for (const auto& owner : pinned_) submission.use(owner);
-  for (const size_t index : updated_) {
-    for (const auto& owner : recording_->kernels[index].owners) owner->orders_release_after(state);
+  if (last_stream_.get() != &state && !streams_.contains(state)) {
+    introduce(recording_->owners, state);
+    for (const KernelRecord& kernel : recording_->kernels) introduce(kernel.owners, state);
+    streams_.insert(state);
   }
+  for (const size_t index : updated_) introduce(recording_->kernels[index].owners, state);
   if (!last_stream_) SLUICE_CU(cuStreamWaitEvent, state.raw(), start_.raw(), CU_EVENT_WAIT_DEFAULT);
   SLUICE_CU(cuGraphLaunch, instance_.get(), state.raw());
   updated_.clear();

@@ -37,6 +37,7 @@ class GraphState final : public detail::GraphBackend {
   Owners pinned_;
   /// Kernels whose memory has changed since the last launch.
   std::vector<size_t> updated_;
+  StreamSet streams_;  ///< That it has been launched on.
   /// The driver orders each launch after the one before, so only the last one's stream matters.
   std::shared_ptr<StreamState> last_stream_;
 };

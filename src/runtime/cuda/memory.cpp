@@ -74,6 +74,12 @@ bool Allocation::orders_release_after(detail::StreamBackend& stream) {
   return true;
 }
 
+std::vector<std::shared_ptr<StreamState>> Allocation::users() {
+  auto streams = guests_.copy();
+  streams.push_back(home_);
+  return streams;
+}
+
 PinnedAllocation::PinnedAllocation(ContextState& context, int64_t bytes)
     : context_(context), memory_(std::make_shared<HostMemory>(context.raw())) {
   const Housekeeping scope(context.raw());
@@ -88,16 +94,29 @@ void PinnedAllocation::note_use(CUstream stream, std::shared_ptr<EventState> end
   last_uses_[stream] = std::move(end);
 }
 
-void PinnedAllocation::wait_until_idle() {
+void PinnedAllocation::note_replays(CUstream stream, const std::shared_ptr<EventState>& end) {
+  const std::lock_guard lock(mutex_);
+  std::erase_if(replays_, [](const auto& replay) { return replay.second.expired(); });
+  replays_.emplace_back(stream, end);
+}
+
+std::vector<void*> PinnedAllocation::wait_until_idle() {
   std::unique_lock lock(mutex_);
-  const auto uses = last_uses_;
+  std::vector<std::pair<CUstream, std::shared_ptr<EventState>>> uses(last_uses_.begin(),
+                                                                     last_uses_.end());
+  for (const auto& [stream, replay] : replays_) {
+    if (auto end = replay.lock()) uses.emplace_back(stream, std::move(end));
+  }
   lock.unlock();
   for (const auto& [stream, end] : uses) end->synchronize();
   lock.lock();
+  std::vector<void*> streams;
   for (const auto& [stream, end] : uses) {
+    streams.push_back(stream);
     std::erase_if(last_uses_,
                   [&, ended = end.get()](const auto& use) { return use.second.get() == ended; });
   }
+  return streams;
 }
 
 }  // namespace sluice::cuda

@@ -8,6 +8,8 @@
 
 namespace sluice::cuda {
 
+struct Recording;
+
 /// Pooled device memory. It is freed in the order of its own stream if no other has used it.
 class Allocation final : public Owner {
  public:
@@ -16,6 +18,8 @@ class Allocation final : public Owner {
 
   [[nodiscard]] void* data() const { return reinterpret_cast<void*>(address_); }
   bool orders_release_after(detail::StreamBackend& stream) override;
+  /// The streams that it was made or used on, by graphs too.
+  std::vector<std::shared_ptr<StreamState>> users();
 
  private:
   /// False if the device has too little.
@@ -37,7 +41,10 @@ class PinnedAllocation final : public detail::PinnedOwner {
 
   [[nodiscard]] void* data() const { return memory_->get(); }
   void note_use(CUstream stream, std::shared_ptr<EventState> end);
-  void wait_until_idle() override;
+  /// For a graph of another library's, whose launches pass us by. The graph holds the event.
+  void note_replays(CUstream stream, const std::shared_ptr<EventState>& end);
+  std::vector<void*> wait_until_idle() override;
+  detail::FaultBoard& faults() override { return context_.faults(); }
 
  private:
   using HostMemory = Unique<void*, &Driver::cuMemFreeHost>;
@@ -46,6 +53,16 @@ class PinnedAllocation final : public detail::PinnedOwner {
   std::shared_ptr<HostMemory> memory_;
   std::mutex mutex_;
   std::map<CUstream, std::shared_ptr<EventState>> last_uses_;
+  std::vector<std::pair<CUstream, std::weak_ptr<EventState>>> replays_;
+};
+
+/// What Stream::lend gives.
+struct LentMemory final : Owner {
+  std::shared_ptr<Owner> owner;
+  std::shared_ptr<StreamState> lender;
+  Reuse reuse = Reuse::AfterRelease;
+  /// The capture that the lender was in, if any.
+  std::optional<std::weak_ptr<Recording>> capture;
 };
 
 }  // namespace sluice::cuda

@@ -48,7 +48,8 @@ std::shared_ptr<Recording> find_or_create(StreamState& stream, Holder holder) {
   if (auto known = (*captures)[id].lock()) return known;
   std::erase_if(*captures, [](const auto& entry) { return entry.second.expired(); });
   auto recording = std::make_shared<Recording>();
-  if (holder == Holder::kDriver) attach(stream.state(), recording, graph);
+  recording->is_foreign = holder == Holder::kDriver;
+  if (recording->is_foreign) attach(stream.state(), recording, graph);
   (*captures)[id] = recording;
   return recording;
 }

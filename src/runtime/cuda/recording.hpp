@@ -27,6 +27,7 @@ struct Recording {
   /// capture the driver holds it, for as long as the graph, an instance or a launch of it exists.
   static std::shared_ptr<Recording> of(StreamState& stream);
 
+  bool is_foreign = false;
   std::mutex mutex;
   std::unordered_set<std::shared_ptr<Owner>> owners;
   std::vector<KernelRecord> kernels;

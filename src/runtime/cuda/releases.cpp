@@ -99,6 +99,11 @@ bool StreamSet::contains(const detail::StreamBackend& stream) {
                      [&](const auto& known) { return known.get() == &stream; });
 }
 
+std::vector<std::shared_ptr<StreamState>> StreamSet::copy() {
+  const std::lock_guard lock(mutex_);
+  return streams_;
+}
+
 void StreamSet::insert(detail::StreamBackend& stream) {
   const std::lock_guard lock(mutex_);
   // Or a long-lived resource would keep every short-lived stream that ever used it.

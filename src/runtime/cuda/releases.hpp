@@ -68,6 +68,7 @@ class StreamSet {
  public:
   [[nodiscard]] bool contains(const detail::StreamBackend& stream);
   void insert(detail::StreamBackend& stream);
+  [[nodiscard]] std::vector<std::shared_ptr<StreamState>> copy();
 
   /// For the resource's destructor.
   [[nodiscard]] const std::vector<std::shared_ptr<StreamState>>& streams() const {

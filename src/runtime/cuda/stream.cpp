@@ -135,6 +135,38 @@ void StreamState::wait(detail::EventBackend& event) {
   SLUICE_CU(cuStreamWaitEvent, raw(), static_cast<EventState&>(event).raw(), CU_EVENT_WAIT_DEFAULT);
 }
 
+bool StreamState::follow(StreamState& other) {
+  return &other == this || other.unless_capturing([&] {
+    EventState reached(state(), other.raw());
+    wait(reached);
+  });
+}
+
+void StreamState::wait_for_users(const std::shared_ptr<Owner>& owner) {
+  // A capture cannot wait for work outside it. Its graph is ordered when it is launched.
+  if (is_capturing()) return;
+  auto* const allocation = dynamic_cast<Allocation*>(owner.get());
+  for (const auto& user : allocation != nullptr ? allocation->users() : state().streams()) {
+    follow(*user);
+  }
+}
+
+std::shared_ptr<Owner> StreamState::lend(std::shared_ptr<Owner> owner, Reuse reuse) {
+  auto lent = std::make_shared<LentMemory>();
+  lent->owner = std::move(owner);
+  lent->lender = shared_from_this();
+  lent->reuse = reuse;
+  if (reuse == Reuse::InStreamOrder) {
+    const CurrentContext scope(state().raw());
+    if (const auto recording = Recording::of(*this)) lent->capture = recording;
+  }
+  return lent;
+}
+
+void StreamState::release_after_work(std::shared_ptr<void> payload) noexcept {
+  state().releases().add_after(shared_from_this(), std::move(payload));
+}
+
 void StreamState::synchronize() {
   const Housekeeping scope(state().raw());
   SLUICE_CU(cuStreamSynchronize, raw());

@@ -44,6 +44,10 @@ class StreamState final : public detail::StreamBackend,
     return true;
   }
 
+  /// Later work waits for that of `other` so far. False, with nothing done, if `other` is
+  /// capturing.
+  bool follow(StreamState& other);
+
   int priority() override;
   detail::Memory allocate(int64_t bytes, const std::shared_ptr<detail::PoolBackend>& pool) override;
   void copy(const TensorView& destination, detail::Rows to, const TensorView& source,
@@ -52,6 +56,9 @@ class StreamState final : public detail::StreamBackend,
   void submit(std::span<const TensorView> operands, const std::function<void()>& enqueue) override;
   std::shared_ptr<detail::EventBackend> record(const EventOptions& options) override;
   void wait(detail::EventBackend& event) override;
+  void wait_for_users(const std::shared_ptr<Owner>& owner) override;
+  std::shared_ptr<Owner> lend(std::shared_ptr<Owner> owner, Reuse reuse) override;
+  void release_after_work(std::shared_ptr<void> payload) noexcept override;
   void synchronize() override;
   bool is_capturing() override;
   std::unique_ptr<detail::CaptureBackend> begin_capture(CaptureMode mode) override;

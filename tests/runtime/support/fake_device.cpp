@@ -206,6 +206,11 @@ void add_stream_calls(Driver& table) {
     mark.position = mark.queue->end();
     return give(&mark.capture, mark.queue->capture);
   };
+  table.cuEventRecordWithFlags = [](CUevent event, CUstream stream, unsigned /*external*/) {
+    const auto capture = queue_of(stream)->capture.lock();
+    device().get<Graph>(capture->graph)->marks.push_back(device().get<Mark>(event));
+    return kOk;
+  };
   table.cuEventQuery = [](CUevent event) {
     const auto mark = device().get<Mark>(event);
     if (const auto capture = mark->capture.lock()) return invalidate(*capture);
@@ -394,6 +399,10 @@ void add_graph_calls(Driver& table) {
     });
     const auto queue = queue_of(stream);
     graph->wait_for_last_launch = [queue, end = queue->end()] { queue->run_until(end); };
+    for (const auto& mark : graph->marks) {
+      mark->queue = queue;
+      mark->position = queue->end();
+    }
     return kOk;
   };
   table.cuUserObjectCreate = [](CUuserObject* result, void* data, CUhostFn release, auto...) {

@@ -26,7 +26,10 @@ struct UserObject : Object {
   ~UserObject() override { on_release(); }
 };
 
+struct Mark;
+
 struct Graph : Object {
+  std::vector<std::shared_ptr<Mark>> marks;  ///< Events that each launch records.
   std::vector<Work> nodes;
   std::vector<std::shared_ptr<UserObject>> attachments;
   Work wait_for_last_launch = [] {};

@@ -18,7 +18,7 @@ struct Advance {
   uint32_t* lengths;
   uint32_t* positions;
   int* slots;
-  uint32_t* status;
+  FaultRecord* status;
   int64_t table_stride;
   uint32_t capacity;  ///< The tokens that a row of the table holds.
   int sequences;

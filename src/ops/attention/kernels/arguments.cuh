@@ -1,5 +1,6 @@
 #pragma once
 
+#include "device/faults.cuh"
 #include "ops/attention/kernels/sequences.cuh"
 #include "ops/attention/kernels/tiling.cuh"
 
@@ -84,7 +85,7 @@ struct Arguments {
   uint32_t* arrivals;
   Meeting* meetings;
   Dealer* dealer;
-  uint32_t* status;
+  FaultRecord* status;
 };
 
 }  // namespace sluice::device::attention

@@ -56,7 +56,7 @@ struct Lengths {
 
 /// Each lane's share of the sum of `cost` over the batch. Faults go to `status`, unless it is null.
 template <class Cost>
-auto survey(const Lengths& lengths, uint32_t* status, const Cost& cost) {
+auto survey(const Lengths& lengths, FaultRecord* status, const Cost& cost) {
   auto total = cost(lengths.leading);
   bool faulty = lengths.leading.faulty;
 #pragma unroll 2
@@ -74,7 +74,7 @@ auto survey(const Lengths& lengths, uint32_t* status, const Cost& cost) {
 /// equal stretch. Columns are packs of heads, which so read a page at about the same time.
 /// Returns the tiles in a stretch.
 template <Tiling kTiling, class Start>
-int schedule_decode(const Arguments& arguments, const Lengths& lengths, uint32_t* status,
+int schedule_decode(const Arguments& arguments, const Lengths& lengths, FaultRecord* status,
                     const Start& start) {
   constexpr int kFinishCost = 1;  // In tiles.
   constexpr int kWorthSplitting = 4;

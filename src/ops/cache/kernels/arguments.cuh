@@ -8,6 +8,8 @@
 namespace sluice::device::cache {
 
 constexpr int kThreads = 128;
+/// The largest magnitude that e4m3 rounds, and does not saturate.
+constexpr float kMostThatFits = 464;
 
 /// Heads of tokens, or of the slots of a cache. Pitches are in bytes.
 struct Heads {
@@ -22,7 +24,7 @@ struct Heads {
 };
 
 /// Whether an index is below `count`. One that is neither that nor -1 is a fault.
-inline bool is_in_cache(int index, uint32_t count, uint32_t* status) {
+inline bool is_in_cache(int index, uint32_t count, FaultRecord* status) {
   const bool inside = index >= 0 && static_cast<uint32_t>(index) < count;
   if (!inside && index != Indices::kNone) report(status, Fault::PageId);
   return inside;
@@ -59,6 +61,7 @@ struct Part {
   const void* norm;
   FloatType norm_type;
   float factor;
+  bool must_fit;  ///< For e4m3 with no scale given.
 };
 
 struct WriteArguments {
@@ -74,7 +77,7 @@ struct WriteArguments {
   int query_heads;
   int kv_heads;
   float epsilon;
-  uint32_t* status;
+  FaultRecord* status;
 
   /// Whether a token's position has a row in the table.
   [[nodiscard]] bool can_turn(int position, int slot) const {
@@ -88,15 +91,27 @@ struct CopyArguments {
   Heads pools[2];
   Indices sources;
   Indices destinations;
+  int count;
   uint32_t pages;
   uint32_t page_size;
   uint32_t kv_heads;
   uint32_t head_bytes;
-  uint32_t* status;
+  FaultRecord* status;
 
   [[nodiscard]] bool copies(int source, int destination) const {
     const bool has_source = is_in_cache(source, pages, status);
     return is_in_cache(destination, pages, status) && has_source && source != destination;
+  }
+
+  /// For a pair that copies(): looks among every `step`th pair from `first` for one that races with
+  /// it.
+  void find_conflict(int source, int destination, int first, int step) const {
+    for (int pair = first; pair < count; pair += step) {
+      const int from = sources[pair];
+      const int to = destinations[pair];
+      const bool meets = from == destination || (to == destination && from != source);
+      if (meets && copies(from, to)) return report(status, Fault::PageConflict);
+    }
   }
 };
 

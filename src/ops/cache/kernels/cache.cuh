@@ -64,16 +64,29 @@ __forceinline__ void write_cache(const WriteArguments& arguments) {
   read_angles(guess);
   if (position != guess) read_angles(position);
   float values[kPasses][2 * kRun];
-  float squares = 0;
 #pragma unroll
   for (int i = 0; i < kPasses * 2 * kRun; ++i) {
     const int pass = i / (2 * kRun);
-    const float value = Element::to_float(inputs[pass][i / kRun % 2].bits[i % kRun]);
-    values[pass][i % (2 * kRun)] = value;
-    squares = fmaf(value, value, squares);
+    values[pass][i % (2 * kRun)] = Element::to_float(inputs[pass][i / kRun % 2].bits[i % kRun]);
   }
-  const float inverse_rms =
-      rsqrtf(sum_over_lanes<kLanes>(squares) * (1.0f / kPairing.head_dim) + arguments.epsilon);
+  // Of the head once it is multiplied by `unit`.
+  const auto mean_square = [&](float unit) SLUICE_INLINE {
+    float squares = 0;
+#pragma unroll
+    for (int i = 0; i < kPasses * 2 * kRun; ++i) {
+      float& value = values[i / (2 * kRun)][i % (2 * kRun)];
+      value *= unit;
+      squares = fmaf(value, value, squares);
+    }
+    return sum_over_lanes<kLanes>(squares) * (1.0f / kPairing.head_dim) +
+           arguments.epsilon * unit * unit;
+  };
+  float mean = mean_square(1);
+  const bool is_out_of_range = part.norm != nullptr && (mean > 0x1p100f || mean < 0x1p-100f);
+  if (__any_sync(kAllLanes, is_out_of_range)) {
+    mean = mean_square(!is_out_of_range ? 1 : mean > 1 ? 0x1p-80f : 0x1p90f);
+  }
+  const float inverse_rms = rsqrtf(mean);
   const bool turns = kPairing.rotary_dim > 0 && kind < 2 && arguments.can_turn(position, slot);
   if (kind > 0 && !is_in_cache(slot, arguments.slot_count, arguments.status)) return;
 
@@ -92,6 +105,12 @@ __forceinline__ void write_cache(const WriteArguments& arguments) {
         angles[pass][i].turn(own[kPairing.interleaved ? 2 * i : i],
                              own[kPairing.interleaved ? 2 * i + 1 : kRun + i]);
       }
+    }
+    if constexpr (sizeof(typename Stored::Storage) == 1) {
+      float largest = 0;
+#pragma unroll
+      for (int i = 0; i < 2 * kRun; ++i) largest = fmaxf(largest, fabsf(own[i]));
+      if (part.must_fit && largest > kMostThatFits) report(arguments.status, Fault::Saturation);
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -113,6 +132,7 @@ inline void copy_pages(const CopyArguments& arguments) {
   const int source = arguments.sources[blockIdx.x];
   const int destination = arguments.destinations[blockIdx.x];
   if (!arguments.copies(source, destination)) return;
+  if (blockIdx.y == 0) arguments.find_conflict(source, destination, threadIdx.x, kThreads);
   const uint32_t columns = arguments.head_bytes / 16;
   const uint32_t count = arguments.page_size * arguments.kv_heads * columns;
   for (uint32_t i = blockIdx.y * kThreads + threadIdx.x; i < count; i += gridDim.y * kThreads) {

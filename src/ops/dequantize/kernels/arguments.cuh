@@ -1,5 +1,6 @@
 #pragma once
 
+#include "device/faults.cuh"
 #include "ops/stored/kernels/pieces.cuh"
 #include "ops/stored/kernels/stored_matrix.cuh"
 
@@ -11,6 +12,7 @@ struct DequantizeArguments {
   StoredMatrix source;
   /// The source's row for each row of the output; null to take them in order.
   const void* ids;
+  FaultRecord* status;  ///< Beside ids.
   uint8_t* output;
   int64_t output_pitch;
   int rows;

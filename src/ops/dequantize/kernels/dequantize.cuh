@@ -56,8 +56,14 @@ class Dequantizer {
   void look_up(int (&rows)[kCount]) const {
     if (arguments_.ids == nullptr) return;
     const auto through = [&](const auto* ids) {
+      bool is_bad = false;
 #pragma unroll
-      for (int& row : rows) row = ids[row] < source_.n ? static_cast<int>(ids[row]) : -1;
+      for (int& row : rows) {
+        const auto id = ids[row];
+        row = id < source_.n ? static_cast<int>(id) : -1;
+        is_bad |= row < 0 && ~id != 0;
+      }
+      if (is_bad && threadIdx.x == 0) report(arguments_.status, Fault::RowIndex);
     };
     if (arguments_.wide_ids) return through(static_cast<const uint64_t*>(arguments_.ids));
     through(static_cast<const uint32_t*>(arguments_.ids));

@@ -32,8 +32,11 @@ struct WidenedInputs : StoredInputs {
   }
 
   [[nodiscard]] ConvertedRun convert(const ProductArguments& /*arguments*/) const {
+    return times(kIsFp4 ? e4m3_to_float(scale) : e8m0_to_float(scale));
+  }
+
+  [[nodiscard]] ConvertedRun times(float factor) const {
     ConvertedRun run;
-    const float factor = kIsFp4 ? e4m3_to_float(scale) : e8m0_to_float(scale);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       if constexpr (kIsFp4) {

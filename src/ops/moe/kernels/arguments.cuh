@@ -2,6 +2,7 @@
 
 // Read by the host and by kernels. A slot is one of a token's top_k choices.
 
+#include "device/faults.cuh"
 #include "matmul/kernels/groups.cuh"
 
 namespace sluice::device {
@@ -20,7 +21,7 @@ struct BucketArguments {
   int* rows;
   int* offsets;
   int* sources;
-  uint32_t* status;
+  FaultRecord* status;
   int experts;
   int top_k;
 };

@@ -54,7 +54,7 @@ struct Buckets {
 
   /// By one warp. `places` may be null.
   __forceinline__ void place(const Slots& slots, int first, int end, uint32_t top_k, int* places,
-                             int* sources, uint32_t* status) const {
+                             int* sources, FaultRecord* status) const {
     const int lane = lane_index();
     const auto read = [&](int slot) { return slot < end ? slots.ids[slot] : Indices::kNone; };
     int next = read(first + lane);

@@ -1,12 +1,38 @@
 #pragma once
 
-// Quantises a few rows inside the product that multiplies them, to the bits that a QuantizePlan
-// gives. Every tile does so again, which for a few rows costs less than a launch.
+// Quantises a few rows inside the product that multiplies them, 8-bit ones to the bits that a
+// QuantizePlan gives. Every tile does so again, which for a few rows costs less than a launch.
 
 #include "ops/grouped/kernels/conversions.cuh"
+#include "ops/moe/kernels/fp4_step.cuh"
 #include "ops/quantize/kernels/quantize.cuh"
 
 namespace sluice::device {
+
+/// A block on NVFP4's grid, as bf16 and short of the global scale.
+template <class Input>
+__forceinline__ ConvertedRun round_to_fp4(const Run<Input>& run, float global) {
+  const float scale = unbounded_fp4_scale(__uint_as_float(run.largest()), global);
+  WidenedInputs<StoredFormat::NVFP4> rounded;
+  rounded.codes = run.template codes<4>(__fmul_rn(scale, global));
+  return rounded.times(scale);
+}
+
+/// The same for many rows, ahead of the product. `codes` are the bf16 rows, on 16-byte boundaries.
+template <class Input>
+void round_rows_to_fp4(const QuantizeArguments& arguments) {
+  const float global = *arguments.tensor_scale;
+  for_each_run<Input>(arguments, [&](const Run<Input>& run) {
+    if (!run.exists()) return;
+    const ConvertedRun values = round_to_fp4(run, global);
+    auto* target = reinterpret_cast<uint4*>(arguments.codes + run.row() * arguments.code_pitch);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const uint32_t* words = values.words + 4 * half;
+      target[run.k() / 8 + half] = {words[0], words[1], words[2], words[3]};
+    }
+  });
+}
 
 template <class Input, StoredFormat kFormat>
 class RoundedInputs {
@@ -41,8 +67,10 @@ class RoundedInputs {
       }
       const Piece<16> codes = run_.template codes<8>(step);
       return {{codes.words[0], codes.words[1], codes.words[2], codes.words[3]}, step};
+    } else if constexpr (kFormat == StoredFormat::NVFP4) {
+      return round_to_fp4(run_, *arguments.input_global_scale);
     } else {
-      const BlockScale scale = block_scale(arguments);
+      const BlockScale scale = mx_scale<8>(max(known_, run_.largest_finite()));
       WidenedInputs<kFormat> rounded;
       rounded.codes = run_.template codes<code_bits(kFormat)>(scale.step);
       rounded.scale = scale.byte;
@@ -54,15 +82,6 @@ class RoundedInputs {
   static Run<Input> load(const ProductArguments& arguments, const Tile& tile, int row, int k) {
     const uint8_t* start = arguments.input + tile.source(row) * arguments.input_pitch;
     return {{.input = start, .rows = 1, .k = arguments.weight.k, .aligned = true}, 0, k};
-  }
-
-  [[nodiscard]] BlockScale block_scale(const ProductArguments& arguments) const {
-    if constexpr (kFormat == StoredFormat::MXFP8) {
-      return mx_scale<8>(max(known_, run_.largest_finite()));
-    } else {
-      const float global = *arguments.input_global_scale;
-      return nvfp4_scale(run_.largest(), is_usable_scale(global) ? global : quiet_nan(), false);
-    }
   }
 
   Run<Input> run_;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "device/faults.cuh"
 #include "ops/stored/kernels/stored_matrix.cuh"
 
 namespace sluice::device {
@@ -12,7 +13,7 @@ constexpr int kRegionThreads = 512;
 constexpr int kKeptRuns = 2;
 
 /// Where blocks meet to find a tensor's largest magnitude. All zero between launches.
-struct Survey {
+struct TensorSurvey {
   uint32_t largest_bits;
   uint32_t blocks_done;
 };
@@ -22,7 +23,8 @@ struct QuantizeArguments {
   uint8_t* codes;
   uint8_t* scales;
   float* tensor_scale;
-  Survey* survey;
+  TensorSurvey* survey;
+  FaultRecord* status;  ///< Beside a given scale.
   // In bytes.
   int64_t input_pitch;
   int64_t code_pitch;

@@ -53,7 +53,7 @@ void survey_tensor(const QuantizeArguments& arguments) {
   largest = block_max(largest);
   if (threadIdx.x != 0 || threadIdx.y != 0) return;
   if (const uint32_t blocks = gridDim.x * gridDim.y; blocks > 1) {
-    Survey& survey = *arguments.survey;
+    TensorSurvey& survey = *arguments.survey;
     atomicMax(&survey.largest_bits, largest);
     __threadfence();
     if (atomicInc(&survey.blocks_done, blocks - 1) != blocks - 1) return;
@@ -63,6 +63,13 @@ void survey_tensor(const QuantizeArguments& arguments) {
   *arguments.tensor_scale = kFormat == StoredFormat::NVFP4
                                 ? nvfp4_global_scale(__uint_as_float(largest), arguments.divides)
                                 : fp8_scale(__uint_as_float(largest), arguments.power_of_two);
+}
+
+/// One that the caller gave may never have been set. One that a survey found is always usable.
+inline void check_tensor_scale(const QuantizeArguments& arguments, float scale) {
+  if (!is_usable_scale(scale) && blockIdx.x + blockIdx.y + threadIdx.x + threadIdx.y == 0) {
+    report(arguments.status, Fault::Scale);
+  }
 }
 
 /// For scales that a few neighbouring lanes share, and for FP8 under its tensor's scale, which is
@@ -101,6 +108,7 @@ void quantize_runs(const QuantizeArguments& arguments) {
   const float given = kHasTensorScale ? *arguments.tensor_scale : 1;
   for_each_run<Input>(arguments,
                       [&](const Run<Input>& run) { quantize_run<kFormat>(arguments, run, given); });
+  check_tensor_scale(arguments, given);
 }
 
 /// For FP8 where a block takes all that shares one scale: a row, or a tile of 128 by 128.

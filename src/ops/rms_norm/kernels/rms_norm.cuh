@@ -47,6 +47,7 @@ class RmsNorm {
     } else if constexpr (kFormat != StoredFormat::BF16) {
 #pragma unroll
       for (const Run<Element>& run : runs_) quantize_run<kFormat>(common_, run, tensor_scale);
+      check_tensor_scale(common_, tensor_scale);
     }
   }
 

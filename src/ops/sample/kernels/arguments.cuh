@@ -2,14 +2,14 @@
 
 // Read by the host and by kernels.
 
-#include "device/integers.cuh"
+#include "device/faults.cuh"
 
 namespace sluice::device {
 
 constexpr int kSampleThreads = 1024;
 constexpr int kMostBlocksPerRow = 8;
 
-/// All but `logits` and `tokens` may be null.
+/// The seeds and the three rules may be null.
 struct SampleArguments {
   const uint8_t* logits;
   uint64_t* seeds;
@@ -17,6 +17,7 @@ struct SampleArguments {
   const int* top_k;
   const float* top_p;
   int* tokens;
+  FaultRecord* status;
   int64_t pitch;  ///< In bytes.
   int vocabulary;
 };
@@ -30,6 +31,9 @@ struct SampleRule {
         top_p(arguments.top_p != nullptr ? arguments.top_p[row] : 1),
         has_seed(arguments.seeds != nullptr) {}
 
+  [[nodiscard]] bool has_nan() const {
+    return !(temperature < 1 || temperature >= 1) || !(top_p < 1 || top_p >= 1);
+  }
   [[nodiscard]] bool is_greedy() const {
     return !(has_seed && temperature > 0 && top_p > 0) || top_k == 1;
   }

@@ -61,8 +61,11 @@ class Sampler {
         vocabulary_(arguments.vocabulary),
         team_(team) {}
 
-  int choose(const SampleRule& rule) {
+  int choose(const SampleRule& rule, FaultRecord* status) {
     const Best largest = find_largest();
+    if ((largest.value == minus_infinity() || rule.has_nan()) && Team::thread() == 0) {
+      report(status, Fault::NoDistribution);
+    }
     if (rule.is_greedy() || !isfinite(largest.value)) return largest.token;
     largest_ = largest.value;
     sharpness_ = 1.442695041f / rule.safe_temperature();
@@ -222,7 +225,7 @@ void sample(const SampleArguments& arguments) {
   Team team(shared);
   wait_for_previous_kernel();
   const SampleRule rule(arguments, blockIdx.y);
-  const int token = Sampler<Logit, kKeyBits>(arguments, team).choose(rule);
+  const int token = Sampler<Logit, kKeyBits>(arguments, team).choose(rule, arguments.status);
   // The team has met since it read the seed.
   if (Team::thread() != 0) return;
   arguments.tokens[blockIdx.y] = token;

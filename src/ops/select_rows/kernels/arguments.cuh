@@ -1,6 +1,6 @@
 #pragma once
 
-#include "device/integers.cuh"
+#include "device/faults.cuh"
 
 namespace sluice::device {
 
@@ -12,6 +12,7 @@ struct SelectRowsArguments {
   const uint8_t* input;
   const uint32_t* indices;
   uint8_t* output;
+  FaultRecord* status;
   // In bytes.
   int64_t input_pitch;
   int64_t output_pitch;
@@ -25,7 +26,9 @@ struct SelectRowsArguments {
   [[nodiscard]] const uint8_t* source(int row) const {
     const uint32_t bits = indices[row];
     const int64_t index = (signed_indices ? int64_t{static_cast<int>(bits)} : bits) + index_offset;
-    return index >= 0 && index < input_rows ? input + index * input_pitch : nullptr;
+    if (index >= 0 && index < input_rows) return input + index * input_pitch;
+    if (index != -1 && bits != ~0U) report(status, Fault::RowIndex);
+    return nullptr;
   }
 };
 

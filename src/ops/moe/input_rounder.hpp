@@ -1,0 +1,24 @@
+#pragma once
+
+#include "ops/quantize/quantizer.hpp"
+#include "sluice/ops/grouped.hpp"
+
+namespace sluice {
+
+/// Quantises a product's rows ahead of it, in a launch of their own. NVFP4 rows become bf16, which
+/// holds them with scales beyond e4m3's range.
+class InputRounder {
+ public:
+  InputRounder(const Stream& stream, const QuantizeSpec& spec);
+  static std::vector<BuiltinKernel> kernels(const QuantizeSpec& spec);
+
+  /// Rounds the first rows of the product's input into `room`, and makes that its input.
+  void launch(cuda::Submission& submission, const MatrixView& room, int64_t rows,
+              const Status& status, GroupedOperands& product) const;
+
+ private:
+  std::optional<Quantizer> quantizer_;
+  CUfunction to_fp4_ = nullptr;
+};
+
+}  // namespace sluice
