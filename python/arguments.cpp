@@ -87,7 +87,8 @@ std::string bytes_of(nb::handle object) {
 }
 
 KernelArguments::KernelArguments(const Function& function,
-                                 std::span<const KernelParameter> signature, const nb::args& values)
+                                 std::span<const KernelParameter> signature, const nb::args& values,
+                                 const Stream* stream)
     : storage_(values.size()) {
   const size_t count = function.properties().parameter_sizes.size();
   if (values.size() != count) {
@@ -97,7 +98,7 @@ KernelArguments::KernelArguments(const Function& function,
   for (size_t index = 0; index < count; ++index) {
     try {
       arguments_.push_back(convert(signature.empty() ? KernelParameter{} : signature[index],
-                                   values[index], storage_[index]));
+                                   values[index], storage_[index], stream));
     } catch (const Error& error) {
       throw Error(error.code(), join(function.name(), ": argument ", index, error.what()));
     }
@@ -106,7 +107,7 @@ KernelArguments::KernelArguments(const Function& function,
 
 // Its errors start after the operand's name, which is put together only when there is one.
 Argument KernelArguments::convert(const KernelParameter& parameter, nb::handle value,
-                                  Storage& storage) {
+                                  Storage& storage, const Stream* stream) {
   const auto& [kind, dtype, written] = parameter;
   if (kind == Kind::Number && dtype) return by_value(storage.bytes = store_number(value, *dtype));
   if (kind != Kind::Pointer && nb::isinstance<TensorMap>(value)) {
@@ -124,7 +125,7 @@ Argument KernelArguments::convert(const KernelParameter& parameter, nb::handle v
              "; a Kernel with the parameter's type takes plain numbers");
     }
   }
-  if (!value.is_none()) storage.view = import_tensor(value, "");
+  if (!value.is_none()) storage.view = import_tensor(value, "", stream);
   Argument pointer = Argument::pointer(storage.view);
   pointer.dtype = dtype;
   pointer.alignment = dtype ? byte_size(*dtype, 1) : 1;

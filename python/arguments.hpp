@@ -33,7 +33,7 @@ std::string bytes_of(nb::handle object);
 class KernelArguments {
  public:
   KernelArguments(const Function& function, std::span<const KernelParameter> signature,
-                  const nb::args& values);
+                  const nb::args& values, const Stream* stream = nullptr);
   KernelArguments(const KernelArguments&) = delete;
   KernelArguments& operator=(const KernelArguments&) = delete;
 
@@ -45,7 +45,8 @@ class KernelArguments {
     TensorView view;
   };
 
-  static Argument convert(const KernelParameter& parameter, nb::handle value, Storage& storage);
+  static Argument convert(const KernelParameter& parameter, nb::handle value, Storage& storage,
+                          const Stream* stream);
 
   std::vector<Storage> storage_;
   std::vector<Argument> arguments_;

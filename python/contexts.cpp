@@ -13,8 +13,8 @@ void bind_devices(nb::module_& module) {
          required("shared_bytes_per_block", &DeviceProperties::shared_bytes_per_block),
          required("shared_bytes_per_multiprocessor",
                   &DeviceProperties::shared_bytes_per_multiprocessor),
-         required("l2_bytes", &DeviceProperties::l2_bytes),
-         required("memory_bytes", &DeviceProperties::memory_bytes))
+         defaulted("l2_bytes", &DeviceProperties::l2_bytes),
+         defaulted("memory_bytes", &DeviceProperties::memory_bytes))
       .def_class(module, "DeviceProperties", "What a plan needs to know of a device.")
       .def("architecture", &DeviceProperties::architecture, "Such as 'sm_90a'.");
   module.def("device_count", device_count, Blocking(), "0 with no driver.");

@@ -1,5 +1,6 @@
 #include "dlpack.hpp"
 #include "dlpack_types.hpp"
+#include "gil.hpp"
 #include "sluice/runtime/context.hpp"
 
 namespace sluice::python {
@@ -61,12 +62,14 @@ nb::object make_capsule(const TensorView& source) {
   return nb::steal(capsule);
 }
 
-/// Makes the consumer's stream a user of the memory, so that its release waits for that stream too.
-void lend(const TensorView& view, std::optional<intptr_t> stream) {
-  if (view.device.is_host() || stream == -1) return;
-  Context::cuda(view.device.ordinal)
-      .wrap_stream(reinterpret_cast<void*>(stream.value_or(0)))
-      .submit({&view, 1}, [] {});
+/// The consumer waits for the work on the memory so far, and the memory's release for the consumer.
+void hand_over(const TensorView& view, std::optional<intptr_t> stream) {
+  if (stream == -1) return;
+  const WithoutGil unlocked;
+  if (view.device.is_host()) return Context::host().create_stream().wait_for_users(view);
+  const Stream consumer = dlpack_stream(view.device, stream.value_or(0));
+  consumer.wait_for_users(view);
+  consumer.submit({&view, 1}, [] {});
 }
 
 nb::object export_tensor(const TensorView& view, std::optional<intptr_t> stream,
@@ -79,7 +82,7 @@ nb::object export_tensor(const TensorView& view, std::optional<intptr_t> stream,
   if (view.read_only && !versioned) {
     throw nb::buffer_error("a read-only TensorView needs a consumer of DLPack 1.0 or newer");
   }
-  lend(view, stream);
+  hand_over(view, stream);
   return versioned ? make_capsule<DLManagedTensorVersioned>(view)
                    : make_capsule<DLManagedTensor>(view);
 }
@@ -89,7 +92,7 @@ nb::object export_tensor(const TensorView& view, std::optional<intptr_t> stream,
 void def_dlpack_export(nb::class_<TensorView>& type) {
   type.def("__dlpack__", export_tensor, nb::kw_only(), "stream"_a = nb::none(),
            "max_version"_a = nb::none(), "dl_device"_a = nb::none(), "copy"_a = nb::none(),
-           "Shares the memory. It does not wait for work that writes it.")
+           "Shares the memory. The consumer's stream waits for the work that uses it.")
       .def("__dlpack_device__", export_device);
 }
 

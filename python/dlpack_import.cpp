@@ -1,10 +1,23 @@
 #include "dlpack.hpp"
 #include "dlpack_types.hpp"
 #include "gil.hpp"
+#include "pytorch.hpp"
+#include "sluice/runtime/context.hpp"
 #include "sluice/runtime/pinned_buffer.hpp"
 
 namespace sluice::python {
 namespace {
+
+/// DLPack's numbers for streams.
+constexpr intptr_t kNoOrder = -1;
+constexpr intptr_t kLegacyStream = 1;
+constexpr intptr_t kPerThreadStream = 2;
+
+/// Whom a tensor is imported for.
+struct Consumer {
+  const Stream* stream = nullptr;  ///< Null if it is not yet known.
+  bool borrows = false;
+};
 
 bool is_host_memory(int type) { return type == kDLCPU || type == kDLCUDAHost; }
 
@@ -105,12 +118,20 @@ const DLPackExchangeAPI* exchange_api(nb::handle object) {
   return reinterpret_cast<const DLPackExchangeAPI*>(header);
 }
 
-nb::object ask_for_capsule(nb::handle object) {
+/// The stream that the producer is to make wait.
+intptr_t stream_number(const Consumer& consumer) {
+  if (consumer.borrows) return kNoOrder;
+  if (consumer.stream == nullptr) return kLegacyStream;
+  // A capture cannot wait for work outside it.
+  if (consumer.stream->device().is_host() || consumer.stream->is_capturing()) return kNoOrder;
+  return std::max(reinterpret_cast<intptr_t>(consumer.stream->native_handle()), kLegacyStream);
+}
+
+nb::object ask_for_capsule(nb::handle object, const Consumer& consumer) {
   const int device_type = nb::cast<int>(nb::int_(call(object.attr("__dlpack_device__"))[0]));
   const nb::object method = object.attr("__dlpack__");
   nb::dict request;
-  // -1 asks the producer to order nothing. Host memory takes no stream.
-  request["stream"] = is_host_memory(device_type) ? nb::none() : nb::cast(-1);
+  request["stream"] = is_host_memory(device_type) ? nb::none() : nb::cast(stream_number(consumer));
   request["max_version"] = nb::make_tuple(DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION);
   try {
     return call(method, nb::tuple(), request);
@@ -121,28 +142,41 @@ nb::object ask_for_capsule(nb::handle object) {
   return call(method, nb::tuple(), request);
 }
 
-TensorView import_foreign(nb::handle object, const char* operand) {
+TensorView import_foreign(nb::handle object, const char* operand, const Consumer& consumer) {
+  const bool is_pytorch = pytorch::is_tensor(object);
+  if (is_pytorch) pytorch::require_materialized(object, operand);
   if (const DLPackExchangeAPI* api = exchange_api(object)) {
     DLManagedTensorVersioned* managed = nullptr;
     if (api->managed_tensor_from_py_object_no_sync(object.ptr(), &managed) != 0) {
       throw nb::python_error();
     }
-    return adopt(managed, operand);
+    TensorView view = adopt(managed, operand);
+    if (view.device.is_host() || view.size() == 0 || consumer.borrows) return view;
+    if (is_pytorch) {
+      void* current = nullptr;
+      if (api->current_work_stream(kDLCUDA, view.device.ordinal, &current) != 0) {
+        throw nb::python_error();
+      }
+      view.owner = pytorch::lend(object, view, current);
+      return view;
+    }
   }
   if (PyCapsule_CheckExact(object.ptr())) return import_capsule(object, operand);
   if (nb::isinstance<PinnedBuffer>(object)) return nb::cast<const PinnedBuffer&>(object).view();
   if (!nb::hasattr(object, "__dlpack__")) {
     refuse(operand, ": expected a DLPack tensor, got ", type_of(object));
   }
-  return import_capsule(ask_for_capsule(object), operand);
+  TensorView view = import_capsule(ask_for_capsule(object, consumer), operand);
+  if (!view.device.is_host() && consumer.stream == nullptr && !consumer.borrows) {
+    view.owner = dlpack_stream(view.device, kLegacyStream).lend(view.owner, Reuse::AfterRelease);
+  }
+  return view;
 }
 
-}  // namespace
-
-TensorView import_tensor(nb::handle object, const char* operand) {
+TensorView import_for(const Consumer& consumer, nb::handle object, const char* operand) {
   if (nb::isinstance<TensorView>(object)) return nb::cast<const TensorView&>(object);
   try {
-    return import_foreign(object, operand);
+    return import_foreign(object, operand, consumer);
   } catch (const nb::python_error& error) {
     if (!error.matches(PyExc_Exception)) throw;
     const std::string reason = nb::str(error.value()).c_str();
@@ -151,10 +185,28 @@ TensorView import_tensor(nb::handle object, const char* operand) {
   }
 }
 
-std::vector<TensorView> views_of(const std::vector<Tensor>& tensors, const char* operand) {
+}  // namespace
+
+Stream dlpack_stream(Device device, intptr_t number) {
+  return Context::cuda(device.ordinal)
+      .wrap_stream(reinterpret_cast<void*>(number == kPerThreadStream ? kLegacyStream : number));
+}
+
+TensorView import_tensor(nb::handle object, const char* operand, const Stream* stream) {
+  return import_for({.stream = stream}, object, operand);
+}
+
+TensorView borrow_tensor(nb::handle object, const char* operand) {
+  TensorView view = import_for({.borrows = true}, object, operand);
+  view.owner.reset();
+  return view;
+}
+
+std::vector<TensorView> views_of(const std::vector<Tensor>& tensors, const char* operand,
+                                 const Stream* stream) {
   std::vector<TensorView> views;
   views.reserve(tensors.size());
-  for (const Tensor& tensor : tensors) views.push_back(view_of(tensor, operand));
+  for (const Tensor& tensor : tensors) views.push_back(view_of(tensor, operand, stream));
   return views;
 }
 

@@ -47,9 +47,9 @@ struct Field {
     }
   }
 
-  void set(T& aggregate, const Parameter& value) const {
+  void set(T& aggregate, const Parameter& value, const Stream* stream) const {
     if constexpr (kIsTensor) {
-      aggregate.*member = view_of(value, name);
+      aggregate.*member = view_of(value, name, stream);
     } else if constexpr (kIsOptionalMatrix) {
       if (value) aggregate.*member = *value;
     } else {
@@ -71,6 +71,11 @@ constexpr Field<T, Member, false> defaulted(const char* name, Member T::*member)
 
 /// Gives repr, copying and pickling to a class that is constructed from its attributes, `names`.
 void def_record_methods(nb::handle type, const std::vector<std::string>& names);
+
+template <class Parameter>
+void take_if_stream(const Stream*& stream, const Parameter& parameter) {
+  if constexpr (std::is_same_v<Parameter, Stream>) stream = &parameter;
+}
 
 template <class T, class... Each>
 class Fields {
@@ -123,8 +128,10 @@ class Fields {
   template <class Result, class... Leading>
   auto spread(Result (*body)(const T&, Leading...)) const {
     return [*this, body](Leading... leading, const typename Each::Parameter&... values) {
+      const Stream* stream = nullptr;
+      (take_if_stream(stream, leading), ...);
       T aggregate = blank<T>();
-      apply([&](const Each&... each) { (each.set(aggregate, values), ...); });
+      apply([&](const Each&... each) { (each.set(aggregate, values, stream), ...); });
       return body(aggregate, std::forward<Leading>(leading)...);
     };
   }

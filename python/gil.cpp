@@ -48,6 +48,16 @@ nb::object call(nb::handle callable, const nb::tuple& arguments, nb::handle keyw
   return nb::steal(result);
 }
 
+nb::object call_method(nb::handle object, nb::handle name, nb::handle argument) {
+  PyObject* const arguments[] = {object.ptr(), argument.ptr()};
+  PyObject* result = nullptr;
+  run_or_park([&] {
+    result = PyObject_VectorcallMethod(name.ptr(), arguments, argument ? 2 : 1, nullptr);
+  });
+  if (result == nullptr) throw nb::python_error();
+  return nb::steal(result);
+}
+
 std::shared_ptr<Owner> python_owner(void* resource, void (*release)(void*)) {
   return std::make_shared<PythonOwner>(resource, release);
 }

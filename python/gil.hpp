@@ -40,6 +40,9 @@ class WithGil {
 nb::object call(nb::handle callable, const nb::tuple& arguments = nb::tuple(),
                 nb::handle keywords = {});
 
+/// The same for a method with one argument or none, and quicker.
+nb::object call_method(nb::handle object, nb::handle name, nb::handle argument = {});
+
 /// Calls `release(resource)` with the lock when dropped, on any thread; not at all during exit.
 std::shared_ptr<Owner> python_owner(void* resource, void (*release)(void*));
 

@@ -30,12 +30,13 @@ void bind_indexed(nb::module_& module) {
              defaulted("max_group_rows", &IndexedSpec::max_group_rows),
              defaulted("input", &IndexedSpec::input), defaulted("top_k", &IndexedSpec::top_k),
              defaulted("output", &IndexedSpec::output), defaulted("gate", &IndexedSpec::gate),
-             defaulted("portable", &IndexedSpec::portable)));
+             defaulted("portable", &IndexedSpec::portable),
+             defaulted("poll_faults", &IndexedSpec::poll_faults)));
   operand_fields().def(
       plan, "execute",
       +[](const GroupedOperands& operands, const IndexedPlan& self, const Stream& stream,
           const Tensor& given) {
-        const TensorView indices = view_of(given, "indices");
+        const TensorView indices = view_of(given, "indices", &stream);
         const WithoutGil unlocked(stream.device());
         self.execute(stream, indices, operands);
       },
@@ -53,7 +54,8 @@ void bind_variable(nb::module_& module) {
           required("bank", &VariableSpec::bank), required("max_groups", &VariableSpec::max_groups),
           required("max_group_rows", &VariableSpec::max_group_rows),
           required("max_rows", &VariableSpec::max_rows), defaulted("output", &VariableSpec::output),
-          defaulted("gate", &VariableSpec::gate), defaulted("portable", &VariableSpec::portable)));
+          defaulted("gate", &VariableSpec::gate), defaulted("portable", &VariableSpec::portable),
+          defaulted("poll_faults", &VariableSpec::poll_faults)));
   operand_fields().def(
       plan, "execute",
       +[](const GroupedOperands& operands, const VariablePlan& self, const Stream& stream,

@@ -41,7 +41,8 @@ void def_launches(Type& type) {
   kLaunchConfig.def(
       type, "launch",
       +[](const LaunchConfig& config, const Self& self, const Stream& stream, nb::args values) {
-        self.launch(stream, config, KernelArguments(self, signature_of(self), values).all());
+        self.launch(stream, config,
+                    KernelArguments(self, signature_of(self), values, &stream).all());
       },
       "Checks the sizes and the arguments, then enqueues.", "stream"_a, "arguments"_a);
   kLaunchConfig.def(

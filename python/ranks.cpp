@@ -13,8 +13,8 @@ namespace {
 template <auto kMethod, class... Options>
 void call_collective(const Communicator& self, const Stream& stream, const Tensor& output,
                      const Tensor& input, Options... options) {
-  const TensorView to = view_of(output, "output");
-  const TensorView from = view_of(input, "input");
+  const TensorView to = view_of(output, "output", &stream);
+  const TensorView from = view_of(input, "input", &stream);
   const WithoutGil unlocked;  // NCCL may wait for the other ranks to make their first connections.
   (self.*kMethod)(stream, to, from, options...);
 }

@@ -61,8 +61,8 @@ void def_memory_methods(nb::class_<Stream>& type) {
       .def(
           "copy",
           [](const Stream& self, const Tensor& destination, const Tensor& source) {
-            const TensorView to = view_of(destination, "destination");
-            const TensorView from = view_of(source, "source");
+            const TensorView to = view_of(destination, "destination", &self);
+            const TensorView from = view_of(source, "source", &self);
             const WithoutGil unlocked(self.device());
             self.copy(to, from);
           },
@@ -71,7 +71,8 @@ void def_memory_methods(nb::class_<Stream>& type) {
       .def(
           "copy_blocking",
           [](const Stream& self, const Tensor& destination, const Tensor& source) {
-            const std::array views{view_of(destination, "destination"), view_of(source, "source")};
+            const std::array views{view_of(destination, "destination", &self),
+                                   view_of(source, "source", &self)};
             const WithoutGil unlocked;
             self.copy_blocking(views[0], views[1]);
           },
@@ -79,7 +80,7 @@ void def_memory_methods(nb::class_<Stream>& type) {
       .def(
           "fill",
           [](const Stream& self, const Tensor& destination, double value) {
-            const TensorView view = view_of(destination, "destination");
+            const TensorView view = view_of(destination, "destination", &self);
             const WithoutGil unlocked(self.device());
             self.fill(view, value);
           },
@@ -87,7 +88,7 @@ void def_memory_methods(nb::class_<Stream>& type) {
       .def(
           "fill_bytes",
           [](const Stream& self, const Tensor& destination, uint8_t byte) {
-            const TensorView view = view_of(destination, "destination");
+            const TensorView view = view_of(destination, "destination", &self);
             const WithoutGil unlocked(self.device());
             self.fill_bytes(view, byte);
           },
@@ -138,12 +139,16 @@ void bind_streams(nb::module_& module) {
       .def(
           "submit",
           [](const Stream& self, const std::vector<Tensor>& operands, const Callback& enqueue) {
-            self.submit(views_of(operands, "operands"), [&] { call(enqueue); });
+            self.submit(views_of(operands, "operands", &self), [&] { call(enqueue); });
           },
           "operands"_a, "enqueue"_a,
           "Calls `enqueue`, which gives this stream another library's work, and keeps `operands` "
           "alive for that work.")
       .def("wait", &Stream::wait, "event"_a, "Later work waits for the event. The host does not.")
+      .def(
+          "wait_for_users",
+          [](const Stream& self, const TensorView& view) { self.wait_for_users(view); }, "view"_a,
+          Blocking(), "Later work waits for all that other streams have been given to do with it.")
       .def("synchronize", &Stream::synchronize, Blocking())
       .def("__repr__", [](const Stream& self) {
         return join("<Stream ", self.native_handle(), " on ", self.device(), ">");

@@ -47,9 +47,7 @@ TensorView borrow(const Tensor& tensor) {
   if (PyCapsule_CheckExact(tensor.object.ptr())) {
     refuse("tensor: expected an object that keeps its memory, got a capsule");
   }
-  TensorView view = view_of(tensor, "tensor");
-  view.owner.reset();
-  return view;
+  return borrow_tensor(tensor.object, "tensor");
 }
 
 }  // namespace
@@ -67,7 +65,7 @@ void bind_tensors(nb::module_& module) {
           },
           "tensor"_a, "Shares the memory of any DLPack tensor, and keeps it alive.")
       .def_static("borrow", borrow, "tensor"_a, nb::keep_alive<0, 1>(),
-                  "A view with no owner: streams and graphs will not keep the memory alive.")
+                  "A view with no owner: nothing waits for its producer, or keeps its memory.")
       .def_prop_ro("data",
                    [](const TensorView& self) { return reinterpret_cast<uintptr_t>(self.data); })
       .def_ro("dtype", &TensorView::dtype)

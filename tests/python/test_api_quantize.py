@@ -69,5 +69,7 @@ def test_dequantise_and_look_up(stream, device, name):
     ids = torch.tensor([8, 0, 8, 9, -100], device=device)
     plan = sluice.EmbeddingPlan(stream, format=table.format, output=DType.F32)
     plan.execute(stream, table=table, ids=ids, output=output[:5])
+    with refused("EmbeddingPlan met the fault RowIndex", sluice.ErrorCode.PlanFault):
+        stream.synchronize()
     assert torch.equal(output[:3].cpu(), values[[8, 0, 8]].float())
     assert not output[3:5].any()

@@ -21,11 +21,6 @@ def read(stream, view):
     return array.tolist()
 
 
-def keep_busy():
-    """Gives PyTorch's current stream about a tenth of a second of work."""
-    torch.cuda._sleep(200_000_000)
-
-
 def test_an_error_has_its_code_and_pickles():
     with pytest.raises(RuntimeError) as caught:
         sluice.Context.cuda(sluice.device_count())
@@ -53,6 +48,9 @@ def test_fills_and_strided_copies_match_pytorch(stream, device):
         stream.copy(destination, source)
     with refused("source: expected a DLPack tensor, got str"):
         stream.copy(destination, "source")
+    strided = random(2, 3, 8, device=device)[..., :4]
+    with refused("source: expected a contiguous view or a matrix"):
+        stream.copy(strided.contiguous(), strided)
 
 
 def test_pinned_memory_goes_both_ways(own_stream):
@@ -171,37 +169,6 @@ def test_cupy_works_like_pytorch(cuda):
         stream.fill(array, 3)
         stream.copy(view, array)
         assert (stream.native_handle(), cupy.from_dlpack(view).tolist()) == (theirs.ptr, [3] * 4)
-
-
-def test_an_import_waits_for_nothing_and_is_held_until_its_work_ends(cuda):
-    stream, side = sluice.Stream.wrap(torch.cuda.current_stream()), torch.cuda.Stream()
-    tensor = torch.empty(3 << 18, device="cuda")
-    stream.fill(tensor, 0)
-    cuda.synchronize()
-    with torch.cuda.stream(side):
-        keep_busy()
-    sluice.Stream.wrap(side).fill(tensor, 1)
-    held = torch.cuda.memory_allocated()
-    del tensor
-    assert (side.query(), torch.cuda.memory_allocated()) == (False, held)
-    cuda.synchronize()
-    assert torch.cuda.memory_allocated() <= held - (3 << 20)
-
-
-def test_an_export_is_not_reused_under_its_consumers_work(cuda):
-    stream, pool = cuda.create_stream(), cuda.create_memory_pool()
-    view = stream.allocate(DType.F32, [1024], pool)
-    stream.fill(view, 1)
-    stream.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        tensor = torch.from_dlpack(view)
-        seen = tensor.clone()
-        keep_busy()
-        seen.copy_(tensor)
-    del tensor, view
-    stream.fill(stream.allocate(DType.F32, [1024], pool), 2)
-    cuda.synchronize()
-    assert seen.sum().item() == 1024
 
 
 def test_pytorchs_pinned_memory_is_pinned(cuda):

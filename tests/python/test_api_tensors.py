@@ -72,10 +72,36 @@ def test_every_type_goes_in_and_out_with_no_copy(device, way):
         assert layout(torch.from_dlpack(view.__dlpack__())) == layout(tensor)
 
 
-def test_a_producer_is_asked_to_order_nothing(device):
-    producer = Producer(torch.zeros(4, device=device))
-    sluice.TensorView(producer)
-    assert producer.stream == (None if device == "cpu" else -1)
+def test_a_producer_is_told_which_stream_must_wait(stream, device):
+    producer, own = Producer(torch.zeros(4, device=device)), stream.context().create_stream()
+    for use, expected in [
+        (lambda: own.fill(producer, 1), own.native_handle()),
+        (lambda: sluice.TensorView(producer), 1),
+        (lambda: sluice.TensorView.borrow(producer), -1),
+        (lambda: own.capture(lambda: own.fill(producer, 1)), -1),
+    ]:
+        use()
+        assert producer.stream == (None if device == "cpu" else expected)
+
+
+def test_a_view_that_hides_its_sign_is_refused(stream, device):
+    x = random(4, dtype=torch.float32, device=device)
+    imaginary = torch.complex(x, x).conj().imag
+    for hidden in (torch._neg_view(x), imaginary):
+        for take in (sluice.TensorView, sluice.TensorView.borrow, lambda t: stream.fill(t, 1)):
+            with refused("got a view that negates them; call resolve_neg()"):
+                take(hidden)
+        assert torch.equal(torch.from_dlpack(sluice.TensorView(hidden.resolve_neg())), -x)
+
+
+def test_a_tensor_with_no_values_of_its_own_is_refused(device):
+    with torch._subclasses.FakeTensorMode():
+        fake = torch.ones(4, device=device)
+    for hollow in (fake, torch._efficientzerotensor(4, device=device)):
+        with refused("tensor: expected"):
+            sluice.TensorView(hollow)
+    with refused("tensor: expected"):
+        torch.vmap(sluice.TensorView)(torch.ones(2, 4, device=device))
 
 
 @pytest.mark.parametrize("shape", [(), (0,), (3, 0), (1, 2, 1, 2, 1, 2)])
