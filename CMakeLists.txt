@@ -85,10 +85,16 @@ if(SLUICE_BUILD_TESTS)
   file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS tests/*.cpp)
   list(FILTER test_sources EXCLUDE REGEX "/tests/package/[^/]*$")
   if(SLUICE_SANITIZE STREQUAL thread)  # These have no test of callers' threads, and build slowly.
-    list(FILTER test_sources EXCLUDE REGEX "/tests/(ops|formats)/[^/]*_test.cpp$")
+    list(FILTER test_sources EXCLUDE REGEX "/tests/(differential|docs|formats|ops)/")
   endif()
   add_executable(sluice_tests ${test_sources})
-  target_include_directories(sluice_tests PRIVATE tests)
+  target_include_directories(sluice_tests PRIVATE tests ${PROJECT_BINARY_DIR}/doc_examples)
+  # Now, since the compiler must find them; and again whenever a page changes.
+  execute_process(
+    COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR} -DOUTPUT=${PROJECT_BINARY_DIR}/doc_examples
+            -P ${PROJECT_SOURCE_DIR}/cmake/DocExamples.cmake COMMAND_ERROR_IS_FATAL ANY)
+  file(GLOB pages CONFIGURE_DEPENDS README.md docs/*.md)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${pages})
   # Optimising test bodies costs more time than it saves.
   target_compile_options(sluice_tests PRIVATE -O0)
   target_link_libraries(sluice_tests PRIVATE sluice sluice_internals GTest::gmock_main)
