@@ -52,7 +52,7 @@ std::string initializer(const Tiling& t) {
                 ", .residents = ", t.residents, ", .tile = {", t.tile.bytes, ", ", t.tile.promotes,
                 ", ", t.tile.has_block_scales, "}, .feed = Feed(", static_cast<int>(t.feed),
                 "), .queue = ", t.queue, ", .stages_output = ", t.stages_output,
-                ", .row_bytes = ", t.row_bytes, "}");
+                ", .row_bytes = ", t.row_bytes, ", .holds_all_rows = ", t.holds_all_rows, "}");
 }
 
 /// `more` are the template's arguments after the first three.

@@ -68,7 +68,7 @@ bool fits_registers(const Tiling& tiling) {
 /// Adds the tiling with each size of stage that suits it, and as many stages as fit.
 void add_with_stages(std::vector<Tiling>& tilings, Tiling tiling, const Problem& problem,
                      const DeviceProperties& device) {
-  if (!fits_registers(tiling)) return;
+  if (!tiling.stores_only_own_rows() || !fits_registers(tiling)) return;
   const int room =
       std::min(
           {tiling.engine == Engine::Portable ? kPortableSharedBytes : device.shared_bytes_per_block,
@@ -143,9 +143,8 @@ void add_grouped_tilings(std::vector<Tiling>& tilings, Tiling tiling, const Prob
   }
 }
 
-}  // namespace
-
-std::vector<Tiling> candidate_tilings(const Problem& problem, const DeviceProperties& device) {
+std::vector<Tiling> tilings_up_to(int tallest, const Problem& problem,
+                                  const DeviceProperties& device) {
   const bool is_grouped = problem.feed != device::Feed::Dense;
   std::vector<Engine> engines;
   if (problem.portable) {
@@ -156,10 +155,6 @@ std::vector<Tiling> candidate_tilings(const Problem& problem, const DeviceProper
     if ((problem.rows > 8 || problem.tile.is_plain()) && !problem.is_f32 && !problem.normalizes)
       engines.push_back(Engine::Warpgroup);
   }
-  const int tallest = problem.is_f32          ? 16
-                      : problem.portable      ? 64
-                      : problem.tile.promotes ? 128
-                                              : 256;
 
   std::vector<Tiling> tilings;
   for (const Engine engine : engines) {
@@ -171,6 +166,8 @@ std::vector<Tiling> candidate_tilings(const Problem& problem, const DeviceProper
       const int rows = std::max(problem.rows, engine == Engine::Warpgroup ? 8 : 1);
       for (const int height : tile_heights(rows, tallest)) {
         tiling.rows = height;
+        // Taller tiles need no such promise, and so share their kernels among row counts.
+        tiling.holds_all_rows = height < Tiling::kFragmentRows && rows <= height;
         if (problem.portable) {
           add_with_stages(tilings, tiling, problem, device);
         } else {
@@ -179,6 +176,19 @@ std::vector<Tiling> candidate_tilings(const Problem& problem, const DeviceProper
       }
     }
   }
+  return tilings;
+}
+
+}  // namespace
+
+std::vector<Tiling> candidate_tilings(const Problem& problem, const DeviceProperties& device) {
+  const int tallest = problem.is_f32          ? 16
+                      : problem.portable      ? 64
+                      : problem.tile.promotes ? 128
+                                              : 256;
+  std::vector<Tiling> tilings = tilings_up_to(tallest, problem, device);
+  // Some row counts are not worth splitting, yet one tile of them may not fit the registers.
+  if (tilings.empty()) tilings = tilings_up_to(tallest / 2, problem, device);
   if (tilings.empty()) {
     fail(ErrorCode::Unsupported, "device: expected 99 KB of shared memory for a block, got ",
          device.shared_bytes_per_block, " bytes");

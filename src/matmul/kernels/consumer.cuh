@@ -13,6 +13,8 @@ namespace sluice::device {
 /// by rows, for each slot.
 template <Tiling kTiling, class Format, class Terms, int kWidth>
 struct Consumer {
+  static_assert(kTiling.stores_only_own_rows(), "a tile must not end inside a fragment");
+
   static constexpr bool kByRows = kTiling.is_by_rows();
   static constexpr int kTiles = kTiling.tiles_per_warp;
   static constexpr int kRuns = kByRows ? kWidth / 32 : kTiles;

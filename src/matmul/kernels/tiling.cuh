@@ -57,7 +57,10 @@ struct Tiling {
   /// Unless 0, the input is one row that the block normalises. It lies whole after the barriers, in
   /// so many bytes, and not in the stages.
   int row_bytes = 0;
+  /// Dense: the input is never taller than a tile, which may then have 1, 2 or 4 rows.
+  bool holds_all_rows = false;
 
+  static constexpr int kFragmentRows = 8;
   static constexpr int kFragmentBytes = kWarpSize * 16;  ///< 16 channels by 8 rows of sums.
   static constexpr int kBarrierBytes = 512;
   static constexpr int kQueuedTileBytes = 32;
@@ -88,6 +91,14 @@ struct Tiling {
   }
   /// Of one wgmma.
   [[nodiscard]] constexpr int columns() const { return is_by_rows() ? 64 * tiles_per_warp : rows; }
+
+  /// An epilogue stores whole fragments, up to the last row of the input or of a grouped tile. So a
+  /// tile, or a piece of one, that ended inside a fragment would overwrite the rows of the next.
+  [[nodiscard]] constexpr bool stores_only_own_rows() const {
+    if (rows % (pieces * (is_by_rows() ? 64 : kFragmentRows)) == 0) return true;
+    return rows < kFragmentRows && pieces == 1 && engine != Engine::Warpgroup &&
+           (holds_all_rows || is_grouped());
+  }
 
   /// A thread's registers at launch. Each quarter of a multiprocessor has 512 for a lane.
   [[nodiscard]] constexpr int launch_registers() const {
