@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "core/fail.hpp"
 #include "runtime/cuda/launch.hpp"
 #include "runtime/cuda/tensor_map.hpp"
 #include "runtime/vectors.hpp"
@@ -159,6 +160,7 @@ Product::Product(cuda::ContextState& context, const Tiling& tiling, CUfunction k
     : tiling(tiling),
       kernel(kernel),
       threads(tiling.threads()),
+      multiprocessors(context.properties().multiprocessors),
       pacing(choose_pacing(tiling, chunks)) {
   // On a kernel of a microsecond or two, starting the ballast costs more than it saves.
   const int64_t bytes = int64_t{divide_up(n, device::kTileChannels)} * chunks * tiling.tile.bytes;
@@ -166,12 +168,13 @@ Product::Product(cuda::ContextState& context, const Tiling& tiling, CUfunction k
 }
 
 void Product::launch(const cuda::Submission& submission, const ProductCall& call) const {
-  const int processors = submission.stream().state().properties().multiprocessors;
+  require(!tiling.holds_all_rows || call.input.shape[0] <= tiling.rows, "input: expected at most ",
+          tiling.rows, " rows for this kernel, got ", call.input);
   device::ProductArguments arguments = product_arguments(tiling, call);
-  arguments.work = dense_work(tiling, arguments.rows, call.weight.n, processors);
+  arguments.work = dense_work(tiling, arguments.rows, call.weight.n, multiprocessors);
   arguments.pacing = pacing;
   const int blocks = tiling.parts() > 1 ? arguments.work.count * tiling.cluster
-                                        : std::min(arguments.work.count, processors);
+                                        : std::min(arguments.work.count, multiprocessors);
   cuda::launch_with(submission, kernel,
                     {.grid = {static_cast<uint32_t>(blocks)},
                      .block = {static_cast<uint32_t>(threads)},

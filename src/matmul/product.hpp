@@ -44,6 +44,7 @@ struct Product {
   device::Tiling tiling;
   CUfunction kernel;
   int threads;
+  int multiprocessors;  ///< That its tiles are shared among.
   device::Pacing pacing;
 };
 

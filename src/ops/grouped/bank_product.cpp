@@ -56,20 +56,22 @@ device::ProductArguments side_arguments(cuda::Submission& submission, const Line
 
 BankProduct::BankProduct(BankProductSpec spec, const DeviceProperties& device,
                          const BankProduct* like)
-    : spec_(std::move(spec)) {
+    : spec_(std::move(spec)),
+      problem_(problem_of(spec_.linear, device)),
+      multiprocessors_(device.multiprocessors) {
   require_supported(device);
   if (!converts(spec_.types) && !spec_.has_widened_inputs)
     add_conversion(spec_.types, spec_.linear.weight);
-  matmul::Problem problem = problem_of(spec_.linear, device);
-  problem.rows = static_cast<int>(spec_.linear.max_rows);
-  problem.feed = converts(spec_.types) ? Feed::Converted
-                 : spec_.gathers       ? Feed::Gathered
-                                       : Feed::Contiguous;
-  problem.may_stage_output =
+  problem_.rows = static_cast<int>(spec_.linear.max_rows);
+  problem_.feed = converts(spec_.types) ? Feed::Converted
+                  : spec_.gathers       ? Feed::Gathered
+                                        : Feed::Contiguous;
+  problem_.may_stage_output =
       spec_.linear.weight.gating == Gating::None && output_type(spec_.linear) != DType::F32;
-  problem.scratch_bytes = spec_.scratch_bytes;
-  schedule_ = matmul::choose_grouped_schedule(problem, spec_.load, device,
-                                              like != nullptr ? like->tiling() : device::Tiling{});
+  problem_.scratch_bytes = spec_.scratch_bytes;
+  const device::Tiling known = like != nullptr ? like->tiling() : device::Tiling{};
+  schedule_ = spec_.schedule ? *spec_.schedule
+                             : matmul::choose_grouped_schedule(problem_, spec_.load, device, known);
 }
 
 std::vector<BuiltinKernel> BankProduct::kernels(const std::vector<BankProduct>& products) {
@@ -118,7 +120,7 @@ void BankProduct::launch(cuda::Submission& submission, const BankCall& call) con
       routes.groups * ceil_div(routes.most_rows, tiling.rows),
       std::min<int64_t>(routes.groups + routes.output_rows / tiling.rows, routes.output_rows));
   const int64_t tiles = row_tiles * ceil_div(spec_.linear.weight.n, tiling.channels());
-  const int room = submission.stream().state().properties().multiprocessors * schedule_.own_blocks;
+  const int room = multiprocessors_ * schedule_.own_blocks;
   cuda::launch_with(
       submission, kernel_,
       {.grid = {static_cast<uint32_t>(std::max<int64_t>(std::min<int64_t>(tiles, room / sides), 1)),

@@ -19,6 +19,8 @@ struct BankProductSpec {
   int scratch_bytes = 0;
   /// Microscaled inputs need no widening: they come as bf16, or `types` makes that of them.
   bool has_widened_inputs = false;
+  /// For tests: taken in place of the scheduler's choice.
+  std::optional<matmul::GroupedSchedule> schedule{};
 };
 
 /// Checked operands. With inputs that the kernel quantises to NVFP4, the global scale is that of
@@ -45,11 +47,15 @@ class BankProduct {
   /// Notes the use of the operands, but not of what the routes point to.
   void launch(cuda::Submission& submission, const BankCall& call) const;
 
+  [[nodiscard]] const BankProductSpec& spec() const { return spec_; }
+  [[nodiscard]] const matmul::Problem& problem() const { return problem_; }
   [[nodiscard]] const matmul::GroupLoad& load() const { return spec_.load; }
   [[nodiscard]] const device::Tiling& tiling() const { return schedule_.tiling; }
 
  private:
   BankProductSpec spec_;
+  matmul::Problem problem_;
+  int multiprocessors_;
   matmul::GroupedSchedule schedule_;
   CUfunction kernel_ = nullptr;
   int threads_ = 0;

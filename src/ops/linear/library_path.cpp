@@ -1,5 +1,7 @@
 #include "ops/linear/library_path.hpp"
 
+#include <algorithm>
+
 #include "core/sizes.hpp"
 #include "ops/linear/checks.hpp"
 #include "ops/linear/kernels/library_scales.cuh"
@@ -67,8 +69,9 @@ LibraryPath::LibraryPath(const Stream& stream, const LinearSpec& spec, int64_t a
 }
 
 bool LibraryPath::serves(int64_t rows) const {
+  const auto has_algorithm = [&](const auto& table) { return table.second.find(rows) != nullptr; };
   return rows > above_ && (arrange_ == nullptr || rows % 4 == 0) &&
-         tables_.begin()->second.find(rows) != nullptr;
+         std::ranges::any_of(tables_, has_algorithm);
 }
 
 bool LibraryPath::add_scales(lt::Product& product, const LinearOperands& operands) const {

@@ -16,7 +16,7 @@ class LibraryPath {
 
   LibraryPath(const Stream& stream, const LinearSpec& spec, int64_t above);
 
-  /// For the commonest operands.
+  /// Whether some call with so many rows would go to cuBLASLt.
   [[nodiscard]] bool serves(int64_t rows) const;
 
   /// False, with the output untouched, if our own kernel must do it.

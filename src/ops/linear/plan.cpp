@@ -151,10 +151,35 @@ std::string LinearPlan::describe(int64_t rows) const {
           rows);
   const detail::LinearState& state = backend();
   if (state.products.empty()) return "fp64 reference";
-  if (state.normalizer && state.normalizer->fused() && rows == 1)
-    return matmul::describe(state.normalizer->fused()->tiling);
-  if (state.library && state.library->serves(rows)) return "cuBLASLt";
-  return matmul::describe(state.product_for(rows).tiling);
+  std::string own = matmul::describe(state.product_for(rows).tiling);
+  if (state.normalizer && state.normalizer->fused() && rows == 1) {
+    return concat(matmul::describe(state.normalizer->fused()->tiling), " (", own,
+                  " without an aligned norm_weight)");
+  }
+  if (!state.library || !state.library->serves(rows)) return own;
+  // The kernel for a contiguous output comes first.
+  return byte_size(output_type(spec()), spec().weight.n) % 16 == 0
+             ? concat("cuBLASLt (", own, " for operands that it cannot take)")
+             : concat(own, " (cuBLASLt may take an output with rows padded to 16 bytes)");
+}
+
+void execute_with_tiling(const Stream& stream, const LinearSpec& spec, const device::Tiling& tiling,
+                         int multiprocessors, const LinearOperands& operands) {
+  validate(spec);
+  validate(spec, stream.device(), operands);
+  matmul::Product product(cuda::StreamState::of(stream).state(), tiling,
+                          load_builtin(stream, matmul::product_kernel(tiling, product_types(spec))),
+                          spec.weight.n, decoder_of(spec.weight).chunks(spec.weight.k));
+  product.multiprocessors = multiprocessors;
+  std::optional<Staging> staging;
+  if (!Staging::kernels(spec.weight).empty()) staging.emplace(stream, spec);
+
+  cuda::Submission submission(cuda::StreamState::of(stream));
+  use_operands(submission, operands);
+  const TensorView input = staging ? staging->launch(submission, operands) : input_rows(operands);
+  matmul::ProductCall call = call_of(spec, input, operands);
+  if (spec.normalizes) call.norm = Normalizer::fused_arguments(operands);
+  product.launch(submission, call);
 }
 
 }  // namespace sluice

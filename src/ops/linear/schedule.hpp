@@ -38,4 +38,9 @@ matmul::Problem problem_of(const LinearSpec& spec, const DeviceProperties& devic
 
 matmul::ProductTypes product_types(const LinearSpec& spec);
 
+/// For tests: what a plan's `execute` does on a GPU of so many SMs, had it chosen this tiling. For
+/// a spec that normalizes, the tiling does too.
+void execute_with_tiling(const Stream& stream, const LinearSpec& spec, const device::Tiling& tiling,
+                         int multiprocessors, const LinearOperands& operands);
+
 }  // namespace sluice
