@@ -181,8 +181,8 @@ TEST_P(LinearContract, OnlyTheTunedPathUsesTheLibrary) {
     const DType type = is_plain(format) ? DType::BF16 : DType::E4M3;
     const LinearPlan plan =
         make_plan(pack(stream(), random_matrix(random, format, 144, 272), {type}), 301);
-    EXPECT_EQ(plan.describe(264) == "cuBLASLt", is_tuned) << format;
-    EXPECT_NE(plan.describe(1), "cuBLASLt");
+    EXPECT_EQ(plan.describe(264).starts_with("cuBLASLt"), is_tuned) << format;
+    EXPECT_EQ(plan.describe(1).find("cuBLASLt"), std::string::npos);
   }
 }
 
