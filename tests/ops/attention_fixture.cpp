@@ -5,6 +5,7 @@
 #include <cstring>
 #include <numeric>
 
+#include "core/fail.hpp"
 #include "core/sizes.hpp"
 #include "ops/attention/checks.hpp"
 #include "ops/attention/reference.hpp"
@@ -132,6 +133,14 @@ TensorView transposed(TensorView view, int first, int second) {
   std::swap(view.shape[first], view.shape[second]);
   std::swap(view.strides[first], view.strides[second]);
   return view;
+}
+
+std::string text_of(const AttentionSpec& spec) {
+  return concat(spec.query_heads, " query and ", spec.kv_heads, " KV heads of ", spec.head_dim,
+                " in ", spec.dtype, ", cache ", spec.cache.value_or(spec.dtype), ", page size ",
+                spec.page_size, ", causal ", spec.causal, ", window ", spec.window, ", soft cap ",
+                spec.soft_cap, ", portable ", spec.portable, ", at most ", spec.max_tokens,
+                " tokens, ", spec.max_batch, " sequences and ", spec.max_context, " keys");
 }
 
 AttentionCase::AttentionCase(const AttentionSpec& shape, const std::vector<Lengths>& lengths,

@@ -15,6 +15,9 @@ TensorView integers(const std::vector<int64_t>& values);
 /// The same memory with two axes exchanged.
 TensorView transposed(TensorView view, int first, int second);
 
+/// For a failure's message.
+std::string text_of(const AttentionSpec& spec);
+
 struct Lengths {
   int64_t queries;
   int64_t keys;

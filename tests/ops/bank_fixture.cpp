@@ -8,7 +8,7 @@
 namespace sluice::test {
 
 LinearResult TestBank::product(int64_t matrix) const {
-  LinearResult result{.weights = {matrices[matrix]}, .gating = gating};
+  LinearResult result{.weights = {matrices[matrix]}, .gating = gating, .gate = gate};
   if (bias.is_set()) result.bias = bias.slice(0, matrix, matrix + 1).reshape({bias.shape[1]});
   if (alphas.is_set()) result.alpha = static_cast<const float*>(alphas.data)[matrix];
   return result;
@@ -16,13 +16,18 @@ LinearResult TestBank::product(int64_t matrix) const {
 
 TestBank random_bank(Random& random, Pairing pairing, int64_t matrices, int64_t n, int64_t k,
                      Gating gating) {
-  TestBank bank{.activation = pairing.activation, .gating = gating};
+  return random_bank(random, {pairing.format, n, k, pairing.activation, gating, 128}, matrices);
+}
+
+TestBank random_bank(Random& random, const WeightSpec& spec, int64_t matrices) {
+  TestBank bank{.activation = spec.activation, .gating = spec.gating};
   bank.alphas = generate(DType::F32, {matrices}, [&](int64_t) {
-    Values row(k);
-    decode_row(bank.matrices.emplace_back(random_matrix(random, pairing.format, n, k)), 0, row);
-    return 1 / std::sqrt(std::inner_product(row.begin(), row.end(), row.begin(), 0.0));
+    Values row(spec.k);
+    decode_row(bank.matrices.emplace_back(matrix_for(random, spec)), 0, row);
+    const double squares = std::inner_product(row.begin(), row.end(), row.begin(), 0.0);
+    return squares > 0 ? 1 / std::sqrt(squares) : 1;
   });
-  bank.bias = random.normal(random.pick({DType::BF16, DType::F16, DType::F32}), {matrices, n});
+  bank.bias = random.normal(random.pick({DType::BF16, DType::F16, DType::F32}), {matrices, spec.n});
   return bank;
 }
 
@@ -83,7 +88,8 @@ GroupedOperands grouped_operands(const Stream& stream, const TestBank& bank,
 }
 
 void expect_groups(const Stream& stream, const TestBank& bank, const LinearResult& source,
-                   const TensorView& output, const std::vector<ExpectedGroup>& groups) {
+                   const TensorView& output, const std::vector<ExpectedGroup>& groups,
+                   void (*expect_right)(const LinearResult&)) {
   const TensorView all = to_host(stream, output);
   for (const auto& [matrix, first_row, sources] : groups) {
     if (sources.empty()) continue;
@@ -91,7 +97,7 @@ void expect_groups(const Stream& stream, const TestBank& bank, const LinearResul
     LinearResult product = bank.product(matrix);
     take_input_rows(product, source, sources);
     product.output = all.slice(0, first_row, first_row + std::ssize(sources));
-    expect_within_bound(product);
+    expect_right(product);
     std::memset(product.output.data, 0xFF, product.output.size_bytes());
   }
   EXPECT_TRUE(bytes_of(all) == std::vector<uint8_t>(all.size_bytes(), 0xFF))

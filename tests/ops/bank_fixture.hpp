@@ -17,6 +17,7 @@ struct TestBank {
   Gating gating = Gating::None;
   TensorView alphas{};
   TensorView bias{};
+  Gate gate{};
 
   [[nodiscard]] PackedBank pack(const Stream& stream) const {
     return pack_bank(stream, matrices, {activation, gating});
@@ -28,6 +29,9 @@ struct TestBank {
 /// With alphas that keep outputs near 1, and a bias.
 TestBank random_bank(Random& random, Pairing pairing, int64_t matrices, int64_t n, int64_t k,
                      Gating gating = Gating::None);
+
+/// The same for weights of this spec.
+TestBank random_bank(Random& random, const WeightSpec& spec, int64_t matrices);
 
 /// Copies of these rows of a host matrix, in this order.
 TensorView take_rows(const TensorView& matrix, const Ints& rows);
@@ -54,7 +58,8 @@ struct ExpectedGroup {
 
 /// Expects these groups within the bound of a linear product, and all other rows untouched.
 void expect_groups(const Stream& stream, const TestBank& bank, const LinearResult& source,
-                   const TensorView& output, const std::vector<ExpectedGroup>& groups);
+                   const TensorView& output, const std::vector<ExpectedGroup>& groups,
+                   void (*expect_right)(const LinearResult&) = expect_within_bound);
 
 Ints count_from(int32_t first, int32_t count);
 

@@ -1,6 +1,9 @@
 #include "ops/linear_fixture.hpp"
 
+#include <algorithm>
+
 #include "ops/linear/checks.hpp"
+#include "ops/linear/schedule.hpp"
 #include "ops/stored/stored.hpp"
 
 namespace sluice::test {
@@ -16,17 +19,20 @@ Dims float_scale_shape(WeightFormat format, int64_t n, int64_t k, bool is_input)
   return format == FP8 ? Dims{n} : Dims{is_input ? n : ceil_div(n, 128), ceil_div(k, 128)};
 }
 
-TensorView run(const Stream& stream, bool portable, const LinearResult& product, const Call& call) {
+}  // namespace
+
+TensorView run_linear(const Stream& stream, bool portable, const LinearResult& product,
+                      const Call& call) {
   const TensorView& input = input_rows(product);
   const int64_t rows = input.shape[0];
   const PackedWeight weight =
       pack(stream, product.weights, {activation_of(product), product.gating});
   const bool gated = product.gating != Gating::None;
-  const LinearPlan plan(stream, {.weight = weight.spec(),
-                                 .max_rows = std::max({call.max_rows, rows, int64_t{1}}),
-                                 .output = call.output,
-                                 .gate = gated ? std::optional(product.gate) : std::nullopt,
-                                 .portable = portable});
+  const LinearSpec spec{.weight = weight.spec(),
+                        .max_rows = std::max({call.max_rows, rows, int64_t{1}}),
+                        .output = call.output,
+                        .gate = gated ? std::optional(product.gate) : std::nullopt,
+                        .portable = portable};
 
   const auto poisoned = [&](DType dtype, int64_t columns) {
     TensorView frame = stream.allocate(dtype, {rows + 2, columns});
@@ -45,7 +51,7 @@ TensorView run(const Stream& stream, bool portable, const LinearResult& product,
   stream.copy_blocking(x, input);
   const int64_t width = weight.spec().n / (gated ? 2 : 1);
   const TensorView frame =
-      poisoned(output_type(plan.spec()), call.output_offset + width + call.output_gap);
+      poisoned(output_type(spec), call.output_offset + width + call.output_gap);
   LinearOperands operands{.weight = weight,
                           .bias = optional_copy(product.bias),
                           .residual = optional_copy(product.residual),
@@ -64,7 +70,11 @@ TensorView run(const Stream& stream, bool portable, const LinearResult& product,
     stream.copy(operands.output, operands.residual);
     operands.residual = operands.output;
   }
-  plan.execute(stream, operands);
+  if (call.tiling) {
+    execute_with_tiling(stream, spec, *call.tiling, call.multiprocessors, operands);
+  } else {
+    LinearPlan(stream, spec).execute(stream, operands);
+  }
 
   TensorView output = to_host(stream, operands.output);
   stream.fill_bytes(operands.output, 0xFF);
@@ -72,8 +82,6 @@ TensorView run(const Stream& stream, bool portable, const LinearResult& product,
       << "written outside " << operands.output;
   return output;
 }
-
-}  // namespace
 
 const std::vector<Pairing>& all_pairings() {
   static const std::vector<Pairing> pairings = [] {
@@ -113,7 +121,8 @@ std::ostream& operator<<(std::ostream& out, Pairing pairing) {
   return out << pairing.format << " by " << pairing.activation;
 }
 
-MatrixView random_matrix(Random& random, WeightFormat format, int64_t n, int64_t k) {
+MatrixView random_matrix(Random& random, WeightFormat format, int64_t n, int64_t k,
+                         int64_t group_size) {
   const auto bytes = [&](const Dims& shape, int first, int last) {
     return generate_bytes(shape, [&](int64_t) { return random.between(first, last); });
   };
@@ -125,10 +134,10 @@ MatrixView random_matrix(Random& random, WeightFormat format, int64_t n, int64_t
   if (is_plain(format)) {
     matrix.codes = random.normal(code_dtype(format), {n, k});
   } else if (format == INT4) {
-    matrix.group_size = 128;
+    matrix.group_size = group_size;
     matrix.codes = bytes({n, k / 2}, 0, 255).reinterpret(DType::I32, {n, k / 8});
-    matrix.scales = floats({n, ceil_div(k, 128)}, 0.2);
-    const Dims zeros{ceil_div(n, 8), ceil_div(k, 128)};
+    matrix.scales = floats({n, ceil_div(k, group_size)}, 0.2);
+    const Dims zeros{ceil_div(n, 8), ceil_div(k, group_size)};
     matrix.zeros = bytes({zeros[0], 4 * zeros[1]}, 0, 255).reinterpret(DType::I32, zeros);
   } else if (code_dtype(format) == DType::E2M1) {
     matrix.codes = bytes({n, k / 2}, 0, 255);
@@ -147,9 +156,9 @@ MatrixView random_matrix(Random& random, WeightFormat format, int64_t n, int64_t
   return matrix;
 }
 
-MatrixView integer_matrix(Random& random, WeightFormat format, int64_t n, int64_t k,
-                          bool is_input) {
-  MatrixView matrix = random_matrix(random, format, n, k);
+MatrixView integer_matrix(Random& random, WeightFormat format, int64_t n, int64_t k, bool is_input,
+                          int64_t group_size) {
+  MatrixView matrix = random_matrix(random, format, n, k, group_size);
   matrix.global_scale = {};
   if (bit_width(code_dtype(format)) >= 8 && format != INT4) {
     matrix.codes =
@@ -166,6 +175,38 @@ MatrixView integer_matrix(Random& random, WeightFormat format, int64_t n, int64_
                  [&](int64_t) { return random.between(1, 2); });
   }
   return matrix;
+}
+
+MatrixView matrix_for(Random& random, const WeightSpec& spec, bool integers) {
+  MatrixView matrix =
+      integers ? integer_matrix(random, spec.format, spec.n, spec.k, false, spec.group_size)
+               : random_matrix(random, spec.format, spec.n, spec.k, spec.group_size);
+  if (!spec.act_order) return matrix;
+  matrix.group_index = host_tensor(DType::I32, {spec.k});
+  const std::span groups(static_cast<int32_t*>(matrix.group_index.data), spec.k);
+  for (int64_t column = 0; column < spec.k; ++column) groups[column] = column / spec.group_size;
+  std::ranges::shuffle(groups, std::mt19937(random.between(0, 1000)));
+  return matrix;
+}
+
+int64_t k_multiple(WeightFormat format) {
+  return is_microscaled(format) ? scale_block(format) : format == INT4 ? 8 : 1;
+}
+
+const std::vector<WeightSpec>& all_weight_kinds() {
+  static const std::vector<WeightSpec> kinds = [] {
+    std::vector<WeightSpec> all;
+    for (const auto [format, activation] : all_pairings()) {
+      WeightSpec kind{.format = format, .activation = activation};
+      if (format == INT4) {
+        for (kind.group_size = 16; kind.group_size <= 64; kind.group_size *= 2) all.push_back(kind);
+        kind.act_order = true;
+      }
+      all.push_back(kind);
+    }
+    return all;
+  }();
+  return kinds;
 }
 
 void add_input(Random& random, LinearResult& product, DType activation, int64_t rows,
@@ -189,7 +230,7 @@ void add_input(Random& random, LinearResult& product, DType activation, int64_t 
 }
 
 TensorView reference_output(const LinearResult& product, DType output) {
-  return run(Context::host().create_stream(), false, product, {.output = output});
+  return run_linear(Context::host().create_stream(), false, product, {.output = output});
 }
 
 void expect_within_bound(const LinearResult& result) {
@@ -210,7 +251,7 @@ LinearPlan OnEveryPath::make_plan(const PackedWeight& weight, int64_t max_rows,
 }
 
 TensorView OnEveryPath::multiply(const LinearResult& product, const Call& call) const {
-  return run(stream(), GetParam().portable, product, call);
+  return run_linear(stream(), GetParam().portable, product, call);
 }
 
 void OnEveryPath::expect_right(LinearResult product, const Call& call) const {

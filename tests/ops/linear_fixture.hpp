@@ -1,5 +1,6 @@
 #pragma once
 
+#include "matmul/kernels/tiling.cuh"
 #include "support/contexts.hpp"
 #include "support/host_tensors.hpp"
 
@@ -33,18 +34,37 @@ struct Call {
   int64_t output_gap = 0;
   int64_t output_offset = 0;
   bool in_place = false;  ///< The residual is the output.
+  /// Taken in place of the plan's choice, as if on a GPU of so many SMs.
+  std::optional<device::Tiling> tiling{};
+  int multiprocessors = 1;
 };
 
 /// Random codes, and scales that vary by a few binades. Values are around 1.
-MatrixView random_matrix(Random& random, WeightFormat format, int64_t n, int64_t k);
+MatrixView random_matrix(Random& random, WeightFormat format, int64_t n, int64_t k,
+                         int64_t group_size = 128);
 
 /// Small integers times 1 or 2, whose products add up exactly in any order.
 MatrixView integer_matrix(Random& random, WeightFormat format, int64_t n, int64_t k,
-                          bool is_input = false);
+                          bool is_input = false, int64_t group_size = 128);
+
+/// Either of those for a weight of this spec, with its groups and act-order.
+MatrixView matrix_for(Random& random, const WeightSpec& spec, bool integers = false);
+
+/// What K must be a multiple of, for those functions.
+int64_t k_multiple(WeightFormat format);
+
+/// Every pairing and, of INT4, each size of group that has its own dequantiser, and act-order. N
+/// and K are 0.
+const std::vector<WeightSpec>& all_weight_kinds();
 
 /// Gives a product that has its weights a random input, of integers if asked.
 void add_input(Random& random, LinearResult& product, DType activation, int64_t rows,
                bool integers = false);
+
+/// From host operands to a host output. The output starts as NaN, as do the gaps between rows of
+/// the input; all around the output must stay untouched.
+TensorView run_linear(const Stream& stream, bool portable, const LinearResult& product,
+                      const Call& call);
 
 /// What the host context makes of a product.
 TensorView reference_output(const LinearResult& product, DType output);
@@ -60,8 +80,7 @@ class OnEveryPath : public WithStream, public testing::WithParamInterface<Path> 
   [[nodiscard]] LinearPlan make_plan(const PackedWeight& weight, int64_t max_rows,
                                      std::optional<DType> output = {}) const;
 
-  /// From host operands to a host output. The output starts as NaN, as do the gaps between rows of
-  /// the input; all around the output must stay untouched.
+  /// As run_linear.
   [[nodiscard]] TensorView multiply(const LinearResult& product, const Call& call = {}) const;
 
   /// The same, and expects the output within its bound.

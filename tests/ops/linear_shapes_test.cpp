@@ -1,8 +1,9 @@
 // Every pairing of weight and input, on every path, over shapes and epilogues.
 
+#include <gmock/gmock.h>
+
 #include <algorithm>
 
-#include "formats/matrix_parts.hpp"
 #include "ops/linear_fixture.hpp"
 
 namespace sluice::test {
@@ -10,11 +11,6 @@ namespace {
 
 class LinearShapes : public OnEveryPath {
  protected:
-  /// K at any multiple that the format allows.
-  static int64_t k_step(WeightFormat format) {
-    return is_microscaled(format) ? scale_block(format) : format == WeightFormat::INT4 ? 8 : 1;
-  }
-
   [[nodiscard]] bool on_host() const { return stream().device().is_host(); }
   const Pairing pairing = GetParam().pairing;
   Random random{static_cast<uint64_t>(pairing.format) * 100 +
@@ -26,7 +22,7 @@ TEST_P(LinearShapes, RandomProductsStayWithinTheBound) {
   for (int trial = 0; trial < 3; ++trial) {
     const int64_t n =
         2 * random.between(1, on_host() ? 20 : random.pick({10, 150, 700})) - trial % 2;
-    const int64_t step = k_step(pairing.format);
+    const int64_t step = k_multiple(pairing.format);
     const int64_t k = step * random.between(1, (on_host() ? 300 : random.pick({100, 2000})) / step);
     const int64_t max_rows = random.between(1, on_host()    ? 9
                                                : trial == 0 ? 8
@@ -85,6 +81,42 @@ TEST_P(LinearShapes, JoinedMatricesKeepTheirScalesAndGate) {
       expect_right(product, {.output = DType::F32, .max_rows = 40, .in_place = rows == 3});
     }
   }
+}
+
+using LinearEdges = OnEveryPath;
+SLUICE_ON_EVERY_PATH(LinearEdges);
+
+// Tiles of fewer rows than a fragment look cheapest for these.
+TEST_P(LinearEdges, NarrowF32WeightsKeepTheirRowsApart) {
+  Random random(1);
+  for (const auto [n, k, rows, max_rows] :
+       {std::array{1, 4096, 64, 64}, {2, 4096, 9, 64}, {3, 768, 128, 128}, {128, 4096, 64, 64}}) {
+    LinearResult product{.weights = {random_matrix(random, WeightFormat::F32, n, k)}};
+    add_input(random, product, DType::F32, rows);
+    expect_right(product, {.max_rows = max_rows});
+  }
+}
+
+TEST_P(LinearEdges, Fp8RowsThatFitNoSingleTileAreSplit) {
+  Random random(2);
+  LinearResult product{.weights = {random_matrix(random, WeightFormat::FP8, 40, 272)}};
+  add_input(random, product, DType::E4M3, 61);
+  expect_right(product);
+}
+
+TEST_P(LinearEdges, DescribeNamesTheKernelOfAContiguousOutputFirst) {
+  const auto describe = [&](int64_t n) {
+    return LinearPlan(stream(), {.weight = {WeightFormat::F32, n, 4096, DType::F32},
+                                 .max_rows = 64,
+                                 .portable = GetParam().portable})
+        .describe(64);
+  };
+  if (GetParam().device.is_host() || GetParam().portable) {
+    EXPECT_THAT(describe(128), testing::Not(testing::HasSubstr("cuBLASLt")));
+    return;
+  }
+  EXPECT_THAT(describe(1), testing::ContainsRegex("^(streaming|portable) [0-9]+x"));
+  EXPECT_THAT(describe(128), testing::ContainsRegex("^cuBLASLt .(streaming|portable) .*operands"));
 }
 
 }  // namespace

@@ -53,6 +53,33 @@ TEST(Schedule, CoversEveryRowCountWithinTheDevicesLimits) {
   }
 }
 
+TEST(Schedule, OffersEveryRowCountTilesThatStoreOnlyTheirOwnRows) {
+  for (const Pairing pairing : all_pairings()) {
+    if (pairing.activation == DType::F16) continue;  // It has the tiles of bf16.
+    for (const DeviceProperties& device : {kHopper, kBlackwell}) {
+      matmul::Problem problem = problem_of({weight_of(pairing, 64, 4096)}, device);
+      for (problem.rows = 1; problem.rows < 600; problem.rows += problem.rows < 70 ? 1 : 29) {
+        for (const device::Tiling& tiling : matmul::candidate_tilings(problem, device)) {
+          if (tiling.rows % (8 * tiling.pieces) == 0 || problem.rows <= tiling.rows) continue;
+          FAIL() << matmul::describe(tiling) << " for " << problem.rows << " rows of " << pairing;
+        }
+      }
+    }
+  }
+}
+
+TEST(Schedule, NoKernelCompilesWhoseTilesEndInsideAFragment) {
+  const LinearSpec spec{{WeightFormat::F32, 1, 4096, DType::F32}, 4};
+  device::Tiling tiling = choose_schedule(spec, kHopper).ranges.back().tiling;
+  ASSERT_EQ(tiling.rows, 4);
+  tiling.holds_all_rows = false;
+  EXPECT_THAT(
+      [&] {
+        precompile_builtins({{matmul::product_kernel(tiling, product_types(spec))}}, kHopper);
+      },
+      testing::ThrowsMessage<Error>(testing::HasSubstr("must not end inside a fragment")));
+}
+
 TEST(Schedule, StreamsOneRowAndUsesWarpgroupsForMany) {
   const auto ranges = choose_schedule({{WeightFormat::NVFP4, 4096, 4096}, 4096}, kHopper).ranges;
   EXPECT_EQ(ranges.front().tiling.engine, Engine::Streaming);
