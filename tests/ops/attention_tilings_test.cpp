@@ -1,0 +1,87 @@
+// The attention kernels that the scheduler chooses for any spec, against the reference.
+
+#include <set>
+
+#include "core/fail.hpp"
+#include "ops/attention/checks.hpp"
+#include "ops/attention/reference.hpp"
+#include "ops/attention/source.hpp"
+#include "ops/attention_fixture.hpp"
+#include "support/settings.hpp"
+
+namespace sluice::attention_tilings_test {
+namespace {
+
+using namespace test;
+
+constexpr int kSlices = 32;
+
+bool is_valid(const AttentionSpec& spec) {
+  try {
+    attention::validate(spec);
+    return true;
+  } catch (const Error&) {
+    return false;
+  }
+}
+
+/// All that selects a kernel, in every combination.
+std::vector<AttentionSpec> all_specs() {
+  std::vector<AttentionSpec> specs;
+  AttentionSpec spec{.query_heads = 6, .kv_heads = 2, .max_tokens = 256, .max_context = 1};
+  for (spec.head_dim = 8; spec.head_dim <= 1024; spec.head_dim += 8) {
+    if (!is_valid(spec)) continue;
+    for (const int page_size : {0, 1, 2, 4, 8, 16, 32, 64, 128, 256}) {
+      for (int options = 0; options < 16; ++options) {
+        AttentionSpec& each = specs.emplace_back(spec);
+        each.page_size = page_size;
+        each.portable = (options & 1) != 0;
+        if ((options & 2) != 0) each.cache = DType::E4M3;
+        if ((options & 4) != 0) each.dtype = DType::F16;
+        if ((options & 8) != 0) each.soft_cap = 4;
+      }
+    }
+  }
+  return specs;
+}
+
+/// Each has a kernel that none before it has.
+std::vector<AttentionSpec> specs_to_test(const DeviceProperties& device) {
+  std::set<std::string> seen;
+  std::vector<AttentionSpec> kept;
+  for (const AttentionSpec& spec : all_specs()) {
+    const size_t before = seen.size();
+    const attention::Schedule schedule = attention::choose_schedule(spec, device);
+    for (const BuiltinKernel& kernel : attention::kernels(schedule, spec.dtype)) {
+      seen.insert(kernel.text);
+    }
+    if (seen.size() > before) kept.push_back(spec);
+  }
+  return kept;
+}
+
+class EveryAttentionTiling : public WithStream, public testing::WithParamInterface<int> {
+  void SetUp() override { open(Device::cuda(0)); }
+};
+INSTANTIATE_TEST_SUITE_P(, EveryAttentionTiling, testing::Range(0, kSlices),
+                         [](const auto& info) { return concat("Gpu", info.param); });
+
+TEST_P(EveryAttentionTiling, DecodeAndPrefillStayWithinTheBound) {
+  static const std::vector<AttentionSpec> specs = specs_to_test(context().properties());
+  ASSERT_GT(std::ssize(specs), kSlices);
+  // Neighbours share kernels, so a slice is a run of them.
+  const size_t end = specs.size() * (GetParam() + 1) / kSlices;
+  for (size_t index = specs.size() * GetParam() / kSlices; index < end; ++index) {
+    AttentionCase given(specs[index], {{1, 700}, {150, 150}, {0, 0}, {2, 17}, {23, 1100}, {1, 129}},
+                        first_seed() + index);
+    const AttentionOperands operands = given.on(stream());
+    AttentionPlan(stream(), given.spec).execute(stream(), operands);
+    given.operands.output = with_strides_on_host(stream(), operands.output);
+    given.operands.lse = with_strides_on_host(stream(), operands.lse);
+    EXPECT_LE(attention::deviation(given.spec, given.operands).worst_share_of_bound, 1)
+        << text_of(given.spec);
+  }
+}
+
+}  // namespace
+}  // namespace sluice::attention_tilings_test
