@@ -1,0 +1,200 @@
+// AttentionPlan, and the plans that keep its cache: CacheWritePlan, PageCopyPlan and AdvancePlan.
+
+#include <cstring>
+
+#include "core/sizes.hpp"
+#include "differential/trial.hpp"
+#include "ops/attention/reference.hpp"
+#include "ops/attention_fixture.hpp"
+#include "ops/bank_fixture.hpp"
+
+namespace sluice::differential_attention_test {
+namespace {
+
+using namespace test;
+
+TEST_P(DifferentialPaths, Attention) {
+  run_trials(24, [](Trial& trial) {
+    AttentionSpec spec{.kv_heads = trial.extent(2, 8),
+                       .head_dim = trial.pick({32, 64, 64, 80, 96, 128, 128, 256, 512}),
+                       .max_context = trial.pick({0, 0, 1 << 16}),
+                       .page_size = trial.coin() ? 0 : 1 << trial.between(0, 7),
+                       .dtype = trial.pick({DType::BF16, DType::F16}),
+                       .causal = trial.between(0, 3) > 0,
+                       .window = trial.coin() ? 0 : trial.extent(20, 600),
+                       .soft_cap = trial.pick({0.0F, 0.0F, 4.0F}),
+                       .portable = trial.portable};
+    spec.query_heads = spec.kv_heads * trial.extent(3, 40 / spec.kv_heads);
+    if (trial.coin()) spec.cache = DType::E4M3;
+    const bool has_equal_shares = trial.between(0, 2) == 0;
+    std::vector<Lengths> lengths(trial.extent(3, 12));
+    const int64_t most_queries = trial.extent(4, 150);
+    for (auto& [queries, keys] : lengths) {
+      queries = has_equal_shares ? most_queries : trial.between(0, most_queries);
+      keys = trial.between(0, 9) == 0 ? 0 : queries + trial.extent(30, 2000) - 1;
+    }
+    AttentionCase given(spec, lengths, trial.between(0, 1000));
+    given.spec.max_tokens += trial.pick({0, 0, 100});
+    given.spec.max_batch += trial.pick({0, 0, 50});
+    trial.note(text_of(given.spec));
+
+    AttentionOperands& host = given.operands;
+    if (has_equal_shares) {
+      host.query_starts = {};
+      if (lengths.size() == 1 && lengths[0].keys > 0) host.key_starts = {};
+    }
+    host.lse = trial.maybe(host.lse);
+    host.sinks =
+        trial.maybe(trial.normal(trial.pick({DType::F32, spec.dtype}), {spec.query_heads}));
+    if (trial.coin()) host.scale = {};
+    if (trial.coin()) host.max_query_length = most_queries;
+    host.key_scale = trial.pick({1.0F, 0.75F});
+    host.value_scale = trial.pick({1.0F, 3.0F});
+
+    using Operands = AttentionOperands;
+    Operands operands = host;
+    for (const auto heads :
+         {&Operands::query, &Operands::key, &Operands::value, &Operands::output}) {
+      operands.*heads = trial.scatter(host.*heads, 16);
+    }
+    for (const auto other : {&Operands::lse, &Operands::query_starts, &Operands::key_starts,
+                             &Operands::page_table, &Operands::key_lengths, &Operands::sinks}) {
+      operands.*other = trial.scatter(host.*other);
+    }
+    AttentionPlan(trial.stream, given.spec).execute(trial.stream, operands);
+    host.output = trial.gather(operands.output);
+    host.lse = trial.gather(operands.lse);
+    const auto [share, token, head] = attention::deviation(given.spec, host);
+    EXPECT_LE(share, 1) << "token " << token << ", head " << head;
+  });
+}
+
+TEST_P(Differential, CacheWrite) {
+  run_trials(60, [](Trial& trial) {
+    const int64_t dim = 16 * trial.extent(4, 32);
+    const DType dtype = trial.pick({DType::BF16, DType::F16});
+    const DType cache = trial.pick({dtype, DType::E4M3});
+    const int64_t rotary_dim = trial.pick({int64_t{0}, dim, dim, 2 * trial.between(1, dim / 2)});
+    const CacheWriteSpec spec{
+        trial.extent(4, 40) - 1, trial.extent(3, 9), dim, dtype, cache, rotary_dim, trial.coin()};
+    const int64_t tokens = trial.extent(5, 100);
+    const int64_t page_size = trial.extent(5, 40);
+    const int64_t pages = ceil_div(tokens, page_size) + 1;
+    const Dims pool = trial.coin() ? Dims{pages, page_size, spec.kv_heads, dim}
+                                   : Dims{pages * page_size, spec.kv_heads, dim};
+    trial.note(tokens, " tokens of ", spec.query_heads, " query heads in ", dtype, " to ", cache,
+               pool, ", rotary_dim ", rotary_dim, ", interleaved ", spec.interleaved);
+
+    std::vector<int64_t> slots = permutation(trial, pages * page_size);
+    slots.resize(tokens);
+    for (int64_t& slot : slots) slot = trial.between(0, 5) == 0 ? -1 : slot;
+    const auto floats = [&](const Dims& shape) {
+      return trial.normal(trial.pick({DType::F32, dtype}), shape);
+    };
+    CacheWriteOperands host{.key = trial.normal(dtype, {tokens, spec.kv_heads, dim}),
+                            .value = trial.normal(dtype, {tokens, spec.kv_heads, dim}),
+                            .key_cache = filled(cache, pool, 7),
+                            .value_cache = filled(cache, pool, 5),
+                            .slots = index_tensor(trial.index_type(), slots),
+                            .key_norm = trial.maybe(floats({dim})),
+                            .epsilon = trial.pick({1e-6F, 0.25F}),
+                            .key_scale = trial.pick({1.0F, 0.3F}),
+                            .value_scale = trial.pick({1.0F, 0.003F})};
+    if (spec.query_heads > 0) {
+      host.query = trial.normal(dtype, {tokens, spec.query_heads, dim});
+      host.query_output = trial.maybe(filled(dtype, host.query.shape, 3));
+      host.query_norm = trial.maybe(floats({dim}));
+    }
+    if (rotary_dim > 0) {
+      host.positions = index_tensor(trial.index_type(), permutation(trial, tokens));
+      host.cos_sin = floats({tokens, rotary_dim});
+    }
+
+    using Operands = CacheWriteOperands;
+    const auto all_heads = {&Operands::query,        &Operands::key,       &Operands::value,
+                            &Operands::query_output, &Operands::key_cache, &Operands::value_cache};
+    Operands operands = host;
+    for (const auto heads : all_heads) operands.*heads = trial.scatter(host.*heads, 16);
+    for (const auto other : {&Operands::slots, &Operands::positions, &Operands::cos_sin,
+                             &Operands::query_norm, &Operands::key_norm}) {
+      operands.*other = trial.scatter(host.*other);
+    }
+    CacheWritePlan(trial.stream, spec).execute(trial.stream, operands);
+    CacheWritePlan(trial.host, spec).execute(trial.host, host);
+    // RoPE subtracts, so a small result keeps the fp32 error of its larger terms.
+    for (const auto heads : all_heads) {
+      if ((host.*heads).is_set())
+        expect_within_a_step(trial.gather(operands.*heads), host.*heads, 0x1p-6);
+    }
+  });
+}
+
+TEST_P(Differential, PageCopy) {
+  run_trials(100, [](Trial& trial) {
+    const PageCopySpec spec{trial.extent(5, 40), trial.extent(3, 8), 16 * trial.extent(3, 32),
+                            trial.pick({DType::BF16, DType::F16, DType::E4M3})};
+    const int64_t pages = 1 + trial.extent(6, 30);
+    const Dims pool{pages, spec.page_size, spec.kv_heads, spec.head_dim};
+    trial.note(spec.cache, pool);
+    // The first pages of a random order are overwritten, from any of the others.
+    const std::vector<int64_t> order = permutation(trial, pages);
+    const int64_t copies = trial.between(1, pages - 1);
+    std::vector<int64_t> sources(copies), destinations(copies);
+    Ints origins = count_from(0, pages);
+    for (int64_t i = 0; i < copies; ++i) {
+      sources[i] = trial.between(0, 7) == 0 ? -1 : order[trial.between(copies, pages - 1)];
+      destinations[i] = trial.between(0, 7) == 0 ? -1 : order[i];
+      if (sources[i] >= 0 && destinations[i] >= 0) origins[destinations[i]] = sources[i];
+    }
+    const TensorView keys = trial.normal(spec.cache, pool);
+    const TensorView values = trial.normal(spec.cache, pool);
+    const PageCopyOperands operands{trial.scatter(keys, 16), trial.scatter(values, 16),
+                                    trial.shift(index_tensor(trial.index_type(), sources)),
+                                    trial.shift(index_tensor(trial.index_type(), destinations))};
+    PageCopyPlan(trial.stream, spec).execute(trial.stream, operands);
+    EXPECT_TRUE(bytes_of(trial.gather(operands.key_cache)) == bytes_of(take_rows(keys, origins)));
+    EXPECT_TRUE(bytes_of(trial.gather(operands.value_cache)) ==
+                bytes_of(take_rows(values, origins)));
+  });
+}
+
+TEST_P(Differential, Advance) {
+  run_trials(200, [](Trial& trial) {
+    const int64_t page_size = 1 << trial.between(0, 8);
+    const int64_t batch = trial.extent(9, 3000);
+    const int64_t width = trial.extent(9, 40);
+    trial.note(batch, " sequences of up to ", width, " pages of ", page_size);
+    const std::vector<int64_t> table = permutation(trial, batch * width);
+    std::vector<int64_t> starts{trial.pick({0, 0, 3})};
+    std::vector<int64_t> positions(starts[0], 0), slots(starts[0], -1), before, after;
+    for (int64_t sequence = 0; sequence < batch; ++sequence) {
+      const int64_t first = before.emplace_back(trial.between(0, width * page_size));
+      const int64_t end =
+          after.emplace_back(std::min(first + trial.extent(9, 300) - 1, width * page_size));
+      for (int64_t position = first; position < end; ++position) {
+        positions.push_back(position);
+        slots.push_back(table[sequence * width + position / page_size] * page_size +
+                        position % page_size);
+      }
+      starts.push_back(std::ssize(slots));
+    }
+    const int64_t tokens = starts.back() + trial.pick({0, 0, 5});
+    positions.resize(tokens, 0);
+    slots.resize(tokens, -1);
+
+    const auto words = [&](const std::vector<int64_t>& values) {
+      return index_tensor(trial.pick({DType::I32, DType::U32}), values);
+    };
+    const std::vector<int64_t> stale(tokens, 77);
+    const AdvanceOperands operands{
+        trial.shift(words(starts)), trial.scatter(words(table).reshape({batch, width})),
+        trial.shift(words(before)), trial.shift(words(stale)), trial.shift(words(stale))};
+    AdvancePlan(trial.stream, {page_size}).execute(trial.stream, operands);
+    EXPECT_TRUE(bytes_of(trial.gather(operands.lengths)) == bytes_of(words(after)));
+    EXPECT_TRUE(bytes_of(trial.gather(operands.positions)) == bytes_of(words(positions)));
+    EXPECT_TRUE(bytes_of(trial.gather(operands.slots)) == bytes_of(words(slots)));
+  });
+}
+
+}  // namespace
+}  // namespace sluice::differential_attention_test
