@@ -232,18 +232,19 @@ class ForcedKernel {
       return static_cast<int*>(arrays.emplace_back(to_device(stream, host_view(values))).data);
     };
     on_device(matrices);
-    const device::Routes routes{.indices = indices_of(arrays[0]),
-                                .rows = on_device(rows),
-                                .offsets = on_device(offsets),
-                                .sources = spec_.gathers ? on_device(sources) : nullptr,
-                                .status = reinterpret_cast<uint32_t*>(on_device(Ints(16))),
-                                .groups = static_cast<int>(rows.size()),
-                                .matrices = kMatrices,
-                                .most_rows = 2 * tiling_.rows,
-                                .output_rows = height,
-                                .scale_rows = height,
-                                .input_rows = height,
-                                .top_k = 1};
+    const device::Routes routes{
+        .indices = indices_of(arrays[0]),
+        .rows = on_device(rows),
+        .offsets = on_device(offsets),
+        .sources = spec_.gathers ? on_device(sources) : nullptr,
+        .status = reinterpret_cast<device::FaultRecord*>(on_device(Ints(16))),
+        .groups = static_cast<int>(rows.size()),
+        .matrices = kMatrices,
+        .most_rows = 2 * tiling_.rows,
+        .output_rows = height,
+        .scale_rows = height,
+        .input_rows = height,
+        .top_k = 1};
     {
       cuda::Submission submission(cuda::StreamState::of(stream));
       products[0].launch(submission, {.operands = operands, .routes = routes});

@@ -128,6 +128,10 @@ TEST_P(LinearNorm, BadOperandsAreRefusedByName) {
   EXPECT_THAT([&] { LinearPlan(stream(), quantized); },
               fails_with(ErrorCode::InvalidArgument,
                          "normalizes: expected a weight that takes bf16 or f16"));
+  const LinearSpec wide{
+      .weight = {WeightFormat::BF16, 1, 32769}, .max_rows = 1, .normalizes = true};
+  EXPECT_THAT([&] { LinearPlan(stream(), wide); },
+              refuses("normalizes: expected a K of at most 32768"));
 }
 
 }  // namespace

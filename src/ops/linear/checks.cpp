@@ -5,6 +5,7 @@
 #include "core/fail.hpp"
 #include "formats/matrix_parts.hpp"
 #include "ops/pack/weight_spec.hpp"
+#include "ops/rms_norm/kernels/arguments.cuh"
 #include "ops/stored/checks.hpp"
 #include "runtime/operands.hpp"
 
@@ -114,6 +115,8 @@ void validate(const LinearSpec& spec) {
   }
   require(!spec.normalizes || input == DType::BF16 || input == DType::F16,
           "normalizes: expected a weight that takes bf16 or f16, got ", spec.weight);
+  require(!spec.normalizes || spec.weight.k <= device::kMostNormWidth,
+          "normalizes: expected a K of at most ", device::kMostNormWidth, ", got ", spec.weight);
   if (!spec.gate) return;
   require(spec.weight.gating != Gating::None, "gate: expected a weight packed with gating, got ",
           spec.weight);
