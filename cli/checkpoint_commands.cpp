@@ -1,6 +1,7 @@
 #include <CLI/CLI.hpp>
 #include <atomic>
 #include <csignal>
+#include <iomanip>
 #include <iostream>
 #include <map>
 #include <set>
@@ -54,6 +55,20 @@ void print_kept(const std::vector<KeptLayer>& kept) {
   }
 }
 
+void print_loaders(const ConversionReport& report) {
+  std::cout << "Scheme: " << report.scheme << "\nLoads in: Sluice";
+  if (!report.transformers_obstacle.empty()) {
+    std::cout << "\ntransformers cannot load it: " << report.transformers_obstacle
+              << ". Give it the folder from `sluice dequantize`.\n";
+  } else if (report.scheme == "mxfp4") {
+    std::cout << ", transformers\n";
+  } else {
+    std::cout << ", transformers (with the "
+              << (report.scheme == "compressed-tensors" ? report.scheme : "accelerate")
+              << " package)\n";
+  }
+}
+
 void print_result(std::string_view verb, const ConversionReport& report, std::string_view type,
                   const Arguments& arguments) {
   std::cout << verb << ' ' << counted(report.converted.size(), "layer") << " to " << type
@@ -75,11 +90,11 @@ void run_quantize(const Arguments& arguments) {
                            .ignore = arguments.ignore,
                            .progress = watch_progress("Quantising")});
   print_result("Quantised", report, arguments.format, arguments);
+  std::cout << "They hold " << std::fixed << std::setprecision(1) << 100 * report.quantized_share
+            << "% of the parameters"
+            << (report.quantized_share < 0.5 ? ": most of the model is NOT quantised" : "") << '\n';
   print_kept(report.kept);
-  if (report.transposed > 0) {
-    std::cout << "Stored " << counted(report.transposed, "Conv1D layer")
-              << " as [N, K]. transformers cannot load a quantised Conv1D: dequantize it first.\n";
-  }
+  print_loaders(report);
 }
 
 void run_dequantize(const Arguments& arguments) {
@@ -120,7 +135,8 @@ void add_checkpoint_commands(CLI::App& app) {
       ->type_name("PATTERN")
       ->allow_extra_args(false);
   quantize->footer(
-      "The result is a compressed-tensors folder, with the config and tokenizer files.\n"
+      "The result is a model folder with the config and tokenizer files, in compressed-tensors'\n"
+      "convention unless the model needs another. The command says which, and what loads it.\n"
       "Embeddings, output heads, routers, norms, vision and audio towers, and layers whose K\n"
       "is no multiple of the block (16 for nvfp4, 32 for mxfp4 and mxfp8) stay as they are.");
 
@@ -131,8 +147,8 @@ void add_checkpoint_commands(CLI::App& app) {
       ->capture_default_str()
       ->transform(CLI::IsMember({"bf16", "f16", "f32"}, CLI::ignore_case));
   dequantize->footer(
-      "Each quantised layer becomes NAME.weight in OUT_DIR/model.safetensors.\n"
-      "Other tensors are copied as they are.");
+      "Each quantised layer becomes NAME.weight in OUT_DIR/model.safetensors, and experts that\n"
+      "were stacked are stacked again. Other tensors are copied as they are.");
 }
 
 }  // namespace sluice::cli

@@ -22,7 +22,10 @@ void bind_conversions(nb::module_& module) {
   Fields(required("converted", &ConversionReport::converted),
          required("kept", &ConversionReport::kept),
          required("transposed", &ConversionReport::transposed),
-         required("size_bytes", &ConversionReport::size_bytes))
+         required("size_bytes", &ConversionReport::size_bytes),
+         defaulted("quantized_share", &ConversionReport::quantized_share),
+         defaulted("scheme", &ConversionReport::scheme),
+         defaulted("transformers_obstacle", &ConversionReport::transformers_obstacle))
       .def_class(module, "ConversionReport", "What a whole-model conversion did.");
 
   module.def(
@@ -34,7 +37,7 @@ void bind_conversions(nb::module_& module) {
       },
       "source"_a, "folder"_a, nb::kw_only(), "format"_a = QuantizeCheckpointOptions{}.format,
       "ignore"_a = nb::tuple(), "progress"_a = nb::none(), Blocking(),
-      "Writes a plain model as a compressed-tensors folder, with its linear layers quantised.");
+      "Writes a plain model with its linear layers and experts quantised.");
   module.def(
       "dequantize_checkpoint",
       [](const Checkpoint& source, const std::filesystem::path& folder, DType dtype,

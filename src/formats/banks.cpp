@@ -1,7 +1,7 @@
 #include "formats/banks.hpp"
 
-#include "formats/conversion.hpp"
 #include "formats/host_matrix.hpp"
+#include "formats/matrix_copy.hpp"
 
 namespace sluice {
 namespace {
@@ -39,30 +39,47 @@ void add_blocks(const ModelFiles& model, const std::string& name, const TensorIn
   banks[bank] = {{WeightFormat::MXFP4, shape[0], shape[1], 32 * shape[2], {name, scales_name}}};
 }
 
-/// Models differ in whether they stack [N, K] or [K, N], but only one fits both projections.
+void add_plain_stack(const std::string& name, const TensorInfo& stack, bool is_transposed,
+                     BankTable& banks) {
+  const auto* convention = std::ranges::find(
+      kPlainConventions, dtype_of(stack), [](const Convention& each) { return each.codes.dtype; });
+  if (convention == kPlainConventions.end() || stack.shape.size() != 3 || stack.size_bytes == 0) {
+    return;
+  }
+  const int64_t n = stack.shape[is_transposed ? 2 : 1];
+  const int64_t k = stack.shape[is_transposed ? 1 : 2];
+  banks[name] = {{convention->format, stack.shape[0], n, k, {name}}, is_transposed};
+}
+
 void add_stacked_pair(const ModelFiles& model, const std::string& name, const TensorInfo& gate_up,
                       BankTable& banks) {
   if (!name.ends_with("experts.gate_up_proj")) return;
   const std::string down_name = join_name(split_name(name).first, "down_proj");
   const TensorInfo* down = find_info(model, down_name);
-  const auto* convention =
-      std::ranges::find(kPlainConventions, dtype_of(gate_up),
-                        [](const Convention& each) { return each.codes.dtype; });
-  if (down == nullptr || down->dtype != gate_up.dtype || convention == kPlainConventions.end() ||
-      gate_up.shape.size() != 3 || down->shape.size() != 3 || gate_up.size_bytes == 0) {
+  if (down == nullptr || down->dtype != gate_up.dtype) return;
+  if (const std::optional<bool> is_transposed = is_transposed_pair(gate_up.shape, down->shape)) {
+    add_plain_stack(name, gate_up, *is_transposed, banks);
+    add_plain_stack(down_name, *down, *is_transposed, banks);
+  }
+}
+
+/// A projection that stayed plain when the other was quantised. It is [E, K, N] beside gpt-oss's
+/// blocks, and [E, N, K] beside a layer for each expert.
+void add_lone_stack(const std::string& name, const TensorInfo& stack, BankTable& banks) {
+  const auto [parent, leaf] = split_name(name);
+  const bool is_down = leaf == "down_proj";
+  if (!parent.ends_with("experts") || banks.contains(name) ||
+      (!is_down && leaf != "gate_up_proj" && leaf != "up_proj")) {
     return;
   }
-  for (const bool transposed : {false, true}) {
-    const size_t n_axis = transposed ? 2 : 1;
-    const size_t k_axis = 3 - n_axis;
-    if (down->shape[0] != gate_up.shape[0] || down->shape[n_axis] != gate_up.shape[k_axis] ||
-        gate_up.shape[n_axis] % 2 != 0 || down->shape[k_axis] != gate_up.shape[n_axis] / 2) {
-      continue;
-    }
-    for (const auto& [bank, shape] : {std::pair{name, gate_up.shape}, {down_name, down->shape}}) {
-      banks[bank] = {{convention->format, shape[0], shape[n_axis], shape[k_axis], {bank}},
-                     transposed};
-    }
+  using Leaves = std::vector<std::string_view>;
+  for (const std::string_view other_leaf :
+       is_down ? Leaves{"gate_up_proj", "up_proj", "w3"} : Leaves{"down_proj", "w2"}) {
+    const auto other = banks.find(join_name(parent, other_leaf));
+    if (other == banks.end()) continue;
+    const std::vector<std::string>& tensors = other->second.info.stacked_tensors;
+    add_plain_stack(name, stack, !tensors.empty() && tensors[0].ends_with(kBlocksSuffix), banks);
+    return;
   }
 }
 
@@ -70,13 +87,7 @@ void add_stacked_pair(const ModelFiles& model, const std::string& name, const Te
 void add_separate(const ModelFiles& model, const LayerTable& layers, BankTable& banks) {
   std::map<std::string, int64_t> counts;
   for (const auto& [layer, convention] : layers) {
-    const size_t found = layer.rfind(kExperts);
-    if (found == std::string::npos) continue;
-    const size_t index = found + kExperts.size();
-    const size_t dot = layer.find_first_not_of("0123456789", index);
-    if (dot != index && dot != std::string::npos && layer[dot] == '.') {
-      ++counts[layer.substr(0, index) + layer.substr(dot + 1)];
-    }
+    if (const std::string bank = bank_of(layer); !bank.empty()) ++counts[bank];
   }
   for (const auto& [bank, count] : counts) {
     BankInfo info;
@@ -100,7 +111,27 @@ BankTable find_banks(const ModelFiles& model, const LayerTable& layers) {
     add_stacked_pair(model, name, tensor.info, banks);
   }
   add_separate(model, layers, banks);
+  for (const auto& [name, tensor] : model.tensors) add_lone_stack(name, tensor.info, banks);
   return banks;
+}
+
+std::optional<bool> is_transposed_pair(const std::vector<int64_t>& gate_up,
+                                       const std::vector<int64_t>& down) {
+  if (gate_up.size() != 3 || down.size() != 3 || down[0] != gate_up[0]) return {};
+  for (const size_t n : {1, 2}) {
+    const size_t k = 3 - n;
+    if (down[n] == gate_up[k] && gate_up[n] % 2 == 0 && down[k] == gate_up[n] / 2) return n == 2;
+  }
+  return {};
+}
+
+std::string bank_of(const std::string& layer) {
+  const size_t found = layer.rfind(kExperts);
+  if (found == std::string::npos) return {};
+  const size_t index = found + kExperts.size();
+  const size_t dot = layer.find_first_not_of("0123456789", index);
+  if (dot == index || dot == std::string::npos || layer[dot] != '.') return {};
+  return layer.substr(0, index) + layer.substr(dot + 1);
 }
 
 std::string expert_layer(std::string_view bank, int64_t index) {

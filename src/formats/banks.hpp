@@ -18,6 +18,14 @@ using BankTable = std::map<std::string, Bank, std::less<>>;
 /// scales.
 BankTable find_banks(const ModelFiles& model, const LayerTable& layers);
 
+/// Whether stacks of these shapes are [E, K, N] or [E, N, K]. Models differ, but only one fits both
+/// projections. Nothing if neither does.
+std::optional<bool> is_transposed_pair(const std::vector<int64_t>& gate_up,
+                                       const std::vector<int64_t>& down);
+
+/// The bank that a layer's name puts it in. Empty if it is no expert.
+std::string bank_of(const std::string& layer);
+
 /// The layer that is one expert of a bank that is not stacked.
 std::string expert_layer(std::string_view bank, int64_t index);
 

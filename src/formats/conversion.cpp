@@ -1,11 +1,10 @@
 #include "formats/conversion.hpp"
 
-#include <cstring>
-
 #include "core/sizes.hpp"
 #include "formats/host_matrix.hpp"
 #include "formats/layer_roles.hpp"
 #include "formats/model_files.hpp"
+#include "formats/model_traits.hpp"
 
 namespace sluice {
 
@@ -17,34 +16,40 @@ Conversion::Conversion(const Checkpoint& source, std::filesystem::path folder, S
   if (!source.config_text().empty()) {
     config_ = parse_json_object(source.folder() / kConfigFile, source.config_text());
   }
-  if (const Json& type = member(config_, "model_type"); type.is_string()) model_type_ = type;
+  has_conv1d_ = model_traits(config_).has_conv1d;
   for (const std::string& name : source.tensor_names()) {
     (copied_[name] = source.tensor_info(name)).file = shard_of(name);
   }
 }
 
+std::string Conversion::input_name() const {
+  return source_.files().size() == 1 ? source_.files()[0] : source_.folder();
+}
+
+const std::filesystem::path& Conversion::file_of(const std::string& tensor) const {
+  return source_.files()[source_.tensor_info(tensor).file];
+}
+
 bool Conversion::is_transposed(const std::string& layer) const {
-  return is_conv1d(model_type_, layer);
+  return has_conv1d_ && has_conv1d_name(layer);
 }
 
 size_t Conversion::shard_of(const std::string& tensor) const {
   return sharding_ == Sharding::AsSource ? source_.tensor_info(tensor).file : 0;
 }
 
-void Conversion::replace(const std::string& layer, const std::vector<std::string>& old_names,
-                         const std::map<std::string, TensorInfo>& tensors) {
+void Conversion::replace(const std::vector<std::string>& old_names,
+                         const std::map<std::string, TensorInfo>& tensors, Step step) {
   for (const std::string& name : old_names) copied_.erase(name);
   for (const auto& [name, info] : tensors) {
-    require(!copied_.contains(name), source_.folder().native(), ": tensor '", name,
-            "' exists already and would be overwritten");
+    require(!copied_.contains(name) && !planned_.contains(name), source_.folder().native(),
+            ": tensor '", name, "' exists already and would be overwritten");
     (planned_[name] = info).file = shard_of(old_names[0]);
   }
-  report_.converted.push_back(layer);
-  report_.transposed += is_transposed(layer) ? 1 : 0;
+  steps_.push_back(std::move(step));
 }
 
-void Conversion::for_each_band(const std::string& layer,
-                               const std::function<void(const MatrixView&)>& visit) const {
+void Conversion::for_each_band(const std::string& layer, const BandVisitor& visit) const {
   const MatrixView whole = source_.matrix(layer);
   if (whole.codes.size() == 0) return;
   const int64_t n = whole.n();
@@ -56,28 +61,17 @@ void Conversion::for_each_band(const std::string& layer,
   }
 }
 
-ConversionReport Conversion::write(const ProgressCallback& progress,
-                                   const LayerWriter& write_layer) {
+int64_t Conversion::write(const ProgressCallback& progress) {
   planned_.insert(copied_.begin(), copied_.end());
   CheckpointWriter writer(source_, folder_, planned_, progress);
-  for (const std::string& layer : report_.converted) write_layer(layer, writer);
+  for (const Step& step : steps_) step(writer);
   for (const auto& [name, info] : copied_) writer.copy(name);
-  report_.size_bytes = writer.finish(config_);
-  return report_;
+  return writer.finish(config_);
 }
 
-TensorView transpose(const TensorView& matrix) {
-  TensorView result = allocate_host_tensor(matrix.dtype, {matrix.shape[1], matrix.shape[0]});
-  const int64_t width = byte_size(matrix.dtype, 1);
-  const int64_t stride = width * matrix.strides[0];
-  for (int64_t row = 0; row < result.shape[0]; ++row) {
-    const uint8_t* from = row_start(matrix, 0) + row * width;
-    uint8_t* to = row_start(result, row);
-    for (int64_t i = 0; i < result.shape[1]; ++i) {
-      std::memcpy(to + i * width, from + i * stride, width);
-    }
-  }
-  return result;
+MatrixView plain_matrix(const TensorView& values) {
+  require_plain_dtype(values.dtype);
+  return {parse_weight_format(name(values.dtype)), values};
 }
 
 }  // namespace sluice

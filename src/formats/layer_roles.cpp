@@ -21,12 +21,12 @@ std::string_view find_component(std::string_view layer, Words words) {
   return {};
 }
 
+}  // namespace
+
 std::string_view find_tower(std::string_view layer) {
   return find_component(layer, {"visual", "vision_tower", "vision_model", "vision_encoder",
                                 "audio_tower", "multi_modal_projector"});
 }
-
-}  // namespace
 
 std::string_view protected_role(std::string_view layer) {
   const auto [parent, leaf] = split_name(layer);
@@ -38,23 +38,15 @@ std::string_view protected_role(std::string_view layer) {
       (parent.empty() && is_among(leaf, {"output", "head", "score"}))) {
     return "output head";
   }
-  if (leaf_has("emb") || is_among(leaf, {"wte", "wpe", "shared", "relative_attention_bias"})) {
+  if (leaf_has("emb") || parent.ends_with("ngram_embedding") ||
+      is_among(leaf, {"wte", "wpe", "vte", "shared", "relative_attention_bias"})) {
     return "embedding";
   }
-  if (is_among(leaf, {"gate", "shared_expert_gate"}) ||
+  if (is_among(leaf, {"gate", "shared_expert_gate"}) || layer.ends_with(".gate.wg") ||
       !find_component(layer, {"router"}).empty()) {
     return "router";
   }
   return leaf_has("norm") ? "norm" : "";
-}
-
-std::string ignore_entry(std::string_view layer) {
-  // Loaders move towers and heads under other parents, where an exact name would miss them.
-  if (const std::string_view tower = find_tower(layer); !tower.empty()) {
-    return concat(R"(re:(.*\.)?)", tower, R"(\.)");
-  }
-  if (split_name(layer).second == "lm_head") return R"(re:(.*\.)?lm_head$)";
-  return std::string(layer);
 }
 
 std::string fusion_group(std::string_view layer) {
@@ -72,9 +64,8 @@ std::string fusion_group(std::string_view layer) {
   return std::string(layer);
 }
 
-bool is_conv1d(std::string_view model_type, std::string_view layer) {
-  return is_among(model_type, {"gpt2", "openai-gpt", "imagegpt", "decision_transformer"}) &&
-         is_among(split_name(layer).second, {"c_attn", "q_attn", "c_proj", "c_fc"});
+bool has_conv1d_name(std::string_view layer) {
+  return is_among(split_name(layer).second, {"c_attn", "q_attn", "c_proj", "c_fc"});
 }
 
 }  // namespace sluice

@@ -10,13 +10,13 @@ namespace sluice {
 /// What a matrix is, if that is a reason not to quantise it, such as "embedding". Else empty.
 std::string_view protected_role(std::string_view layer);
 
-/// How the `ignore` list of compressed-tensors should name a layer.
-std::string ignore_entry(std::string_view layer);
+/// The part of a layer's name that marks a vision or audio tower. Else empty.
+std::string_view find_tower(std::string_view layer);
 
 /// The same text for all layers that engines join into one matrix, such as q, k and v.
 std::string fusion_group(std::string_view layer);
 
-/// Whether a layer is a Conv1D of the GPT-2 family, whose plain weight is stored as [K, N].
-bool is_conv1d(std::string_view model_type, std::string_view layer);
+/// Whether a layer would be a Conv1D in a model of the GPT-2 family.
+bool has_conv1d_name(std::string_view layer);
 
 }  // namespace sluice

@@ -1,178 +1,199 @@
-#include <fnmatch.h>
-
 #include <set>
 
-#include "formats/conversion.hpp"
+#include "formats/banks.hpp"
+#include "formats/host_matrix.hpp"
 #include "formats/layer_roles.hpp"
-#include "formats/layers.hpp"
-#include "formats/matrix_parts.hpp"
 #include "formats/quantization_config.hpp"
 #include "formats/quantized_layout.hpp"
+#include "formats/unscaled_nvfp4.hpp"
+#include "formats/written_settings.hpp"
 
 namespace sluice {
 namespace {
 
-const Convention& written_convention(WeightFormat format) {
-  QuantizedLayout{format, 0, weight_span(format)}.validate(false);
-  return *std::ranges::find_if(kQuantizedConventions, [&](const Convention& convention) {
-    return convention.scheme == kCompressedTensors && convention.format == format;
-  });
+/// Lists tensors that are no layer's weight once they hold this much of a model between them.
+constexpr double kShareWorthListing = 0.01;
+
+ConversionReport report_plan(const Conversion& conversion, const QuantizationPlan& plan) {
+  ConversionReport report;
+  report.scheme = written_method(plan);
+  report.transformers_obstacle = plan.transformers_obstacle;
+  std::set<std::string> listed;
+  double quantized = 0;
+  for (const PlainLayer& layer : plan.layers) {
+    if (layer.is_quantized()) quantized += static_cast<double>(layer.n * layer.k);
+    if (!listed.insert(layer.tensor).second) continue;
+    if (layer.is_quantized()) {
+      report.converted.push_back(layer.source_name());
+      report.transposed += conversion.is_transposed(layer.name) ? 1 : 0;
+    } else {
+      report.kept.push_back({layer.source_name(), layer.reason_to_keep});
+    }
+  }
+  double total = 0;
+  double unlisted = 0;
+  std::vector<KeptLayer> others;
+  for (const auto& [name, shape] : plain_tensor_shapes(conversion.source())) {
+    double count = 1;
+    for (const int64_t extent : shape) count *= static_cast<double>(extent);
+    total += count;
+    if (shape.size() < 2 || listed.contains(name)) continue;
+    unlisted += count;
+    others.push_back({name, "not known as a linear layer or as experts"});
+  }
+  if (unlisted >= kShareWorthListing * total) {
+    report.kept.insert(report.kept.end(), others.begin(), others.end());
+  }
+  report.quantized_share = quantized / total;
+  return report;
 }
 
-bool matches(const std::string& pattern, const std::string& layer) {
-  return fnmatch(pattern.c_str(), layer.c_str(), 0) == 0;
-}
-
+/// Adds to a conversion the steps that write a plan's tensors.
 class ModelQuantizer {
  public:
-  ModelQuantizer(const Checkpoint& source, const std::filesystem::path& folder,
-                 const QuantizeCheckpointOptions& options)
-      : source_(source),
-        options_(options),
-        convention_(written_convention(options.format)),
-        conversion_(source, folder, Sharding::AsSource) {}
+  ModelQuantizer(Conversion& conversion, const QuantizationPlan& plan)
+      : conversion_(conversion), plan_(plan) {}
 
-  ConversionReport run() {
-    require(source_.scheme() == "none", input_name(), ": already quantised (", source_.scheme(),
-            "); dequantize it first to change its format");
-    choose_layers();
-    declare_in_config();
-    ConversionReport report = conversion_.write(
-        options_.progress, [&](const auto& layer, auto& writer) { write_layer(layer, writer); });
-    report.kept = kept_;
-    return report;
+  void add_steps() {
+    std::set<std::string> quantized;
+    for (const PlainLayer& layer : plan_.layers) {
+      if (!layer.is_quantized()) continue;
+      const bool is_first_of_tensor = quantized.insert(layer.tensor).second;
+      if (plan_.scheme != WrittenScheme::GptOssBlocks) {
+        add_layer(layer);
+      } else if (is_first_of_tensor) {
+        add_gpt_oss_blocks(layer);
+      }
+    }
+    for (const ExpertStack& stack : plan_.restacking.split) {
+      if (!quantized.contains(stack.tensor)) plan_split(conversion_, stack);
+    }
+    for (const ExpertStack& stack : plan_.restacking.joined) {
+      plan_join(conversion_, stack, DType::BF16);
+    }
   }
 
  private:
   /// Layers that engines join into one matrix. They need one global scale.
   struct Group {
-    std::vector<std::string> layers;
+    std::vector<const PlainLayer*> layers;
     std::optional<float> largest_magnitude;
   };
 
-  [[nodiscard]] std::string input_name() const {
-    return source_.files().size() == 1 ? source_.files()[0] : source_.folder();
+  /// Under compressed-tensors, loaders cast float scales to the model's type.
+  [[nodiscard]] DType float_scale(const PlainLayer& layer) const {
+    return is_microscaled(plan_.format) || plan_.scheme != WrittenScheme::CompressedTensors
+               ? DType::F32
+               : conversion_.source().tensor(layer.tensor).dtype;
   }
 
-  [[nodiscard]] Dims shape_of(const std::string& layer) const {
-    const std::vector<int64_t>& shape = source_.tensor_info(join_name(layer, "weight")).shape;
-    return conversion_.is_transposed(layer) ? Dims{shape[1], shape[0]} : Dims{shape[0], shape[1]};
+  [[nodiscard]] Dims scale_shape(const PlainLayer& layer) const {
+    const WeightFormat format = plan_.format;
+    const Dims shape = QuantizedLayout{format, layer.k, weight_span(format)}.scale_shape(layer.n);
+    if (plan_.scheme != WrittenScheme::ModelOpt || is_microscaled(format)) return shape;
+    return format == WeightFormat::FP8 ? Dims{shape[0]} : Dims{shape[0], 1, shape[1], 1};
   }
 
-  /// Empty for a layer that is to be quantised.
-  [[nodiscard]] std::string reason_to_keep(const std::string& layer) const {
-    if (const std::string_view role = protected_role(layer); !role.empty()) return concat(role);
-    for (const std::string& pattern : options_.ignore) {
-      if (matches(pattern, layer)) return "ignored";
-    }
-    const Dims shape = shape_of(layer);
-    if (element_count(shape) == 0) return "empty";
-    const int block = is_microscaled(options_.format) ? scale_block(options_.format) : 1;
-    return shape[1] % block == 0 ? "" : concat("K is no multiple of ", block);
-  }
-
-  void choose_layers() {
-    const std::vector<std::string> layers = source_.matrix_names();
-    for (const std::string& pattern : options_.ignore) {
-      require(std::ranges::any_of(layers, [&](const auto& name) { return matches(pattern, name); }),
-              "ignore: no layer matches '", pattern, "'; try a pattern such as '*.down_proj'");
-    }
-    for (const std::string& layer : layers) {
-      if (std::string reason = reason_to_keep(layer); !reason.empty()) {
-        kept_.push_back({layer, std::move(reason)});
-      } else {
-        groups_[fusion_group(layer)].layers.push_back(layer);
-        plan_layer(layer);
-      }
-    }
-    require(!groups_.empty(), input_name(), ": no layer to quantise: ",
-            kept_.empty() ? "expected bf16, f16 or f32 matrices named LAYER.weight"
-                          : concat("every matrix is kept, such as '", kept_.back().name, "' (",
-                                   kept_.back().reason, ")"));
-  }
-
-  /// Loaders cast float scales to the model's type, so they are chosen within it.
-  [[nodiscard]] DType float_scale(const std::string& layer) const {
-    return is_microscaled(options_.format) ? DType::F32 : source_.matrix(layer).codes.dtype;
-  }
-
-  void plan_layer(const std::string& layer) {
-    const Dims shape = shape_of(layer);
+  void add_layer(const PlainLayer& layer) {
     std::map<std::string, TensorInfo> tensors;
     const auto add = [&](const Part& part, const Dims& dims) {
       if (part.suffix.empty()) return;
-      tensors[join_name(layer, part.suffix)] = make_tensor_info(part.dtype, dims);
+      tensors[join_name(layer.name, part.suffix)] = make_tensor_info(part.dtype, dims);
     };
-    const WeightFormat format = options_.format;
-    Part scales = convention_.scales;
-    if (!is_microscaled(format)) scales.dtype = float_scale(layer);
-    add(convention_.codes, {shape[0], byte_size(code_dtype(format), shape[1])});
-    add(scales, QuantizedLayout{format, shape[1], weight_span(format)}.scale_shape(shape[0]));
-    add(convention_.global_scale, {1});
-    conversion_.replace(layer, tensors);
+    Convention convention = written_convention(plan_);
+    if (!is_microscaled(plan_.format)) convention.scales.dtype = float_scale(layer);
+    add(convention.codes, {layer.n, byte_size(code_dtype(plan_.format), layer.k)});
+    add(convention.scales, scale_shape(layer));
+    add(convention.global_scale, plan_.scheme == WrittenScheme::ModelOpt ? Dims{} : Dims{1});
+    groups_[fusion_group(layer.name)].layers.push_back(&layer);
+    conversion_.replace({layer.tensor}, tensors,
+                        [this, &layer](CheckpointWriter& writer) { write_layer(layer, writer); });
   }
 
-  void declare_in_config() {
-    // A head that is tied to the embedding has no tensor, but loaders still see a linear layer.
-    std::set<std::string> ignored = {"lm_head", ignore_entry("lm_head")};
-    for (const KeptLayer& layer : kept_) ignored.insert(ignore_entry(layer.name));
-    if (conversion_.config().is_null()) conversion_.config() = Json::object();
-    set_quantization_config(conversion_.config(), convention_, {ignored.begin(), ignored.end()});
-  }
-
-  /// Calls `action`, and adds the file and tensor to its complaint about a NaN or infinity.
-  template <class Action>
-  auto naming_tensor(const std::string& layer, const Action& action) const {
-    try {
-      return action();
-    } catch (const Error& error) {
-      const std::string name = join_name(layer, "weight");
-      fail_file(source_.files()[source_.tensor_info(name).file], "tensor '", excerpt(name),
-                "': ", error.what());
-    }
+  /// For the whole stack that `layer` is in.
+  void add_gpt_oss_blocks(const PlainLayer& layer) {
+    const ExpertStack stack = layer.stack->undivided();
+    const std::string blocks = concat(stack.tensor, kBlocksSuffix);
+    const std::string scales = concat(stack.tensor, "_scales");
+    const int64_t groups = stack.k / scale_block(WeightFormat::MXFP4);
+    conversion_.replace(
+        {stack.tensor},
+        {{blocks, make_tensor_info(DType::U8, {stack.experts, stack.n, groups, 16})},
+         {scales, make_tensor_info(DType::U8, {stack.experts, stack.n, groups})}},
+        [this, &layer, stack, blocks, scales](CheckpointWriter& writer) {
+          for (int64_t expert = 0; expert < stack.experts; ++expert) {
+            const MatrixView result = naming_tensor(conversion_, layer, [&] {
+              return quantize(plain_matrix(stack.read(conversion_.source(), expert, 0)),
+                              WeightFormat::MXFP4);
+            });
+            writer.append(blocks, result.codes);
+            writer.append(scales, result.scales);
+          }
+        });
   }
 
   float shared_magnitude(Group& group) const {
     if (group.largest_magnitude) return *group.largest_magnitude;
     float largest = 0;
-    for (const std::string& layer : group.layers) {
-      conversion_.for_each_band(layer, [&](const MatrixView& band) {
-        largest = std::max(largest, naming_tensor(layer, [&] { return largest_magnitude(band); }));
+    for (const PlainLayer* layer : group.layers) {
+      for_each_plain_band(conversion_, *layer, [&](const MatrixView& band) {
+        largest = std::max(
+            largest, naming_tensor(conversion_, *layer, [&] { return largest_magnitude(band); }));
       });
     }
     return group.largest_magnitude.emplace(largest);
   }
 
-  void write_layer(const std::string& layer, CheckpointWriter& writer) {
-    const bool has_global_scale = !convention_.global_scale.suffix.empty();
+  void write_layer(const PlainLayer& layer, CheckpointWriter& writer) {
+    const Convention convention = written_convention(plan_);
+    const bool has_global_scale = !convention.global_scale.suffix.empty();
+    const bool is_unscaled = plan_.has_unscaled_experts && !layer.bank.empty();
     QuantizeOptions options{.scale_dtype = float_scale(layer)};
-    if (has_global_scale)
-      options.largest_magnitude = shared_magnitude(groups_[fusion_group(layer)]);
-    MatrixView result;
-    conversion_.for_each_band(layer, [&](MatrixView band) {
-      if (conversion_.is_transposed(layer)) band.codes = transpose(band.codes);
-      result = naming_tensor(layer, [&] { return quantize(band, options_.format, options); });
-      writer.append(join_name(layer, convention_.codes.suffix), result.codes);
-      writer.append(join_name(layer, convention_.scales.suffix), result.scales);
-    });
-    if (has_global_scale) {
-      writer.append(join_name(layer, convention_.global_scale.suffix), result.global_scale);
+    if (has_global_scale && !is_unscaled) {
+      options.largest_magnitude = shared_magnitude(groups_[fusion_group(layer.name)]);
     }
+    MatrixView result;
+    for_each_plain_band(conversion_, layer, [&](const MatrixView& band) {
+      result = naming_tensor(conversion_, layer, [&] {
+        return is_unscaled ? quantize_unscaled_nvfp4(band) : quantize(band, plan_.format, options);
+      });
+      writer.append(join_name(layer.name, convention.codes.suffix), result.codes);
+      writer.append(join_name(layer.name, convention.scales.suffix), result.scales);
+    });
+    if (!has_global_scale) return;
+    float& global_scale = *static_cast<float*>(result.global_scale.data);
+    if (convention.global_scale_rule != result.global_scale_rule) global_scale = 1 / global_scale;
+    writer.append(join_name(layer.name, convention.global_scale.suffix), result.global_scale);
   }
 
-  const Checkpoint& source_;
-  const QuantizeCheckpointOptions& options_;
-  const Convention& convention_;
-  Conversion conversion_;
+  Conversion& conversion_;
+  const QuantizationPlan& plan_;
   std::map<std::string, Group> groups_;
-  std::vector<KeptLayer> kept_;
 };
 
 }  // namespace
 
 ConversionReport quantize_checkpoint(const Checkpoint& source, const std::filesystem::path& folder,
                                      const QuantizeCheckpointOptions& options) {
-  return ModelQuantizer(source, folder, options).run();
+  QuantizedLayout{options.format, 0, weight_span(options.format)}.validate(false);
+  Conversion conversion(source, folder, Sharding::AsSource);
+  require(source.scheme() == "none", conversion.input_name(), ": already quantised (",
+          source.scheme(), "); dequantize it first to change its format");
+  // Planning may read most of the model, so a bad folder is refused first.
+  static_cast<void>(OutputFolder(folder));
+  const QuantizationPlan plan = plan_quantization(conversion, options);
+  ModelQuantizer quantizer(conversion, plan);
+  quantizer.add_steps();
+
+  Json& config = conversion.config();
+  if (config.is_null()) config = Json::object();
+  erase_quantization_config(config);
+  config["quantization_config"] = written_settings(plan);
+  record_restacking(config, plan.restacking);
+
+  ConversionReport report = report_plan(conversion, plan);
+  report.size_bytes = conversion.write(options.progress);
+  return report;
 }
 
 }  // namespace sluice

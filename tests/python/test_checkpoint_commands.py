@@ -4,6 +4,7 @@ import json
 import math
 import os
 import pty
+import re
 import resource
 import signal
 import struct
@@ -154,6 +155,26 @@ def test_conv1d_is_quantised_along_its_inputs(cli, model, out, tmp_path):
     cli.succeed("dequantize", out, tmp_path / "back", "--dtype", "f32")
     restored = load_f32(tmp_path / "back/model.safetensors")
     assert relative_error(restored["h.0.mlp.c_fc.weight"], original["h.0.mlp.c_fc.weight"]) < 0.13
+
+
+def test_says_when_most_of_a_model_stays_plain(cli, model, out):
+    save_random(model / "model.safetensors", {"a.weight": (8, 32), "mixer.table": (3, 8, 32)})
+    printed = cli.succeed("quantize", model, out, "--format", "nvfp4")
+    assert "25.0% of the parameters: most of the model is NOT quantised" in printed
+    assert "Kept (not known as a linear layer or as experts): mixer.table" in printed
+
+
+def test_a_layers_name_stays_text_in_the_ignore_list(cli, model, out):
+    layers = ["a.(b+", "a.bb", "x.fc", "y.x.fc", "re:a"]
+    save_random(model / "model.safetensors", {f"{name}.weight": (1, 32) for name in layers})
+    patterns = ["--ignore", "*+", "--ignore", "x.fc", "--ignore", "re:a"]
+    cli.succeed("quantize", model, out, "--format", "fp8", *patterns)
+    entries = json.loads((out / "config.json").read_text())["quantization_config"]["ignore"]
+
+    def is_ignored(name):
+        return any(re.match(e[3:], name) if e.startswith("re:") else e == name for e in entries)
+
+    assert list(filter(is_ignored, layers)) == ["a.(b+", "x.fc", "re:a"]
 
 
 def test_refuses_to_overwrite(cli, model, out):

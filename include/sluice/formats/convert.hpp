@@ -8,7 +8,7 @@
 #include "sluice/formats/checkpoint.hpp"
 
 // Whole-model conversions. Each writes into a folder that is new or empty, and on failure leaves it
-// as it was. They work a few megabytes at a time, whatever the model's size.
+// as it was. They work a few megabytes or one expert at a time, whatever the model's size.
 
 namespace sluice {
 
@@ -37,13 +37,23 @@ struct ConversionReport {
   std::vector<KeptLayer> kept;         ///< Matrices that quantising left as they were.
   int64_t transposed = 0;              ///< How many converted layers were GPT-2's Conv1D.
   int64_t size_bytes = 0;              ///< Of all tensors written.
+
+  // Only quantising sets the rest.
+  double quantized_share = 0;  ///< Of the model's parameters, from 0 to 1.
+  /// The convention that was written: "compressed-tensors", "fp8", "mxfp8", "mxfp4" or "modelopt".
+  std::string scheme{};
+  /// Why transformers cannot load the folder. Empty if it can.
+  std::string transformers_obstacle{};
 };
 
-/// Writes a plain model as a compressed-tensors folder, with its linear layers quantised.
+/// Writes a plain model with its linear layers and experts quantised. The folder follows
+/// compressed-tensors, unless transformers needs another convention to load it rightly or to refuse
+/// it.
 ConversionReport quantize_checkpoint(const Checkpoint& source, const std::filesystem::path& folder,
                                      const QuantizeCheckpointOptions& options = {});
 
 /// Writes a plain model: each quantised layer becomes NAME.weight, and other tensors are copied.
+/// Experts get back the form that they had before quantising.
 ConversionReport dequantize_checkpoint(const Checkpoint& source,
                                        const std::filesystem::path& folder,
                                        const DequantizeCheckpointOptions& options = {});
