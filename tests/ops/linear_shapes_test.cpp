@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "formats/matrix_parts.hpp"
 #include "ops/linear_fixture.hpp"
 
 namespace sluice::test {
@@ -102,6 +103,26 @@ TEST_P(LinearEdges, Fp8RowsThatFitNoSingleTileAreSplit) {
   LinearResult product{.weights = {random_matrix(random, WeightFormat::FP8, 40, 272)}};
   add_input(random, product, DType::E4M3, 61);
   expect_right(product);
+}
+
+// Where the residual cancels the GEMM, an earlier rounding is far past the bound.
+TEST_P(LinearEdges, AResidualInPlaceIsAddedBeforeTheRounding) {
+  Random random(3);
+  for (const WeightFormat format : {WeightFormat::BF16, WeightFormat::F16}) {
+    const DType type = code_dtype(format);
+    LinearResult product{.weights = {random_matrix(random, format, 64, 8)},
+                         .residual = random.normal(type, {128, 64})};
+    add_input(random, product, type, 128);
+    expect_right(product, {.in_place = true});
+
+    const TensorView weight = product.weights[0].codes;
+    const TensorView output = to_device(stream(), product.residual);
+    MatmulPlan(stream(), {.input = type, .max_rows = 128, .n = 64, .k = 8, .transpose_b = true})
+        .execute(stream(),
+                 {to_device(stream(), product.input), to_device(stream(), weight), output, output});
+    product.output = to_host(stream(), output);
+    expect_within_bound(product);
+  }
 }
 
 TEST_P(LinearEdges, DescribeNamesTheKernelOfAContiguousOutputFirst) {
