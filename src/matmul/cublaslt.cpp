@@ -172,7 +172,11 @@ bool Multiplier::launch(cuda::Submission& submission, const Product& product,
 bool Multiplier::call(CUstream stream, const Product& product, const Descriptors& it,
                       const Algorithm& algorithm) const {
   const bool adds = product.residual.data != nullptr;
-  const float beta = adds ? product.beta : 0;
+  // With a residual in place and a beta of exactly 1, cuBLASLt rounds to 16 bits before it adds.
+  // With the next float it adds in fp32, and the error bound has room for the difference.
+  const bool rounds_twice = product.residual.data == product.output.data && product.beta == 1 &&
+                            product.output.dtype != DType::F32;
+  const float beta = !adds ? 0 : rounds_twice ? 1 + 0x1p-23F : product.beta;
   void* output = const_cast<void*>(product.output.data);
   const int status = Api::get().multiply(
       handle_, &it.operation, &product.alpha, product.right.data, &it.a, product.left.data, &it.b,

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "core/sizes.hpp"
-#include "matmul/single_rounding.hpp"
 #include "ops/linear/checks.hpp"
 #include "ops/linear/kernels/library_scales.cuh"
 #include "ops/pack/packed_state.hpp"
@@ -131,7 +130,6 @@ bool LibraryPath::launch(cuda::Submission& submission, const LinearOperands& ope
       .bias = operands.bias.data,
       .alpha = operands.alpha,
       .beta = operands.beta};
-  lt::ensure_single_rounding(product);
   const bool has_bias = operands.bias.is_set();
   if (!add_scales(product, operands) || product.alignment() < 16 ||
       (has_bias && operands.bias.dtype != operands.output.dtype)) {

@@ -1,7 +1,6 @@
 #include "core/sizes.hpp"
 #include "formats/host_matrix.hpp"
 #include "matmul/cublaslt.hpp"
-#include "matmul/single_rounding.hpp"
 #include "ops/pack/weight_spec.hpp"
 #include "runtime/host.hpp"
 #include "runtime/operands.hpp"
@@ -173,13 +172,12 @@ MatmulPlan::MatmulPlan(const Stream& stream, const MatmulSpec& spec)
 void MatmulPlan::execute(const Stream& stream, const MatmulOperands& operands) const {
   const detail::MatmulState& state = backend();
   require_plan_stream(state.stream, stream);
-  lt::Product product = checked_product(state.spec, stream.device(), operands);
+  const lt::Product product = checked_product(state.spec, stream.device(), operands);
   if (product.batch == 0 || product.m == 0) return;
   if (!state.multiplier) {
     host::enqueue(stream.backend(), [product, held = operands] { matmul_reference(product); });
     return;
   }
-  lt::ensure_single_rounding(product);
   cuda::Submission submission(cuda::StreamState::of(stream));
   for (const TensorView* view : {&operands.a, &operands.b, &operands.residual, &operands.output}) {
     submission.use(view->owner);
