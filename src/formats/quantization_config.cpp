@@ -11,10 +11,9 @@ constexpr std::array kSettingsKeys = {"quantization_config", "compression_config
 }  // namespace
 
 void erase_quantization_config(Json& config) {
-  for (const char* key : kSettingsKeys) {
-    config.erase(key);
-    if (member(config, "text_config").is_object()) config["text_config"].erase(key);
-  }
+  if (!config.is_object()) return;
+  for (const char* key : kSettingsKeys) config.erase(key);
+  for (Json& part : config) erase_quantization_config(part);
 }
 
 }  // namespace sluice

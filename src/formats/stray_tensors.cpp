@@ -1,6 +1,7 @@
 #include "formats/stray_tensors.hpp"
 
 #include "formats/host_matrix.hpp"
+#include "formats/json.hpp"
 
 namespace sluice {
 namespace {
@@ -56,6 +57,18 @@ void refuse_activation_divisors(const ModelFiles& model, const LayerTable& layer
   }
 }
 
+/// Whether version 1 of `sluice quantize` wrote it, which no other producer's settings look like.
+/// It copied whatever the plain model had beside a weight.
+bool is_own_first_format(const ModelFiles& model) {
+  if (model.config_text.empty()) return false;
+  const Json config = parse_json_object(model.folder / "config.json", model.config_text);
+  const Json& settings = member(config, "quantization_config");
+  constexpr std::array kKeys{"quant_method", "format", "quantization_status", "config_groups",
+                             "ignore"};
+  return settings.size() == kKeys.size() &&
+         std::ranges::all_of(kKeys, [&](const char* key) { return settings.contains(key); });
+}
+
 }  // namespace
 
 bool may_accompany_weight(std::string_view suffix) {
@@ -65,6 +78,7 @@ bool may_accompany_weight(std::string_view suffix) {
 
 void refuse_stray_tensors(const ModelFiles& model, const LayerTable& layers,
                           const BankTable& banks) {
+  if (is_own_first_format(model)) return;
   bool has_quantized_layers = false;
   for (const auto& [layer, convention] : layers) {
     if (convention->scheme.empty()) continue;

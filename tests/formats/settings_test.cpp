@@ -134,6 +134,19 @@ TEST_F(QuantizationSettings, AValueThatChangesTheWeightsIsNamed) {
   }
 }
 
+TEST_F(QuantizationSettings, AFolderOfFormatVersionOneOpensWithItsModelsOwnTensors) {
+  write_weights(mxfp4_layer() + RawTensors{{"mx.input_max", "F32", "[]", bytes_of<float>({9})}});
+  const std::string first_format = R"({"quant_method":"compressed-tensors","ignore":[],
+    "format":"mxfp4-pack-quantized","quantization_status":"compressed","config_groups":{"group_0":{
+    "format":"mxfp4-pack-quantized","targets":["Linear"],"input_activations":null,
+    "output_activations":null,"weights":{"num_bits":4,"type":"float","symmetric":true,
+    "group_size":32,"dynamic":false,"strategy":"group","scale_dtype":"torch.uint8"}}})";
+  write_settings(first_format + "}");
+  EXPECT_EQ(first_value("mx"), 3);
+  write_settings(first_format + R"(,"version":"0.21.0"})");
+  expect_refusal("mx.input_max");
+}
+
 TEST_F(QuantizationSettings, ASideFileCountsBesideConfigJson) {
   write_weights(gptq_layer(0x77));
   write_settings(R"({"quant_method":"gptq","group_size":16})");
