@@ -38,7 +38,8 @@ build/build.ninja: | .deps/setup
 	touch $@
 
 .deps/test-tools: Makefile | .deps/setup
-	.deps/venv/bin/pip install -q --no-compile pytest numpy torch transformers compressed-tensors
+	.deps/venv/bin/pip install -q --no-compile pytest numpy torch transformers \
+	  compressed-tensors accelerate
 	touch $@
 
 # Apart from PyTorch, whose CUDA headers the build would otherwise take as they arrive.

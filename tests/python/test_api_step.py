@@ -1,9 +1,18 @@
 """The operations between a step's products, and several ranks, against PyTorch."""
 
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from api_support import random, random_fp4, refused, sluice, torch
+
+
+def test_a_spec_pickled_in_format_version_one_loads():
+    stored = (
+        b"cfunctools\npartial\n(csluice\nAdvanceSpec\ntR(csluice\nAdvanceSpec\n(t(d"
+        b"Vpage_size\nI16\nsNtb(tR."
+    )
+    assert pickle.loads(stored) == sluice.AdvanceSpec(page_size=16, poll_faults=False)
 
 
 def test_rms_norm_is_pytorchs_and_quantises_its_output(stream, device):
