@@ -4,7 +4,7 @@
 #include <map>
 #include <optional>
 
-#include "matmul/cublaslt.hpp"
+#include "gemm/cublaslt.hpp"
 #include "sluice/sluice.hpp"
 
 namespace sluice::bench {

@@ -4,8 +4,8 @@
 #include <random>
 #include <vector>
 
-#include "ops/stored/stored.hpp"
 #include "timing.hpp"
+#include "weights/stored/stored.hpp"
 
 namespace sluice::bench {
 namespace {

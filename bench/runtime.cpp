@@ -5,7 +5,7 @@
 
 #include "core/fail.hpp"
 #include "data.hpp"
-#include "matmul/cublaslt.hpp"
+#include "gemm/cublaslt.hpp"
 #include "runtime/cuda/module.hpp"
 #include "runtime/cuda/scopes.hpp"
 #include "runtime/cuda/stream.hpp"

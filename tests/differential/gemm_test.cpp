@@ -7,8 +7,8 @@
 #include "ops/attention_fixture.hpp"
 #include "ops/bank_fixture.hpp"
 #include "ops/linear/checks.hpp"
-#include "ops/pack/weight_spec.hpp"
 #include "support/stored_matrices.hpp"
+#include "weights/pack/weight_spec.hpp"
 
 namespace sluice::differential_gemm_test {
 namespace {

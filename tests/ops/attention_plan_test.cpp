@@ -1,7 +1,7 @@
 // Checks, schedules and compilation, none of which needs a GPU.
 
+#include "attention/source.hpp"
 #include "ops/attention/reference.hpp"
-#include "ops/attention/source.hpp"
 #include "ops/attention_fixture.hpp"
 #include "support/cards.hpp"
 #include "support/expect_error.hpp"

@@ -2,10 +2,10 @@
 
 #include <set>
 
+#include "attention/source.hpp"
 #include "core/fail.hpp"
 #include "ops/attention/checks.hpp"
 #include "ops/attention/reference.hpp"
-#include "ops/attention/source.hpp"
 #include "ops/attention_fixture.hpp"
 #include "support/settings.hpp"
 

@@ -1,6 +1,6 @@
 // Our declarations of cuBLASLt against its own header, where that is installed.
 
-#include "matmul/cublaslt_api.hpp"
+#include "gemm/cublaslt_api.hpp"
 
 #include <gtest/gtest.h>
 

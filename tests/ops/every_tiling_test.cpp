@@ -8,10 +8,10 @@
 #include "ops/bank_fixture.hpp"
 #include "ops/linear/checks.hpp"
 #include "ops/linear/schedule.hpp"
-#include "ops/pack/weight_spec.hpp"
 #include "ops/tiling_fixture.hpp"
 #include "runtime/vectors.hpp"
 #include "support/settings.hpp"
+#include "weights/pack/weight_spec.hpp"
 
 namespace sluice::every_tiling_test {
 namespace {
@@ -62,16 +62,16 @@ class ForcedKernel {
     linear.output = {};
     if (!tiling_.stages_output && random_.coin()) linear.output = DType::F32;
     // The routes are given here. A layer of experts has its own tests.
-    spec_.types.router = matmul::GroupedTypes{}.router;
+    spec_.types.router = gemm::GroupedTypes{}.router;
     spec_.types.may_pair = random_.coin();
     spec_.schedule = {tiling_, static_cast<int>(random_.between(1, tiling_.residents)),
                       random_.coin()};
   }
 
   [[nodiscard]] BuiltinKernel source() const {
-    const matmul::ProductTypes types = product_types(spec_.linear);
-    return tiling_.is_grouped() ? matmul::grouped_kernel(tiling_, types, spec_.types)
-                                : matmul::product_kernel(tiling_, types);
+    const gemm::ProductTypes types = product_types(spec_.linear);
+    return tiling_.is_grouped() ? gemm::grouped_kernel(tiling_, types, spec_.types)
+                                : gemm::product_kernel(tiling_, types);
   }
 
   void check(const Stream& stream) {

@@ -4,7 +4,7 @@
 
 #include "formats/host_matrix.hpp"
 #include "ops/bank_fixture.hpp"
-#include "ops/grouped/bank_product.hpp"
+#include "ops/grouped/bank_gemm.hpp"
 #include "support/cards.hpp"
 #include "support/expect_error.hpp"
 

@@ -4,7 +4,7 @@
 
 #include "ops/linear/checks.hpp"
 #include "ops/linear/schedule.hpp"
-#include "ops/stored/stored.hpp"
+#include "weights/stored/stored.hpp"
 
 namespace sluice::test {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "matmul/kernels/tiling.cuh"
+#include "gemm/kernels/tiling.cuh"
 #include "support/contexts.hpp"
 #include "support/host_tensors.hpp"
 

@@ -4,13 +4,13 @@
 
 #include <gmock/gmock.h>
 
-#include "matmul/product.hpp"
+#include "gemm/gemm.hpp"
 #include "ops/linear/library_path.hpp"
 #include "ops/linear/staging.hpp"
 #include "ops/linear_fixture.hpp"
-#include "ops/pack/packed_state.hpp"
 #include "support/cards.hpp"
 #include "support/expect_error.hpp"
+#include "weights/pack/packed_state.hpp"
 
 namespace sluice::test {
 namespace {
@@ -57,11 +57,11 @@ TEST(Schedule, OffersEveryRowCountTilesThatStoreOnlyTheirOwnRows) {
   for (const Pairing pairing : all_pairings()) {
     if (pairing.activation == DType::F16) continue;  // It has the tiles of bf16.
     for (const DeviceProperties& device : {kHopper, kBlackwell}) {
-      matmul::Problem problem = problem_of({weight_of(pairing, 64, 4096)}, device);
+      gemm::Problem problem = problem_of({weight_of(pairing, 64, 4096)}, device);
       for (problem.rows = 1; problem.rows < 600; problem.rows += problem.rows < 70 ? 1 : 29) {
-        for (const device::Tiling& tiling : matmul::candidate_tilings(problem, device)) {
+        for (const device::Tiling& tiling : gemm::candidate_tilings(problem, device)) {
           if (tiling.rows % (8 * tiling.pieces) == 0 || problem.rows <= tiling.rows) continue;
-          FAIL() << matmul::describe(tiling) << " for " << problem.rows << " rows of " << pairing;
+          FAIL() << gemm::describe(tiling) << " for " << problem.rows << " rows of " << pairing;
         }
       }
     }
@@ -74,9 +74,7 @@ TEST(Schedule, NoKernelCompilesWhoseTilesEndInsideAFragment) {
   ASSERT_EQ(tiling.rows, 4);
   tiling.holds_all_rows = false;
   EXPECT_THAT(
-      [&] {
-        precompile_builtins({{matmul::product_kernel(tiling, product_types(spec))}}, kHopper);
-      },
+      [&] { precompile_builtins({{gemm::product_kernel(tiling, product_types(spec))}}, kHopper); },
       testing::ThrowsMessage<Error>(testing::HasSubstr("must not end inside a fragment")));
 }
 
@@ -104,7 +102,7 @@ TEST(Schedule, RefusesACardBeforeAmpere) {
 
 TEST(DenseWork, CutsALastPartialRoundIntoPieces) {
   const device::Tiling tiling{.engine = Engine::Warpgroup, .rows = 256, .warps_n = 8, .pieces = 4};
-  const device::DenseWork work = matmul::dense_work(tiling, 1024, 5120, 132);
+  const device::DenseWork work = gemm::dense_work(tiling, 1024, 5120, 132);
   EXPECT_EQ(work.whole, 132);
   EXPECT_EQ(work.count, 132 + 28 * 4);
 }
@@ -129,7 +127,7 @@ TEST_P(KernelSample, CompilesWithNoWarningAndSumsInRegisters) {
     sample.push_back(kernels.back());
     if (pairing.activation != DType::BF16) continue;
     if (const auto tiling = normalizing_tiling(spec, GetParam())) {
-      sample.push_back(matmul::product_kernel(*tiling, product_types(spec)));
+      sample.push_back(gemm::product_kernel(*tiling, product_types(spec)));
     }
   }
   expect_clean_builds(sample, GetParam());

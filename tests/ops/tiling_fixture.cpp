@@ -9,7 +9,7 @@
 #include "ops/linear/schedule.hpp"
 #include "ops/linear_fixture.hpp"
 #include "ops/moe/schedule.hpp"
-#include "ops/pack/weight_spec.hpp"
+#include "weights/pack/weight_spec.hpp"
 
 namespace sluice::tiling_fixture {
 namespace {
@@ -38,7 +38,7 @@ class Sweep {
   void add_offers(bool portable) {
     for (int rows = 1; rows <= 520; rows += std::min(rows, 8)) {
       const LinearSpec spec{weight(4096, 4096), rows, {}, {}, portable};
-      matmul::Problem problem = problem_of(spec, device_);
+      gemm::Problem problem = problem_of(spec, device_);
       problem.rows = rows;
       offer(problem, {spec});
     }
@@ -51,7 +51,7 @@ class Sweep {
       }
       const LinearSpec spec{weight(4096, k), 1, {}, {}, portable, true};
       if (takes_16_bits() && normalizing_tiling(spec, device_)) {
-        matmul::Problem problem = problem_of(spec, device_);
+        gemm::Problem problem = problem_of(spec, device_);
         problem.rows = 1;
         problem.normalizes = true;
         offer(problem, {spec});
@@ -68,9 +68,9 @@ class Sweep {
     for (const RowRange& range : choose_schedule(spec, device_).ranges) {
       add({range.tiling}, {spec}, true);
     }
-    const matmul::GroupLoad load{static_cast<int>(extent(10)),
-                                 static_cast<double>(std::min(spec.max_rows, extent(10))),
-                                 random_.coin()};
+    const gemm::GroupLoad load{static_cast<int>(extent(10)),
+                               static_cast<double>(std::min(spec.max_rows, extent(10))),
+                               random_.coin()};
     choose(BankProduct({spec, load, random_.coin()}, device_));
     if (spec.weight.activation != DType::F32 && random_.between(0, 3) == 0) {
       const MoeSchedule schedule =
@@ -107,8 +107,8 @@ class Sweep {
     return {spec, device_};
   }
 
-  void offer(const matmul::Problem& problem, const BankProductSpec& spec) {
-    add(matmul::candidate_tilings(problem, device_), spec, false);
+  void offer(const gemm::Problem& problem, const BankProductSpec& spec) {
+    add(gemm::candidate_tilings(problem, device_), spec, false);
   }
   void offer(const BankProduct& product) { offer(product.problem(), product.spec()); }
   void choose(const BankProduct& product) { add({product.tiling()}, product.spec(), true); }
@@ -213,7 +213,7 @@ namespace sluice::test {
 
 std::ostream& operator<<(std::ostream& out, const GemmKernel& kernel) {
   const std::string text =
-      matmul::product_kernel(kernel.tiling, product_types(kernel.spec->linear)).text;
+      gemm::product_kernel(kernel.tiling, product_types(kernel.spec->linear)).text;
   const size_t first = text.find("{.engine");
   return out << kernel.spec->linear.weight << ", " << kernel.spec->types.inputs << ", "
              << text.substr(first, text.find(';', first) - first);

@@ -2,7 +2,7 @@
 
 // The GEMM kernels that the scheduler can come up with, found by sweeping it over many specs.
 
-#include "ops/grouped/bank_product.hpp"
+#include "ops/grouped/bank_gemm.hpp"
 
 namespace sluice::test {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ops/attention/kernels/sequences.cuh"
+#include "attention/kernels/sequences.cuh"
 #include "sluice/ops/attention.hpp"
 
 namespace sluice::attention {

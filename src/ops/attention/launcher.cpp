@@ -3,9 +3,9 @@
 #include <bit>
 #include <numbers>
 
+#include "attention/source.hpp"
 #include "ops/attention/checks.hpp"
 #include "ops/attention/heads.hpp"
-#include "ops/attention/source.hpp"
 #include "runtime/cuda/launch.hpp"
 #include "runtime/cuda/tensor_map.hpp"
 

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "ops/attention/kernels/arguments.cuh"
-#include "ops/attention/schedule.hpp"
+#include "attention/kernels/arguments.cuh"
+#include "attention/schedule.hpp"
 #include "runtime/cuda/submission.hpp"
 
 namespace sluice::attention {

@@ -1,8 +1,8 @@
+#include "attention/source.hpp"
 #include "core/fail.hpp"
 #include "ops/attention/checks.hpp"
 #include "ops/attention/launcher.hpp"
 #include "ops/attention/reference.hpp"
-#include "ops/attention/source.hpp"
 #include "runtime/host.hpp"
 #include "runtime/operands.hpp"
 

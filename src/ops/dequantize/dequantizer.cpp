@@ -1,10 +1,10 @@
 #include "ops/dequantize/dequantizer.hpp"
 
-#include "matmul/decoder.hpp"
+#include "gemm/decoder.hpp"
 #include "ops/dequantize/kernels/arguments.cuh"
-#include "ops/stored/launch_shape.hpp"
-#include "ops/stored/stored.hpp"
 #include "runtime/cuda/launch.hpp"
+#include "weights/stored/launch_shape.hpp"
+#include "weights/stored/stored.hpp"
 
 namespace sluice {
 namespace {
@@ -31,8 +31,8 @@ using namespace sluice::device;
 extern "C" __global__ __launch_bounds__(kDequantizeThreads)
 void sluice_dequantize(const __grid_constant__ DequantizeArguments arguments) {
   Dequantizer<StoredFormat{)",
-                                       static_cast<int>(format), "}, ",
-                                       matmul::element_type(output), ">(arguments).run();\n}\n")}};
+                                       static_cast<int>(format), "}, ", gemm::element_type(output),
+                                       ">(arguments).run();\n}\n")}};
 }
 
 Dequantizer::Dequantizer(cuda::ContextState& context, WeightFormat format, DType output)

@@ -1,11 +1,11 @@
 #include "ops/dequantize/row_reader.hpp"
 
 #include "formats/host_matrix.hpp"
-#include "ops/pack/packed_state.hpp"
-#include "ops/stored/checks.hpp"
 #include "runtime/host.hpp"
 #include "runtime/operands.hpp"
 #include "runtime/vectors.hpp"
+#include "weights/pack/packed_state.hpp"
+#include "weights/stored/checks.hpp"
 
 namespace sluice {
 namespace {

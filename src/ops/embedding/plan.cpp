@@ -1,8 +1,8 @@
 #include "core/fail.hpp"
 #include "ops/dequantize/row_reader.hpp"
-#include "ops/pack/packed_state.hpp"
 #include "runtime/operands.hpp"
 #include "sluice/ops/embedding.hpp"
+#include "weights/pack/packed_state.hpp"
 
 namespace sluice {
 

@@ -2,7 +2,7 @@
 
 #include "formats/host_matrix.hpp"
 #include "ops/linear/reference.hpp"
-#include "ops/pack/packed_state.hpp"
+#include "weights/pack/packed_state.hpp"
 
 namespace sluice {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "matmul/kernels/groups.cuh"
+#include "gemm/kernels/groups.cuh"
 #include "sluice/ops/grouped.hpp"
 
 namespace sluice {

@@ -3,10 +3,10 @@
 #include <algorithm>
 
 #include "ops/grouped/reference.hpp"
-#include "ops/pack/packed_state.hpp"
 #include "runtime/host.hpp"
 #include "runtime/operands.hpp"
 #include "sluice/runtime/context.hpp"
+#include "weights/pack/packed_state.hpp"
 
 namespace sluice {
 namespace {

@@ -2,9 +2,9 @@
 #include "ops/grouped/checks.hpp"
 #include "ops/grouped/runner.hpp"
 #include "ops/linear/checks.hpp"
-#include "ops/pack/weight_spec.hpp"
 #include "runtime/operands.hpp"
 #include "runtime/vectors.hpp"
+#include "weights/pack/weight_spec.hpp"
 
 namespace sluice {
 

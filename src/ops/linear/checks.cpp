@@ -4,10 +4,10 @@
 
 #include "core/fail.hpp"
 #include "formats/matrix_parts.hpp"
-#include "ops/pack/weight_spec.hpp"
 #include "ops/rms_norm/kernels/arguments.cuh"
-#include "ops/stored/checks.hpp"
 #include "runtime/operands.hpp"
+#include "weights/pack/weight_spec.hpp"
+#include "weights/stored/checks.hpp"
 
 namespace sluice {
 namespace {

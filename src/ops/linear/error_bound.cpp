@@ -7,8 +7,8 @@
 #include "formats/host_matrix.hpp"
 #include "ops/linear/checks.hpp"
 #include "ops/linear/reference.hpp"
-#include "ops/pack/weight_spec.hpp"
 #include "runtime/operands.hpp"
+#include "weights/pack/weight_spec.hpp"
 
 namespace sluice {
 namespace {

@@ -1,12 +1,12 @@
 #pragma once
 
 #include "formats/host_matrix.hpp"
-#include "matmul/product.hpp"
+#include "gemm/gemm.hpp"
 
 namespace sluice {
 
 /// Gives a product the scales of its checked, quantised input.
-inline void add_input_scales(matmul::ProductCall& call, const MatrixView& input) {
+inline void add_input_scales(gemm::ProductCall& call, const MatrixView& input) {
   const ScaleGrid grid = scale_grid(input);
   call.input_scales = {input.scales.data, grid.rows > 1 ? grid.row_stride : 0, grid.column_stride,
                        grid.swizzled};

@@ -5,8 +5,8 @@
 #include "core/sizes.hpp"
 #include "ops/linear/checks.hpp"
 #include "ops/linear/kernels/library_scales.cuh"
-#include "ops/pack/packed_state.hpp"
 #include "runtime/cuda/launch.hpp"
+#include "weights/pack/packed_state.hpp"
 
 namespace sluice {
 namespace {
@@ -33,7 +33,7 @@ extern "C" __global__ void sluice_arrange_scales(const sluice::device::ArrangeAr
 LibraryPath::LibraryPath(const Stream& stream, const LinearSpec& spec, int64_t above)
     : multiplier_(stream), above_(above) {
   const WeightSpec& weight = spec.weight;
-  const matmul::Decoder decoder = decoder_of(weight);
+  const gemm::Decoder decoder = decoder_of(weight);
   const bool is_fp8 = decoder.operand == DType::E4M3;
   const float* somewhere = multiplier_.placeholder();
   const lt::Matrix operand{somewhere, decoder.operand, round_up(weight.k, decoder.chunk_values())};

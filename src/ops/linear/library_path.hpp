@@ -2,8 +2,8 @@
 
 #include <map>
 
+#include "gemm/cublaslt.hpp"
 #include "jit/builtin.hpp"
-#include "matmul/cublaslt.hpp"
 #include "sluice/ops/linear.hpp"
 
 namespace sluice {

@@ -2,7 +2,7 @@
 
 #include "core/sizes.hpp"
 #include "ops/linear/schedule.hpp"
-#include "ops/pack/weight_spec.hpp"
+#include "weights/pack/weight_spec.hpp"
 
 namespace sluice {
 namespace {
@@ -21,7 +21,7 @@ Normalizer::Normalizer(const Stream& stream, const LinearSpec& spec)
   cuda::ContextState& context = cuda::StreamState::of(stream).state();
   if (const auto tiling = normalizing_tiling(spec, context.properties())) {
     fused_.emplace(context, *tiling,
-                   load_builtin(stream, matmul::product_kernel(*tiling, product_types(spec))),
+                   load_builtin(stream, gemm::product_kernel(*tiling, product_types(spec))),
                    spec.weight.n, decoder_of(spec.weight).chunks(spec.weight.k));
   }
 }
@@ -29,7 +29,7 @@ Normalizer::Normalizer(const Stream& stream, const LinearSpec& spec)
 void Normalizer::precompile(const LinearSpec& spec, const DeviceProperties& device) {
   RmsNormPlan::precompile(norm_spec(spec), device);
   if (const auto tiling = normalizing_tiling(spec, device)) {
-    precompile_builtins({{matmul::product_kernel(*tiling, product_types(spec))}}, device);
+    precompile_builtins({{gemm::product_kernel(*tiling, product_types(spec))}}, device);
   }
 }
 

@@ -2,8 +2,8 @@
 
 #include "core/fail.hpp"
 #include "formats/matrix_parts.hpp"
-#include "matmul/product.hpp"
-#include "matmul/tilings.hpp"
+#include "gemm/gemm.hpp"
+#include "gemm/tilings.hpp"
 #include "ops/linear/checks.hpp"
 #include "ops/linear/input_scales.hpp"
 #include "ops/linear/library_path.hpp"
@@ -11,9 +11,9 @@
 #include "ops/linear/reference.hpp"
 #include "ops/linear/schedule.hpp"
 #include "ops/linear/staging.hpp"
-#include "ops/pack/packed_state.hpp"
 #include "runtime/host.hpp"
 #include "runtime/operands.hpp"
+#include "weights/pack/packed_state.hpp"
 
 namespace sluice {
 
@@ -23,11 +23,11 @@ struct detail::LinearState {
   std::optional<Normalizer> normalizer{};
   // All empty on the host context.
   std::vector<RowRange> ranges{};
-  std::vector<matmul::Product> products{};
+  std::vector<gemm::Product> products{};
   std::optional<Staging> staging{};
   std::optional<LibraryPath> library{};
 
-  [[nodiscard]] const matmul::Product& product_for(int64_t rows) const {
+  [[nodiscard]] const gemm::Product& product_for(int64_t rows) const {
     const auto serves = [&](const RowRange& range) { return rows <= range.most_rows; };
     return products[std::find_if(ranges.begin(), ranges.end(), serves) - ranges.begin()];
   }
@@ -56,17 +56,17 @@ std::shared_ptr<const detail::LinearState> make_state(const Stream& stream,
   return state;
 }
 
-matmul::ProductCall call_of(const LinearSpec& spec, const TensorView& input,
-                            const LinearOperands& operands) {
-  matmul::ProductCall call{.weight = operands.weight.backend().packed,
-                           .input = input,
-                           .output = operands.output,
-                           .bias = operands.bias.is_set() ? &operands.bias : nullptr,
-                           .residual = adds_residual(operands) ? &operands.residual : nullptr,
-                           .bias_in_halves = spec.weight.gating == Gating::Halves,
-                           .alpha = operands.alpha,
-                           .beta = operands.beta,
-                           .gate_limit = spec.gate.value_or(Gate{}).limit};
+gemm::ProductCall call_of(const LinearSpec& spec, const TensorView& input,
+                          const LinearOperands& operands) {
+  gemm::ProductCall call{.weight = operands.weight.backend().packed,
+                         .input = input,
+                         .output = operands.output,
+                         .bias = operands.bias.is_set() ? &operands.bias : nullptr,
+                         .residual = adds_residual(operands) ? &operands.residual : nullptr,
+                         .bias_in_halves = spec.weight.gating == Gating::Halves,
+                         .alpha = operands.alpha,
+                         .beta = operands.beta,
+                         .gate_limit = spec.gate.value_or(Gate{}).limit};
   if (!operands.input.is_set()) add_input_scales(call, operands.quantized_input);
   return call;
 }
@@ -135,7 +135,7 @@ void LinearPlan::execute(const Stream& stream, const LinearOperands& operands) c
   if (const auto& fused = state.normalizer->fused(); fused && Normalizer::can_fuse(operands)) {
     cuda::Submission submission(cuda::StreamState::of(stream));
     use_operands(submission, operands);
-    matmul::ProductCall call = call_of(state.spec, operands.input, operands);
+    gemm::ProductCall call = call_of(state.spec, operands.input, operands);
     call.norm = Normalizer::fused_arguments(operands);
     return fused->launch(submission, call);
   }
@@ -151,9 +151,9 @@ std::string LinearPlan::describe(int64_t rows) const {
           rows);
   const detail::LinearState& state = backend();
   if (state.products.empty()) return "fp64 reference";
-  std::string own = matmul::describe(state.product_for(rows).tiling);
+  std::string own = gemm::describe(state.product_for(rows).tiling);
   if (state.normalizer && state.normalizer->fused() && rows == 1) {
-    return concat(matmul::describe(state.normalizer->fused()->tiling), " (", own,
+    return concat(gemm::describe(state.normalizer->fused()->tiling), " (", own,
                   " without an aligned norm_weight)");
   }
   if (!state.library || !state.library->serves(rows)) return own;
@@ -167,9 +167,9 @@ void execute_with_tiling(const Stream& stream, const LinearSpec& spec, const dev
                          int multiprocessors, const LinearOperands& operands) {
   validate(spec);
   validate(spec, stream.device(), operands);
-  matmul::Product product(cuda::StreamState::of(stream).state(), tiling,
-                          load_builtin(stream, matmul::product_kernel(tiling, product_types(spec))),
-                          spec.weight.n, decoder_of(spec.weight).chunks(spec.weight.k));
+  gemm::Product product(cuda::StreamState::of(stream).state(), tiling,
+                        load_builtin(stream, gemm::product_kernel(tiling, product_types(spec))),
+                        spec.weight.n, decoder_of(spec.weight).chunks(spec.weight.k));
   product.multiprocessors = multiprocessors;
   std::optional<Staging> staging;
   if (!Staging::kernels(spec.weight).empty()) staging.emplace(stream, spec);
@@ -177,7 +177,7 @@ void execute_with_tiling(const Stream& stream, const LinearSpec& spec, const dev
   cuda::Submission submission(cuda::StreamState::of(stream));
   use_operands(submission, operands);
   const TensorView input = staging ? staging->launch(submission, operands) : input_rows(operands);
-  matmul::ProductCall call = call_of(spec, input, operands);
+  gemm::ProductCall call = call_of(spec, input, operands);
   if (spec.normalizes) call.norm = Normalizer::fused_arguments(operands);
   product.launch(submission, call);
 }

@@ -5,7 +5,7 @@
 #include <numeric>
 
 #include "formats/host_matrix.hpp"
-#include "matmul/kernels/packed.cuh"
+#include "gemm/kernels/packed.cuh"
 #include "ops/linear/checks.hpp"
 
 namespace sluice {

@@ -5,23 +5,23 @@
 #include <limits>
 #include <utility>
 
-#include "matmul/cost_model.hpp"
-#include "matmul/source.hpp"
+#include "gemm/cost_model.hpp"
+#include "gemm/source.hpp"
 #include "ops/linear/checks.hpp"
-#include "ops/pack/weight_spec.hpp"
+#include "weights/pack/weight_spec.hpp"
 
 namespace sluice {
 namespace {
 
 /// The tiling with the least geometric mean of time over the range's most rows and their halves.
-device::Tiling best_tiling(matmul::Problem problem, int above, const DeviceProperties& device) {
+device::Tiling best_tiling(gemm::Problem problem, int above, const DeviceProperties& device) {
   const int most = problem.rows;
   device::Tiling best;
   double least = std::numeric_limits<double>::infinity();
-  for (const device::Tiling& tiling : matmul::candidate_tilings(problem, device)) {
+  for (const device::Tiling& tiling : gemm::candidate_tilings(problem, device)) {
     double cost = 0;
     for (problem.rows = most; problem.rows > above; problem.rows /= 2) {
-      cost += std::log(matmul::estimate_time(tiling, problem, device));
+      cost += std::log(gemm::estimate_time(tiling, problem, device));
     }
     if (cost < least) {
       least = cost;
@@ -32,7 +32,7 @@ device::Tiling best_tiling(matmul::Problem problem, int above, const DevicePrope
 }
 
 /// cuBLASLt has large plain products at the limit, but it does not gate.
-int64_t most_own_rows(const LinearSpec& spec, const matmul::Problem& problem) {
+int64_t most_own_rows(const LinearSpec& spec, const gemm::Problem& problem) {
   if (spec.portable || !problem.tile.is_plain() || spec.weight.gating != Gating::None)
     return spec.max_rows;
   if (problem.is_f32) return 8;
@@ -44,8 +44,8 @@ int64_t most_own_rows(const LinearSpec& spec, const matmul::Problem& problem) {
 
 }  // namespace
 
-matmul::Problem problem_of(const LinearSpec& spec, const DeviceProperties& device) {
-  const matmul::Decoder decoder = decoder_of(spec.weight);
+gemm::Problem problem_of(const LinearSpec& spec, const DeviceProperties& device) {
+  const gemm::Decoder decoder = decoder_of(spec.weight);
   return {.n = static_cast<int>(spec.weight.n),
           .chunks = decoder.chunks(spec.weight.k),
           .tile = decoder.tile,
@@ -54,7 +54,7 @@ matmul::Problem problem_of(const LinearSpec& spec, const DeviceProperties& devic
 }
 
 Schedule choose_schedule(const LinearSpec& spec, const DeviceProperties& device) {
-  matmul::Problem problem = problem_of(spec, device);
+  gemm::Problem problem = problem_of(spec, device);
   Schedule schedule{.most_own_rows = std::min(spec.max_rows, most_own_rows(spec, problem))};
   std::vector<int> ends = problem.is_f32 ? std::vector{8}
                           : problem.portable
@@ -77,7 +77,7 @@ Schedule choose_schedule(const LinearSpec& spec, const DeviceProperties& device)
 std::optional<device::Tiling> normalizing_tiling(const LinearSpec& spec,
                                                  const DeviceProperties& device) {
   constexpr int64_t kLongestRow = 8192;  // The consumers' registers hold it and its weight.
-  matmul::Problem problem = problem_of(spec, device);
+  gemm::Problem problem = problem_of(spec, device);
   const WeightSpec& weight = spec.weight;
   if (problem.portable || weight.act_order || weight.k % 8 != 0 || weight.k > kLongestRow)
     return {};
@@ -86,9 +86,9 @@ std::optional<device::Tiling> normalizing_tiling(const LinearSpec& spec,
   return best_tiling(problem, 0, device);
 }
 
-matmul::ProductTypes product_types(const LinearSpec& spec) {
+gemm::ProductTypes product_types(const LinearSpec& spec) {
   const WeightSpec& weight = spec.weight;
-  matmul::ProductTypes types{decoder_of(weight), output_type(spec)};
+  gemm::ProductTypes types{decoder_of(weight), output_type(spec)};
   if (weight.gating != Gating::None) {
     static_assert(static_cast<int>(device::Gate::ClampedSwiGLU) ==
                   1 + static_cast<int>(GateFunction::ClampedSwiGLU));
@@ -103,11 +103,11 @@ matmul::ProductTypes product_types(const LinearSpec& spec) {
 }
 
 std::vector<BuiltinKernel> product_kernels(const LinearSpec& spec, const Schedule& schedule) {
-  const matmul::ProductTypes types = product_types(spec);
+  const gemm::ProductTypes types = product_types(spec);
   std::vector<BuiltinKernel> kernels;
   kernels.reserve(schedule.ranges.size());
   for (const RowRange& range : schedule.ranges) {
-    kernels.push_back(matmul::product_kernel(range.tiling, types));
+    kernels.push_back(gemm::product_kernel(range.tiling, types));
   }
   return kernels;
 }

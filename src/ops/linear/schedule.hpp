@@ -2,10 +2,10 @@
 
 #include <vector>
 
+#include "gemm/kernels/tiling.cuh"
+#include "gemm/source.hpp"
+#include "gemm/tilings.hpp"
 #include "jit/builtin.hpp"
-#include "matmul/kernels/tiling.cuh"
-#include "matmul/source.hpp"
-#include "matmul/tilings.hpp"
 #include "sluice/ops/linear.hpp"
 
 namespace sluice {
@@ -34,9 +34,9 @@ std::optional<device::Tiling> normalizing_tiling(const LinearSpec& spec,
 std::vector<BuiltinKernel> product_kernels(const LinearSpec& spec, const Schedule& schedule);
 
 /// With no rows yet.
-matmul::Problem problem_of(const LinearSpec& spec, const DeviceProperties& device);
+gemm::Problem problem_of(const LinearSpec& spec, const DeviceProperties& device);
 
-matmul::ProductTypes product_types(const LinearSpec& spec);
+gemm::ProductTypes product_types(const LinearSpec& spec);
 
 /// For tests: what a plan's `execute` does on a GPU of so many SMs, had it chosen this tiling. For
 /// a spec that normalizes, the tiling does too.

@@ -2,8 +2,8 @@
 
 #include "ops/linear/checks.hpp"
 #include "ops/linear/kernels/reorder.cuh"
-#include "ops/pack/packed_state.hpp"
 #include "runtime/cuda/launch.hpp"
+#include "weights/pack/packed_state.hpp"
 
 namespace sluice {
 

@@ -1,10 +1,10 @@
 #include "core/sizes.hpp"
 #include "formats/host_matrix.hpp"
-#include "matmul/cublaslt.hpp"
-#include "ops/pack/weight_spec.hpp"
+#include "gemm/cublaslt.hpp"
 #include "runtime/host.hpp"
 #include "runtime/operands.hpp"
 #include "sluice/ops/matmul.hpp"
+#include "weights/pack/weight_spec.hpp"
 
 namespace sluice {
 

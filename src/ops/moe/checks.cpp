@@ -3,8 +3,8 @@
 #include "ops/grouped/checks.hpp"
 #include "ops/linear/checks.hpp"
 #include "ops/moe/kernels/arguments.cuh"
-#include "ops/pack/weight_spec.hpp"
 #include "runtime/operands.hpp"
+#include "weights/pack/weight_spec.hpp"
 
 namespace sluice {
 namespace {

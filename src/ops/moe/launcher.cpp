@@ -6,12 +6,12 @@
 #include "ops/linear/checks.hpp"
 #include "ops/moe/checks.hpp"
 #include "ops/moe/kernels/arguments.cuh"
-#include "ops/pack/packed_state.hpp"
-#include "ops/stored/kernels/pieces.cuh"
-#include "ops/stored/stored.hpp"
 #include "runtime/cuda/launch.hpp"
 #include "runtime/vectors.hpp"
 #include "sluice/runtime/context.hpp"
+#include "weights/pack/packed_state.hpp"
+#include "weights/stored/kernels/pieces.cuh"
+#include "weights/stored/stored.hpp"
 
 namespace sluice {
 namespace {
@@ -26,7 +26,7 @@ using namespace sluice::device;
 extern "C" __global__ __launch_bounds__(kSumThreads)
 void sluice_moe_sum(const __grid_constant__ SumArguments arguments) {
   sum_slots<)",
-                 matmul::element_type(row_type(spec)), ", ", spec.top_k, ", ", !is_long,
+                 gemm::element_type(row_type(spec)), ", ", spec.top_k, ", ", !is_long,
                  ">(arguments);\n}\n"),
           is_long};
 }

@@ -62,8 +62,8 @@ std::string MoePlan::describe(int64_t tokens) const {
   if (!launcher) return "fp64 reference";
   const BankProduct* products =
       &launcher->schedule().products[2 * launcher->schedule().range_of(tokens)];
-  return concat(matmul::describe(products[0].tiling()), ", then ",
-                matmul::describe(products[1].tiling()));
+  return concat(gemm::describe(products[0].tiling()), ", then ",
+                gemm::describe(products[1].tiling()));
 }
 
 }  // namespace sluice

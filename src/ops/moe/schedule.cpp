@@ -5,7 +5,7 @@
 #include "core/fail.hpp"
 #include "ops/moe/checks.hpp"
 #include "ops/moe/kernels/arguments.cuh"
-#include "ops/pack/weight_spec.hpp"
+#include "weights/pack/weight_spec.hpp"
 
 namespace sluice {
 namespace {
@@ -55,7 +55,7 @@ BankProductSpec product_spec(const MoeSpec& spec, const TokenRange& range, bool 
                                      .portable = spec.portable},
                           .load = {experts, 1.0 * slots / experts, false},
                           .gathers = is_first && !range.spreads};
-  matmul::GroupedTypes& types = product.types;
+  gemm::GroupedTypes& types = product.types;
   if (range.bucketing == Bucketing::None) product.load = {slots, 1, true};
   if (range.bucketing == Bucketing::InProducts) {
     types.router = concat("BucketedRoutes<", is_first, ">");
@@ -63,7 +63,7 @@ BankProductSpec product_spec(const MoeSpec& spec, const TokenRange& range, bool 
     product.scratch_bytes = device::bucket_scratch_bytes(experts, is_first ? slots : 0);
   }
   if (range.bucketing != Bucketing::Ahead && takes_quantized_input(weight)) {
-    types.inputs = concat("RoundedInputs<", matmul::element_type(row_type(spec)), ", StoredFormat{",
+    types.inputs = concat("RoundedInputs<", gemm::element_type(row_type(spec)), ", StoredFormat{",
                           static_cast<int>(weight.format), "}>");
     types.headers.emplace_back("ops/moe/kernels/rounded_inputs.cuh");
   }

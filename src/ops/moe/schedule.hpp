@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ops/grouped/bank_product.hpp"
+#include "ops/grouped/bank_gemm.hpp"
 #include "sluice/ops/moe.hpp"
 
 namespace sluice {

@@ -4,8 +4,8 @@
 #include "formats/matrix_parts.hpp"
 #include "formats/quantized_layout.hpp"
 #include "ops/moe/checks.hpp"
-#include "ops/pack/weight_spec.hpp"
 #include "runtime/operands.hpp"
+#include "weights/pack/weight_spec.hpp"
 
 namespace sluice {
 namespace {

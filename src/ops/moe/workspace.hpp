@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "matmul/kernels/groups.cuh"
+#include "gemm/kernels/groups.cuh"
 #include "sluice/ops/grouped.hpp"
 #include "sluice/ops/moe.hpp"
 #include "sluice/ops/quantize.hpp"

@@ -6,8 +6,8 @@
 #include "formats/matrix_parts.hpp"
 #include "formats/quantized_layout.hpp"
 #include "formats/rounding.hpp"
-#include "ops/stored/checks.hpp"
 #include "runtime/operands.hpp"
+#include "weights/stored/checks.hpp"
 
 namespace sluice {
 namespace {

@@ -1,9 +1,9 @@
 #include "ops/quantize/quantizer.hpp"
 
-#include "matmul/decoder.hpp"
-#include "ops/stored/launch_shape.hpp"
-#include "ops/stored/stored.hpp"
+#include "gemm/decoder.hpp"
 #include "runtime/cuda/launch.hpp"
+#include "weights/stored/launch_shape.hpp"
+#include "weights/stored/stored.hpp"
 
 namespace sluice {
 namespace {
@@ -31,7 +31,7 @@ BuiltinKernel kernel(const QuantizeSpec& spec, const char* function, const char*
   let_next_kernel_start();
   wait_for_previous_kernel();
   )",
-                 function, "<", matmul::element_type(spec.input), ", StoredFormat{",
+                 function, "<", gemm::element_type(spec.input), ", StoredFormat{",
                  static_cast<int>(spec.format), "}>(arguments);\n}\n")};
 }
 

@@ -2,11 +2,11 @@
 
 #include <bit>
 
-#include "matmul/decoder.hpp"
+#include "gemm/decoder.hpp"
 #include "ops/quantize/quantizer.hpp"
 #include "ops/rms_norm/kernels/arguments.cuh"
 #include "ops/rms_norm/rms_norm.hpp"
-#include "ops/stored/stored.hpp"
+#include "weights/stored/stored.hpp"
 
 namespace sluice {
 namespace {
@@ -33,8 +33,8 @@ using namespace sluice::device;
 extern "C" __global__ __launch_bounds__(kRegionThreads)
 void sluice_rms_norm(const __grid_constant__ RmsNormArguments arguments) {
   RmsNorm<)",
-                                    matmul::element_type(spec.dtype), ", ",
-                                    matmul::element_type(spec.weight.value_or(spec.dtype)), ", ",
+                                    gemm::element_type(spec.dtype), ", ",
+                                    gemm::element_type(spec.weight.value_or(spec.dtype)), ", ",
                                     runs_per_thread(spec.k), ", StoredFormat{",
                                     static_cast<int>(quantizer_of(spec).format), "}, ", scales_rows,
                                     ">(arguments).run();\n}\n")};

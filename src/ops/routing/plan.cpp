@@ -1,6 +1,6 @@
 #include "formats/matrix_parts.hpp"
+#include "gemm/decoder.hpp"
 #include "jit/builtin.hpp"
-#include "matmul/decoder.hpp"
 #include "ops/routing/kernels/arguments.cuh"
 #include "ops/routing/reference.hpp"
 #include "runtime/cuda/launch.hpp"
@@ -68,7 +68,7 @@ void sluice_route(const __grid_constant__ RoutingArguments arguments) {
   route<RoutingRule{)",
                  spec.experts, ", ", spec.top_k, ", ", spec.groups, ", ", spec.top_groups,
                  ", Scoring(", static_cast<int>(spec.scoring), "), ", spec.renormalize, "}, ",
-                 matmul::element_type(spec.logits), ">(arguments);\n}\n")};
+                 gemm::element_type(spec.logits), ">(arguments);\n}\n")};
 }
 
 }  // namespace

@@ -1,14 +1,14 @@
 #include <bit>
 
 #include "formats/matrix_parts.hpp"
+#include "gemm/decoder.hpp"
 #include "jit/builtin.hpp"
-#include "matmul/decoder.hpp"
 #include "ops/sample/reference.hpp"
-#include "ops/stored/kernels/pieces.cuh"
 #include "runtime/cuda/launch.hpp"
 #include "runtime/host.hpp"
 #include "runtime/operands.hpp"
 #include "sluice/ops/sample.hpp"
+#include "weights/stored/kernels/pieces.cuh"
 
 namespace sluice {
 
@@ -35,7 +35,7 @@ using namespace sluice::device;
 extern "C" __global__ __launch_bounds__(kSampleThreads)
 void sluice_sample(const __grid_constant__ SampleArguments arguments) {
   sample<)",
-                 matmul::element_type(spec.logits), ", ", key_bits, ">(arguments);\n}\n")};
+                 gemm::element_type(spec.logits), ", ", key_bits, ">(arguments);\n}\n")};
 }
 
 using NamedView = std::pair<const char*, const TensorView&>;

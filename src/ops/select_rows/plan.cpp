@@ -2,11 +2,11 @@
 
 #include "jit/builtin.hpp"
 #include "ops/select_rows/kernels/arguments.cuh"
-#include "ops/stored/launch_shape.hpp"
 #include "runtime/cuda/launch.hpp"
 #include "runtime/host.hpp"
 #include "runtime/operands.hpp"
 #include "sluice/ops/select_rows.hpp"
+#include "weights/stored/launch_shape.hpp"
 
 namespace sluice {
 

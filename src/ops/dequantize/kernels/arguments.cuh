@@ -1,8 +1,8 @@
 #pragma once
 
 #include "device/faults.cuh"
-#include "ops/stored/kernels/pieces.cuh"
-#include "ops/stored/kernels/stored_matrix.cuh"
+#include "weights/stored/kernels/pieces.cuh"
+#include "weights/stored/kernels/stored_matrix.cuh"
 
 namespace sluice::device {
 

@@ -2,9 +2,9 @@
 
 // Inputs that a grouped product rewrites on their way to the tensor cores.
 
-#include "matmul/kernels/group_loader.cuh"
-#include "ops/stored/kernels/pieces.cuh"
-#include "ops/stored/kernels/stored_matrix.cuh"
+#include "gemm/kernels/group_loader.cuh"
+#include "weights/stored/kernels/pieces.cuh"
+#include "weights/stored/kernels/stored_matrix.cuh"
 
 namespace sluice::device {
 

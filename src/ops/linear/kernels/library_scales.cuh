@@ -2,7 +2,7 @@
 
 // Puts block scales where cuBLASLt wants them. Read by the host and by kernels.
 
-#include "matmul/kernels/arguments.cuh"
+#include "gemm/kernels/arguments.cuh"
 #ifdef __CUDACC_RTC__
 #include "device/sync.cuh"
 #endif

@@ -3,7 +3,7 @@
 // Read by the host and by kernels. A slot is one of a token's top_k choices.
 
 #include "device/faults.cuh"
-#include "matmul/kernels/groups.cuh"
+#include "gemm/kernels/groups.cuh"
 
 namespace sluice::device {
 

@@ -4,7 +4,7 @@
 
 #include "device/sync.cuh"
 #include "ops/moe/kernels/arguments.cuh"
-#include "ops/stored/kernels/pieces.cuh"
+#include "weights/stored/kernels/pieces.cuh"
 
 namespace sluice::device {
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "device/faults.cuh"
-#include "ops/stored/kernels/stored_matrix.cuh"
+#include "weights/stored/kernels/stored_matrix.cuh"
 
 namespace sluice::device {
 

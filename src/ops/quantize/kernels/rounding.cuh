@@ -2,7 +2,7 @@
 
 // The arithmetic of docs/quantize.md, with the bits that the host gives.
 
-#include "ops/stored/kernels/small_floats.cuh"
+#include "weights/stored/kernels/small_floats.cuh"
 
 namespace sluice::device {
 

@@ -2,7 +2,7 @@
 
 #include "ops/quantize/kernels/arguments.cuh"
 #include "ops/quantize/kernels/rounding.cuh"
-#include "ops/stored/kernels/pieces.cuh"
+#include "weights/stored/kernels/pieces.cuh"
 
 namespace sluice::device {
 

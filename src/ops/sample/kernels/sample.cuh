@@ -6,7 +6,7 @@
 
 #include "device/floats.cuh"
 #include "ops/sample/kernels/team.cuh"
-#include "ops/stored/kernels/pieces.cuh"
+#include "weights/stored/kernels/pieces.cuh"
 
 namespace sluice::device {
 

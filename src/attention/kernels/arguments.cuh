@@ -1,0 +1,91 @@
+#pragma once
+
+#include "attention/kernels/sequences.cuh"
+#include "attention/kernels/tiling.cuh"
+#include "device/faults.cuh"
+
+namespace sluice::device::attention {
+
+constexpr int kMostDecodeParts = 128;
+/// A piece of prefill has at most so many parts, which are added a few at a time, in rounds.
+constexpr int kMostParts = 256;
+constexpr int kFanIn = 4;
+constexpr int kMergeLevels = 4;
+/// Prefill may cut long work into about so many parts for each block.
+constexpr int kPartsPerBlock = 4;
+
+/// A row's running softmax: its weights are 2^(logit - reference), and `sum` is their total.
+struct alignas(8) RowStatistics {
+  float reference;
+  float sum;
+};
+
+/// Beside the partial sums of one team in prefill. `arrivals` is zero between launches.
+struct Meeting {
+  RowStatistics rows[kMergeLevels][kWarpRows];
+  uint32_t arrivals[kMergeLevels];
+};
+
+/// Deals out prefill work, and counts the blocks of decode. Zero between launches.
+struct Dealer {
+  uint32_t dealt;
+  uint32_t blocks_done;
+  uint32_t blocks_started;
+};
+
+/// Keys or values. Pitches are in bytes.
+struct Cache {
+  const uint8_t* data;
+  int64_t page_pitch;
+  int64_t key_pitch;
+  int64_t head_pitch;
+};
+
+struct Arguments {
+  TensorMap cache_maps[2];
+  TensorMap query_map;
+  Batch batch;
+  Cache caches[2];
+  const uint32_t* page_table;
+  int64_t table_stride;
+  uint32_t pages;
+  int page_shift;
+
+  /// Strides count elements.
+  const uint16_t* query;
+  int64_t query_stride;
+  int64_t query_head_stride;
+  uint16_t* output;
+  int64_t output_stride;
+  int64_t output_head_stride;
+  float* lse;
+  int64_t lse_stride;
+  const void* sinks;
+  bool sinks_are_f32;
+
+  /// The query heads of a KV head form `packs_per_group` packs. A tile's rows go through a pack's
+  /// heads, then on to the next token.
+  int group;
+  int pack;
+  int packs_per_group;
+  int packs;
+  int pack_reciprocal;  ///< 2^16 / pack, rounded up.
+  int tile_tokens;
+  /// Sequences with at most so many queries are the decode kernel's.
+  int decode_tokens;
+
+  /// To logits in base 2. With a soft cap, from the tanh, whose argument has `cap_factor`.
+  float logit_factor;
+  float cap_factor;
+  float value_scale;
+
+  /// Slots of the kernel that is launched. Decode's, and its counts of arrivals, are zero between
+  /// launches.
+  float* partial_sums;
+  uint32_t* arrivals;
+  Meeting* meetings;
+  Dealer* dealer;
+  FaultRecord* status;
+};
+
+}  // namespace sluice::device::attention

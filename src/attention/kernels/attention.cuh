@@ -1,0 +1,148 @@
+#pragma once
+
+// The attention kernel. The first warps of a block are consumers. Of the rest, one finds the work
+// and loads its keys, and the others follow it with the values and the queries.
+
+#include "attention/kernels/loaders.cuh"
+#include "attention/kernels/schedulers.cuh"
+#include "attention/kernels/warp_loop.cuh"
+#include "attention/kernels/warpgroup_loop.cuh"
+
+namespace sluice::device::attention {
+
+template <Tiling kTiling, class Element>
+struct Attention {
+  template <int kSide>
+  using Loader =
+      Choose<kTiling.bulk, BulkLoader<kTiling, kSide>, PortableLoader<kTiling, kSide, Element>>;
+  using Shared = Pipeline<kTiling>;
+  static constexpr int kConsumers = kTiling.consumer_warps();
+  static constexpr int kWarps = kTiling.threads() / kWarpSize;
+
+  static __forceinline__ void run(const Arguments& arguments) {
+    const int warp = warp_index();
+    if constexpr (kTiling.bulk) {
+      if (warp == kConsumers || warp == kConsumers + 1) {
+        prefetch_map(arguments.cache_maps[warp - kConsumers]);
+      }
+    }
+    if constexpr (kTiling.warpgroups) {
+      if (warp == kConsumers + 2) prefetch_map(arguments.query_map);
+    }
+    Shared::create();
+    if (warp >= kWarps) return weigh_down();
+    if (warp < kConsumers) {
+      if constexpr (kTiling.moves_registers()) grow_registers<kTiling.consumer_registers()>();
+      wait_for_previous_kernel();
+      if constexpr (kTiling.warpgroups) {
+        WarpgroupLoop<kTiling, Element> loop{arguments, warp};
+        loop.run();
+      } else {
+        WarpLoop<kTiling, Element>::run(arguments, warp);
+      }
+    } else {
+      if constexpr (kTiling.moves_registers()) shrink_registers<kTiling.producer_registers()>();
+      if (warp != kConsumers) wait_for_previous_kernel();
+      if (warp == kConsumers) {
+        lead(arguments);
+      } else if constexpr (kTiling.widens()) {
+        help_to_widen(arguments, warp - kConsumers);
+      } else if (warp == kConsumers + 1) {
+        Loader<1> loader{arguments};
+        follow([&](const Work& work) SLUICE_INLINE { loader.load(work); });
+      } else if (warp == kConsumers + 2) {
+        auto queries = Shared::queries();
+        follow([&](const Work& work) { load_queries<kTiling>(arguments, work, queries); });
+      }
+      if constexpr (!kTiling.bulk) wait_for_copies();
+    }
+  }
+
+  static __forceinline__ void lead(const Arguments& arguments) {
+    auto works = Shared::works();
+    Loader<0> loader{arguments};
+    const auto place = [&](int lane, const Work& work) -> const Work& {
+      Work& slot = *shared_pointer<Work>(works.buffer());
+      works.wait_until_empty();
+      if (lane_index() == lane) slot = work;
+      return slot;
+    };
+    const auto start = [&](const Work& placed) SLUICE_INLINE {
+      works.publish();
+      loader.load(placed);
+    };
+    if constexpr (kTiling.decodes) {
+      lead_decode(arguments, loader, place, start);
+    } else {
+      wait_for_previous_kernel();
+      schedule_prefill<kTiling>(arguments, Lengths(arguments.batch),
+                                [&](int lane, const Work& work)
+                                    SLUICE_INLINE { start(place(lane, work)); });
+    }
+    // Only now, or its early reads would take bandwidth from ours.
+    let_next_kernel_start();
+    place(0, {});
+    works.publish();
+    if constexpr (!kTiling.decodes) leave_dealer(*arguments.dealer);
+  }
+
+  /// It first rehearses, while the kernel before still runs. Lengths and pages may then be stale,
+  /// or anything at all, so they are checked as ever and only tell L2 what to fetch. If the lengths
+  /// turn out to be right, the first work starts at once.
+  template <class Place, class Start>
+  static __forceinline__ void lead_decode(const Arguments& arguments, Loader<0>& loader,
+                                          const Place& place, const Start& start) {
+    bool rehearses = kTiling.bulk;
+    if (!rehearses) wait_for_previous_kernel();
+    Lengths lengths(arguments.batch);
+    const Work* rehearsed = nullptr;
+    const auto take = [&](int lane, const Work& work) SLUICE_INLINE {
+      if (rehearses) {
+        rehearsed = &place(lane, work);
+        __syncwarp();
+        loader.prefetch(*rehearsed);
+        return false;
+      }
+      if (rehearsed == nullptr) start(place(lane, work));
+      rehearsed = nullptr;
+      return true;
+    };
+#pragma unroll 1
+    for (;; rehearses = false) {
+      const int tiles = schedule_decode<kTiling>(arguments, lengths,
+                                                 rehearses ? nullptr : arguments.status, take);
+      if (!rehearses) return;
+      wait_for_previous_kernel();
+      if (tiles <= Loader<0>::kPrefetchedTiles) let_next_kernel_start();
+      loader.read_likely_pages();
+      if (!lengths.confirm()) rehearsed = nullptr;
+      if (rehearsed != nullptr) start(*rehearsed);
+    }
+  }
+
+  /// Producer 3 takes half of the keys from the leader. Producers 1 and 2 share the values.
+  static __forceinline__ void help_to_widen(const Arguments& arguments, int producer) {
+    if (producer == 3) {
+      Loader<0> loader{arguments, 1};
+      return follow([&](const Work& work) SLUICE_INLINE { loader.load(work); });
+    }
+    Loader<1> loader{arguments, producer - 1};
+    auto queries = Shared::queries();
+    follow([&](const Work& work) SLUICE_INLINE {
+      if (producer == 2) load_queries<kTiling>(arguments, work, queries);
+      loader.load(work);
+    });
+  }
+
+  template <class Load>
+  static __forceinline__ void follow(const Load& load) {
+#pragma unroll 1
+    for (auto works = Shared::works();; works.release()) {
+      const Work& work = Shared::next_work(works);
+      if (work.tiles == 0) return;
+      load(work);
+    }
+  }
+};
+
+}  // namespace sluice::device::attention

@@ -1,0 +1,198 @@
+#pragma once
+
+// The end of a piece of decode work, where every microsecond shows. A block's warps add their sums
+// in shared memory. If other blocks share the sequence, each sends its total with no fence, and
+// those that have nothing else to do stay to add a slice of the rows each.
+
+#include "attention/kernels/marked.cuh"
+#include "attention/kernels/rows.cuh"
+#include "device/meetings.cuh"
+
+namespace sluice::device::attention {
+
+/// A block may wait for others only once they all run. By thread 0 of each, after the wait.
+class Attendance {
+ public:
+  explicit Attendance(Dealer& dealer) : count_(&dealer.blocks_started) {}
+
+  void sign_in() const {
+    if (threadIdx.x == 0) count_in(count_, gridDim.x * gridDim.y);
+  }
+
+  /// Its answer need not be waited for until is_complete().
+  void ask() {
+    if (threadIdx.x == 0) missing_ = poll(count_);
+  }
+  bool is_complete() const { return missing_ == 0 || poll(count_) == 0; }
+
+ private:
+  uint32_t* count_;
+  uint32_t missing_ = 1;
+};
+
+template <Tiling kTiling, class Element, bool kAdjacent>
+class DecodeMerger : Rows<kTiling, Element, kAdjacent> {
+  using Base = Rows<kTiling, Element, kAdjacent>;
+  using Base::arguments, Base::work, Base::place, Base::kDim, Base::kPartialFloats;
+
+ public:
+  using Base::Base;
+
+  /// `scratch` is a stage that all warps have done with.
+  template <class Release>
+  __forceinline__ void finish(const typename Base::Sums& sums, const RowStatistics (&rows)[2],
+                              const Attendance& attendance, float* scratch,
+                              const Release& release_scratch) const {
+    static_assert(kWarps * kPartialFloats * 4 <= 2 * kTiling.tile_bytes());
+    const int parts = work.parts;
+    const int units = this->row_count() * kRowUnits;
+    // The count is of arrivals and, in its upper half, of those that stay.
+    uint32_t* count = arguments.arrivals + work.first_slot;
+    uint32_t before = 0;
+    bool stays = false;
+    if (parts > 1 && threadIdx.x == 0) {
+      stays = work.is_last && attendance.is_complete();
+      before = add_unordered(count, 1 + (stays << 16));
+    }
+
+    RowStatistics* statistics = Pipeline<kTiling>::statistics();
+    meet();
+    this->leave(sums, rows, scratch + place.along_keys * kPartialFloats,
+                statistics + place.along_keys * kWarpRows);
+    meet();
+#pragma unroll 1
+    for (uint32_t unit = threadIdx.x; unit < units; unit += kThreads) {
+      const Unit total = add_warps(scratch, statistics, unit);
+      if (parts == 1) {
+        store(unit, total, true);
+      } else {
+        send(sums_of(work.part) + unit, total.sums);
+        send(statistics_of(work.part) + unit, total.statistics);
+      }
+    }
+    release_scratch();
+    if (parts == 1) return;
+
+    // The last to arrive knows that the others are about to send, and takes what is left.
+    int2& share = *Pipeline<kTiling>::merge_share();
+    if (threadIdx.x == 0) {
+      const int each = divide_up(units, parts);
+      const int begin = before / 0x10000 * each;
+      const bool is_last = before % 0x10000 == parts - 1;
+      if (is_last) *count = 0;
+      share = {begin, min(is_last ? units : stays ? begin + each : 0, units)};
+    }
+    meet();
+    add_parts(share.x, share.y);
+  }
+
+ private:
+  static constexpr int kWarps = kTiling.warps_keys;
+  static constexpr int kThreads = kTiling.consumer_threads();
+  static constexpr uint32_t kRowUnits = kDim / 4;
+  static constexpr int kPartsPerLane = kMostDecodeParts / kWarpSize;
+
+  /// Four columns of a row, with that row's reference and sum.
+  struct Unit {
+    float4 sums;
+    float2 statistics;
+  };
+
+  static void meet() { sync_leading_threads<kThreads>(); }
+
+  [[nodiscard]] float4* sums_of(int part) const {
+    return reinterpret_cast<float4*>(arguments.partial_sums +
+                                     int64_t{work.first_slot + part} * kTiling.slot_floats());
+  }
+  [[nodiscard]] float2* statistics_of(int part) const {
+    return reinterpret_cast<float2*>(sums_of(part) + kPartialFloats / 4);
+  }
+
+  template <int kCount>
+  static __forceinline__ float largest_reference(const Unit (&units)[kCount]) {
+    float reference = units[0].statistics.x;
+    unroll<kCount>([&](auto i) { reference = fmaxf(reference, units[i].statistics.x); });
+    return reference;
+  }
+
+  template <int kCount>
+  static __forceinline__ Unit add(const Unit (&units)[kCount], float reference) {
+    Unit total{{}, {reference, 0}};
+    unroll<kCount>([&](auto i) {
+      const float weight = power_of_two(units[i].statistics.x - reference);
+      total.statistics.y = fmaf(weight, units[i].statistics.y, total.statistics.y);
+      add_weighted(total.sums, weight, units[i].sums);
+    });
+    return total;
+  }
+
+  static __forceinline__ Unit add_warps(const float* scratch, const RowStatistics* statistics,
+                                        uint32_t unit) {
+    const int row = unit / kRowUnits;
+    Unit units[kWarps];
+    unroll<kWarps>([&](auto warp) {
+      const auto [reference, sum] = statistics[warp * kWarpRows + row];
+      units[warp] = {
+          *reinterpret_cast<const float4*>(scratch + warp * kPartialFloats +
+                                           Base::partial_offset(row, unit % kRowUnits * 4)),
+          {reference, sum}};
+    });
+    return add(units, largest_reference(units));
+  }
+
+  /// A few neighbouring lanes take a unit, each from a few parts. The order of the sum depends only
+  /// on the number of parts.
+  __forceinline__ void add_parts(int begin, int end) const {
+    const int shift = 32 - __clz((work.parts - 1) / kPartsPerLane);
+    const int first_part = (threadIdx.x & (1 << shift) - 1) * kPartsPerLane;
+#pragma unroll 1
+    for (int first = begin + (threadIdx.x / kWarpSize * kWarpSize >> shift); first < end;
+         first += kThreads >> shift) {
+      const int unit = first + (lane_index() >> shift);
+      const int count = unit < end ? work.parts - first_part : 0;
+      float4* sums = sums_of(first_part) + unit;
+      float2* statistics = statistics_of(first_part) + unit;
+      constexpr int kSlot = kTiling.slot_floats();
+      Unit units[kPartsPerLane];
+      unroll<kPartsPerLane>([&](auto i) {
+        units[i] = {{-0.0f, -0.0f, -0.0f, -0.0f}, {kNoReference, -0.0f}};
+      });
+      for (uint32_t least = 0; least == 0;) {
+        unroll<kPartsPerLane>([&](auto i) {
+          poll_if(i < count, sums + i * (kSlot / 4), units[i].sums);
+          poll_if(i < count, statistics + i * (kSlot / 2), units[i].statistics);
+        });
+        least = 1;
+        unroll<kPartsPerLane>([&](auto i) {
+          least = min(least, min(least_bits(units[i].sums), least_bits(units[i].statistics)));
+        });
+      }
+
+      float reference = largest_reference(units);
+#pragma unroll 1
+      for (int bit = 1; bit < 1 << shift; bit *= 2) {
+        reference = fmaxf(reference, __shfl_xor_sync(kAllLanes, reference, bit));
+      }
+      Unit total = add(units, reference);
+#pragma unroll 1
+      for (int bit = 1; bit < 1 << shift; bit *= 2) {
+        const auto join = [&](float& value) { value += __shfl_xor_sync(kAllLanes, value, bit); };
+        join(total.sums.x), join(total.sums.y), join(total.sums.z), join(total.sums.w),
+            join(total.statistics.y);
+      }
+      store(min(unit, end - 1), total, unit < end && first_part == 0);
+      unroll<kPartsPerLane>([&](auto i) {
+        store_if(i < count, sums + i * (kSlot / 4), float2{}, float2{});
+        store_if(i < count, statistics + i * (kSlot / 2), float2{});
+      });
+    }
+  }
+
+  __forceinline__ void store(uint32_t unit, const Unit& total, bool is_own) const {
+    const float4 sums[] = {total.sums};
+    this->store_columns(unit / kRowUnits, unit % kRowUnits * 4, sums,
+                        {total.statistics.x, total.statistics.y}, is_own);
+  }
+};
+
+}  // namespace sluice::device::attention

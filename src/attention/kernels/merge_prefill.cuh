@@ -1,0 +1,102 @@
+#pragma once
+
+// The end of a piece of prefill work. Where keys were split, each part leaves its sums in a slot,
+// and the last of each few to arrive adds those in a fixed order, until one is left.
+
+#include "attention/kernels/rows.cuh"
+#include "device/meetings.cuh"
+
+namespace sluice::device::attention {
+
+template <Tiling kTiling, class Element, bool kAdjacent>
+class PrefillMerger : Rows<kTiling, Element, kAdjacent> {
+  using Base = Rows<kTiling, Element, kAdjacent>;
+  using Base::arguments, Base::work, Base::place, Base::kDim, Base::kPartialFloats;
+
+ public:
+  using Base::Base;
+
+  __forceinline__ void finish(const typename Base::Sums& sums,
+                              const RowStatistics (&rows)[2]) const {
+    const int parts = work.parts;
+    if (parts == 1) return this->store(sums, rows);
+    if (this->row_count() <= 0) return;
+    this->leave(sums, rows, partial(work.part), meeting(work.part).rows[0]);
+#pragma unroll 1
+    for (int level = 0, step = 1; step < parts; ++level, step *= kFanIn) {
+      const int first = work.part & -(step * kFanIn);
+      const int count = min((parts - first - 1 >> __ffs(step) - 1) + 1, kFanIn);
+      meet(false);
+      if (!meet(threadIdx.x % kTeamThreads == 0 &&
+                arrives_last(&meeting(first).arrivals[level], count)))
+        return;
+      combine(first, step, count, level, step * kFanIn >= parts);
+    }
+  }
+
+ private:
+  static constexpr int kTeamThreads = kTiling.team_warps() * kWarpSize;
+
+  [[nodiscard]] int slot(int part) const {
+    return (work.first_slot + part) * kTiling.warps_rows + place.team;
+  }
+  [[nodiscard]] float* partial(int part) const {
+    return arguments.partial_sums + int64_t{slot(part)} * kPartialFloats;
+  }
+  [[nodiscard]] Meeting& meeting(int part) const { return arguments.meetings[slot(part)]; }
+
+  /// A barrier for the team. True if any thread gave true.
+  bool meet(bool flag) const {
+    if constexpr (kTeamThreads > kWarpSize)
+      return sync_and_vote<kTeamThreads>(1 + place.team, flag);
+    __syncwarp();
+    return __any_sync(kAllLanes, flag);
+  }
+
+  /// Adds `count` parts, `step` apart, into the output or else into the first one's slot. Each
+  /// thread takes a few columns of one row, and has all its reads in flight at once.
+  __forceinline__ void combine(int first, int step, int count, int level, bool is_final) const {
+    constexpr int kQuads = kDim >= 128 ? 4 : 2;
+    constexpr uint32_t kUnits = kDim / 4 / kQuads;
+    float* const partials = partial(first);
+    Meeting* const meetings = &meeting(first);
+    const uint32_t units = this->row_count() * kUnits;
+#pragma unroll 1
+    for (uint32_t unit = threadIdx.x % kTeamThreads; unit < units; unit += kTeamThreads) {
+      const int row = unit / kUnits;
+      const int column = unit % kUnits * 4 * kQuads;
+      auto* own = reinterpret_cast<float4*>(partials + Base::partial_offset(row, column));
+      RowStatistics rows[kFanIn];
+      float4 values[kFanIn][kQuads];
+      RowStatistics total{kNoReference, 0};
+#pragma unroll
+      for (int i = 0; i < kFanIn; ++i) {
+        const int slots = min(i, count - 1) * step * kTiling.warps_rows;
+        rows[i] = meetings[slots].rows[level][row];
+#pragma unroll
+        for (int quad = 0; quad < kQuads; ++quad)
+          values[i][quad] = own[slots * (kPartialFloats / 4) + quad];
+        total.reference = fmaxf(total.reference, rows[i].reference);
+      }
+      float4 sums[kQuads] = {};
+#pragma unroll
+      for (int i = 0; i < kFanIn; ++i) {
+        if (i >= count) continue;
+        const float weight = power_of_two(rows[i].reference - total.reference);
+        total.sum = fmaf(weight, rows[i].sum, total.sum);
+#pragma unroll
+        for (int quad = 0; quad < kQuads; ++quad) add_weighted(sums[quad], weight, values[i][quad]);
+      }
+
+      if (is_final) {
+        this->store_columns(row, column, sums, total, true);
+        continue;
+      }
+      if (column == 0) meetings->rows[level + 1][row] = total;
+#pragma unroll
+      for (int quad = 0; quad < kQuads; ++quad) own[quad] = sums[quad];
+    }
+  }
+};
+
+}  // namespace sluice::device::attention

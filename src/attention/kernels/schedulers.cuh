@@ -1,0 +1,222 @@
+#pragma once
+
+// One warp of each block reads the lengths, a sequence to a lane, and finds that block's work. It
+// calls `start(lane, work)` with the lane that holds each piece. Decode stops if that
+// gives false.
+
+#include "attention/kernels/pipeline.cuh"
+#include "device/faults.cuh"
+#include "device/meetings.cuh"
+
+namespace sluice::device::attention {
+
+/// All tiles for the queries from `token` on, and one pack of heads. There is at least one, so
+/// that rows with no keys need no path of their own.
+template <Tiling kTiling>
+Work whole_work(const Arguments& arguments, const Sequence& sequence, int token, int pack) {
+  const Batch& batch = arguments.batch;
+  const int tokens = min(sequence.tokens - token, arguments.tile_tokens);
+  const int first_position = sequence.keys - sequence.tokens;
+  const int position = first_position + token;
+  const KeyRange seen = batch.visible(position, position + tokens - 1, sequence.keys);
+  const int first_key = kTiling.piece_keys > 1 ? seen.begin & -kTiling.piece_keys : seen.begin;
+  const int kv_head = arguments.packs_per_group > 1 ? pack / arguments.packs_per_group : pack;
+  const int head = (pack - kv_head * arguments.packs_per_group) * arguments.pack;
+  return {.tiles = max(divide_up(seen.end - first_key, kTiling.keys), 1),
+          .first_key = first_key,
+          .live = batch.visible(first_position, sequence.keys - 1, sequence.keys),
+          .origin = sequence.origin,
+          .kv_head = kv_head,
+          .first_token = sequence.first_token + token,
+          .tokens = tokens,
+          .first_head = kv_head * arguments.group + head,
+          .heads = min(arguments.group - head, arguments.pack),
+          .position = position,
+          .parts = 1};
+}
+
+/// The batch, a sequence to a lane. The first 32 are read once.
+struct Lengths {
+  explicit Lengths(const Batch& batch) : batch(batch), leading(batch.sequence(lane_index())) {}
+
+  [[nodiscard]] Sequence from(int first) const {
+    return first == 0 ? leading : batch.sequence(first + lane_index());
+  }
+
+  /// Reads those again. True if they are the whole batch, and have not changed.
+  bool confirm() {
+    const Sequence before = leading;
+    leading = batch.sequence(lane_index());
+    return __all_sync(kAllLanes, leading == before) && batch.size <= kWarpSize;
+  }
+
+  const Batch& batch;
+  Sequence leading;
+};
+
+/// Each lane's share of the sum of `cost` over the batch. Faults go to `status`, unless it is null.
+template <class Cost>
+auto survey(const Lengths& lengths, FaultRecord* status, const Cost& cost) {
+  auto total = cost(lengths.leading);
+  bool faulty = lengths.leading.faulty;
+#pragma unroll 2
+  for (int first = kWarpSize; first < lengths.batch.size; first += kWarpSize) {
+    const Sequence sequence = lengths.batch.sequence(first + lane_index());
+    total += cost(sequence);
+    faulty |= sequence.faulty;
+  }
+  if (faulty && status != nullptr && blockIdx.x + blockIdx.y == 0)
+    report(status, Fault::SequenceLength);
+  return total;
+}
+
+/// Lays the tiles of all sequences end to end, and gives each block of a column of the grid an
+/// equal stretch. Columns are packs of heads, which so read a page at about the same time.
+/// Returns the tiles in a stretch.
+template <Tiling kTiling, class Start>
+int schedule_decode(const Arguments& arguments, const Lengths& lengths, FaultRecord* status,
+                    const Start& start) {
+  constexpr int kFinishCost = 1;  // In tiles.
+  constexpr int kWorthSplitting = 4;
+  const auto cost = [&](const Sequence& sequence) {
+    const bool is_ours = sequence.tokens > 0 && sequence.tokens <= arguments.decode_tokens;
+    return is_ours ? whole_work<kTiling>(arguments, sequence, 0, 0).tiles + kFinishCost : 0;
+  };
+  const int total = __reduce_add_sync(kAllLanes, survey(lengths, status, cost)) - kFinishCost;
+  // Merging takes as long as a few tiles.
+  const uint32_t blocks = total < kWorthSplitting ? 1 : gridDim.y;
+  const uint32_t quota = (max(total, 1) + blocks - 1) / blocks;
+  const int begin = blockIdx.y * quota;
+  const int end = min(begin + static_cast<int>(quota), total);
+
+  int passed = 0;
+#pragma unroll 1
+  for (int first = 0; first < arguments.batch.size && passed < end; first += kWarpSize) {
+    const Sequence sequence = lengths.from(first);
+    const int own = cost(sequence);
+    const int before = passed;
+    passed += __reduce_add_sync(kAllLanes, own);
+    if (passed <= begin) continue;
+
+    Work work = whole_work<kTiling>(arguments, sequence, 0, blockIdx.x);
+    const int offset = before + inclusive_sum(own) - own;
+    const int first_block = offset / quota;
+    const int skipped = max(begin - offset, 0);
+    work.part = blockIdx.y - first_block;
+    work.parts = (offset + work.tiles - 1) / quota - first_block + 1;
+    // A block has at most two split sequences, its first and its last.
+    work.first_slot = 2 * (blockIdx.x * gridDim.y + first_block);
+    work.first_key += skipped * kTiling.keys;
+    work.is_last = offset + own >= end;
+    work.tiles = min(work.tiles, end - offset) - skipped;
+#pragma unroll 1
+    for (uint32_t lanes = __ballot_sync(kAllLanes, own > 0 && work.tiles > 0); lanes != 0;
+         lanes &= lanes - 1) {
+      if (!start(__ffs(lanes) - 1, work)) return quota;
+    }
+  }
+  return quota;
+}
+
+/// The items of one sequence's prefill: a tile of rows, for a pack of heads, for a part of its
+/// keys.
+template <Tiling kTiling>
+struct PrefillItems {
+  /// Packs are taken a few at a time, so that their keys and values stay in L2.
+  static constexpr int kKeysInL2 = (16 << 20) / (2 * kTiling.head_dim * kTiling.cache_bytes);
+
+  int row_tiles;
+  int span;  ///< About the most tiles of keys that a tile of rows sees.
+  int parts = 1;
+
+  PrefillItems(const Arguments& arguments, const Sequence& sequence)
+      : row_tiles(sequence.tokens > arguments.decode_tokens
+                      ? divide_up(sequence.tokens, arguments.tile_tokens)
+                      : 0),
+        span(min(sequence.keys, arguments.batch.behind + arguments.batch.ahead) / kTiling.keys +
+             1) {}
+
+  [[nodiscard]] int count(const Arguments& arguments) const {
+    return row_tiles * arguments.packs * parts;
+  }
+
+  /// Enough parts to occupy every block and, where they stay long, to even out the last round.
+  void split(float blocks_per_tile) {
+    const float blocks = span * blocks_per_tile;
+    constexpr int kShortestPart =
+        kTiling.head_dim > 96 ? kTiling.head_dim / 16 : 6;  // It repays its merging.
+    const int to_fill = min(static_cast<int>(blocks), span / kShortestPart);
+    const int to_even = min(static_cast<int>(kPartsPerBlock * blocks), span / 64);
+    parts = min(max(max(to_fill, to_even), 1), kMostParts);
+  }
+
+  /// The last rows come first, as they see the most keys. It may have no tiles.
+  [[nodiscard]] Work work(const Arguments& arguments, const Sequence& sequence,
+                          uint32_t item) const {
+    const uint32_t whole = item / parts;
+    const int heads_in_l2 = max(kKeysInL2 / (span * kTiling.keys), 1);
+    // Each turn starts with long items, which are evened out only if it has enough short ones.
+    const int wanted = max(heads_in_l2 * arguments.packs_per_group, int(gridDim.x) / row_tiles);
+    const uint32_t most = divide_up(arguments.packs, divide_up(arguments.packs, wanted));
+    const uint32_t first_pack = whole / (row_tiles * most) * most;
+    const uint32_t packs = min(most, arguments.packs - first_pack);
+    const uint32_t index = whole - first_pack * row_tiles;
+    const int token = (row_tiles - 1 - index / packs) * arguments.tile_tokens;
+    Work work = whole_work<kTiling>(arguments, sequence, token, first_pack + index % packs);
+    if (parts == 1) return work;
+    const int each = divide_up(work.tiles, parts);
+    work.part = item % parts;
+    work.parts = divide_up(work.tiles, each);
+    work.first_key += work.part * each * kTiling.keys;
+    work.tiles = min(each, work.tiles - work.part * each);
+    return work;
+  }
+};
+
+/// Blocks draw items from a counter as they become free. The sequences that are split come first:
+/// they are the longest, and an item's number can then serve as its slot.
+template <Tiling kTiling, class Start>
+void schedule_prefill(const Arguments& arguments, const Lengths& lengths, const Start& start) {
+  const float total =
+      sum_over_lanes<kWarpSize>(survey(lengths, arguments.status, [&](const Sequence& sequence) {
+        const PrefillItems<kTiling> items(arguments, sequence);
+        return static_cast<float>(items.count(arguments)) * items.span;
+      }));
+  // The half keeps a whole quotient from being rounded down.
+  const float blocks_per_tile = __fdividef(gridDim.x + 0.5f, total);
+
+  uint32_t item = blockIdx.x;
+  uint32_t passed = 0;
+#pragma unroll 1
+  for (int pass = 0; pass < 2; ++pass) {
+#pragma unroll 1
+    for (int first = 0; first < arguments.batch.size; first += kWarpSize) {
+      const Sequence sequence = lengths.from(first);
+      PrefillItems<kTiling> items(arguments, sequence);
+      items.split(blocks_per_tile);
+      const uint32_t own = (items.parts == 1) == pass ? items.count(arguments) : 0;
+      const uint32_t before = passed;
+      passed += __reduce_add_sync(kAllLanes, own);
+      if (item >= passed) continue;
+
+      const uint32_t offset = before + inclusive_sum(own) - own;
+#pragma unroll 1
+      while (item < passed) {
+        Work work{};
+        if (item - offset < own) work = items.work(arguments, sequence, item - offset);
+        work.first_slot = item - work.part;
+        const uint32_t lanes = __ballot_sync(kAllLanes, work.tiles > 0);
+        if (lanes != 0) start(__ffs(lanes) - 1, work);
+        if (lane_index() == 0) item = gridDim.x + atomicAdd(&arguments.dealer->dealt, 1);
+        item = __shfl_sync(kAllLanes, item, 0);
+      }
+    }
+  }
+}
+
+/// By the scheduling warp, once it has drawn its last item.
+inline void leave_dealer(Dealer& dealer) {
+  if (lane_index() == 0 && arrives_last(&dealer.blocks_done, gridDim.x)) dealer.dealt = 0;
+}
+
+}  // namespace sluice::device::attention

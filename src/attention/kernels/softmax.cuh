@@ -1,0 +1,125 @@
+#pragma once
+
+// The running softmax of a warp's 16 rows, on scores as the tensor cores leave them: lane 4g + t
+// has rows g and g + 8, and keys 2t and 2t + 1 of each 8.
+
+#include "attention/kernels/pipeline.cuh"
+#include "device/meetings.cuh"
+#include "device/mma.cuh"
+#include "device/unroll.cuh"
+
+namespace sluice::device::attention {
+
+inline float minus_infinity() { return __uint_as_float(0xFF800000); }
+
+inline float power_of_two(float exponent) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(exponent));
+  return exponent;
+}
+
+/// The reference of a row that has seen no key. It is finite, so that differences are not NaN.
+constexpr float kNoReference = -3e38f;
+
+/// The keys that every row of the work sees, which need no mask.
+inline KeyRange common_keys(const Arguments& arguments, const Work& work) {
+  return arguments.batch.visible(work.position + work.tokens - 1, work.position, work.live.end);
+}
+
+template <Tiling kTiling, int kKeys>
+struct Softmax {
+  static constexpr int kScores = kKeys / 2;
+  /// A reference moves only once a weight would pass 2^8, so sums are seldom rescaled.
+  static constexpr float kHeadroom = 8;
+
+  /// Until the end, each lane sums only its own keys.
+  RowStatistics rows[2] = {{kNoReference, 0}, {kNoReference, 0}};
+
+  /// What sums of earlier tiles must be multiplied by.
+  struct Correction {
+    bool needed = false;
+    float factors[2] = {1, 1};
+
+    template <int kSums>
+    __forceinline__ void apply(float (&sums)[kSums]) const {
+      if (!needed) return;
+#pragma unroll
+      for (int i = 0; i < kSums; ++i) sums[i] *= factors[i / 2 % 2];
+    }
+  };
+
+  /// Turns scores into weights. `first_row` is the warp's, and `common` from common_keys().
+  __forceinline__ Correction weigh(const Arguments& arguments, const Work& work, KeyRange common,
+                                   int first_row, int first_key, float (&scores)[kScores]) {
+    if constexpr (kTiling.soft_cap) {
+      // tanh.approx would be off by a part in 2^11 of the cap.
+      unroll<kScores>([&](auto i) SLUICE_INLINE {
+        scores[i] = 1 - __fdividef(2, power_of_two(scores[i] * arguments.cap_factor) + 1);
+      });
+    }
+    if (first_key + kKeys > common.end) mask<false>(arguments, work, first_row, first_key, scores);
+    if (first_key < common.begin) mask<true>(arguments, work, first_row, first_key, scores);
+
+    const float factor = arguments.logit_factor;
+    const float tops[] = {factor * largest(scores, 0), factor * largest(scores, 1)};
+    Correction correction;
+    correction.needed = __any_sync(kAllLanes, tops[0] > rows[0].reference + kHeadroom ||
+                                                  tops[1] > rows[1].reference + kHeadroom);
+    if (correction.needed) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        RowStatistics& row = rows[half];
+        const float top = max_over_lanes<4>(tops[half]);
+        const float reference = top > row.reference + kHeadroom ? top : row.reference;
+        correction.factors[half] = power_of_two(row.reference - reference);
+        row = {reference, row.sum * correction.factors[half]};
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kScores; ++i) {
+      RowStatistics& row = rows[i / 2 % 2];
+      scores[i] = power_of_two(fmaf(scores[i], factor, -row.reference));
+      row.sum += scores[i];
+    }
+    return correction;
+  }
+
+  /// As the A operands of the second product: four words for each 16 keys.
+  template <class Element>
+  static __forceinline__ void round(const float (&weights)[kScores],
+                                    uint32_t (&words)[kScores / 2]) {
+#pragma unroll
+    for (int i = 0; i < kScores / 2; ++i)
+      words[i] = Element::pair(weights[2 * i], weights[2 * i + 1]);
+  }
+
+ private:
+  /// In two chains, which halves the latency.
+  static __forceinline__ float largest(const float (&scores)[kScores], int half) {
+    float tops[] = {scores[2 * half], scores[2 * half + 1]};
+#pragma unroll
+    for (int i = 2; i < kScores / 2; ++i) {
+      tops[i % 2] = fmaxf(tops[i % 2], scores[i / 2 * 4 + 2 * half + i % 2]);
+    }
+    return fmaxf(tops[0], tops[1]);
+  }
+
+  template <bool kBehind>
+  static __forceinline__ void mask(const Arguments& arguments, const Work& work, int first_row,
+                                   int first_key, float (&scores)[kScores]) {
+    const int lane = lane_index();
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int position = work.position + Row(arguments, first_row + lane / 4 + 8 * half).token;
+      const KeyRange seen = arguments.batch.visible(position, position, work.live.end);
+      const int edge = (kBehind ? seen.begin : seen.end) - first_key - lane % 4 * 2;
+#pragma unroll
+      for (int i = 0; i < kScores / 2; ++i) {
+        if ((i / 2 * 8 + i % 2 < edge) == kBehind) {
+          scores[i / 2 * 4 + 2 * half + i % 2] = minus_infinity();
+        }
+      }
+    }
+  }
+};
+
+}  // namespace sluice::device::attention

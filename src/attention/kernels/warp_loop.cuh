@@ -1,0 +1,176 @@
+#pragma once
+
+// The consumers' loop with mma.sync: decode on every card, and prefill where wgmma cannot serve.
+
+#include "attention/kernels/merge_decode.cuh"
+#include "attention/kernels/merge_prefill.cuh"
+#include "weights/stored/kernels/small_floats.cuh"
+
+namespace sluice::device::attention {
+
+template <Tiling kTiling, class Element>
+struct WarpLoop {
+  using Shared = Pipeline<kTiling>;
+  static constexpr bool kIsFp8 = kTiling.cache_bytes == 1;
+  static constexpr int kKeys = kTiling.keys / kTiling.warps_keys;
+  static constexpr int kColumns = kTiling.head_dim / kTiling.warps_columns;
+  /// Values that one load of four matrices takes from each of 16 keys.
+  static constexpr int kLoadWidth = kIsFp8 ? 32 : 16;
+  /// Decode's warps add their sums in the last tile of keys, and in its values if that is too
+  /// small.
+  static constexpr bool kScratchHasValues = kTiling.warps_keys * kWarpRows * kTiling.head_dim * 4 >
+                                            kTiling.tile_bytes();
+  using WarpSoftmax = Softmax<kTiling, kKeys>;
+
+  static __forceinline__ void run(const Arguments& arguments, int warp) {
+    const Place<kTiling> place(warp);
+    auto works = Shared::works();
+    auto queries = Shared::queries();
+    auto keys = Shared::tiles(0);
+    auto values = Shared::tiles(1);
+    const uint32_t own_keys = Shared::key_offset(place.along_keys * kKeys, 0);
+    Attendance attendance(*arguments.dealer);
+    if constexpr (kTiling.decodes) attendance.sign_in();
+#pragma unroll 1
+    for (;; works.release()) {
+      const Work& work = Shared::next_work(works);
+      if (work.tiles == 0) return;
+      const KeyRange common = common_keys(arguments, work);
+      const KeyRange live = work.live;
+      int first_key = work.first_key + place.along_keys * kKeys;
+      WarpSoftmax softmax;
+      float sums[kColumns / 2] = {};
+      queries.wait_until_full();
+      if constexpr (kTiling.decodes) attendance.ask();
+#pragma unroll 1
+      for (int left = work.tiles; left > 0; --left, first_key += kTiling.keys) {
+        const bool is_scratch = kTiling.decodes && left == 1;
+        float scores[kKeys / 2] = {};
+        keys.wait_until_full();
+        multiply_keys(scores, queries.buffer(), place.first_row(), keys.buffer() + own_keys);
+        if (!is_scratch) keys.release();
+        softmax.weigh(arguments, work, common, place.first_row(), first_key, scores).apply(sums);
+        uint32_t weights[kKeys / 4];
+        WarpSoftmax::template round<Choose<kIsFp8, F16, Element>>(scores, weights);
+        values.wait_until_full();
+        multiply_values(sums, weights, values.buffer() + own_keys, place.along_columns,
+                        {live.begin - first_key, live.end - first_key});
+        if (!is_scratch || !kScratchHasValues) values.release();
+      }
+      queries.release();
+
+      if constexpr (kIsFp8) interleave(sums);
+      if constexpr (!kTiling.decodes) {
+        PrefillMerger<kTiling, Element, kIsFp8>(arguments, work, place).finish(sums, softmax.rows);
+      } else {
+        const DecodeMerger<kTiling, Element, kIsFp8> merger(arguments, work, place);
+        merger.finish(sums, softmax.rows, attendance, shared_pointer<float>(keys.buffer()), [&] {
+          if constexpr (kTiling.bulk) publish_to_async_units();
+          keys.release();
+          if (kScratchHasValues) values.release();
+        });
+      }
+    }
+  }
+
+  static __forceinline__ void multiply_keys(float (&scores)[kKeys / 2], uint32_t queries,
+                                            int first_row, uint32_t keys) {
+    const int lane = lane_index();
+#pragma unroll
+    for (int load = 0; load < divide_up(kTiling.head_dim, kLoadWidth); ++load) {
+      constexpr int kSteps = kLoadWidth / 16;
+      const int steps = min(kSteps, kTiling.head_dim / 16 - load * kSteps);
+      uint32_t a[kSteps][4];
+#pragma unroll
+      for (int step = 0; step < steps; ++step) {
+        load_query(a[step], queries, first_row, load * kSteps + step);
+      }
+#pragma unroll
+      for (int block = 0; block < kKeys / 16; ++block) {
+        uint32_t b[4];
+        load_matrices(b, keys + Shared::key_offset(16 * block, 0) +
+                             Shared::key_offset(lane / 16 * 8 + lane % 8, 2 * load + lane / 8 % 2));
+#pragma unroll
+        for (int i = 0; i < 2 * steps; ++i) {
+          const uint32_t* words = b + i % 2 * 2;
+          const uint32_t wide[] = {widen_e4m3_pair<Element>(words[i / 2], false),
+                                   widen_e4m3_pair<Element>(words[i / 2], true)};
+          warp_mma<Element>(scores + 8 * block + i % 2 * 4, a[i / 2], kIsFp8 ? wide : words);
+        }
+      }
+    }
+  }
+
+  /// A lane gets four consecutive values of an e4m3 key, so it takes the same four of a query.
+  static void load_query(uint32_t (&a)[4], uint32_t queries, int first_row, int step) {
+    const int lane = lane_index();
+    if constexpr (!kIsFp8) {
+      load_matrices(a, queries + Shared::query_offset(first_row + lane % 16, 2 * step + lane / 16));
+    } else {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const uint2 words = *shared_pointer<uint2>(
+            queries + lane % 2 * 8 +
+            Shared::query_offset(first_row + lane / 4 + 8 * half, 2 * step + lane / 2 % 2));
+        a[half] = words.x;
+        a[2 + half] = words.y;
+      }
+    }
+  }
+
+  /// `live` counts from the warp's first key. E4M3 is multiplied as f16, to which it widens
+  /// fastest.
+  static __forceinline__ void multiply_values(float (&sums)[kColumns / 2],
+                                              const uint32_t (&weights)[kKeys / 4], uint32_t values,
+                                              int along_columns, KeyRange live) {
+    constexpr int kLoads = divide_up(kColumns, kLoadWidth);
+    const int lane = lane_index();
+#pragma unroll
+    for (int block = 0; block < kKeys / 16; ++block) {
+      const uint32_t masks[] = {live_mask(live, 16 * block), live_mask(live, 16 * block + 8)};
+#pragma unroll
+      for (int load = 0; load < kLoads; ++load) {
+        uint32_t b[4];
+        load_transposed_matrices(
+            b, values + Shared::key_offset(16 * block, 0) +
+                   Shared::key_offset(lane % 16, 2 * (along_columns * kLoads + load) + lane / 16));
+#pragma unroll
+        for (int i = 0; i < 4; ++i) b[i] &= masks[i % 2];
+#pragma unroll
+        for (int i = 0; i < min(kLoadWidth, kColumns - load * kLoadWidth) / 8; ++i) {
+          float* columns = sums + load * kLoadWidth / 2 + 4 * i;
+          if constexpr (kIsFp8) {
+            // A word has two columns of two keys. Even columns make one product, odd ones the next.
+            const uint32_t* words = b + i / 2 * 2;
+            const uint32_t wide[] = {widen_e4m3_pair<F16>(__byte_perm(words[0], 0, 0x3120), i % 2),
+                                     widen_e4m3_pair<F16>(__byte_perm(words[1], 0, 0x3120), i % 2)};
+            warp_mma<F16>(columns, weights + 4 * block, wide);
+          } else {
+            warp_mma<Element>(columns, weights + 4 * block, b + 2 * i);
+          }
+        }
+      }
+    }
+  }
+
+  /// For this lane's two of the 8 keys from `first` on. Zero times a NaN would not be zero.
+  static uint32_t live_mask(KeyRange live, int first) {
+    if constexpr (!kTiling.bulk) return 0xFFFFFFFF;
+    const auto is_live = [&](int key) { return key >= live.begin && key < live.end; };
+    const int key = first + lane_index() % 4 * 2;
+    return (is_live(key) ? 0xFFFF : 0) | (is_live(key + 1) ? 0xFFFF0000 : 0);
+  }
+
+  /// Puts the even and the odd columns of each 16 back in order.
+  static __forceinline__ void interleave(float (&sums)[kColumns / 2]) {
+#pragma unroll
+    for (int i = 0; i < kColumns / 8; ++i) {
+      float* row = sums + i / 2 * 8 + i % 2 * 2;
+      const float even = row[1];
+      row[1] = row[4];
+      row[4] = even;
+    }
+  }
+};
+
+}  // namespace sluice::device::attention

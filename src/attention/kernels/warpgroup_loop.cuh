@@ -1,0 +1,159 @@
+#pragma once
+
+// The consumers' loop with wgmma. A warpgroup starts a tile's scores together with the tile
+// before's values, and does the softmax while those run. Warpgroups take turns to start, so that
+// one's products fill the other's softmax. The overlap carries on from one piece of work into the
+// next.
+
+#include "attention/kernels/merge_prefill.cuh"
+#include "device/unroll.cuh"
+
+namespace sluice::device::attention {
+
+/// One wgmma each, which the host writes. Values are transposed: their rows are along K.
+__forceinline__ void scores_mma(float* scores, uint64_t queries, uint64_t keys, bool accumulate);
+__forceinline__ void values_mma(float* sums, const uint32_t* weights, uint64_t values,
+                                bool accumulate);
+
+template <Tiling kTiling, class Element>
+struct WarpgroupLoop {
+  using Shared = Pipeline<kTiling>;
+  using TileSoftmax = Softmax<kTiling, kTiling.keys>;
+  using Value = Choose<kTiling.widens(), F16, Element>;
+  static constexpr int kWarpgroups = kTiling.warps_rows / 4;
+
+  const Arguments& arguments;
+  int warp;
+  typename Shared::WorkQueue works = Shared::works();
+  typename Shared::QueryQueue queries = Shared::queries();
+  typename Shared::TileQueue keys = Shared::tiles(0);
+  typename Shared::TileQueue values = Shared::tiles(1);
+  const Work* work;
+  KeyRange common;
+  int first_key;
+  int tiles_left;  ///< Whose scores are not started.
+  bool has_sums;
+  TileSoftmax softmax;
+  float scores[kTiling.keys / 2];
+  uint32_t weights[kTiling.keys / 4];
+  float sums[kTiling.head_dim / 2];
+
+  __forceinline__ void run() {
+    if (!take_work(works)) return;
+    if (warp / 4 == kWarpgroups - 1) pass_turn();
+    start_first_scores();
+    while (true) {
+#pragma unroll 1
+      while (tiles_left > 0) {
+        start_scores();
+        start_values();
+        pass_turn();
+        const auto correction = weigh<1>();
+        end_values();
+        correction.apply(sums);
+        TileSoftmax::template round<Value>(scores, weights);
+      }
+
+      const PrefillMerger<kTiling, Element, false> merger{arguments, *work, Place<kTiling>(warp)};
+      const RowStatistics rows[] = {softmax.rows[0], softmax.rows[1]};
+      auto later = works;
+      ++later.count;
+      // With one buffer, the next queries have only just been asked for.
+      const bool overlaps = kTiling.query_stages > 1 && take_work(later);
+      if (overlaps) {
+        queries.wait_until_full();
+        start_scores();
+        start_values();
+        pass_turn();
+        softmax = {};
+        weigh<1>();
+        end_values();
+        TileSoftmax::template round<Value>(scores, weights);
+      } else {
+        start_values();
+        end_values();
+      }
+      merger.finish(sums, rows);
+      works.release();
+      has_sums = false;
+      if (overlaps) continue;
+      if (kTiling.query_stages > 1 || !take_work(works)) return;
+      start_first_scores();
+    }
+  }
+
+  __forceinline__ bool take_work(const typename Shared::WorkQueue& queue) {
+    work = &Shared::next_work(queue);
+    tiles_left = __shfl_sync(kAllLanes, work->tiles, 0);
+    first_key = work->first_key;
+    common = common_keys(arguments, *work);
+    return tiles_left > 0;
+  }
+
+  __forceinline__ void start_first_scores() {
+    queries.wait_until_full();
+    start_scores();
+    pass_turn();
+    softmax = {};
+    weigh<0>();
+    TileSoftmax::template round<Value>(scores, weights);
+    has_sums = false;
+  }
+
+  static uint64_t descriptor(uint32_t address, uint64_t group_pitch, uint64_t chunk_pitch) {
+    constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
+    return address % 0x40000 / 16 | chunk_pitch / 16 << 16 | group_pitch / 16 << 32 | kSwizzle128;
+  }
+
+  __forceinline__ void start_scores() {
+    const uint64_t a = descriptor(queries.buffer() + warp / 4 * 64 * kChunkBytes, 1024, 0);
+    const uint64_t b = descriptor(keys.buffer(), Shared::kGroupPitch, 0);
+    keys.wait_until_full();
+    if constexpr (!kTiling.bulk) publish_to_async_units();
+    sync_threads<256>(1 + warp / 4);
+    warpgroup_fence();
+    unroll<kTiling.head_dim / 16>([&](auto step) SLUICE_INLINE {
+      scores_mma(scores, a + (step / 4 * Shared::kQueryChunkPitch + step % 4 * 32) / 16,
+                 b + (step / 4 * Shared::kChunkPitch + step % 4 * 32) / 16, step > 0);
+    });
+    warpgroup_commit();
+  }
+
+  __forceinline__ void start_values() {
+    const uint64_t b = descriptor(values.buffer(), Shared::kGroupPitch, Shared::kChunkPitch);
+    values.wait_until_full();
+    if constexpr (!kTiling.bulk) publish_to_async_units();
+    warpgroup_fence();
+    unroll<kTiling.keys / 16>([&](auto step) SLUICE_INLINE {
+      values_mma(sums, weights + 4 * step, b + step * 2 * Shared::kGroupPitch / 16,
+                 step > 0 || has_sums);
+    });
+    warpgroup_commit();
+    has_sums = true;
+  }
+
+  void pass_turn() const { arrive_without_waiting<256>(1 + (warp / 4 + 1) % kWarpgroups); }
+
+  template <int kStillRunning>
+  __forceinline__ auto weigh() {
+    warpgroup_wait<kStillRunning>();
+    pin(scores);
+    keys.release();
+    if (--tiles_left == 0) queries.release();
+    const auto correction =
+        softmax.weigh(arguments, *work, common, warp * kWarpRows, first_key, scores);
+    first_key += kTiling.keys;
+    pin(scores);
+    // This passes at once. Its loop keeps ptxas from moving the next wait above the exponentials.
+    if constexpr (kStillRunning > 0) values.wait_until_full();
+    return correction;
+  }
+
+  __forceinline__ void end_values() {
+    warpgroup_wait<0>();
+    pin(sums);
+    values.release();
+  }
+};
+
+}  // namespace sluice::device::attention

@@ -1,0 +1,96 @@
+#include "attention/schedule.hpp"
+
+#include <algorithm>
+
+#include "attention/kernels/arguments.cuh"
+
+namespace sluice::attention {
+namespace {
+
+using device::divide_up;
+using device::attention::kChunkBytes;
+
+/// What every card since sm_80 gives a block.
+constexpr int kPortableSharedBytes = 99 << 10;
+/// Half of Hopper's 228 KB, less what the driver keeps for each block.
+constexpr int kHalfSharedBytes = 113 << 10;
+
+Tiling plain_tiling(const AttentionSpec& spec, bool is_hopper) {
+  const int dim = static_cast<int>(spec.head_dim);
+  const int bytes = bit_width(spec.cache.value_or(spec.dtype)) / 8;
+  return {.head_dim = dim,
+          .cache_bytes = bytes,
+          .soft_cap = spec.soft_cap != 0,
+          .bulk = is_hopper && dim * bytes % kChunkBytes == 0 &&
+                  (spec.page_size == 0 || spec.page_size >= 16)};
+}
+
+/// As many stages as fit, and then a second buffer of queries if that fits too.
+Tiling completed(Tiling tiling, int64_t page_size, int shared_bytes, int most_stages) {
+  tiling.piece_keys =
+      static_cast<int>(std::min<int64_t>(page_size, tiling.bulk ? tiling.keys & -tiling.keys : 1));
+  tiling.query_stages = 1;
+  tiling.stages = most_stages;
+  while (tiling.stages > 1 && tiling.shared_bytes() > shared_bytes) --tiling.stages;
+  tiling.query_stages = 2;
+  if (tiling.shared_bytes() > shared_bytes) tiling.query_stages = 1;
+  return tiling;
+}
+
+Launch decode_launch(const AttentionSpec& spec, bool is_hopper, int processors, int packs) {
+  Tiling tiling = plain_tiling(spec, is_hopper);
+  tiling.decodes = true;
+  tiling.warps_columns = divide_up(tiling.head_dim, 128);
+  tiling.warps_keys = 4 / tiling.warps_columns;
+  tiling.keys = 128 / tiling.key_chunks();
+  tiling =
+      completed(tiling, spec.page_size, is_hopper ? kHalfSharedBytes : kPortableSharedBytes, 3);
+
+  // One block can use its multiprocessor's share of the bandwidth and a little more. Where that
+  // would leave too many idle, some get two. Nor can one widen e4m3 as fast as it comes, but twice
+  // the blocks take longer to merge, which only many keys repay.
+  const bool widens_much = tiling.cache_bytes == 1 &&
+                           spec.max_batch * spec.max_context >= int64_t{2048} * processors / packs;
+  const bool doubles =
+      is_hopper && (widens_much || processors / packs * packs < processors * 7 / 8);
+  const int parts =
+      std::clamp((doubles ? 2 : 1) * processors / packs, 1, device::attention::kMostDecodeParts);
+  return {tiling,
+          {static_cast<uint32_t>(packs), static_cast<uint32_t>(parts)},
+          is_hopper && !doubles ? (tiling.bulk ? 11 : 9) * device::kWarpSize : tiling.threads()};
+}
+
+Tiling prefill_tiling(const AttentionSpec& spec, bool is_hopper, int shared_bytes) {
+  Tiling tiling = plain_tiling(spec, is_hopper);
+  const int dim = tiling.head_dim;
+  tiling.warpgroups = is_hopper && dim <= 256;
+  if (tiling.warpgroups) {
+    if (tiling.widens()) tiling.bulk = false;
+    // At 64, the softmax takes as long as the products, so it needs a third warpgroup to hide in.
+    tiling.warps_rows = dim == 64 && tiling.bulk ? 12 : 8;
+    tiling.keys = dim == 256 ? 64 : 128;
+    return completed(tiling, spec.page_size, shared_bytes, dim <= 64 ? 4 : 2);
+  }
+  tiling.warps_rows = 8 / divide_up(dim, 128);
+  tiling.warps_columns = divide_up(dim, 256);
+  tiling.keys = 8 * tiling.warps_rows;
+  return completed(tiling, spec.page_size, is_hopper ? shared_bytes : kPortableSharedBytes, 4);
+}
+
+}  // namespace
+
+Schedule choose_schedule(const AttentionSpec& spec, const DeviceProperties& device) {
+  const bool is_hopper = device.compute_capability == 90 && !spec.portable;
+  const int group = static_cast<int>(spec.query_heads / spec.kv_heads);
+  Schedule schedule{.packs_per_group = divide_up(group, device::attention::kWarpRows)};
+  schedule.pack = divide_up(group, schedule.packs_per_group);
+  schedule.decode = decode_launch(spec, is_hopper, device.multiprocessors,
+                                  static_cast<int>(spec.kv_heads) * schedule.packs_per_group);
+  if (spec.max_tokens > schedule.tile_tokens(schedule.decode)) {
+    const Tiling tiling = prefill_tiling(spec, is_hopper, 2 * kHalfSharedBytes + (1 << 10));
+    schedule.prefill = {tiling, {static_cast<uint32_t>(device.multiprocessors)}, tiling.threads()};
+  }
+  return schedule;
+}
+
+}  // namespace sluice::attention

@@ -1,0 +1,176 @@
+#include "gemm/cost_model.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "gemm/gemm.hpp"
+
+namespace sluice::gemm {
+namespace {
+
+using device::divide_up;
+using device::Engine;
+using device::Tiling;
+
+// The constants were fitted to the times of some 6,000 pairs of problem and tiling on an H200.
+constexpr double kCyclesPerMicrosecond = 1780;
+constexpr double kMemoryBytesPerMicrosecond = 4.85e6;
+constexpr double kL2BytesPerCycle = 26.6;  // Into one multiprocessor.
+constexpr double kGroupedL2BytesPerCycle = 30.8;
+
+/// A cluster stays within one group of multiprocessors, so some of each group are left over.
+int usable_multiprocessors(int cluster, const DeviceProperties& device) {
+  constexpr int kOf132[] = {0, 132, 132, 117, 120, 110};
+  return std::max(device.multiprocessors * kOf132[cluster] / 132, cluster);
+}
+
+/// Cycles for which a stage occupies the busiest quarter of a multiprocessor.
+double stage_cycles(const Tiling& tiling, int rows) {
+  const device::TileKind& tile = tiling.tile;
+  double step = 14.9 + (tile.promotes ? 24 : 5.8) * divide_up(rows, 8);
+  if (tiling.engine == Engine::Warpgroup) {
+    const double decode = tile.is_plain() ? 15 : tile.has_wide_codes() ? 27.5 : 20.5;
+    step = std::max(decode + 0.343 * rows, 5 + 0.502 * rows);
+    // Narrow products wait for shared memory, and so do scales for each column.
+    if (tile.has_block_scales)
+      step *= !tiling.is_by_rows() ? 1.7 : tiling.tiles_per_warp == 1 ? 1.5 : 1;
+    // A lone warpgroup has none to multiply while it promotes.
+    if (tile.promotes && tiling.consumer_warps() == 4) step *= 1.4;
+  }
+  return 51 + step * divide_up(tiling.consumer_warps(), 4) * tiling.tiles_per_warp *
+                  tiling.chunks_per_warp * device::kStepsPerChunk;
+}
+
+/// Microseconds after a tile's last stage: exchanging partial sums, and storing.
+double finish_time(const Tiling& tiling) {
+  const double kilobytes = tiling.warps_n * tiling.fragments() * Tiling::kFragmentBytes / 1024.0;
+  const double remote = kilobytes * (tiling.cluster - 1) / tiling.cluster;
+  return 0.26 + (tiling.warps_k > 1 ? 0.07 + 0.02 * tiling.warps_k : 0) +
+         (tiling.cluster > 1 ? 0.08 + 0.06 * tiling.cluster + 0.039 * remote : 0);
+}
+
+/// Near the largest, and a little more where others come close to it.
+double bottleneck(std::initializer_list<double> times) {
+  double sum = 0;
+  for (const double time : times) sum += time * time * time * time * time * time;
+  return std::pow(sum, 1.0 / 6);
+}
+
+/// Of a stage's cycles in a grouped product to those in a dense one.
+double grouped_pace(const Tiling& tiling, int own_blocks) {
+  if (tiling.engine != Engine::Warpgroup) return 0.876;
+  if (tiling.tile.has_block_scales) return tiling.is_by_rows() ? 1.73 : 1.44;
+  if (tiling.tile.is_plain()) return 1;
+  // More warpgroups hide more decoding.
+  const int warps = tiling.consumer_warps() * own_blocks;
+  return warps <= 8 ? 1.04 : warps >= 16 ? 0.911 : 1;
+}
+
+/// The tiles of a grouped product, and their mean rows, width and cycles to multiply a stage.
+struct TileMix {
+  TileMix(const Tiling& tiling, int own_blocks, const Problem& problem,
+          const std::vector<GroupHeight>& heights) {
+    const int step = tiling.rows / tiling.pieces;
+    for (const GroupHeight& height : heights) {
+      groups += height.groups;
+      const int rest = height.rows % tiling.rows;
+      for (const auto& [filled, each] :
+           {std::pair{tiling.rows, height.rows / tiling.rows}, {rest, rest > 0}}) {
+        const double count = height.groups * each * divide_up(problem.n, tiling.channels());
+        const int rounded = divide_up(filled, step) * step;
+        tiles += count;
+        rows += count * filled;
+        width += count * rounded;
+        // A tall group's short last tile waits for its weights, which the means would hide.
+        const double least = height.rows > std::max(filled, 128)
+                                 ? tiling.weight_bytes() / kGroupedL2BytesPerCycle
+                                 : 0;
+        multiply += count * std::max(stage_cycles(tiling, rounded), least);
+      }
+    }
+    rows /= tiles;
+    width /= tiles;
+    const bool gathers_scales =
+        tiling.tile.has_block_scales && tiling.feed == device::Feed::Gathered;
+    multiply = grouped_pace(tiling, own_blocks) * multiply / tiles +
+               (gathers_scales ? 172.0 : 70.0) / own_blocks;
+  }
+
+  double groups = 0;
+  double tiles = 0;
+  double rows = 0;
+  double width = 0;
+  double multiply = 0;
+};
+
+/// For which a block's loader warps work on a stage.
+double feed_cycles(const Tiling& tiling, double rows) {
+  if (tiling.feed == device::Feed::Contiguous) return 0;
+  const double chunks = rows * tiling.chunks();
+  return tiling.feed == device::Feed::Gathered ? 470 + 3.45 * chunks : 680 + 128 * chunks;
+}
+
+double grouped_finish_cycles(const Tiling& tiling, double width) {
+  // Products that gather are most often gated, and store half as much.
+  const double outputs =
+      tiling.tiles() * (width + 16) * (tiling.feed == device::Feed::Gathered ? 0.5 : 1);
+  return 1500 + (tiling.warps_k > 1 ? 845 : 0) +
+         (tiling.stages_output ? 386 + 0.785 * outputs : 0.88 * outputs);
+}
+
+}  // namespace
+
+double estimate_time(const Tiling& tiling, const Problem& problem, const DeviceProperties& device) {
+  const int slots = usable_multiprocessors(tiling.cluster, device) / tiling.cluster;
+  const device::DenseWork work = dense_work(tiling, problem.rows, problem.n, slots);
+  const int chunks = problem.chunks;
+  const int stages = divide_up(chunks, tiling.chunks() * tiling.cluster);
+  double multiply = 0;
+  double load = 0;
+  double finish = 0;
+  for (const auto& [rounds, pieces] : {std::pair{work.whole / slots, 1},
+                                       {divide_up(work.count - work.whole, slots), work.pieces}}) {
+    const double scale = 1.0 * rounds * stages / kCyclesPerMicrosecond;
+    multiply += scale * stage_cycles(tiling, tiling.rows / pieces);
+    load +=
+        scale * (0.64 * tiling.input_bytes() / pieces + tiling.weight_bytes()) / kL2BytesPerCycle;
+    finish += rounds * finish_time(tiling);
+  }
+  // A narrow tile reads memory in short runs.
+  const double memory = (1 + 0.11 / tiling.tiles()) * divide_up(problem.n, device::kTileChannels) *
+                        chunks * tiling.tile.bytes / kMemoryBytesPerMicrosecond;
+  const bool starves = tiling.stages == 3 && tiling.rows > 32;
+  return bottleneck({multiply, load, memory}) * (starves ? 1 + 0.03 * tiling.residents : 1) +
+         finish + (tiling.residents == 2 ? 1.0 : 1.7);
+}
+
+double estimate_time(const Tiling& tiling, int own_blocks, const Problem& problem,
+                     const std::vector<GroupHeight>& heights, const DeviceProperties& device) {
+  const TileMix mix(tiling, own_blocks, problem, heights);
+  const bool is_even = heights.size() == 1;
+  const bool leaves_room = tiling.residents > own_blocks;
+  const double rounds = mix.tiles / device.multiprocessors;
+  // From cycles for one tile to microseconds on the busiest multiprocessor.
+  const double scale = (is_even ? std::ceil(rounds) : std::max(1.0, rounds + 0.6 * own_blocks)) /
+                       kCyclesPerMicrosecond;
+  const int stages = divide_up(problem.chunks, tiling.chunks());
+
+  const double input_rows = tiling.feed == device::Feed::Contiguous ? mix.width : mix.rows;
+  const double load =
+      (0.53 * device::kChunkBytes * tiling.chunks() * input_rows + tiling.weight_bytes()) /
+      kGroupedL2BytesPerCycle;
+  const double latency = 2640.0 / (tiling.stages - 1);
+  const double consume =
+      stages * mix.multiply + grouped_finish_cycles(tiling, mix.width) / own_blocks;
+  const double memory = (1 + 0.0255 / tiling.tiles()) * mix.groups *
+                        divide_up(problem.n, device::kTileChannels) * problem.chunks *
+                        tiling.tile.bytes / kMemoryBytesPerMicrosecond;
+  const double time = bottleneck({scale * consume, scale * stages * load,
+                                  scale * stages * feed_cycles(tiling, mix.rows) / own_blocks,
+                                  scale * stages * latency / own_blocks, memory});
+  const double drain = 2.43 * mix.multiply / kCyclesPerMicrosecond;
+  return time * (tiling.stages == 3 && own_blocks == 1 ? 0.943 : 1) + drain +
+         (leaves_room ? 1.3 : 2.8);
+}
+
+}  // namespace sluice::gemm

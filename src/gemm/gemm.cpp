@@ -1,0 +1,187 @@
+#include "gemm/gemm.hpp"
+
+#include <algorithm>
+#include <bit>
+
+#include "core/fail.hpp"
+#include "runtime/cuda/launch.hpp"
+#include "runtime/cuda/tensor_map.hpp"
+#include "runtime/vectors.hpp"
+
+namespace sluice::gemm {
+namespace {
+
+using device::divide_up;
+using device::kChunkBytes;
+using device::Tiling;
+
+cuuint64_t size(int64_t value) { return value; }
+cuuint32_t side(int value) { return value; }
+
+void encode_weight_map(device::ProductArguments& arguments, const Tiling& tiling) {
+  const device::PackedMatrix& weight = arguments.weight;
+  const int64_t matrices = std::max(weight.matrices, 1);
+  if (tiling.tile.is_plain()) {
+    // A tile's even channels come first, then its odd ones.
+    const cuuint64_t pitch = weight.plain_pitch();
+    cuda::encode<5>(
+        arguments.weight_map,
+        {.data = weight.data,
+         .type = CU_TENSOR_MAP_DATA_TYPE_UINT8,
+         .shape = {kChunkBytes, 8, 2, size(matrices * weight.tile_count()), size(weight.chunks)},
+         .pitches = {2 * pitch, pitch, device::kTileChannels * pitch, kChunkBytes},
+         .box = {kChunkBytes, 8, 2, side(tiling.tiles()), side(tiling.chunks())},
+         .swizzle = CU_TENSOR_MAP_SWIZZLE_128B});
+    return;
+  }
+  const int words = tiling.tile.bytes / 8;  // A side of a box has at most 256 elements.
+  const cuuint64_t pitch = weight.tile_index(0, 1) * tiling.tile.bytes;
+  cuda::encode<4>(
+      arguments.weight_map,
+      {.data = weight.data,
+       .type = CU_TENSOR_MAP_DATA_TYPE_UINT64,
+       .shape = {size(words), size(weight.tile_count()), size(weight.chunks), size(matrices)},
+       .pitches = {size(tiling.tile.bytes), pitch, pitch * weight.chunks},
+       .box = {side(words), side(tiling.tiles()), side(tiling.chunks()), 1}});
+}
+
+void encode_input_maps(device::ProductArguments& arguments, const Tiling& tiling, int bytes) {
+  const device::PackedMatrix& weight = arguments.weight;
+  const int chunk = kChunkBytes / bytes;
+  const auto encode = [&](device::TensorMap& map, int rows, bool by_stage) {
+    cuda::encode(map, {.data = arguments.input,
+                       .type = bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
+                               : bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+                                            : CU_TENSOR_MAP_DATA_TYPE_UINT32,
+                       .shape = {size(by_stage ? chunk : weight.k), size(arguments.rows),
+                                 size(by_stage ? weight.chunks : 1)},
+                       .pitches = {size(arguments.input_pitch), kChunkBytes},
+                       .box = {side(chunk), side(rows), side(by_stage ? tiling.chunks() : 1)},
+                       .swizzle = CU_TENSOR_MAP_SWIZZLE_128B});
+  };
+  // Seen as whole chunks, a row would run on past a K that ends inside one.
+  arguments.input_by_stage = weight.k % chunk == 0 && tiling.pieces == 1;
+  const int box_rows = tiling.rows / tiling.pieces;
+  const int last_rows = tiling.is_grouped() ? 0 : arguments.rows % box_rows;
+  if (arguments.rows > last_rows) encode(arguments.input_map, box_rows, arguments.input_by_stage);
+  if (last_rows > 0) encode(arguments.last_rows_map, last_rows, false);
+}
+
+/// The next kernel's early requests take bandwidth from this one, so it is let in late. A block
+/// that has a multiprocessor to itself starts late, and its first inputs should not queue behind
+/// weights. Nor should a row to be normalised, which all stages wait for.
+device::Pacing choose_pacing(const Tiling& tiling, int chunks) {
+  const int stages = divide_up(chunks, tiling.chunks() * tiling.cluster);
+  if (tiling.residents == 1) return {.early = 2, .handover = 2};
+  const int most = tiling.row_bytes > 0
+                       ? std::clamp((64 << 10) / tiling.stage_bytes(), 1, tiling.stages)
+                       : tiling.stages;
+  if (stages <= tiling.stages) {
+    return {.early = std::min(std::max(2, stages - 1), most), .handover = stages};
+  }
+  return {.early = most, .handover = std::clamp(tiling.stages - 3, 1, 3)};
+}
+
+}  // namespace
+
+device::DenseWork dense_work(const Tiling& tiling, int rows, int n, int blocks) {
+  const int left_over = rows % tiling.rows;
+  const bool has_narrow = tiling.pieces > 1 && left_over > 0 && left_over <= tiling.rows / 2;
+  const int channel_tiles = divide_up(n, tiling.channels());
+  const int row_tiles = divide_up(rows, tiling.rows) - (has_narrow ? 1 : 0);
+  const int tiles = channel_tiles * row_tiles;
+  const int last_round = tiles % blocks;
+  const int narrow = has_narrow ? channel_tiles : 0;
+
+  // A piece takes a little more than its share of a tile's time: as long as 28 more rows would.
+  const auto time = [&](int pieces) {
+    return divide_up(last_round * pieces + narrow, blocks) * (1.0 / pieces + 28.0 / tiling.rows);
+  };
+  int pieces = 1;
+  for (int more = 2; more <= tiling.pieces; more *= 2) {
+    if (time(more) < time(pieces)) pieces = more;
+  }
+  const int whole = tiles - last_round;
+  const int first_narrow = whole + last_round * pieces;
+  return {channel_tiles, row_tiles, whole, pieces, first_narrow, first_narrow + narrow};
+}
+
+device::ProductArguments product_arguments(const Tiling& tiling, const ProductCall& call) {
+  const int rows = static_cast<int>(call.input.shape[0]);
+  // The stride of a single row may be anything.
+  const auto stride = [&](const TensorView& view) {
+    return view.shape[0] > 1 ? view.strides[0] : 0;
+  };
+  const TensorView& output = call.output;
+  const uintptr_t first_output =
+      reinterpret_cast<uintptr_t>(output.data) * 8 / bit_width(output.dtype);
+  device::ProductArguments arguments{
+      .weight = call.weight,
+      .input = static_cast<const uint8_t*>(call.input.data),
+      .input_pitch =
+          rows > 1 ? byte_size(call.input.dtype, call.input.strides[0]) : call.weight.plain_pitch(),
+      .input_scales = call.input_scales,
+      .input_global_scale = call.input_global_scale,
+      .norm = call.norm,
+      .output = output.data,
+      .output_stride = stride(output),
+      .residual = call.residual != nullptr ? call.residual->data : nullptr,
+      .residual_stride = call.residual != nullptr ? stride(*call.residual) : 0,
+      .bias = call.bias != nullptr ? call.bias->data : nullptr,
+      .alphas = call.alphas,
+      .alpha = call.alpha,
+      .beta = call.beta,
+      .gate_limit = call.gate_limit,
+      .rows = rows,
+      .bias_type = float_type(call.bias != nullptr ? call.bias->dtype : DType::F32),
+      .bias_in_halves = call.bias_in_halves,
+      .global_divides = call.global_divides,
+      .output_run = static_cast<uint8_t>(1 << std::countr_zero(8 | first_output | stride(output))),
+  };
+  if (tiling.engine == device::Engine::Portable) return arguments;
+  encode_weight_map(arguments, tiling);
+  if (tiling.copies_input_boxes()) {
+    encode_input_maps(arguments, tiling, bit_width(call.input.dtype) / 8);
+  }
+  return arguments;
+}
+
+int threads_with_ballast(cuda::ContextState& context, const Tiling& tiling, CUfunction kernel) {
+  if (tiling.residents == 1) return tiling.threads();
+  const cuda::CurrentContext scope(context.raw());
+  int registers = 0;
+  SLUICE_CU(cuFuncGetAttribute, &registers, CU_FUNC_ATTRIBUTE_NUM_REGS, kernel);
+  const int warps_that_fit = 4 * (512 / (divide_up(registers, 8) * 8));
+  return std::clamp((warps_that_fit / 2 + 1) * device::kWarpSize, tiling.threads(), 1024);
+}
+
+Product::Product(cuda::ContextState& context, const Tiling& tiling, CUfunction kernel, int n,
+                 int chunks)
+    : tiling(tiling),
+      kernel(kernel),
+      threads(tiling.threads()),
+      multiprocessors(context.properties().multiprocessors),
+      pacing(choose_pacing(tiling, chunks)) {
+  // On a kernel of a microsecond or two, starting the ballast costs more than it saves.
+  const int64_t bytes = int64_t{divide_up(n, device::kTileChannels)} * chunks * tiling.tile.bytes;
+  if (bytes >= 1 << 20) threads = threads_with_ballast(context, tiling, kernel);
+}
+
+void Product::launch(const cuda::Submission& submission, const ProductCall& call) const {
+  require(!tiling.holds_all_rows || call.input.shape[0] <= tiling.rows, "input: expected at most ",
+          tiling.rows, " rows for this kernel, got ", call.input);
+  device::ProductArguments arguments = product_arguments(tiling, call);
+  arguments.work = dense_work(tiling, arguments.rows, call.weight.n, multiprocessors);
+  arguments.pacing = pacing;
+  const int blocks = tiling.parts() > 1 ? arguments.work.count * tiling.cluster
+                                        : std::min(arguments.work.count, multiprocessors);
+  cuda::launch_with(submission, kernel,
+                    {.grid = {static_cast<uint32_t>(blocks)},
+                     .block = {static_cast<uint32_t>(threads)},
+                     .shared_bytes = static_cast<uint32_t>(tiling.shared_bytes()),
+                     .cluster = {static_cast<uint32_t>(tiling.cluster)},
+                     .dependent = true},
+                    arguments);
+}
+
+}  // namespace sluice::gemm

@@ -1,0 +1,51 @@
+#pragma once
+
+#include "gemm/kernels/arguments.cuh"
+#include "gemm/kernels/tiling.cuh"
+#include "runtime/cuda/submission.hpp"
+
+namespace sluice::gemm {
+
+/// Cuts [rows, n] into tiles for `blocks` blocks, so that the last to finish does so soonest.
+device::DenseWork dense_work(const device::Tiling& tiling, int rows, int n, int blocks);
+
+/// Checked operands with at least one row. Those that are left out are null.
+struct ProductCall {
+  const device::PackedMatrix& weight;
+  const TensorView& input;
+  const TensorView& output;
+  const TensorView* bias = nullptr;
+  const TensorView* residual = nullptr;
+  const float* alphas = nullptr;
+  device::InputScales input_scales{};
+  const float* input_global_scale = nullptr;
+  device::InputNorm norm{};
+  bool global_divides = false;
+  bool bias_in_halves = false;
+  float alpha = 1;
+  float beta = 1;
+  float gate_limit = 0;
+};
+
+/// All but the work and the pacing.
+device::ProductArguments product_arguments(const device::Tiling& tiling, const ProductCall& call);
+
+/// The threads with which two blocks of a kernel do not fit on one multiprocessor.
+int threads_with_ballast(cuda::ContextState& context, const device::Tiling& tiling,
+                         CUfunction kernel);
+
+/// A loaded kernel, ready for weights of one shape.
+struct Product {
+  Product(cuda::ContextState& context, const device::Tiling& tiling, CUfunction kernel, int n,
+          int chunks);
+
+  void launch(const cuda::Submission& submission, const ProductCall& call) const;
+
+  device::Tiling tiling;
+  CUfunction kernel;
+  int threads;
+  int multiprocessors;  ///< That its tiles are shared among.
+  device::Pacing pacing;
+};
+
+}  // namespace sluice::gemm

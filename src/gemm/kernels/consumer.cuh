@@ -1,0 +1,72 @@
+#pragma once
+
+// What a consumer warp does with one tile, in the main loop and epilogue that its tiling asks for.
+
+#include "gemm/kernels/by_rows.cuh"
+#include "gemm/kernels/epilogue.cuh"
+#include "gemm/kernels/exchange.cuh"
+#include "gemm/kernels/warp_loop.cuh"
+
+namespace sluice::device {
+
+/// For a tile of kWidth rows. A warp's sums are runs of fragments: a run for each packed tile or,
+/// by rows, for each slot.
+template <Tiling kTiling, class Format, class Terms, int kWidth>
+struct Consumer {
+  static_assert(kTiling.stores_only_own_rows(), "a tile must not end inside a fragment");
+
+  static constexpr bool kByRows = kTiling.is_by_rows();
+  static constexpr int kTiles = kTiling.tiles_per_warp;
+  static constexpr int kRuns = kByRows ? kWidth / 32 : kTiles;
+  static constexpr int kSums = kByRows ? 16 * kTiles : 4 * divide_up(kWidth, 8);
+  static constexpr int kStagedPitch = kTiling.staged_pitch();
+  using Sums = float[kRuns][kSums];
+
+  static __forceinline__ auto epilogue(const ProductArguments& arguments, WarpPlace<kTiling> place,
+                                       const Tile& tile) {
+    const int first_tile = place.tile_in_block(0);
+    if constexpr (kByRows) {
+      return RowEpilogue<Terms, kStagedPitch>(
+          arguments, tile, tile.first_channel + first_tile / 4 * 4 * kTileChannels, place.along_n);
+    } else {
+      return Epilogue<Format, Terms, kTiles, place.kTileSpacing, kWidth, kStagedPitch>(
+          arguments, tile, tile.first_channel + first_tile * kTileChannels);
+    }
+  }
+
+  static __forceinline__ void multiply(Sums& sums, Ring<kTiling>& ring, WarpPlace<kTiling> place,
+                                       int stages) {
+    if constexpr (kByRows) {
+      multiply_by_rows<Terms::kGated>(sums, ring, place, stages);
+    } else if constexpr (kTiling.engine != Engine::Warpgroup) {
+      multiply_by_warps<Format, Terms::kGated>(sums, ring, place, stages);
+    } else if constexpr (kTiling.tile.is_plain()) {
+      multiply_plain<Terms::kGated>(sums, ring, place, stages);
+    } else {
+      multiply_decoded<Format>(sums, ring, place, stages);
+    }
+  }
+
+  /// Stores in kPieces pieces of rows, and leaves out those past `width`.
+  template <int kPieces, class AnyEpilogue>
+  static __forceinline__ void finish(const Sums& sums, const Ring<kTiling>& ring,
+                                     WarpPlace<kTiling> place, const AnyEpilogue& epilogue,
+                                     int width) {
+    if constexpr (kTiling.parts() > 1) {
+      exchange_and_store(sums, ring, place, epilogue);
+    } else {
+      constexpr int kPieceRuns = kByRows ? kRuns / kPieces : kRuns;
+      constexpr int kGroups = kByRows ? kSums / 4 : kSums / 4 / kPieces;
+      unroll<kPieces>([&](auto piece) SLUICE_INLINE {
+        if (piece > 0 && piece * (kWidth / kPieces) >= width) return;
+        const int group = kByRows ? 0 : piece * kGroups;
+        unroll<kPieceRuns>([&](auto i) SLUICE_INLINE {
+          const int run = kByRows ? piece * kPieceRuns + i : i;
+          epilogue.template store<kGroups>(run, group, sums[run] + 4 * group);
+        });
+      });
+    }
+  }
+};
+
+}  // namespace sluice::device

@@ -1,0 +1,125 @@
+#pragma once
+
+// output = input * weight^T. The last warps of a block fill a ring of stages from global memory,
+// and the others multiply what it holds.
+
+#include "gemm/kernels/consumer.cuh"
+#include "gemm/kernels/loaders.cuh"
+#include "gemm/kernels/normalized_row.cuh"
+#include "gemm/kernels/scheduler.cuh"
+#include "gemm/kernels/wide_channels.cuh"
+
+namespace sluice::device {
+
+template <Tiling kTiling, class Format, class Terms>
+struct Product {
+  static constexpr int kScaleThreads = kTiling.tile.has_block_scales ? kWarpSize : 0;
+  using Element = typename Format::Element;
+  using Loader =
+      Choose<kTiling.engine == Engine::Portable,
+             PortableLoader<kTiling, Element, kTiling.producer_threads() - kScaleThreads>,
+             BulkLoader<kTiling, Element>>;
+  static constexpr int kLoaderWarps = Loader::kThreads / kWarpSize;
+  static constexpr bool kNormalizes = kTiling.row_bytes > 0;
+  static constexpr int kChunks = kTiling.chunks();
+  static constexpr int kConsumerWarps = kTiling.consumer_warps();
+  static constexpr int kWarps = kTiling.threads() / kWarpSize;
+  static constexpr int kConsumerRegisters = kTiling.consumer_registers();
+  static constexpr bool kMovesRegisters = kConsumerRegisters > kTiling.launch_registers();
+
+  static __forceinline__ void run(const ProductArguments& arguments) {
+    const int warp = warp_index();
+    const auto ring = Ring<kTiling>::create((Loader::kCopies ? Loader::kThreads : 2 - kNormalizes) +
+                                            kScaleThreads);
+    if (warp >= kWarps) return weigh_down();
+    if (warp < kConsumerWarps) {
+      if constexpr (kMovesRegisters) grow_registers<kConsumerRegisters>();
+      consume(arguments, ring, warp);
+    } else {
+      if constexpr (kMovesRegisters) shrink_registers<kTiling.producer_registers()>();
+      if (warp < kConsumerWarps + kLoaderWarps) {
+        produce(arguments, ring, Loader(arguments, threadIdx.x - kConsumerWarps * kWarpSize));
+      }
+      if constexpr (kTiling.tile.has_block_scales) {
+        if (warp == kConsumerWarps + kLoaderWarps) {
+          produce(arguments, ring, ScaleLoader<kTiling, kWarpSize>(arguments, lane_index()));
+        }
+      }
+      if constexpr (kTiling.cluster > 1) {
+        arrive_at_cluster();
+        wait_for_cluster();
+      }
+    }
+  }
+
+  template <class AnyLoader>
+  static __forceinline__ void produce(const ProductArguments& arguments, Ring<kTiling> ring,
+                                      const AnyLoader& loader) {
+    DenseScheduler<kTiling> scheduler(arguments);
+    Tile tile;
+    scheduler.next(tile);
+    int early = min(arguments.pacing.early, tile.stages);
+#pragma unroll 1
+    for (int stage = 0; stage < early; ++stage) {
+      loader.load_weights({ring.base, stage}, tile, tile.first_chunk + stage * kChunks);
+    }
+    wait_for_previous_kernel();
+    do {
+      const int handover = max(tile.stages - arguments.pacing.handover, 0);
+#pragma unroll 1
+      for (int stage = 0; stage < tile.stages; ++stage) {
+        if (stage == handover) let_next_kernel_start();
+        ring.wait_until_empty();
+        if (stage >= early) loader.load_weights(ring, tile, tile.first_chunk + stage * kChunks);
+        if (!kNormalizes) loader.load_inputs(ring, tile, tile.first_chunk + stage * kChunks);
+        if (AnyLoader::kCopies) arrive_after_copies(ring.full());
+        ring.advance();
+      }
+      early = 0;
+    } while (scheduler.next(tile));
+    if (AnyLoader::kCopies) wait_for_copies();
+  }
+
+  static __forceinline__ void consume(const ProductArguments& arguments, Ring<kTiling> ring,
+                                      int warp) {
+    const int wide_pairs = Format::kHasWideChannels ? *arguments.weight.wide : 0;
+    const WarpPlace<kTiling> place(warp);
+    DenseScheduler<kTiling> scheduler(arguments);
+    Tile tile;
+    scheduler.next(tile);
+    if constexpr (kNormalizes) NormalizedRow<kTiling, Element>(arguments, ring).prefetch();
+    wait_for_previous_kernel();
+    if constexpr (kNormalizes) NormalizedRow<kTiling, Element>(arguments, ring).fill();
+    do {
+      ring.along_k = tile.first_chunk;
+      compute<kTiling.rows>(arguments, ring, place, tile);
+    } while (scheduler.next(tile));
+
+    if constexpr (Format::kHasWideChannels) {
+      const auto row_of = [&](int row) {
+        if constexpr (kNormalizes) {
+          return NormalizedRow<kTiling, Element>(arguments, ring);
+        } else {
+          return stored_row(arguments, row);
+        }
+      };
+      compute_wide_channels<Format, Terms>(arguments, wide_pairs, warp * gridDim.x + blockIdx.x,
+                                           kConsumerWarps * gridDim.x, row_of);
+    }
+  }
+
+  template <int kWidth>
+  static __forceinline__ void compute(const ProductArguments& arguments, Ring<kTiling>& ring,
+                                      WarpPlace<kTiling> place, const Tile& tile) {
+    if constexpr (kWidth > kTiling.rows / kTiling.pieces) {
+      if (tile.width < kWidth) return compute<kWidth / 2>(arguments, ring, place, tile);
+    }
+    using Work = Consumer<kTiling, Format, Terms, kWidth>;
+    const auto epilogue = Work::epilogue(arguments, place, tile);
+    typename Work::Sums sums = {};
+    Work::multiply(sums, ring, place, tile.stages);
+    Work::template finish<1>(sums, ring, place, epilogue, kWidth);
+  }
+};
+
+}  // namespace sluice::device

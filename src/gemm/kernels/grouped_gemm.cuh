@@ -1,0 +1,169 @@
+#pragma once
+
+// Groups of rows, each by one matrix of a bank. A block's last warp queues its tiles, the warps
+// before that fill the ring, and the others multiply.
+
+#include "gemm/kernels/consumer.cuh"
+#include "gemm/kernels/group_loader.cuh"
+#include "gemm/kernels/group_scheduler.cuh"
+#include "gemm/kernels/output_staging.cuh"
+#include "gemm/kernels/wide_channels.cuh"
+
+namespace sluice::device {
+
+/// For a kernel that is given its groups. Others make them, in the shared memory at `scratch`.
+struct GivenRoutes {
+  static const Routes& find(const GroupedArguments& arguments, uint32_t /*scratch*/) {
+    return arguments.routes;
+  }
+};
+
+template <Tiling kTiling, class Format, class Terms, class Inputs, class Router, bool kMayPair>
+struct GroupedProduct {
+  using Loader = GroupLoader<kTiling, typename Format::Element, Inputs>;
+  static constexpr int kRows = kTiling.rows;
+  static constexpr int kChunks = kTiling.chunks();
+  static constexpr int kChannels = kTiling.channels();
+  static constexpr int kConsumerWarps = kTiling.consumer_warps();
+  static constexpr bool kStagesOutput = kTiling.stages_output;
+  static constexpr int kWarps = kTiling.threads() / kWarpSize;
+  static constexpr int kSharedBytes = kTiling.shared_bytes();
+  static constexpr int kConsumerRegisters = kTiling.consumer_registers();
+  static constexpr int kProducerRegisters = kTiling.producer_registers();
+  static constexpr bool kMovesRegisters = kConsumerRegisters > kTiling.launch_registers();
+
+  static __forceinline__ void run(const GroupedArguments& all) {
+    const int warp = warp_index();
+    if (threadIdx.x == 0) TileQueue<kTiling>::create(kConsumerWarps + Loader::kWarps);
+    const auto ring = Ring<kTiling>::create(Loader::kArrivals);
+    if (warp >= kWarps) return weigh_down();
+    const int side = kMayPair ? blockIdx.y : 0;
+    const ProductArguments& arguments = all.sides[side];
+    if (warp < kConsumerWarps) {
+      if constexpr (kMovesRegisters) grow_registers<kConsumerRegisters>();
+      consume(arguments, ring, warp);
+    } else {
+      if constexpr (kMovesRegisters) shrink_registers<kProducerRegisters>();
+      if (warp == kWarps - 1) {
+        schedule(all, side, ring.base);
+      } else if (warp < kConsumerWarps + Loader::kWarps) {
+        load(arguments, ring, warp - kConsumerWarps);
+      }
+    }
+  }
+
+  static __forceinline__ void schedule(const GroupedArguments& all, int side, uint32_t base) {
+    if (all.routes_are_ready) {
+      __threadfence();  // Drops what L1 holds of earlier routes, as the wait would.
+    } else {
+      wait_for_previous_kernel();
+    }
+    const Routes& routes = Router::find(all, base + kSharedBytes);
+    GroupScheduler<kTiling, Terms, Inputs>(all.sides[side], routes, base)
+        .run(all.tickets != nullptr ? all.tickets + side : nullptr);
+    wait_for_previous_kernel();
+    let_next_kernel_start();
+  }
+
+  static __forceinline__ void load(const ProductArguments& arguments, Ring<kTiling> ring,
+                                   int warp) {
+    const Loader loader(arguments, warp);
+    const int stages = divide_up(arguments.weight.chunks, kChunks);
+    const int team = warp % Loader::kTeams;
+    TileQueue<kTiling> queue(ring.base);
+    Tile tile;
+    bool has_tile = queue.peek(tile, stages);
+    int early = has_tile ? min(arguments.pacing.early, stages) : 0;
+#pragma unroll 1
+    for (int stage = team; stage < early; stage += Loader::kTeams) {
+      loader.load_weights({ring.base, stage}, tile, stage * kChunks);
+    }
+    wait_for_previous_kernel();
+    for (int turn = 0; has_tile; has_tile = queue.peek(tile, stages)) {
+#pragma unroll 1
+      for (int stage = 0; stage < stages; ++stage) {
+        if (turn == team) {
+          ring.wait_until_empty();
+          if (stage >= early) loader.load_weights(ring, tile, stage * kChunks);
+          loader.load_inputs(ring, tile, stage * kChunks);
+        }
+        turn = turn == Loader::kTeams - 1 ? 0 : turn + 1;
+        ring.advance();
+      }
+      early = 0;
+      queue.pop();
+    }
+  }
+
+  static __forceinline__ void consume(const ProductArguments& arguments, Ring<kTiling> ring,
+                                      int warp) {
+    using Work = Consumer<kTiling, Format, Terms, kRows>;
+    const bool has_wide = Format::kHasWideChannels && *arguments.weight.wide > 0;
+    const int stages = divide_up(arguments.weight.chunks, kChunks);
+    const WarpPlace<kTiling> place(warp);
+    const OutputStaging<kTiling> staging(ring.base, warp);
+    TileQueue<kTiling> queue(ring.base);
+    wait_for_previous_kernel();
+    for (Tile tile; queue.peek(tile, stages); queue.pop()) {
+      if constexpr (kStagesOutput) staging.attach(tile);
+      const auto epilogue = Work::epilogue(arguments, place, tile);
+      typename Work::Sums sums = {};
+      multiply<kRows / kTiling.pieces>(sums, ring, place, tile);
+      if constexpr (kStagesOutput) staging.claim();
+      Work::template finish<kTiling.pieces>(sums, ring, place, epilogue, tile.width);
+      if constexpr (kStagesOutput) staging.send(arguments, tile);
+      if (Format::kHasWideChannels && has_wide) {
+        if constexpr (kStagesOutput) staging.wait_until_sent();
+        if constexpr (Format::kHasWideChannels) compute_wide(arguments, tile, warp);
+      }
+    }
+    if constexpr (kStagesOutput) staging.wait_until_sent();
+  }
+
+  /// Each width has a main loop of its own, and all share the epilogue.
+  template <int kWidth, class Sums>
+  static __forceinline__ void multiply(Sums& sums, Ring<kTiling>& ring, WarpPlace<kTiling> place,
+                                       const Tile& tile) {
+    if constexpr (kWidth < kRows) {
+      if (tile.width > kWidth) {
+        return multiply<kWidth + kRows / kTiling.pieces>(sums, ring, place, tile);
+      }
+    }
+    using Work = Consumer<kTiling, Format, Terms, kWidth>;
+    typename Work::Sums narrow = {};
+    Work::multiply(narrow, ring, place, tile.stages);
+    unroll<Work::kRuns>([&](auto run) {
+#pragma unroll
+      for (int i = 0; i < Work::kSums; ++i) sums[run][i] = narrow[run][i];
+    });
+  }
+
+  static __forceinline__ void compute_wide(const ProductArguments& arguments, const Tile& tile,
+                                           int warp) {
+    const int end = min(tile.first_channel + kChannels, arguments.weight.n);
+    for (int first = tile.first_channel; first < end; first += 2) {
+      if (__float_as_int(Terms::factor(arguments, tile, first)) >= 0) continue;
+      for (int row = warp; row < tile.end_row - tile.first_row; row += kConsumerWarps) {
+        compute_wide_pair<Format, Terms>(arguments, tile, first, tile.first_row + row,
+                                         input_row(arguments, tile, row));
+      }
+    }
+  }
+
+  static auto input_row(const ProductArguments& arguments, const Tile& tile, int row) {
+    if constexpr (kTiling.feed == Feed::Converted) {
+      return [&arguments, &tile, row](int k) {
+        const int within = k % ConvertedRun::kValues;
+        const ConvertedRun run = Inputs(arguments, tile, row, k - within).convert(arguments);
+        uint32_t word = 0;
+        unroll<8>([&](auto i) { word = within / 2 == i ? run.words[i] : word; });
+        return static_cast<uint16_t>(word >> within % 2 * 16);
+      };
+    } else {
+      return stored_row(arguments,
+                        kTiling.feed == Feed::Gathered ? tile.source(row) : tile.first_row + row);
+    }
+  }
+};
+
+}  // namespace sluice::device

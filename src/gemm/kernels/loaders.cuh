@@ -1,0 +1,177 @@
+#pragma once
+
+// Two ways to fill a stage with the same bytes, with zeros past N and K. Rows past the input's end
+// may hold anything. A stage gets its weights first, perhaps long before its inputs. The threads of
+// a loader that copies with cp.async must then arrive after their copies.
+
+#include "device/copy.cuh"
+#include "gemm/kernels/arguments.cuh"
+#include "gemm/kernels/ring.cuh"
+#include "gemm/kernels/tile.cuh"
+
+namespace sluice::device {
+
+/// With the copy engine, by one warp.
+template <Tiling kTiling, class Element>
+class BulkLoader {
+ public:
+  static constexpr int kThreads = kWarpSize;
+  static constexpr bool kCopies = false;
+
+  BulkLoader(const ProductArguments& arguments, int /*thread*/) : arguments_(arguments) {
+    if (!kTiling.copies_input_boxes()) return;
+    if (!kIsDense || arguments.rows >= kBoxRows) prefetch_map(arguments.input_map);
+    if (kIsDense && arguments.rows % kBoxRows > 0) prefetch_map(arguments.last_rows_map);
+  }
+
+  void load_weights(const Ring<kTiling>& ring, const Tile& tile, int chunk) const {
+    if (!elect_one_lane()) return;
+    ring.full().arrive_expecting(kWeightBytes);
+    const int first_tile = tile.first_channel / kTileChannels;
+    const TensorMap& map = arguments_.weight_map;
+    const uint64_t policy = cache_policy(tile.is_only);
+    if constexpr (kTiling.tile.is_plain()) {
+      copy_box_5d(ring.weights(), map, arguments_.weight.tile_count() * tile.matrix + first_tile,
+                  chunk, ring.full(), policy);
+    } else {
+      copy_box_4d(ring.weights(), map, first_tile, chunk, tile.matrix, ring.full(), policy);
+    }
+  }
+
+  void load_inputs(const Ring<kTiling>& ring, const Tile& tile, int chunk) const {
+    if (!elect_one_lane()) return;
+    // A piece past the end takes the last box. If it took none, ptxas would spill in the epilogue.
+    const int first = kIsDense && kTiling.pieces > 1
+                          ? min(tile.first_row, (tile.end_row - 1) / kBoxRows * kBoxRows)
+                          : tile.first_row;
+    const int rows = kIsDense && kRows > 1 ? min(tile.end_row - first, tile.width) : tile.width;
+    ring.full().arrive_expecting(kChunks * rows * kChunkBytes);
+    if (kTiling.pieces == 1 && arguments_.input_by_stage && rows == kRows) {
+      copy_box(ring.inputs(), arguments_.input_map, 0, first, chunk, ring.full(), input_policy_);
+      return;
+    }
+#pragma unroll
+    for (int row = 0; row < kRows; row += kBoxRows) {
+      if (row > 0 && row >= rows) break;
+      const TensorMap& map =
+          kIsDense && row + kBoxRows > rows ? arguments_.last_rows_map : arguments_.input_map;
+#pragma unroll
+      for (int index = 0; index < kChunks; ++index) {
+        copy_box(ring.inputs() + (index * kRows + row) * kChunkBytes, map,
+                 (chunk + index) * kChunkValues, first + row, 0, ring.full(), input_policy_);
+      }
+    }
+  }
+
+ private:
+  static constexpr bool kIsDense = !kTiling.is_grouped();
+  static constexpr int kRows = kTiling.rows;
+  static constexpr int kBoxRows = kRows / kTiling.pieces;
+  static constexpr int kChunks = kTiling.chunks();
+  static constexpr int kChunkValues = kChunkBytes / sizeof(typename Element::Storage);
+  static constexpr int kWeightBytes = kTiling.weight_bytes();
+
+  const ProductArguments& arguments_;
+  const uint64_t input_policy_ = cache_policy(false);
+};
+
+/// With cp.async, by several warps.
+template <Tiling kTiling, class Element, int kLoaderThreads>
+class PortableLoader {
+ public:
+  static constexpr int kThreads = kLoaderThreads;
+  static constexpr bool kCopies = true;
+
+  PortableLoader(const ProductArguments& arguments, int thread)
+      : arguments_(arguments), thread_(thread) {}
+
+  void load_weights(const Ring<kTiling>& ring, const Tile& tile, int chunk) const {
+    constexpr int kPerTile = kTiling.tile.bytes / 16;
+    const PackedMatrix& weight = arguments_.weight;
+    const uint8_t* data = weight.data + weight.tile_index(0, 0, tile.matrix) * kPerTile * 16;
+#pragma unroll 4
+    for (int index = thread_; index < kChunks * kTiles * kPerTile; index += kThreads) {
+      const int along_k = chunk + index / (kTiles * kPerTile);
+      const int along_n = tile.first_channel / kTileChannels + index / kPerTile % kTiles;
+      int64_t from = (weight.tile_index(along_n, along_k) * kPerTile + index % kPerTile) * 16;
+      uint32_t to = index * 16;
+      if constexpr (kTiling.tile.is_plain()) {
+        const int channel = along_n * kTileChannels + index / 8 % 8 * 2 + index / 64 % 2;
+        from = channel * weight.plain_pitch() + int64_t{along_k} * kChunkBytes + index % 8 * 16;
+        to = swizzled_offset(index / 8, index % 8);
+      }
+      const bool valid = along_k < weight.chunks && along_n < weight.tile_count();
+      copy_bytes<16>(ring.weights() + to, data + (valid ? from : 0), valid ? 16 : 0);
+    }
+  }
+
+  void load_inputs(const Ring<kTiling>& ring, const Tile& tile, int chunk) const {
+    constexpr int kSize = sizeof(typename Element::Storage);
+#pragma unroll 4
+    for (int index = thread_; index < kChunks * kRows * 8; index += kThreads) {
+      const int row = tile.first_row + index / 8 % kRows;
+      const int k = ((chunk + index / 8 / kRows) * 8 + index % 8) * (16 / kSize);
+      const bool valid = row < arguments_.rows && k < arguments_.weight.k;
+      const int64_t from = row * arguments_.input_pitch + int64_t{k} * kSize;
+      copy_bytes<16>(ring.inputs() + swizzled_offset(index / 8, index % 8),
+                     arguments_.input + (valid ? from : 0),
+                     valid ? min(arguments_.weight.k - k, 16 / kSize) * kSize : 0);
+    }
+  }
+
+ private:
+  static constexpr int kRows = kTiling.rows;
+  static constexpr int kTiles = kTiling.tiles();
+  static constexpr int kChunks = kTiling.chunks();
+
+  const ProductArguments& arguments_;
+  const int thread_;
+};
+
+/// Block scales, beside either of those. The input's may have any strides.
+template <Tiling kTiling, int kThreads>
+class ScaleLoader {
+ public:
+  static constexpr bool kCopies = true;
+
+  ScaleLoader(const ProductArguments& arguments, int thread)
+      : arguments_(arguments), thread_(thread) {}
+
+  void load_weights(const Ring<kTiling>& ring, const Tile& tile, int chunk) const {
+    const PackedMatrix& weight = arguments_.weight;
+#pragma unroll 1
+    for (int index = thread_; index < kChunks * kTiles; index += kThreads) {
+      const int along_k = chunk + index / kTiles;
+      const int along_n = tile.first_channel / kTileChannels + index % kTiles;
+      const bool valid = along_k < weight.chunks && along_n < weight.tile_count();
+      copy_bytes<8>(
+          ring.tile_scales(index / kTiles, index % kTiles),
+          weight.block_scales + (valid ? 2 * weight.tile_index(along_n, along_k, tile.matrix) : 0),
+          valid ? 8 : 0);
+    }
+  }
+
+  void load_inputs(const Ring<kTiling>& ring, const Tile& tile, int chunk) const {
+    const InputScales& scales = arguments_.input_scales;
+#pragma unroll 2
+    for (int index = thread_; index < kChunks * kRows; index += kThreads) {
+      const int along_k = chunk + index % kChunks;
+      const int row = tile.first_row + index / kChunks;
+      const bool valid = along_k < arguments_.weight.chunks && row < tile.end_row;
+      const int source = kTiling.feed == Feed::Gathered ? tile.source(index / kChunks) : row;
+      const int64_t from = source * scales.row_stride + along_k * scales.chunk_stride;
+      copy_bytes<4>(ring.row_scale(index % kChunks, index / kChunks),
+                    static_cast<const float*>(scales.data) + (valid ? from : 0), valid ? 4 : 0);
+    }
+  }
+
+ private:
+  static constexpr int kRows = kTiling.scale_rows();
+  static constexpr int kTiles = kTiling.tiles();
+  static constexpr int kChunks = kTiling.chunks();
+
+  const ProductArguments& arguments_;
+  const int thread_;
+};
+
+}  // namespace sluice::device

@@ -1,0 +1,68 @@
+#pragma once
+
+// With a short K, storing a tile's outputs from registers takes as long as making them. Consumers
+// then write them to shared memory and go on, while the copy engine stores whole rows.
+
+#include "device/copy.cuh"
+#include "gemm/kernels/arguments.cuh"
+#include "gemm/kernels/tile.cuh"
+
+namespace sluice::device {
+
+/// All consumer warps call these together.
+template <Tiling kTiling>
+class OutputStaging {
+ public:
+  OutputStaging(uint32_t base, int warp) : base_(base), warp_(warp) {}
+
+  void attach(Tile& tile) const { tile.staged = base_ + kOffset; }
+
+  /// Before the epilogue writes.
+  void claim() const {
+    wait_until_bulk_stores_have_read();
+    sync_leading_threads<kThreads>();
+  }
+
+  __forceinline__ void send(const ProductArguments& arguments, const Tile& tile) const {
+    publish_to_async_units();
+    sync_leading_threads<kThreads>();
+    const int rows = tile.end_row - tile.first_row;
+    const int columns = min(arguments.weight.n - tile.first_channel, kChannels);
+    const int bulk = arguments.output_run == 8 ? columns / 8 * 8 : 0;
+    const auto output = [&](int row) {
+      return static_cast<uint16_t*>(arguments.output) +
+             (tile.first_row + row) * arguments.output_stride + tile.first_channel;
+    };
+    if (bulk > 0 && elect_one_lane()) {
+#pragma unroll 2
+      for (int row = warp_; row < rows; row += kWarps) {
+        store_bulk(output(row), tile.staged + row * kPitch, 2 * bulk);
+      }
+      commit_bulk_stores();
+    }
+#pragma unroll 1
+    for (int row = warp_; bulk < columns && row < rows; row += kWarps) {
+#pragma unroll 1
+      for (int column = bulk + lane_index(); column < columns; column += kWarpSize) {
+        output(row)[column] = shared_pointer<uint16_t>(tile.staged + row * kPitch)[column];
+      }
+    }
+  }
+
+  void wait_until_sent() const {
+    wait_for_bulk_stores();
+    sync_leading_threads<kThreads>();
+  }
+
+ private:
+  static constexpr int kWarps = kTiling.consumer_warps();
+  static constexpr int kThreads = kTiling.consumer_threads();
+  static constexpr int kChannels = kTiling.channels();
+  static constexpr int kOffset = kTiling.exchange_offset();
+  static constexpr int kPitch = kTiling.staged_pitch();
+
+  uint32_t base_;
+  int warp_;
+};
+
+}  // namespace sluice::device

@@ -1,0 +1,91 @@
+#pragma once
+
+// The outputs of wide channels, in fp64. Trained weights have few or none.
+
+#include "gemm/kernels/formats/tile.cuh"
+#include "gemm/kernels/terms.cuh"
+
+namespace sluice::device {
+
+/// By a whole warp, whose lanes all get the sum. `input(k)` gives the bits of a value of the row.
+template <class Format, class Row>
+double sum_wide_channel(const PackedMatrix& weight, int matrix, int channel, const Row& input) {
+  using Input = typename Format::Element;
+  using Share = typename Format::Share;
+  const int lane = lane_index();
+  const bool odd = channel % 2 == 1;
+  double sum = 0;
+  for (int chunk = lane / 4; chunk < weight.chunks; chunk += kWarpSize / 4) {
+    const Share share = Share::load(
+        weight.data + weight.tile_index(channel / kTileChannels, chunk, matrix) * Share::kTileBytes,
+        channel % kTileChannels / 2 * 4 + lane % 4);
+#pragma unroll
+    for (int step = 0; step < kStepsPerChunk; ++step) {
+      const int scale =
+          Format::scale_pair(share.scales.words, step) >> (16 * odd + Format::kScaleShift) & 255;
+      const double unit = __hiloint2double((1023 + scale - 127 - Format::kCodeExponent) << 20, 0);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int k = chunk * kDecodedChunk + step * 16 + lane % 4 * 2 + i / 2 * 8 + i % 2;
+        const uint32_t codes = odd ? Format::unpack(share, step, i / 2 * 2 + 1)
+                                   : Format::unpack(share, step, i / 2 * 2);
+        if (k < weight.k) {
+          sum += unit * Input::to_float(codes >> i % 2 * 16) * Input::to_float(input(k));
+        }
+      }
+    }
+  }
+  for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
+    sum += __shfl_xor_sync(kAllLanes, sum, distance);
+  }
+  return sum;
+}
+
+/// One row's outputs of the pair of channels from `first` on, by a whole warp.
+template <class Format, class Terms, class Row>
+void compute_wide_pair(const ProductArguments& arguments, const Tile& tile, int first, int row,
+                       const Row& input) {
+  using Output = typename Terms::Output;
+  using Storage = typename Output::Storage;
+  float gate = 0;
+#pragma unroll 1
+  for (int channel = first; channel < min(first + 2, arguments.weight.n); ++channel) {
+    float value = sum_wide_channel<Format>(arguments.weight, tile.matrix, channel, input) *
+                      fabsf(Terms::factor(arguments, tile, channel)) *
+                      Terms::alpha(arguments, tile) +
+                  Terms::bias_value(arguments, Terms::bias_bits(arguments, tile, channel));
+    if constexpr (Terms::kGated) {
+      if (channel == first) gate = value;
+      value = Terms::combine(arguments, gate, value);
+    }
+    if (lane_index() > 0 || (Terms::kGated && channel == first)) continue;
+    const int64_t column = Terms::kGated ? channel / 2 : channel;
+    if (Terms::has_residual(arguments)) {
+      const auto* residual = static_cast<const Storage*>(arguments.residual);
+      value +=
+          arguments.beta * Output::to_float(residual[row * arguments.residual_stride + column]);
+    }
+    static_cast<Storage*>(arguments.output)[row * arguments.output_stride + column] =
+        Output::from_float(value);
+  }
+}
+
+/// A row of a 16-bit input, as it lies in memory.
+inline auto stored_row(const ProductArguments& arguments, int row) {
+  const uint8_t* start = arguments.input + row * arguments.input_pitch;
+  return [start](int k) { return reinterpret_cast<const uint16_t*>(start)[k]; };
+}
+
+/// Of a dense product. A warp takes one row of a pair of channels at a time.
+template <class Format, class Terms, class RowOf>
+void compute_wide_channels(const ProductArguments& arguments, int pairs, int warp, int warps,
+                           const RowOf& row_of) {
+  for (int pair = 0; pair < pairs; ++pair) {
+    const int first = arguments.weight.wide[1 + pair];
+    for (int row = (warp + pair) % warps; row < arguments.rows; row += warps) {
+      compute_wide_pair<Format, Terms>(arguments, {}, first, row, row_of(row));
+    }
+  }
+}
+
+}  // namespace sluice::device

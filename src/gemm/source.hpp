@@ -1,0 +1,33 @@
+#pragma once
+
+#include <string>
+
+#include "gemm/decoder.hpp"
+#include "gemm/kernels/arguments.cuh"
+#include "jit/builtin.hpp"
+
+namespace sluice::gemm {
+
+/// All that selects a kernel beside its tiling.
+struct ProductTypes {
+  Decoder decoder;
+  DType output;
+  device::Gate gate = device::Gate::None;
+  device::LateScale late_scale = device::LateScale::None;
+};
+
+/// N and K are arguments, so every shape that chooses this tiling shares the kernel.
+BuiltinKernel product_kernel(const device::Tiling& tiling, const ProductTypes& types);
+
+/// What a grouped kernel has beside those: two of GroupedProduct's parameters, and their headers.
+struct GroupedTypes {
+  std::string inputs = "StoredInputs";
+  std::string router = "GivenRoutes";
+  std::vector<std::string> headers{};
+  bool may_pair = false;
+};
+
+BuiltinKernel grouped_kernel(const device::Tiling& tiling, const ProductTypes& types,
+                             const GroupedTypes& grouped);
+
+}  // namespace sluice::gemm

@@ -1,0 +1,40 @@
+#pragma once
+
+#include "weights/pack/kernels/arguments.cuh"
+
+namespace sluice::device {
+
+/// The stored row that becomes one channel, with its columns in packed order. Past the edges its
+/// codes are zero.
+class Channel {
+ public:
+  Channel(const PackArguments& arguments, int channel)
+      : order_(arguments.packed.order),
+        length_(channel < arguments.packed.n ? arguments.packed.k : 0),
+        matrix_(arguments.matrices),
+        row_(length_ > 0 ? source_row(channel, arguments.packed.n, arguments.in_halves) : 0) {
+    while (row_ >= matrix_->n) row_ -= matrix_++->n;
+  }
+
+  [[nodiscard]] bool has(int k) const { return k < length_; }
+  [[nodiscard]] StoredFormat format() const { return matrix_->format; }
+  [[nodiscard]] uint32_t code(int k) const { return has(k) ? matrix_->code(row_, column(k)) : 0; }
+  [[nodiscard]] int zero(int k) const { return has(k) ? matrix_->zero(row_, column(k)) : 0; }
+  [[nodiscard]] int scale_byte(int k) const { return has(k) ? matrix_->scale_byte(row_, k) : 0; }
+  [[nodiscard]] float scale(int k) const { return has(k) ? matrix_->scale(row_, column(k)) : 0; }
+
+  /// All the scales that hold for the whole row.
+  [[nodiscard]] double global() const {
+    return matrix_->global() * (format() == StoredFormat::FP8 ? scale(0) : 1);
+  }
+
+ private:
+  [[nodiscard]] int column(int k) const { return order_ != nullptr ? order_[k] : k; }
+
+  const int* order_;
+  int length_;
+  const StoredMatrix* matrix_;
+  int row_;
+};
+
+}  // namespace sluice::device

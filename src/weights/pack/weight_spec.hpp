@@ -1,0 +1,25 @@
+#pragma once
+
+#include "core/sizes.hpp"
+#include "gemm/decoder.hpp"
+#include "sluice/ops/pack.hpp"
+#include "sluice/runtime/device.hpp"
+
+namespace sluice {
+
+/// Throws unless weights of this spec can be packed and multiplied.
+void validate(const WeightSpec& spec);
+void validate(const BankSpec& spec);
+
+/// Whether its inputs come with scales.
+inline bool takes_quantized_input(const WeightSpec& spec) {
+  return bit_width(spec.activation) <= 8;
+}
+
+/// Whether its inputs are NVFP4, MXFP4 or MXFP8, which are widened before the product.
+bool takes_microscaled_input(const WeightSpec& spec);
+
+/// Of a valid spec.
+gemm::Decoder decoder_of(const WeightSpec& spec);
+
+}  // namespace sluice

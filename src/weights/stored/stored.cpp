@@ -1,0 +1,112 @@
+#include "weights/stored/stored.hpp"
+
+#include "formats/host_matrix.hpp"
+#include "runtime/operands.hpp"
+#include "runtime/upload.hpp"
+
+namespace sluice {
+namespace {
+
+using device::ScaleType;
+
+static_assert(static_cast<int>(device::StoredFormat::INT4) == static_cast<int>(WeightFormat::INT4));
+static_assert(static_cast<int>(device::StoredInt4::GPTQv2) == static_cast<int>(Int4Layout::GPTQv2));
+
+ScaleType scale_type(DType dtype) {
+  switch (dtype) {
+    case DType::F32: return ScaleType::F32;
+    case DType::BF16: return ScaleType::BF16;
+    case DType::F16: return ScaleType::F16;
+    case DType::E4M3: return ScaleType::E4M3;
+    default: return ScaleType::E8M0;
+  }
+}
+
+/// A contiguous copy of a host vector or matrix with any strides.
+TensorView gather_elements(const TensorView& part) {
+  TensorView copy = allocate_host_tensor(part.dtype, part.shape);
+  const int64_t bytes = byte_size(part.dtype, 1);
+  const int64_t columns = part.rank() == 2 ? part.shape[1] : 1;
+  for (int64_t index = 0, count = part.size(); index < count; ++index) {
+    std::memcpy(static_cast<uint8_t*>(copy.data) + index * bytes,
+                row_start(part, index / columns) + index % columns * part.strides[1] * bytes,
+                bytes);
+  }
+  return copy;
+}
+
+}  // namespace
+
+TensorView as_bytes(const TensorView& part) {
+  TensorView bytes = part;
+  bytes.dtype = DType::U8;
+  const bool is_matrix = part.rank() == 2;
+  bytes.shape = {is_matrix ? part.shape[0] : 1,
+                 byte_size(part.dtype, is_matrix ? part.shape[1] : part.size())};
+  bytes.strides = {is_matrix ? byte_size(part.dtype, part.strides[0]) : 0, 1};
+  return bytes;
+}
+
+bool has_aligned_rows(const TensorView& view, int64_t alignment) {
+  return reinterpret_cast<uintptr_t>(view.data) % alignment == 0 &&
+         (view.shape[0] <= 1 || byte_size(view.dtype, view.strides[0]) % alignment == 0);
+}
+
+MatrixView upload(const Stream& stream, const MatrixView& matrix) {
+  validate(matrix);
+  for_each_part(matrix, [&](const char* name, const TensorView& part) {
+    if (!part.device.is_host()) require_device(name, part.device, stream.device());
+  });
+  require_not_capturing("upload", stream);
+  MatrixView copy = matrix;
+  for_each_part(copy, [&](const char*, TensorView& part) {
+    if (!part.device.is_host()) return;
+    if (&part == &copy.global_scale) {
+      part = gather_elements(part.reshape({1}));
+      return;
+    }
+    const bool has_rows = part.is_contiguous() || (part.rank() == 2 && part.strides[1] == 1);
+    part = upload_rows(stream, as_bytes(has_rows ? part : gather_elements(part)))
+               .reinterpret(part.dtype, part.shape);
+  });
+  return copy;
+}
+
+device::StoredMatrix stored_matrix(cuda::Submission& submission, const MatrixView& matrix) {
+  for_each_part(matrix, [&](const char*, const TensorView& part) {
+    if (!part.device.is_host()) submission.use(part.owner);
+  });
+  const auto bytes = [](const TensorView& part) { return static_cast<const uint8_t*>(part.data); };
+  const auto pitch = [](const TensorView& part) { return byte_size(part.dtype, part.strides[0]); };
+  const TensorView& global = matrix.global_scale;
+  const bool by_value = global.is_set() && global.device.is_host();
+  device::StoredMatrix stored{
+      .codes = bytes(matrix.codes),
+      .scales = bytes(matrix.scales),
+      .zeros = bytes(matrix.zeros),
+      .group_index = bytes(matrix.group_index),
+      .global_scale = by_value ? nullptr : bytes(global),
+      .code_pitch = pitch(matrix.codes),
+      .zero_pitch = pitch(matrix.zeros),
+      .n = static_cast<int>(matrix.n()),
+      .k = static_cast<int>(matrix.k()),
+      .block_columns = 1,
+      .global_value = by_value ? read_float(DType::F32, global.data) : 1,
+      .format = static_cast<device::StoredFormat>(matrix.format),
+      .int4_layout = static_cast<device::StoredInt4>(matrix.int4_layout),
+      .scale_type = ScaleType::None,
+      .global_divides = global.is_set() && matrix.global_scale_rule == GlobalScaleRule::Divide,
+  };
+  if (is_plain(matrix.format)) return stored;
+  const ScaleGrid grid = scale_grid(matrix);
+  stored.scale_row_pitch = byte_size(grid.dtype, grid.row_stride);
+  stored.scale_column_pitch = byte_size(grid.dtype, grid.column_stride);
+  stored.block_row_shift = grid.block_rows == 1 ? 0 : matrix.format == WeightFormat::FP8 ? 31 : 7;
+  stored.block_columns = static_cast<int>(grid.block_columns);
+  stored.scale_columns = static_cast<int>(grid.columns);
+  stored.scale_type = scale_type(grid.dtype);
+  stored.swizzled = grid.swizzled;
+  return stored;
+}
+
+}  // namespace sluice

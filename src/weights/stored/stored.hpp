@@ -1,0 +1,22 @@
+#pragma once
+
+// Matrices in their checkpoints' layouts, on their way to kernels.
+
+#include "formats/matrix_parts.hpp"
+#include "runtime/cuda/submission.hpp"
+#include "sluice/ops/upload.hpp"
+#include "weights/stored/kernels/stored_matrix.cuh"
+
+namespace sluice {
+
+/// A valid matrix of at most 2^30 rows and columns, for a kernel. Its parts are on the device, and
+/// their use is noted; only a global scale may be on the host, and goes by value.
+device::StoredMatrix stored_matrix(cuda::Submission& submission, const MatrixView& matrix);
+
+/// A part that is contiguous, or has unit stride along its rows, as a matrix of bytes.
+TensorView as_bytes(const TensorView& part);
+
+/// Whether every row of a matrix starts on a multiple of `alignment` bytes.
+bool has_aligned_rows(const TensorView& view, int64_t alignment);
+
+}  // namespace sluice
