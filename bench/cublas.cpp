@@ -41,13 +41,12 @@ double Cublas::measure(Kind kind, int64_t m, int64_t n, int64_t k) {
   const auto scales = stream_.allocate<float>(std::max(m, n) * (k / 128 + 4));
   stream_.fill(scales, 1e-3);
 
-  lt::Product product{
-      .m = m,
-      .n = n,
-      .k = k,
-      .left = {input.data, type, k},
-      .right = {.data = weights.data, .dtype = type, .stride = k, .transposed = true},
-      .output = {output.data, DType::BF16, n}};
+  lt::Gemm product{.m = m,
+                   .n = n,
+                   .k = k,
+                   .left = {input.data, type, k},
+                   .right = {.data = weights.data, .dtype = type, .stride = k, .transposed = true},
+                   .output = {output.data, DType::BF16, n}};
   if (kind != Kind::BF16) {
     product.left.scales = product.right.scales = static_cast<const float*>(TensorView(scales).data);
   }

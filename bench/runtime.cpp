@@ -186,7 +186,7 @@ Row time_library_call(const Stream& stream) {
   const LinearPlan plan(stream, {.weight = weight.spec(), .max_rows = kSide});
   const LinearOperands operands = random_operands(stream, weight, kSide);
   const lt::Multiplier multiplier(stream);
-  const lt::Product product{
+  const lt::Gemm product{
       .m = kSide,
       .n = kSide,
       .k = kSide,

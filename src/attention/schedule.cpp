@@ -21,14 +21,14 @@ Tiling plain_tiling(const AttentionSpec& spec, bool is_hopper) {
   return {.head_dim = dim,
           .cache_bytes = bytes,
           .soft_cap = spec.soft_cap != 0,
-          .bulk = is_hopper && dim * bytes % kChunkBytes == 0 &&
-                  (spec.page_size == 0 || spec.page_size >= 16)};
+          .tma = is_hopper && dim * bytes % kChunkBytes == 0 &&
+                 (spec.page_size == 0 || spec.page_size >= 16)};
 }
 
 /// As many stages as fit, and then a second buffer of queries if that fits too.
 Tiling completed(Tiling tiling, int64_t page_size, int shared_bytes, int most_stages) {
   tiling.piece_keys =
-      static_cast<int>(std::min<int64_t>(page_size, tiling.bulk ? tiling.keys & -tiling.keys : 1));
+      static_cast<int>(std::min<int64_t>(page_size, tiling.tma ? tiling.keys & -tiling.keys : 1));
   tiling.query_stages = 1;
   tiling.stages = most_stages;
   while (tiling.stages > 1 && tiling.shared_bytes() > shared_bytes) --tiling.stages;
@@ -57,7 +57,7 @@ Launch decode_launch(const AttentionSpec& spec, bool is_hopper, int processors, 
       std::clamp((doubles ? 2 : 1) * processors / packs, 1, device::attention::kMostDecodeParts);
   return {tiling,
           {static_cast<uint32_t>(packs), static_cast<uint32_t>(parts)},
-          is_hopper && !doubles ? (tiling.bulk ? 11 : 9) * device::kWarpSize : tiling.threads()};
+          is_hopper && !doubles ? (tiling.tma ? 11 : 9) * device::kWarpSize : tiling.threads()};
 }
 
 Tiling prefill_tiling(const AttentionSpec& spec, bool is_hopper, int shared_bytes) {
@@ -65,9 +65,9 @@ Tiling prefill_tiling(const AttentionSpec& spec, bool is_hopper, int shared_byte
   const int dim = tiling.head_dim;
   tiling.warpgroups = is_hopper && dim <= 256;
   if (tiling.warpgroups) {
-    if (tiling.widens()) tiling.bulk = false;
+    if (tiling.widens()) tiling.tma = false;
     // At 64, the softmax takes as long as the products, so it needs a third warpgroup to hide in.
-    tiling.warps_rows = dim == 64 && tiling.bulk ? 12 : 8;
+    tiling.warps_rows = dim == 64 && tiling.tma ? 12 : 8;
     tiling.keys = dim == 256 ? 64 : 128;
     return completed(tiling, spec.page_size, shared_bytes, dim <= 64 ? 4 : 2);
   }

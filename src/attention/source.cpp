@@ -30,7 +30,7 @@ std::string wgmma_body(DType dtype, int columns, bool a_in_registers) {
 std::string initializer(const Tiling& t) {
   return concat("{.head_dim = ", t.head_dim, ", .cache_bytes = ", t.cache_bytes,
                 ", .soft_cap = ", t.soft_cap, ", .piece_keys = ", t.piece_keys,
-                ", .decodes = ", t.decodes, ", .bulk = ", t.bulk, ", .warpgroups = ", t.warpgroups,
+                ", .decodes = ", t.decodes, ", .tma = ", t.tma, ", .warpgroups = ", t.warpgroups,
                 ", .warps_rows = ", t.warps_rows, ", .warps_keys = ", t.warps_keys,
                 ", .warps_columns = ", t.warps_columns, ", .keys = ", t.keys,
                 ", .stages = ", t.stages, ", .query_stages = ", t.query_stages, "}");

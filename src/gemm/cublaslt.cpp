@@ -35,7 +35,7 @@ int type_code(DType dtype) {
                                : kE4M3;
 }
 
-Layout describe(const Product& product, const Matrix& matrix, int64_t rows, int64_t columns) {
+Layout describe(const Gemm& product, const Matrix& matrix, int64_t rows, int64_t columns) {
   const Api& api = Api::get();
   if (matrix.transposed) std::swap(rows, columns);
   Layout layout;
@@ -53,7 +53,7 @@ constexpr int64_t kMiniatureBytes = 2 * 4 * (256 + 16) * (4096 + 16);
 
 /// A small product that takes the same kernels: its sizes and strides are as divisible. All its
 /// operands lie in `memory`, since nobody reads its result.
-Product miniature(Product product, const void* memory) {
+Gemm miniature(Gemm product, const void* memory) {
   const auto shrink = [](int64_t size, int64_t half) {
     return size < 2 * half ? size : half + size % half;
   };
@@ -95,7 +95,7 @@ void* handle_of(CUcontext context) {
 
 }  // namespace
 
-Descriptors::Descriptors(const Product& product)
+Descriptors::Descriptors(const Gemm& product)
     : a(describe(product, product.right, product.k, product.n)),
       b(describe(product, product.left, product.m, product.k)),
       d(describe(product, product.output, product.m, product.n)),
@@ -120,7 +120,7 @@ Descriptors::Descriptors(const Product& product)
   }
 }
 
-int Product::alignment() const {
+int Gemm::alignment() const {
   uint64_t bits = 16 | reinterpret_cast<uintptr_t>(bias);
   for (const Matrix* matrix : {&left, &right, &residual, &output}) {
     bits |= reinterpret_cast<uintptr_t>(matrix->data) |
@@ -135,7 +135,7 @@ Multiplier::Multiplier(const Stream& stream)
       handle_(handle_of(cuda::StreamState::of(stream).state().raw())),
       workspace_(stream.allocate(DType::U8, {kWorkspaceBytes})) {}
 
-std::optional<Algorithm> Multiplier::choose(const Product& product) const {
+std::optional<Algorithm> Multiplier::choose(const Gemm& product) const {
   const Api& api = Api::get();
   const cuda::Housekeeping scope(cuda::StreamState::of(stream_).state().raw());
   Preference preference;
@@ -154,7 +154,7 @@ std::optional<Algorithm> Multiplier::choose(const Product& product) const {
   return found > 0 ? std::optional(best.algorithm) : std::nullopt;
 }
 
-void Multiplier::warm(const Product& product, const Algorithm& algorithm) const {
+void Multiplier::warm(const Gemm& product, const Algorithm& algorithm) const {
   // A capture would load them too, but it makes another thread's device-wide wait fail.
   const Stream side = stream_.context().create_stream();
   const TensorView scratch = side.allocate(DType::U8, {kMiniatureBytes});
@@ -163,13 +163,13 @@ void Multiplier::warm(const Product& product, const Algorithm& algorithm) const 
   side.backend().synchronize();
 }
 
-bool Multiplier::launch(cuda::Submission& submission, const Product& product,
+bool Multiplier::launch(cuda::Submission& submission, const Gemm& product,
                         const Algorithm& algorithm) const {
   submission.use(workspace_.owner);
   return call(submission.stream().raw(), product, Descriptors(product), algorithm);
 }
 
-bool Multiplier::call(CUstream stream, const Product& product, const Descriptors& it,
+bool Multiplier::call(CUstream stream, const Gemm& product, const Descriptors& it,
                       const Algorithm& algorithm) const {
   const bool adds = product.residual.data != nullptr;
   // With a residual in place and a beta of exactly 1, cuBLASLt rounds to 16 bits before it adds.
@@ -186,9 +186,8 @@ bool Multiplier::call(CUstream stream, const Product& product, const Descriptors
   return status == kSuccess;
 }
 
-AlgorithmTable::AlgorithmTable(const Multiplier& multiplier, const Product& largest,
-                               int64_t above) {
-  for (Product product = largest; above < largest.m; above = product.m) {
+AlgorithmTable::AlgorithmTable(const Multiplier& multiplier, const Gemm& largest, int64_t above) {
+  for (Gemm product = largest; above < largest.m; above = product.m) {
     // Eight steps to each doubling: the best tile depends on how the last wave fills.
     const auto step =
         static_cast<int64_t>(std::max<uint64_t>(std::bit_floor<uint64_t>(above) / 8, 8));

@@ -22,7 +22,7 @@ struct Matrix {
 };
 
 /// output[m, n] = alpha * left[m, k] right[k, n] + bias + beta * residual.
-struct Product {
+struct Gemm {
   int64_t batch = 1;
   int64_t m = 0;
   int64_t n = 0;
@@ -41,7 +41,7 @@ struct Product {
 
 /// cuBLASLt is column-major, so it sees the transposed product: its A is our right.
 struct Descriptors {
-  explicit Descriptors(const Product& product);
+  explicit Descriptors(const Gemm& product);
 
   Layout a, b, d, c;
   Operation operation;
@@ -56,18 +56,17 @@ class Multiplier {
   [[nodiscard]] const float* placeholder() const { return static_cast<float*>(workspace_.data); }
 
   /// What cuBLASLt expects to be fastest, if it has anything.
-  [[nodiscard]] std::optional<Algorithm> choose(const Product& product) const;
+  [[nodiscard]] std::optional<Algorithm> choose(const Gemm& product) const;
 
   /// Has the algorithm's kernels loaded, by a small run on memory and a stream of its own.
-  void warm(const Product& product, const Algorithm& algorithm) const;
+  void warm(const Gemm& product, const Algorithm& algorithm) const;
 
   /// False, with nothing enqueued, if the algorithm does not serve this product. The operands' use
   /// has been noted.
-  bool launch(cuda::Submission& submission, const Product& product,
-              const Algorithm& algorithm) const;
+  bool launch(cuda::Submission& submission, const Gemm& product, const Algorithm& algorithm) const;
 
   /// Its call of cuBLASLt alone, with the context current.
-  bool call(CUstream stream, const Product& product, const Descriptors& it,
+  bool call(CUstream stream, const Gemm& product, const Descriptors& it,
             const Algorithm& algorithm) const;
 
  private:
@@ -81,7 +80,7 @@ class AlgorithmTable {
  public:
   AlgorithmTable() = default;
   /// For more than `above` rows, up to those of `largest`.
-  AlgorithmTable(const Multiplier& multiplier, const Product& largest, int64_t above);
+  AlgorithmTable(const Multiplier& multiplier, const Gemm& largest, int64_t above);
 
   /// Null if cuBLASLt has none.
   [[nodiscard]] const Algorithm* find(int64_t rows) const;

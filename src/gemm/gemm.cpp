@@ -18,7 +18,7 @@ using device::Tiling;
 cuuint64_t size(int64_t value) { return value; }
 cuuint32_t side(int value) { return value; }
 
-void encode_weight_map(device::ProductArguments& arguments, const Tiling& tiling) {
+void encode_weight_map(device::GemmArguments& arguments, const Tiling& tiling) {
   const device::PackedMatrix& weight = arguments.weight;
   const int64_t matrices = std::max(weight.matrices, 1);
   if (tiling.tile.is_plain()) {
@@ -45,7 +45,7 @@ void encode_weight_map(device::ProductArguments& arguments, const Tiling& tiling
        .box = {side(words), side(tiling.tiles()), side(tiling.chunks()), 1}});
 }
 
-void encode_input_maps(device::ProductArguments& arguments, const Tiling& tiling, int bytes) {
+void encode_input_maps(device::GemmArguments& arguments, const Tiling& tiling, int bytes) {
   const device::PackedMatrix& weight = arguments.weight;
   const int chunk = kChunkBytes / bytes;
   const auto encode = [&](device::TensorMap& map, int rows, bool by_stage) {
@@ -106,7 +106,7 @@ device::DenseWork dense_work(const Tiling& tiling, int rows, int n, int blocks) 
   return {channel_tiles, row_tiles, whole, pieces, first_narrow, first_narrow + narrow};
 }
 
-device::ProductArguments product_arguments(const Tiling& tiling, const ProductCall& call) {
+device::GemmArguments gemm_arguments(const Tiling& tiling, const GemmCall& call) {
   const int rows = static_cast<int>(call.input.shape[0]);
   // The stride of a single row may be anything.
   const auto stride = [&](const TensorView& view) {
@@ -115,7 +115,7 @@ device::ProductArguments product_arguments(const Tiling& tiling, const ProductCa
   const TensorView& output = call.output;
   const uintptr_t first_output =
       reinterpret_cast<uintptr_t>(output.data) * 8 / bit_width(output.dtype);
-  device::ProductArguments arguments{
+  device::GemmArguments arguments{
       .weight = call.weight,
       .input = static_cast<const uint8_t*>(call.input.data),
       .input_pitch =
@@ -146,7 +146,7 @@ device::ProductArguments product_arguments(const Tiling& tiling, const ProductCa
   return arguments;
 }
 
-int threads_with_ballast(cuda::ContextState& context, const Tiling& tiling, CUfunction kernel) {
+int threads_with_padding(cuda::ContextState& context, const Tiling& tiling, CUfunction kernel) {
   if (tiling.residents == 1) return tiling.threads();
   const cuda::CurrentContext scope(context.raw());
   int registers = 0;
@@ -155,8 +155,7 @@ int threads_with_ballast(cuda::ContextState& context, const Tiling& tiling, CUfu
   return std::clamp((warps_that_fit / 2 + 1) * device::kWarpSize, tiling.threads(), 1024);
 }
 
-Product::Product(cuda::ContextState& context, const Tiling& tiling, CUfunction kernel, int n,
-                 int chunks)
+Gemm::Gemm(cuda::ContextState& context, const Tiling& tiling, CUfunction kernel, int n, int chunks)
     : tiling(tiling),
       kernel(kernel),
       threads(tiling.threads()),
@@ -164,13 +163,13 @@ Product::Product(cuda::ContextState& context, const Tiling& tiling, CUfunction k
       pacing(choose_pacing(tiling, chunks)) {
   // On a kernel of a microsecond or two, starting the ballast costs more than it saves.
   const int64_t bytes = int64_t{divide_up(n, device::kTileChannels)} * chunks * tiling.tile.bytes;
-  if (bytes >= 1 << 20) threads = threads_with_ballast(context, tiling, kernel);
+  if (bytes >= 1 << 20) threads = threads_with_padding(context, tiling, kernel);
 }
 
-void Product::launch(const cuda::Submission& submission, const ProductCall& call) const {
+void Gemm::launch(const cuda::Submission& submission, const GemmCall& call) const {
   require(!tiling.holds_all_rows || call.input.shape[0] <= tiling.rows, "input: expected at most ",
           tiling.rows, " rows for this kernel, got ", call.input);
-  device::ProductArguments arguments = product_arguments(tiling, call);
+  device::GemmArguments arguments = gemm_arguments(tiling, call);
   arguments.work = dense_work(tiling, arguments.rows, call.weight.n, multiprocessors);
   arguments.pacing = pacing;
   const int blocks = tiling.parts() > 1 ? arguments.work.count * tiling.cluster

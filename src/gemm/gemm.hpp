@@ -10,7 +10,7 @@ namespace sluice::gemm {
 device::DenseWork dense_work(const device::Tiling& tiling, int rows, int n, int blocks);
 
 /// Checked operands with at least one row. Those that are left out are null.
-struct ProductCall {
+struct GemmCall {
   const device::PackedMatrix& weight;
   const TensorView& input;
   const TensorView& output;
@@ -28,18 +28,18 @@ struct ProductCall {
 };
 
 /// All but the work and the pacing.
-device::ProductArguments product_arguments(const device::Tiling& tiling, const ProductCall& call);
+device::GemmArguments gemm_arguments(const device::Tiling& tiling, const GemmCall& call);
 
 /// The threads with which two blocks of a kernel do not fit on one multiprocessor.
-int threads_with_ballast(cuda::ContextState& context, const device::Tiling& tiling,
+int threads_with_padding(cuda::ContextState& context, const device::Tiling& tiling,
                          CUfunction kernel);
 
 /// A loaded kernel, ready for weights of one shape.
-struct Product {
-  Product(cuda::ContextState& context, const device::Tiling& tiling, CUfunction kernel, int n,
-          int chunks);
+struct Gemm {
+  Gemm(cuda::ContextState& context, const device::Tiling& tiling, CUfunction kernel, int n,
+       int chunks);
 
-  void launch(const cuda::Submission& submission, const ProductCall& call) const;
+  void launch(const cuda::Submission& submission, const GemmCall& call) const;
 
   device::Tiling tiling;
   CUfunction kernel;

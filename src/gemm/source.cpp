@@ -56,7 +56,7 @@ std::string initializer(const Tiling& t) {
 }
 
 /// `more` are the template's arguments after the first three.
-BuiltinKernel kernel(const Tiling& tiling, const ProductTypes& types,
+BuiltinKernel kernel(const Tiling& tiling, const GemmTypes& types,
                      const std::vector<std::string>& headers, const std::string& more) {
   const Decoder& decoder = types.decoder;
   const bool is_grouped = tiling.is_grouped();
@@ -69,12 +69,12 @@ BuiltinKernel kernel(const Tiling& tiling, const ProductTypes& types,
     text += warpgroup_mma(tiling, decoder, tiling.columns() / pieces * piece);
   }
   const bool widens = tiling.engine == Engine::Portable && decoder.operand == DType::E4M3;
-  const std::string name = concat(is_grouped ? "sluice_grouped_" : "sluice_product_", tiling.rows,
-                                  "x", tiling.channels());
+  const std::string name =
+      concat(is_grouped ? "sluice_grouped_" : "sluice_gemm_", tiling.rows, "x", tiling.channels());
   text += concat("constexpr Tiling kTiling", initializer(tiling),
                  ";\nextern \"C\" __global__ __maxnreg__(", tiling.launch_registers(), ")\nvoid ",
-                 name, "(const __grid_constant__ ", is_grouped ? "Grouped" : "Product",
-                 "Arguments arguments) {\n  ", is_grouped ? "Grouped" : "", "Product<kTiling, ",
+                 name, "(const __grid_constant__ ", is_grouped ? "Grouped" : "Gemm",
+                 "Arguments arguments) {\n  ", is_grouped ? "Grouped" : "", "Gemm<kTiling, ",
                  widens ? "Plain<PortableE4M3>" : decoder.type, ", Terms<",
                  element_type(types.output), ", Gate(", static_cast<int>(types.gate),
                  "), LateScale(", static_cast<int>(types.late_scale), "), ", is_grouped, ">", more,
@@ -84,11 +84,11 @@ BuiltinKernel kernel(const Tiling& tiling, const ProductTypes& types,
 
 }  // namespace
 
-BuiltinKernel product_kernel(const Tiling& tiling, const ProductTypes& types) {
+BuiltinKernel gemm_kernel(const Tiling& tiling, const GemmTypes& types) {
   return kernel(tiling, types, {"gemm/kernels/gemm.cuh"}, "");
 }
 
-BuiltinKernel grouped_kernel(const Tiling& tiling, const ProductTypes& types,
+BuiltinKernel grouped_kernel(const Tiling& tiling, const GemmTypes& types,
                              const GroupedTypes& grouped) {
   std::vector<std::string> headers = grouped.headers;
   headers.emplace_back("gemm/kernels/grouped_gemm.cuh");

@@ -9,7 +9,7 @@
 namespace sluice::gemm {
 
 /// All that selects a kernel beside its tiling.
-struct ProductTypes {
+struct GemmTypes {
   Decoder decoder;
   DType output;
   device::Gate gate = device::Gate::None;
@@ -17,9 +17,9 @@ struct ProductTypes {
 };
 
 /// N and K are arguments, so every shape that chooses this tiling shares the kernel.
-BuiltinKernel product_kernel(const device::Tiling& tiling, const ProductTypes& types);
+BuiltinKernel gemm_kernel(const device::Tiling& tiling, const GemmTypes& types);
 
-/// What a grouped kernel has beside those: two of GroupedProduct's parameters, and their headers.
+/// What a grouped kernel has beside those: two of GroupedGemm's parameters, and their headers.
 struct GroupedTypes {
   std::string inputs = "StoredInputs";
   std::string router = "GivenRoutes";
@@ -27,7 +27,7 @@ struct GroupedTypes {
   bool may_pair = false;
 };
 
-BuiltinKernel grouped_kernel(const device::Tiling& tiling, const ProductTypes& types,
+BuiltinKernel grouped_kernel(const device::Tiling& tiling, const GemmTypes& types,
                              const GroupedTypes& grouped);
 
 }  // namespace sluice::gemm

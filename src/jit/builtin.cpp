@@ -12,8 +12,8 @@
 namespace sluice {
 namespace {
 
-struct LoadedKernel {
-  LoadedKernel(cuda::ContextState& context, const BuiltinKernel& kernel, const Binary& binary)
+struct LoadedModule {
+  LoadedModule(cuda::ContextState& context, const BuiltinKernel& kernel, const Binary& binary)
       : module(context.raw()) {
     const cuda::Housekeeping scope(context.raw());
     SLUICE_CU(cuModuleLoadData, module.out(), binary.image.data());
@@ -93,7 +93,7 @@ void precompile_builtins(std::initializer_list<std::vector<BuiltinKernel>> lists
 std::vector<CUfunction> load_builtins(cuda::ContextState& context,
                                       const std::vector<BuiltinKernel>& kernels) {
   static auto* const mutex = new std::mutex;
-  static auto* const loaded = new std::map<std::pair<CUcontext, std::string>, LoadedKernel>;
+  static auto* const loaded = new std::map<std::pair<CUcontext, std::string>, LoadedModule>;
   std::unique_lock lock(*mutex);
 
   std::vector<Source> missing;
@@ -121,6 +121,14 @@ std::vector<CUfunction> load_builtins(cuda::ContextState& context,
     functions.push_back(loaded->at({context.raw(), kernel.text}).function);
   }
   return functions;
+}
+
+KernelSet::KernelSet(cuda::ContextState& context, const std::vector<BuiltinKernel>& kernels) {
+  for (CUfunction function : load_builtins(context, kernels)) {
+    const cuda::CurrentContext scope(context.raw());
+    LoadedKernel& kernel = kernels_.emplace_back(LoadedKernel{function});
+    SLUICE_CU(cuFuncGetAttribute, &kernel.registers, CU_FUNC_ATTRIBUTE_NUM_REGS, function);
+  }
 }
 
 CUfunction load_builtin(const Stream& stream, const BuiltinKernel& kernel) {

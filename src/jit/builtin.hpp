@@ -40,6 +40,23 @@ void precompile_builtins(std::initializer_list<std::vector<BuiltinKernel>> lists
 std::vector<CUfunction> load_builtins(cuda::ContextState& context,
                                       const std::vector<BuiltinKernel>& kernels);
 
+struct LoadedKernel {
+  CUfunction function = nullptr;
+  int registers = 0;  ///< For each thread.
+};
+
+/// A plan's kernels on one context. Any thread may use it.
+class KernelSet {
+ public:
+  KernelSet() = default;
+  KernelSet(cuda::ContextState& context, const std::vector<BuiltinKernel>& kernels);
+
+  const LoadedKernel& operator[](size_t index) const { return kernels_[index]; }
+
+ private:
+  std::vector<LoadedKernel> kernels_;
+};
+
 /// The same for a plan of one kernel, on a card that is supported. Null on the host context.
 CUfunction load_builtin(const Stream& stream, const BuiltinKernel& kernel);
 

@@ -69,9 +69,9 @@ class ForcedKernel {
   }
 
   [[nodiscard]] BuiltinKernel source() const {
-    const gemm::ProductTypes types = product_types(spec_.linear);
+    const gemm::GemmTypes types = gemm_types(spec_.linear);
     return tiling_.is_grouped() ? gemm::grouped_kernel(tiling_, types, spec_.types)
-                                : gemm::product_kernel(tiling_, types);
+                                : gemm::gemm_kernel(tiling_, types);
   }
 
   void check(const Stream& stream) {
@@ -221,12 +221,12 @@ class ForcedKernel {
         stream.allocate(output_type(spec_.linear), {height, pitch}).slice(1, 0, width(weight));
     stream.fill_bytes(operands.output, 0xFF);
 
-    BankProductSpec spec = spec_;
+    BankGemmSpec spec = spec_;
     spec.linear.weight = weight;
     DeviceProperties device = stream.context().properties();
     device.multiprocessors = few_multiprocessors();
-    std::vector<BankProduct> products{{spec, device}};
-    BankProduct::load(stream, products);
+    std::vector<BankGemm> products{{spec, device}};
+    BankGemm::load(stream, products);
     std::vector<TensorView> arrays;
     const auto on_device = [&](const Ints& values) {
       return static_cast<int*>(arrays.emplace_back(to_device(stream, host_view(values))).data);
@@ -254,7 +254,7 @@ class ForcedKernel {
 
   Random random_;
   Tiling tiling_;
-  BankProductSpec spec_;
+  BankGemmSpec spec_;
 };
 
 class EveryTiling : public WithStream, public testing::WithParamInterface<int> {

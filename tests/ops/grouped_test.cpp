@@ -136,9 +136,9 @@ TEST_P(Grouped, StagedAndDirectOutputIsRightAtEveryAlignment) {
                                        .max_group_rows = 260,
                                        .max_rows = 2400,
                                        .portable = GetParam().portable});
-    const BankProduct on_hopper({.linear = {.weight = operands.bank.spec().weight, .max_rows = 260},
-                                 .load = {24, 100, false}},
-                                kHopper, nullptr);
+    const BankGemm on_hopper({.linear = {.weight = operands.bank.spec().weight, .max_rows = 260},
+                              .load = {24, 100, false}},
+                             kHopper, nullptr);
     if (!GetParam().device.is_host()) {
       EXPECT_EQ(on_hopper.tiling().stages_output, pairing.format != BF16);
     }

@@ -32,7 +32,7 @@ TEST(MoeSchedule, CoversEveryTokenCountWithinTheDevicesLimits) {
     const MoeSchedule schedule(spec, device);
     EXPECT_EQ(schedule.ranges.back().most_tokens, spec.max_tokens);
     EXPECT_EQ(schedule.products.size(), 2 * schedule.ranges.size());
-    for (const BankProduct& product : schedule.products) {
+    for (const BankGemm& product : schedule.products) {
       EXPECT_LE(product.tiling().threads(), 1024);
       EXPECT_LE(product.tiling().shared_bytes(), device.shared_bytes_per_block);
       EXPECT_EQ(product.tiling().engine == device::Engine::Portable,
@@ -85,7 +85,7 @@ TEST_P(MoeKernels, ASampleCompilesWithNoWarning) {
                                 {FP8, DType::E4M3},
                                 {BF16, DType::BF16}}) {
     const MoeSchedule schedule(layer_of(pairing, 128, 2048, 768, 8, 4096), GetParam());
-    const std::vector<BuiltinKernel> kernels = BankProduct::kernels(schedule.products);
+    const std::vector<BuiltinKernel> kernels = BankGemm::kernels(schedule.products);
     sample.push_back(kernels[random.between(0, 9)]);
     sample.push_back(kernels.end()[-random.between(1, 2)]);
   }

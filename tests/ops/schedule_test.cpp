@@ -74,7 +74,7 @@ TEST(Schedule, NoKernelCompilesWhoseTilesEndInsideAFragment) {
   ASSERT_EQ(tiling.rows, 4);
   tiling.holds_all_rows = false;
   EXPECT_THAT(
-      [&] { precompile_builtins({{gemm::product_kernel(tiling, product_types(spec))}}, kHopper); },
+      [&] { precompile_builtins({{gemm::gemm_kernel(tiling, gemm_types(spec))}}, kHopper); },
       testing::ThrowsMessage<Error>(testing::HasSubstr("must not end inside a fragment")));
 }
 
@@ -122,12 +122,12 @@ TEST_P(KernelSample, CompilesWithNoWarningAndSumsInRegisters) {
                                 LibraryPath::kernels(spec.weight)}) {
       sample.insert(sample.end(), kernels.begin(), kernels.end());
     }
-    const auto kernels = product_kernels(spec, choose_schedule(spec, GetParam()));
+    const auto kernels = gemm_kernels(spec, choose_schedule(spec, GetParam()));
     sample.push_back(kernels[random.between(0, std::ssize(kernels) - 2)]);
     sample.push_back(kernels.back());
     if (pairing.activation != DType::BF16) continue;
     if (const auto tiling = normalizing_tiling(spec, GetParam())) {
-      sample.push_back(gemm::product_kernel(*tiling, product_types(spec)));
+      sample.push_back(gemm::gemm_kernel(*tiling, gemm_types(spec)));
     }
   }
   expect_clean_builds(sample, GetParam());

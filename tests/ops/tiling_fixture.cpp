@@ -45,8 +45,8 @@ class Sweep {
     for (int64_t k = 128; k <= 1 << 16; k *= 2) {
       for (const bool gathers : {false, true}) {
         for (const int rows : {1, 512}) {
-          offer(BankProduct({{weight(4096, k), rows, {}, {}, portable}, {8, 1, true}, gathers},
-                            device_));
+          offer(BankGemm({{weight(4096, k), rows, {}, {}, portable}, {8, 1, true}, gathers},
+                         device_));
         }
       }
       const LinearSpec spec{weight(4096, k), 1, {}, {}, portable, true};
@@ -58,7 +58,7 @@ class Sweep {
       }
       // Only a layer of experts quantises rows in its loader.
       if (!takes_quantized_input(spec.weight)) continue;
-      for (const BankProduct& product : layer(k, 1024, 64, portable).products) offer(product);
+      for (const BankGemm& product : layer(k, 1024, 64, portable).products) offer(product);
     }
   }
 
@@ -71,11 +71,11 @@ class Sweep {
     const gemm::GroupLoad load{static_cast<int>(extent(10)),
                                static_cast<double>(std::min(spec.max_rows, extent(10))),
                                random_.coin()};
-    choose(BankProduct({spec, load, random_.coin()}, device_));
+    choose(BankGemm({spec, load, random_.coin()}, device_));
     if (spec.weight.activation != DType::F32 && random_.between(0, 3) == 0) {
       const MoeSchedule schedule =
           layer(32 + 32 * extent(8), 32 + 32 * extent(9), extent(12), portable);
-      for (const BankProduct& product : schedule.products) choose(product);
+      for (const BankGemm& product : schedule.products) choose(product);
     }
     if (!takes_16_bits()) return;
     spec.normalizes = true;
@@ -107,14 +107,14 @@ class Sweep {
     return {spec, device_};
   }
 
-  void offer(const gemm::Problem& problem, const BankProductSpec& spec) {
+  void offer(const gemm::Problem& problem, const BankGemmSpec& spec) {
     add(gemm::candidate_tilings(problem, device_), spec, false);
   }
-  void offer(const BankProduct& product) { offer(product.problem(), product.spec()); }
-  void choose(const BankProduct& product) { add({product.tiling()}, product.spec(), true); }
+  void offer(const BankGemm& product) { offer(product.problem(), product.spec()); }
+  void choose(const BankGemm& product) { add({product.tiling()}, product.spec(), true); }
 
-  void add(const std::vector<Tiling>& tilings, const BankProductSpec& spec, bool is_chosen) {
-    const auto shared = std::make_shared<const BankProductSpec>(spec);
+  void add(const std::vector<Tiling>& tilings, const BankGemmSpec& spec, bool is_chosen) {
+    const auto shared = std::make_shared<const BankGemmSpec>(spec);
     auto& places = places_[spec.types.inputs];
     for (const Tiling& tiling : tilings) {
       const auto [place, is_new] = places.try_emplace(tiling, kernels_.size());
@@ -212,8 +212,7 @@ class PairNumbers {
 namespace sluice::test {
 
 std::ostream& operator<<(std::ostream& out, const GemmKernel& kernel) {
-  const std::string text =
-      gemm::product_kernel(kernel.tiling, product_types(kernel.spec->linear)).text;
+  const std::string text = gemm::gemm_kernel(kernel.tiling, gemm_types(kernel.spec->linear)).text;
   const size_t first = text.find("{.engine");
   return out << kernel.spec->linear.weight << ", " << kernel.spec->types.inputs << ", "
              << text.substr(first, text.find(';', first) - first);

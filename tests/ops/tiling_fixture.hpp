@@ -9,7 +9,7 @@ namespace sluice::test {
 struct GemmKernel {
   device::Tiling tiling;
   /// Of a GEMM that it was offered for. A dense one has only `linear`.
-  std::shared_ptr<const BankProductSpec> spec;
+  std::shared_ptr<const BankGemmSpec> spec;
   int kind;  ///< Its weight's place in all_weight_kinds().
   bool is_chosen;
 };

@@ -21,7 +21,7 @@ struct alignas(8) RowStatistics {
 };
 
 /// Beside the partial sums of one team in prefill. `arrivals` is zero between launches.
-struct Meeting {
+struct MergeSlot {
   RowStatistics rows[kMergeLevels][kWarpRows];
   uint32_t arrivals[kMergeLevels];
 };
@@ -83,7 +83,7 @@ struct Arguments {
   /// launches.
   float* partial_sums;
   uint32_t* arrivals;
-  Meeting* meetings;
+  MergeSlot* merge_slots;
   Dealer* dealer;
   FaultRecord* status;
 };

@@ -14,14 +14,14 @@ template <Tiling kTiling, class Element>
 struct Attention {
   template <int kSide>
   using Loader =
-      Choose<kTiling.bulk, BulkLoader<kTiling, kSide>, PortableLoader<kTiling, kSide, Element>>;
+      Choose<kTiling.tma, BulkLoader<kTiling, kSide>, PortableLoader<kTiling, kSide, Element>>;
   using Shared = Pipeline<kTiling>;
   static constexpr int kConsumers = kTiling.consumer_warps();
   static constexpr int kWarps = kTiling.threads() / kWarpSize;
 
   static __forceinline__ void run(const Arguments& arguments) {
     const int warp = warp_index();
-    if constexpr (kTiling.bulk) {
+    if constexpr (kTiling.tma) {
       if (warp == kConsumers || warp == kConsumers + 1) {
         prefetch_map(arguments.cache_maps[warp - kConsumers]);
       }
@@ -54,7 +54,7 @@ struct Attention {
         auto queries = Shared::queries();
         follow([&](const Work& work) { load_queries<kTiling>(arguments, work, queries); });
       }
-      if constexpr (!kTiling.bulk) wait_for_copies();
+      if constexpr (!kTiling.tma) wait_for_copies();
     }
   }
 
@@ -92,7 +92,7 @@ struct Attention {
   template <class Place, class Start>
   static __forceinline__ void lead_decode(const Arguments& arguments, Loader<0>& loader,
                                           const Place& place, const Start& start) {
-    bool rehearses = kTiling.bulk;
+    bool rehearses = kTiling.tma;
     if (!rehearses) wait_for_previous_kernel();
     Lengths lengths(arguments.batch);
     const Work* rehearsed = nullptr;

@@ -43,7 +43,7 @@ class PrefillMerger : Rows<kTiling, Element, kAdjacent> {
   [[nodiscard]] float* partial(int part) const {
     return arguments.partial_sums + int64_t{slot(part)} * kPartialFloats;
   }
-  [[nodiscard]] Meeting& meeting(int part) const { return arguments.meetings[slot(part)]; }
+  [[nodiscard]] MergeSlot& meeting(int part) const { return arguments.merge_slots[slot(part)]; }
 
   /// A barrier for the team. True if any thread gave true.
   bool meet(bool flag) const {
@@ -59,7 +59,7 @@ class PrefillMerger : Rows<kTiling, Element, kAdjacent> {
     constexpr int kQuads = kDim >= 128 ? 4 : 2;
     constexpr uint32_t kUnits = kDim / 4 / kQuads;
     float* const partials = partial(first);
-    Meeting* const meetings = &meeting(first);
+    MergeSlot* const merge_slots = &meeting(first);
     const uint32_t units = this->row_count() * kUnits;
 #pragma unroll 1
     for (uint32_t unit = threadIdx.x % kTeamThreads; unit < units; unit += kTeamThreads) {
@@ -72,7 +72,7 @@ class PrefillMerger : Rows<kTiling, Element, kAdjacent> {
 #pragma unroll
       for (int i = 0; i < kFanIn; ++i) {
         const int slots = min(i, count - 1) * step * kTiling.warps_rows;
-        rows[i] = meetings[slots].rows[level][row];
+        rows[i] = merge_slots[slots].rows[level][row];
 #pragma unroll
         for (int quad = 0; quad < kQuads; ++quad)
           values[i][quad] = own[slots * (kPartialFloats / 4) + quad];
@@ -92,7 +92,7 @@ class PrefillMerger : Rows<kTiling, Element, kAdjacent> {
         this->store_columns(row, column, sums, total, true);
         continue;
       }
-      if (column == 0) meetings->rows[level + 1][row] = total;
+      if (column == 0) merge_slots->rows[level + 1][row] = total;
 #pragma unroll
       for (int quad = 0; quad < kQuads; ++quad) own[quad] = sums[quad];
     }

@@ -131,7 +131,7 @@ struct Pipeline {
   /// By the whole block.
   static void create() {
     constexpr int kConsumers = kTiling.consumer_warps();
-    constexpr int kLoaders = kTiling.bulk ? 1 : kTiling.loader_warps() * kWarpSize;
+    constexpr int kLoaders = kTiling.tma ? 1 : kTiling.loader_warps() * kWarpSize;
     if (threadIdx.x < kWarpSize) {
       works().init(kWarpSize, kConsumers + 1 + kTiling.loader_warps());
       queries().init(kTiling.warpgroups ? 1 : kWarpSize, kConsumers);

@@ -19,7 +19,7 @@ struct Tiling {
   int piece_keys = 0;
   /// Sequences with few queries share out their keys. Otherwise blocks take tiles of rows.
   bool decodes = false;
-  bool bulk = false;        ///< Bulk copies, not cp.async.
+  bool tma = false;         ///< Bulk copies, not cp.async.
   bool warpgroups = false;  ///< wgmma, not mma.sync.
   /// Consumer warps differ in their rows, their share of a tile's keys and their output columns.
   int warps_rows = 1;
@@ -44,13 +44,13 @@ struct Tiling {
   [[nodiscard]] constexpr int consumer_warps() const { return warps_rows * team_warps(); }
   [[nodiscard]] constexpr int consumer_threads() const { return kWarpSize * consumer_warps(); }
   /// Producers are a whole warpgroup, which hands most of its registers to the consumers.
-  [[nodiscard]] constexpr bool moves_registers() const { return warpgroups || (decodes && bulk); }
+  [[nodiscard]] constexpr bool moves_registers() const { return warpgroups || (decodes && tma); }
   [[nodiscard]] constexpr int threads() const {
     return kWarpSize * (consumer_warps() + (moves_registers() ? 4 : 3));
   }
   /// At launch. Decode leaves room for the next kernel, with its ballast.
   [[nodiscard]] constexpr int registers() const {
-    if (decodes) return bulk ? 96 : 128;
+    if (decodes) return tma ? 96 : 128;
     const int warps_per_scheduler = divide_up(threads(), 4 * kWarpSize);
     return warps_per_scheduler > 2 ? 512 / warps_per_scheduler / 8 * 8 : 255;
   }

@@ -65,7 +65,7 @@ struct WarpLoop {
       } else {
         const DecodeMerger<kTiling, Element, kIsFp8> merger(arguments, work, place);
         merger.finish(sums, softmax.rows, attendance, shared_pointer<float>(keys.buffer()), [&] {
-          if constexpr (kTiling.bulk) publish_to_async_units();
+          if constexpr (kTiling.tma) publish_to_async_units();
           keys.release();
           if (kScratchHasValues) values.release();
         });
@@ -155,7 +155,7 @@ struct WarpLoop {
 
   /// For this lane's two of the 8 keys from `first` on. Zero times a NaN would not be zero.
   static uint32_t live_mask(KeyRange live, int first) {
-    if constexpr (!kTiling.bulk) return 0xFFFFFFFF;
+    if constexpr (!kTiling.tma) return 0xFFFFFFFF;
     const auto is_live = [&](int key) { return key >= live.begin && key < live.end; };
     const int key = first + lane_index() % 4 * 2;
     return (is_live(key) ? 0xFFFF : 0) | (is_live(key + 1) ? 0xFFFF0000 : 0);

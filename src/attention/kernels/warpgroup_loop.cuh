@@ -109,7 +109,7 @@ struct WarpgroupLoop {
     const uint64_t a = descriptor(queries.buffer() + warp / 4 * 64 * kChunkBytes, 1024, 0);
     const uint64_t b = descriptor(keys.buffer(), Shared::kGroupPitch, 0);
     keys.wait_until_full();
-    if constexpr (!kTiling.bulk) publish_to_async_units();
+    if constexpr (!kTiling.tma) publish_to_async_units();
     sync_threads<256>(1 + warp / 4);
     warpgroup_fence();
     unroll<kTiling.head_dim / 16>([&](auto step) SLUICE_INLINE {
@@ -122,7 +122,7 @@ struct WarpgroupLoop {
   __forceinline__ void start_values() {
     const uint64_t b = descriptor(values.buffer(), Shared::kGroupPitch, Shared::kChunkPitch);
     values.wait_until_full();
-    if constexpr (!kTiling.bulk) publish_to_async_units();
+    if constexpr (!kTiling.tma) publish_to_async_units();
     warpgroup_fence();
     unroll<kTiling.keys / 16>([&](auto step) SLUICE_INLINE {
       values_mma(sums, weights + 4 * step, b + step * 2 * Shared::kGroupPitch / 16,

@@ -48,7 +48,7 @@ struct InputNorm {
 };
 
 /// output = gate(alpha * product + bias) + beta * residual. Strides count elements.
-struct ProductArguments {
+struct GemmArguments {
   TensorMap weight_map;
   TensorMap input_map;
   /// Dense: for the rows left after the last whole box. A copy that reached past them would take

@@ -59,7 +59,7 @@ __forceinline__ void multiply_by_rows(float (&sums)[kSlots][kSums], Ring<kTiling
 template <class Terms, int kStagedPitch>
 class RowEpilogue {
  public:
-  RowEpilogue(const ProductArguments& arguments, const Tile& tile, int first_channel, int warp)
+  RowEpilogue(const GemmArguments& arguments, const Tile& tile, int first_channel, int warp)
       : arguments_(arguments),
         tile_(tile),
         first_channel_(first_channel + lane_index() % 4 * 4),
@@ -134,7 +134,7 @@ class RowEpilogue {
   using Storage = typename Output::Storage;
   static constexpr int kStep = Terms::kGated ? 2 : 1;  ///< Channels to an output.
 
-  const ProductArguments& arguments_;
+  const GemmArguments& arguments_;
   const Tile tile_;
   const int first_channel_;
   const int warp_;

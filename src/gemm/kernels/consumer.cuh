@@ -22,7 +22,7 @@ struct Consumer {
   static constexpr int kStagedPitch = kTiling.staged_pitch();
   using Sums = float[kRuns][kSums];
 
-  static __forceinline__ auto epilogue(const ProductArguments& arguments, WarpPlace<kTiling> place,
+  static __forceinline__ auto epilogue(const GemmArguments& arguments, WarpPlace<kTiling> place,
                                        const Tile& tile) {
     const int first_tile = place.tile_in_block(0);
     if constexpr (kByRows) {

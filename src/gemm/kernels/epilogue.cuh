@@ -11,7 +11,7 @@ namespace sluice::device {
 template <class Format, class Terms, int kTiles, int kTileSpacing, int kRows, int kStagedPitch>
 class Epilogue {
  public:
-  Epilogue(const ProductArguments& arguments, const Tile& tile, int first_channel)
+  Epilogue(const GemmArguments& arguments, const Tile& tile, int first_channel)
       : arguments_(arguments),
         tile_(tile),
         first_channel_(first_channel),
@@ -143,7 +143,7 @@ class Epilogue {
             channel_of(tile, within) < arguments_.weight.n && !wide};
   }
 
-  const ProductArguments& arguments_;
+  const GemmArguments& arguments_;
   const Tile tile_;
   const int first_channel_;
   const float alpha_;

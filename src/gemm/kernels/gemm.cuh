@@ -12,7 +12,7 @@
 namespace sluice::device {
 
 template <Tiling kTiling, class Format, class Terms>
-struct Product {
+struct Gemm {
   static constexpr int kScaleThreads = kTiling.tile.has_block_scales ? kWarpSize : 0;
   using Element = typename Format::Element;
   using Loader =
@@ -27,7 +27,7 @@ struct Product {
   static constexpr int kConsumerRegisters = kTiling.consumer_registers();
   static constexpr bool kMovesRegisters = kConsumerRegisters > kTiling.launch_registers();
 
-  static __forceinline__ void run(const ProductArguments& arguments) {
+  static __forceinline__ void run(const GemmArguments& arguments) {
     const int warp = warp_index();
     const auto ring = Ring<kTiling>::create((Loader::kCopies ? Loader::kThreads : 2 - kNormalizes) +
                                             kScaleThreads);
@@ -53,7 +53,7 @@ struct Product {
   }
 
   template <class AnyLoader>
-  static __forceinline__ void produce(const ProductArguments& arguments, Ring<kTiling> ring,
+  static __forceinline__ void produce(const GemmArguments& arguments, Ring<kTiling> ring,
                                       const AnyLoader& loader) {
     DenseScheduler<kTiling> scheduler(arguments);
     Tile tile;
@@ -80,7 +80,7 @@ struct Product {
     if (AnyLoader::kCopies) wait_for_copies();
   }
 
-  static __forceinline__ void consume(const ProductArguments& arguments, Ring<kTiling> ring,
+  static __forceinline__ void consume(const GemmArguments& arguments, Ring<kTiling> ring,
                                       int warp) {
     const int wide_pairs = Format::kHasWideChannels ? *arguments.weight.wide : 0;
     const WarpPlace<kTiling> place(warp);
@@ -109,7 +109,7 @@ struct Product {
   }
 
   template <int kWidth>
-  static __forceinline__ void compute(const ProductArguments& arguments, Ring<kTiling>& ring,
+  static __forceinline__ void compute(const GemmArguments& arguments, Ring<kTiling>& ring,
                                       WarpPlace<kTiling> place, const Tile& tile) {
     if constexpr (kWidth > kTiling.rows / kTiling.pieces) {
       if (tile.width < kWidth) return compute<kWidth / 2>(arguments, ring, place, tile);

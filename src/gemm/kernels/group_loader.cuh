@@ -21,7 +21,7 @@ struct ConvertedRun {
 /// eight.
 struct StoredInputs {
   /// By the scheduler's warp.
-  static void write_row_scales(const ProductArguments& arguments, const Tile& tile) {
+  static void write_row_scales(const GemmArguments& arguments, const Tile& tile) {
     const InputScales& scales = arguments.input_scales;
 #pragma unroll 4
     for (int row = lane_index(); row < tile.end_row - tile.first_row; row += kWarpSize) {
@@ -47,7 +47,7 @@ class GroupLoader {
   static constexpr int kArrivals = !kIsPortable + kBulkInputs + (kConverts + kCopies) * kThreads;
   static_assert(kTeams <= kTiling.stages, "a team would mistake one round for the one before");
 
-  GroupLoader(const ProductArguments& arguments, int warp)
+  GroupLoader(const GemmArguments& arguments, int warp)
       : arguments_(arguments),
         leads_(kConverts || warp == 0),
         thread_((kConverts ? 0 : warp * kWarpSize) + lane_index()),
@@ -159,7 +159,7 @@ class GroupLoader {
     ring.full().arrive();
   }
 
-  const ProductArguments& arguments_;
+  const GemmArguments& arguments_;
   const bool leads_;
   const int thread_;
   const Choose<kIsPortable, PortableLoader<kTiling, Element, kThreads>,

@@ -13,7 +13,7 @@ namespace sluice::device {
 template <Tiling kTiling, class Terms, class Inputs>
 class GroupScheduler {
  public:
-  GroupScheduler(const ProductArguments& arguments, const Routes& routes, uint32_t base)
+  GroupScheduler(const GemmArguments& arguments, const Routes& routes, uint32_t base)
       : arguments_(arguments), routes_(routes), queue_(base) {}
 
   /// A block's first tile has its own number. Later ones come from `tickets`, unless that is null.
@@ -91,7 +91,7 @@ class GroupScheduler {
     }
   }
 
-  const ProductArguments& arguments_;
+  const GemmArguments& arguments_;
   const Routes& routes_;
   TileQueue<kTiling> queue_;
   const int channel_tiles_ = divide_up(arguments_.weight.n, kChannels);

@@ -19,7 +19,7 @@ struct GivenRoutes {
 };
 
 template <Tiling kTiling, class Format, class Terms, class Inputs, class Router, bool kMayPair>
-struct GroupedProduct {
+struct GroupedGemm {
   using Loader = GroupLoader<kTiling, typename Format::Element, Inputs>;
   static constexpr int kRows = kTiling.rows;
   static constexpr int kChunks = kTiling.chunks();
@@ -38,7 +38,7 @@ struct GroupedProduct {
     const auto ring = Ring<kTiling>::create(Loader::kArrivals);
     if (warp >= kWarps) return weigh_down();
     const int side = kMayPair ? blockIdx.y : 0;
-    const ProductArguments& arguments = all.sides[side];
+    const GemmArguments& arguments = all.sides[side];
     if (warp < kConsumerWarps) {
       if constexpr (kMovesRegisters) grow_registers<kConsumerRegisters>();
       consume(arguments, ring, warp);
@@ -65,8 +65,7 @@ struct GroupedProduct {
     let_next_kernel_start();
   }
 
-  static __forceinline__ void load(const ProductArguments& arguments, Ring<kTiling> ring,
-                                   int warp) {
+  static __forceinline__ void load(const GemmArguments& arguments, Ring<kTiling> ring, int warp) {
     const Loader loader(arguments, warp);
     const int stages = divide_up(arguments.weight.chunks, kChunks);
     const int team = warp % Loader::kTeams;
@@ -95,7 +94,7 @@ struct GroupedProduct {
     }
   }
 
-  static __forceinline__ void consume(const ProductArguments& arguments, Ring<kTiling> ring,
+  static __forceinline__ void consume(const GemmArguments& arguments, Ring<kTiling> ring,
                                       int warp) {
     using Work = Consumer<kTiling, Format, Terms, kRows>;
     const bool has_wide = Format::kHasWideChannels && *arguments.weight.wide > 0;
@@ -138,7 +137,7 @@ struct GroupedProduct {
     });
   }
 
-  static __forceinline__ void compute_wide(const ProductArguments& arguments, const Tile& tile,
+  static __forceinline__ void compute_wide(const GemmArguments& arguments, const Tile& tile,
                                            int warp) {
     const int end = min(tile.first_channel + kChannels, arguments.weight.n);
     for (int first = tile.first_channel; first < end; first += 2) {
@@ -150,7 +149,7 @@ struct GroupedProduct {
     }
   }
 
-  static auto input_row(const ProductArguments& arguments, const Tile& tile, int row) {
+  static auto input_row(const GemmArguments& arguments, const Tile& tile, int row) {
     if constexpr (kTiling.feed == Feed::Converted) {
       return [&arguments, &tile, row](int k) {
         const int within = k % ConvertedRun::kValues;

@@ -72,7 +72,7 @@ struct Slots {
 
 /// Two products that share their groups each get a row of the grid.
 struct GroupedArguments {
-  ProductArguments sides[2];
+  GemmArguments sides[2];
   Routes routes;
   Slots slots;
   /// For each side, 0 between launches. Null deals the tiles to the blocks in turn.

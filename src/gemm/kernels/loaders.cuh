@@ -18,7 +18,7 @@ class BulkLoader {
   static constexpr int kThreads = kWarpSize;
   static constexpr bool kCopies = false;
 
-  BulkLoader(const ProductArguments& arguments, int /*thread*/) : arguments_(arguments) {
+  BulkLoader(const GemmArguments& arguments, int /*thread*/) : arguments_(arguments) {
     if (!kTiling.copies_input_boxes()) return;
     if (!kIsDense || arguments.rows >= kBoxRows) prefetch_map(arguments.input_map);
     if (kIsDense && arguments.rows % kBoxRows > 0) prefetch_map(arguments.last_rows_map);
@@ -71,7 +71,7 @@ class BulkLoader {
   static constexpr int kChunkValues = kChunkBytes / sizeof(typename Element::Storage);
   static constexpr int kWeightBytes = kTiling.weight_bytes();
 
-  const ProductArguments& arguments_;
+  const GemmArguments& arguments_;
   const uint64_t input_policy_ = cache_policy(false);
 };
 
@@ -82,7 +82,7 @@ class PortableLoader {
   static constexpr int kThreads = kLoaderThreads;
   static constexpr bool kCopies = true;
 
-  PortableLoader(const ProductArguments& arguments, int thread)
+  PortableLoader(const GemmArguments& arguments, int thread)
       : arguments_(arguments), thread_(thread) {}
 
   void load_weights(const Ring<kTiling>& ring, const Tile& tile, int chunk) const {
@@ -124,7 +124,7 @@ class PortableLoader {
   static constexpr int kTiles = kTiling.tiles();
   static constexpr int kChunks = kTiling.chunks();
 
-  const ProductArguments& arguments_;
+  const GemmArguments& arguments_;
   const int thread_;
 };
 
@@ -134,7 +134,7 @@ class ScaleLoader {
  public:
   static constexpr bool kCopies = true;
 
-  ScaleLoader(const ProductArguments& arguments, int thread)
+  ScaleLoader(const GemmArguments& arguments, int thread)
       : arguments_(arguments), thread_(thread) {}
 
   void load_weights(const Ring<kTiling>& ring, const Tile& tile, int chunk) const {
@@ -170,7 +170,7 @@ class ScaleLoader {
   static constexpr int kTiles = kTiling.tiles();
   static constexpr int kChunks = kTiling.chunks();
 
-  const ProductArguments& arguments_;
+  const GemmArguments& arguments_;
   const int thread_;
 };
 

@@ -15,7 +15,7 @@ namespace sluice::device {
 template <Tiling kTiling, class Element>
 class NormalizedRow {
  public:
-  NormalizedRow(const ProductArguments& arguments, const Ring<kTiling>& ring)
+  NormalizedRow(const GemmArguments& arguments, const Ring<kTiling>& ring)
       : arguments_(arguments), norm_(arguments.norm), ring_(ring) {}
 
   /// The weight was last used a whole step ago. Asking L2 for it reads nothing, so need not wait.
@@ -93,7 +93,7 @@ class NormalizedRow {
     return sum * norm_.inverse_k + norm_.epsilon * unit * unit;
   }
 
-  const ProductArguments& arguments_;
+  const GemmArguments& arguments_;
   const InputNorm& norm_;
   const Ring<kTiling> ring_;
   uint4 inputs_[kEach] = {};

@@ -23,7 +23,7 @@ class OutputStaging {
     sync_leading_threads<kThreads>();
   }
 
-  __forceinline__ void send(const ProductArguments& arguments, const Tile& tile) const {
+  __forceinline__ void send(const GemmArguments& arguments, const Tile& tile) const {
     publish_to_async_units();
     sync_leading_threads<kThreads>();
     const int rows = tile.end_row - tile.first_row;

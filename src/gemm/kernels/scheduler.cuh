@@ -9,7 +9,7 @@ namespace sluice::device {
 template <Tiling kTiling>
 class DenseScheduler {
  public:
-  explicit DenseScheduler(const ProductArguments& arguments) : arguments_(arguments) {}
+  explicit DenseScheduler(const GemmArguments& arguments) : arguments_(arguments) {}
 
   /// The first call always gives a tile: the grid is no larger than the work.
   __forceinline__ bool next(Tile& tile) {
@@ -51,7 +51,7 @@ class DenseScheduler {
     place_in_bands<kTiling>(tile, index, arguments_.work.channel_tiles, arguments_.work.row_tiles);
   }
 
-  const ProductArguments& arguments_;
+  const GemmArguments& arguments_;
   int index_ = blockIdx.x / kCluster;
   bool started_ = false;
 };

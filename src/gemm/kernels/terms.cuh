@@ -15,27 +15,27 @@ struct Terms {
   static constexpr bool kScalesRows = kLateScale == LateScale::Rows;
   static constexpr bool kGrouped = kIsGrouped;
 
-  static bool has_residual(const ProductArguments& arguments) {
+  static bool has_residual(const GemmArguments& arguments) {
     return !kGrouped && arguments.residual != nullptr;
   }
 
-  static float factor(const ProductArguments& arguments, const Tile& tile, int channel) {
+  static float factor(const GemmArguments& arguments, const Tile& tile, int channel) {
     return arguments.weight.factors[tile.matrix * arguments.weight.n + channel];
   }
 
   /// The bias is loaded long before it is used, and converted only then so that nothing waits.
-  static uint32_t bias_bits(const ProductArguments& arguments, const Tile& tile, int channel) {
+  static uint32_t bias_bits(const GemmArguments& arguments, const Tile& tile, int channel) {
     if (arguments.bias == nullptr) return 0;
     const int n = arguments.weight.n;
     const int row = source_row(channel, n, kGated && arguments.bias_in_halves);
     return load_float_bits(arguments.bias, arguments.bias_type, tile.matrix * n + row);
   }
 
-  static float bias_value(const ProductArguments& arguments, uint32_t bits) {
+  static float bias_value(const GemmArguments& arguments, uint32_t bits) {
     return float_from_bits(bits, arguments.bias_type);
   }
 
-  static float row_scale(const ProductArguments& arguments, const Tile& tile, int row) {
+  static float row_scale(const GemmArguments& arguments, const Tile& tile, int row) {
     if (!kScalesRows) return 1;
     if (kGrouped) return tile.row_scale(row - tile.first_row);
     const InputScales& scales = arguments.input_scales;
@@ -43,7 +43,7 @@ struct Terms {
   }
 
   /// With the matrix's own, and the input's global scale if that is on the device.
-  static float alpha(const ProductArguments& arguments, const Tile& tile) {
+  static float alpha(const GemmArguments& arguments, const Tile& tile) {
     float alpha = arguments.alpha;
     if (kGrouped && arguments.alphas != nullptr) alpha *= arguments.alphas[tile.matrix];
     const float* global = arguments.input_global_scale;
@@ -51,7 +51,7 @@ struct Terms {
     return arguments.global_divides ? __fdividef(alpha, *global) : alpha * *global;
   }
 
-  static float combine(const ProductArguments& arguments, float gate, float up) {
+  static float combine(const GemmArguments& arguments, float gate, float up) {
     if constexpr (kGate == Gate::SwiGLU) return times_sigmoid(gate, gate) * up;
     if constexpr (kGate == Gate::GeGLU) return 0.5f * gate * (1 + erff(gate * 0.70710678f)) * up;
     if constexpr (kGate == Gate::GeGLUTanh) {

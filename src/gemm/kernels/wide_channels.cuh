@@ -43,7 +43,7 @@ double sum_wide_channel(const PackedMatrix& weight, int matrix, int channel, con
 
 /// One row's outputs of the pair of channels from `first` on, by a whole warp.
 template <class Format, class Terms, class Row>
-void compute_wide_pair(const ProductArguments& arguments, const Tile& tile, int first, int row,
+void compute_wide_pair(const GemmArguments& arguments, const Tile& tile, int first, int row,
                        const Row& input) {
   using Output = typename Terms::Output;
   using Storage = typename Output::Storage;
@@ -71,14 +71,14 @@ void compute_wide_pair(const ProductArguments& arguments, const Tile& tile, int 
 }
 
 /// A row of a 16-bit input, as it lies in memory.
-inline auto stored_row(const ProductArguments& arguments, int row) {
+inline auto stored_row(const GemmArguments& arguments, int row) {
   const uint8_t* start = arguments.input + row * arguments.input_pitch;
   return [start](int k) { return reinterpret_cast<const uint16_t*>(start)[k]; };
 }
 
 /// Of a dense product. A warp takes one row of a pair of channels at a time.
 template <class Format, class Terms, class RowOf>
-void compute_wide_channels(const ProductArguments& arguments, int pairs, int warp, int warps,
+void compute_wide_channels(const GemmArguments& arguments, int pairs, int warp, int warps,
                            const RowOf& row_of) {
   for (int pair = 0; pair < pairs; ++pair) {
     const int first = arguments.weight.wide[1 + pair];

@@ -84,8 +84,8 @@ Launcher::Launcher(const Stream& stream, const AttentionSpec& spec) : spec_(spec
   arrivals_ = stream.allocate<uint32_t>(slots_of(schedule_.decode));
   if (schedule_.prefill) {
     prefill_sums_ = slots_for(*schedule_.prefill);
-    meetings_ = stream.allocate<device::attention::Meeting>(slots_of(*schedule_.prefill));
-    stream.fill_bytes(meetings_, 0);
+    merge_slots_ = stream.allocate<device::attention::MergeSlot>(slots_of(*schedule_.prefill));
+    stream.fill_bytes(merge_slots_, 0);
   }
   dealer_ = stream.allocate<device::attention::Dealer>(1);
   for (const TensorView* view : {&decode_sums_, &arrivals_, &dealer_}) stream.fill_bytes(*view, 0);
@@ -121,7 +121,7 @@ Arguments Launcher::arguments_for(const AttentionOperands& operands) const {
       .cap_factor = static_cast<float>(cap > 0 ? 2 * std::numbers::log2e * scale / cap : 0),
       .value_scale = operands.value_scale,
       .arrivals = static_cast<uint32_t*>(arrivals_.data),
-      .meetings = static_cast<device::attention::Meeting*>(meetings_.data),
+      .merge_slots = static_cast<device::attention::MergeSlot*>(merge_slots_.data),
       .dealer = static_cast<device::attention::Dealer*>(dealer_.data),
   };
 }
@@ -131,7 +131,7 @@ void Launcher::launch(cuda::Submission& submission, const AttentionOperands& ope
   for_each_input(operands,
                  [&](const char*, const TensorView& input) { submission.use(input.owner); });
   for (const TensorView* view : {&operands.output, &operands.lse, &status.view(), &decode_sums_,
-                                 &arrivals_, &prefill_sums_, &meetings_, &dealer_}) {
+                                 &arrivals_, &prefill_sums_, &merge_slots_, &dealer_}) {
     submission.use(view->owner);
   }
   Arguments arguments = arguments_for(operands);
@@ -155,7 +155,7 @@ void Launcher::launch_one(const cuda::Submission& submission, const Launch& laun
   arguments.partial_sums =
       static_cast<float*>((tiling.decodes ? decode_sums_ : prefill_sums_).data);
   arguments.tile_tokens = schedule_.tile_tokens(launch);
-  for (int i = 0; tiling.bulk && i < 2; ++i) {
+  for (int i = 0; tiling.tma && i < 2; ++i) {
     encode_cache_map(arguments.cache_maps[i], tiling, spec_, arguments.caches[i], arguments.pages);
   }
   if (tiling.warpgroups) encode_query_map(arguments, operands.query);

@@ -27,7 +27,7 @@ class Launcher {
   TensorView decode_sums_;
   TensorView arrivals_;
   TensorView prefill_sums_;
-  TensorView meetings_;
+  TensorView merge_slots_;
   TensorView dealer_;
 };
 

@@ -26,9 +26,9 @@ void add_conversion(gemm::GroupedTypes& types, const WeightSpec& weight) {
   types.headers.emplace_back("ops/grouped/kernels/conversions.cuh");
 }
 
-device::ProductArguments side_arguments(cuda::Submission& submission, const LinearSpec& spec,
-                                        const device::Tiling& tiling,
-                                        const GroupedOperands& operands) {
+device::GemmArguments side_arguments(cuda::Submission& submission, const LinearSpec& spec,
+                                     const device::Tiling& tiling,
+                                     const GroupedOperands& operands) {
   const auto& [input, quantized_input, bank, alphas, bias, output] = operands;
   for (const auto* owner :
        {&input.owner, &bank.backend().owner, &alphas.owner, &bias.owner, &output.owner}) {
@@ -37,25 +37,24 @@ device::ProductArguments side_arguments(cuda::Submission& submission, const Line
   for_each_part(quantized_input, [&](const char*, const TensorView& part) {
     if (!part.device.is_host()) submission.use(part.owner);
   });
-  gemm::ProductCall call{.weight = bank.backend().packed,
-                         .input = input_rows(operands),
-                         .output = output,
-                         .bias = bias.is_set() ? &bias : nullptr,
-                         .alphas = static_cast<const float*>(alphas.data),
-                         .bias_in_halves = spec.weight.gating == Gating::Halves,
-                         .gate_limit = spec.gate.value_or(Gate{}).limit};
+  gemm::GemmCall call{.weight = bank.backend().packed,
+                      .input = input_rows(operands),
+                      .output = output,
+                      .bias = bias.is_set() ? &bias : nullptr,
+                      .alphas = static_cast<const float*>(alphas.data),
+                      .bias_in_halves = spec.weight.gating == Gating::Halves,
+                      .gate_limit = spec.gate.value_or(Gate{}).limit};
   if (input.is_set()) {
     call.input_global_scale = static_cast<const float*>(quantized_input.global_scale.data);
   } else {
     add_input_scales(call, quantized_input);
   }
-  return gemm::product_arguments(tiling, call);
+  return gemm::gemm_arguments(tiling, call);
 }
 
 }  // namespace
 
-BankProduct::BankProduct(BankProductSpec spec, const DeviceProperties& device,
-                         const BankProduct* like)
+BankGemm::BankGemm(BankGemmSpec spec, const DeviceProperties& device, const BankGemm* like)
     : spec_(std::move(spec)),
       problem_(problem_of(spec_.linear, device)),
       multiprocessors_(device.multiprocessors) {
@@ -74,32 +73,32 @@ BankProduct::BankProduct(BankProductSpec spec, const DeviceProperties& device,
                              : gemm::choose_grouped_schedule(problem_, spec_.load, device, known);
 }
 
-std::vector<BuiltinKernel> BankProduct::kernels(const std::vector<BankProduct>& products) {
+std::vector<BuiltinKernel> BankGemm::kernels(const std::vector<BankGemm>& products) {
   std::vector<BuiltinKernel> kernels;
   kernels.reserve(products.size());
-  for (const BankProduct& product : products) {
-    kernels.push_back(gemm::grouped_kernel(product.tiling(), product_types(product.spec_.linear),
+  for (const BankGemm& product : products) {
+    kernels.push_back(gemm::grouped_kernel(product.tiling(), gemm_types(product.spec_.linear),
                                            product.spec_.types));
   }
   return kernels;
 }
 
-void BankProduct::load(const Stream& stream, std::vector<BankProduct>& products) {
+void BankGemm::load(const Stream& stream, std::vector<BankGemm>& products) {
   cuda::ContextState& context = cuda::StreamState::of(stream).state();
   const std::vector<CUfunction> functions = load_builtins(context, kernels(products));
   const TensorView tickets = stream.allocate(DType::I64, {std::ssize(products), 2});
   stream.fill_bytes(tickets, 0);
   for (int64_t index = 0; index < std::ssize(products); ++index) {
-    BankProduct& product = products[index];
+    BankGemm& product = products[index];
     product.kernel_ = functions[index];
     product.threads_ = product.schedule_.own_blocks > 1
                            ? product.tiling().threads()
-                           : gemm::threads_with_ballast(context, product.tiling(), product.kernel_);
+                           : gemm::threads_with_padding(context, product.tiling(), product.kernel_);
     if (product.schedule_.draws_tickets) product.tickets_ = tickets.slice(0, index, index + 1);
   }
 }
 
-void BankProduct::launch(cuda::Submission& submission, const BankCall& call) const {
+void BankGemm::launch(cuda::Submission& submission, const BankCall& call) const {
   const device::Tiling& tiling = schedule_.tiling;
   const device::Routes& routes = call.routes;
   submission.use(tickets_.owner);

@@ -10,7 +10,7 @@
 namespace sluice {
 
 /// All that selects one kernel of a grouped product.
-struct BankProductSpec {
+struct BankGemmSpec {
   LinearSpec linear;  ///< Its max_rows are the most in a group.
   gemm::GroupLoad load{};
   bool gathers = false;
@@ -34,26 +34,25 @@ struct BankCall {
 };
 
 /// One kernel of a grouped product, on CUDA.
-class BankProduct {
+class BankGemm {
  public:
   /// Chooses its schedule, which needs no GPU. It prefers the tiling of `like`.
-  BankProduct(BankProductSpec spec, const DeviceProperties& device,
-              const BankProduct* like = nullptr);
+  BankGemm(BankGemmSpec spec, const DeviceProperties& device, const BankGemm* like = nullptr);
 
-  static std::vector<BuiltinKernel> kernels(const std::vector<BankProduct>& products);
+  static std::vector<BuiltinKernel> kernels(const std::vector<BankGemm>& products);
   /// Compiles them in parallel, and takes their workspace.
-  static void load(const Stream& stream, std::vector<BankProduct>& products);
+  static void load(const Stream& stream, std::vector<BankGemm>& products);
 
   /// Notes the use of the operands, but not of what the routes point to.
   void launch(cuda::Submission& submission, const BankCall& call) const;
 
-  [[nodiscard]] const BankProductSpec& spec() const { return spec_; }
+  [[nodiscard]] const BankGemmSpec& spec() const { return spec_; }
   [[nodiscard]] const gemm::Problem& problem() const { return problem_; }
   [[nodiscard]] const gemm::GroupLoad& load() const { return spec_.load; }
   [[nodiscard]] const device::Tiling& tiling() const { return schedule_.tiling; }
 
  private:
-  BankProductSpec spec_;
+  BankGemmSpec spec_;
   gemm::Problem problem_;
   int multiprocessors_;
   gemm::GroupedSchedule schedule_;

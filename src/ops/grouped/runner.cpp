@@ -11,10 +11,10 @@
 namespace sluice {
 namespace {
 
-std::vector<BankProduct> choose_products(const GroupedRunner::Specs& specs,
-                                         const DeviceProperties& device) {
-  std::vector<BankProduct> products;
-  for (const BankProductSpec& spec : specs) {
+std::vector<BankGemm> choose_products(const GroupedRunner::Specs& specs,
+                                      const DeviceProperties& device) {
+  std::vector<BankGemm> products;
+  for (const BankGemmSpec& spec : specs) {
     products.push_back({spec, device, products.empty() ? nullptr : &products.back()});
   }
   return products;
@@ -27,12 +27,12 @@ GroupedRunner::GroupedRunner(const Stream& stream, const Specs& specs, Status st
   require_not_capturing("making a grouped plan", stream);
   if (stream.device().is_host()) return;
   products_ = choose_products(specs, stream.context().properties());
-  BankProduct::load(stream, products_);
+  BankGemm::load(stream, products_);
 }
 
 void GroupedRunner::precompile(const Specs& specs, const DeviceProperties& device) {
   precompile_builtins(
-      {BankProduct::kernels(choose_products(specs, device)), pack_kernels(specs[0].linear.weight)},
+      {BankGemm::kernels(choose_products(specs, device)), pack_kernels(specs[0].linear.weight)},
       device);
 }
 
@@ -57,7 +57,7 @@ void GroupedRunner::run(const Stream& stream, device::Routes routes, const RowGr
   }
   const double mean_rows =
       std::min<double>(1.0 * routes.output_rows / routes.groups, routes.most_rows);
-  const auto serves = [&](const BankProduct& product) {
+  const auto serves = [&](const BankGemm& product) {
     return routes.groups <= product.load().groups && mean_rows <= product.load().mean_rows;
   };
   std::find_if(products_.begin(), products_.end() - 1, serves)

@@ -8,7 +8,7 @@ namespace sluice {
 class GroupedRunner {
  public:
   /// From the lightest load to the heaviest.
-  using Specs = std::vector<BankProductSpec>;
+  using Specs = std::vector<BankGemmSpec>;
 
   GroupedRunner(const Stream& stream, const Specs& specs, Status status);
   static void precompile(const Specs& specs, const DeviceProperties& device);
@@ -25,7 +25,7 @@ class GroupedRunner {
   Stream stream_;
   Status status_;
   Gate gate_;
-  std::vector<BankProduct> products_;
+  std::vector<BankGemm> products_;
 };
 
 /// Group heights up to `most`, for each of which it is worth choosing a kernel.

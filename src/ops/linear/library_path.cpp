@@ -13,7 +13,7 @@ namespace {
 
 using lt::ScaleMode;
 
-void set_scales(lt::Product& product, ScaleMode mode, const void* input, const void* weight) {
+void set_scales(lt::Gemm& product, ScaleMode mode, const void* input, const void* weight) {
   product.left.scales = static_cast<const float*>(input);
   product.left.scale_mode = mode;
   product.right.scales = static_cast<const float*>(weight);
@@ -37,12 +37,12 @@ LibraryPath::LibraryPath(const Stream& stream, const LinearSpec& spec, int64_t a
   const bool is_fp8 = decoder.operand == DType::E4M3;
   const float* somewhere = multiplier_.placeholder();
   const lt::Matrix operand{somewhere, decoder.operand, round_up(weight.k, decoder.chunk_values())};
-  lt::Product product{.m = spec.max_rows,
-                      .n = weight.n,
-                      .k = weight.k,
-                      .left = operand,
-                      .right = operand,
-                      .output = {somewhere, output_type(spec), round_up(weight.n, 8)}};
+  lt::Gemm product{.m = spec.max_rows,
+                   .n = weight.n,
+                   .k = weight.k,
+                   .left = operand,
+                   .right = operand,
+                   .output = {somewhere, output_type(spec), round_up(weight.n, 8)}};
   product.right.transposed = true;
 
   std::vector modes{ScaleMode::Scalar};
@@ -74,7 +74,7 @@ bool LibraryPath::serves(int64_t rows) const {
          std::ranges::any_of(tables_, has_algorithm);
 }
 
-bool LibraryPath::add_scales(lt::Product& product, const LinearOperands& operands) const {
+bool LibraryPath::add_scales(lt::Gemm& product, const LinearOperands& operands) const {
   const detail::PackedState& weight = operands.weight.backend();
   const TensorView& scales = operands.quantized_input.scales;
   if (arrange_ != nullptr) {
@@ -116,20 +116,19 @@ bool LibraryPath::launch(cuda::Submission& submission, const LinearOperands& ope
   const auto matrix = [](const TensorView& view) {
     return lt::Matrix{view.data, view.dtype, view.strides[0]};
   };
-  lt::Product product{
-      .m = input.shape[0],
-      .n = weight.spec.n,
-      .k = weight.spec.k,
-      .left = {input.data, type, input.strides[0]},
-      .right = {.data = weight.packed.data,
-                .dtype = type,
-                .stride = weight.packed.plain_pitch() * 8 / bit_width(type),
-                .transposed = true},
-      .residual = adds_residual(operands) ? matrix(operands.residual) : lt::Matrix{},
-      .output = matrix(operands.output),
-      .bias = operands.bias.data,
-      .alpha = operands.alpha,
-      .beta = operands.beta};
+  lt::Gemm product{.m = input.shape[0],
+                   .n = weight.spec.n,
+                   .k = weight.spec.k,
+                   .left = {input.data, type, input.strides[0]},
+                   .right = {.data = weight.packed.data,
+                             .dtype = type,
+                             .stride = weight.packed.plain_pitch() * 8 / bit_width(type),
+                             .transposed = true},
+                   .residual = adds_residual(operands) ? matrix(operands.residual) : lt::Matrix{},
+                   .output = matrix(operands.output),
+                   .bias = operands.bias.data,
+                   .alpha = operands.alpha,
+                   .beta = operands.beta};
   const bool has_bias = operands.bias.is_set();
   if (!add_scales(product, operands) || product.alignment() < 16 ||
       (has_bias && operands.bias.dtype != operands.output.dtype)) {

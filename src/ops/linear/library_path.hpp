@@ -24,7 +24,7 @@ class LibraryPath {
 
  private:
   /// Gives the product its scales. False if cuBLASLt cannot take them.
-  bool add_scales(lt::Product& product, const LinearOperands& operands) const;
+  bool add_scales(lt::Gemm& product, const LinearOperands& operands) const;
   void arrange_block_scales(cuda::Submission& submission, const LinearOperands& operands) const;
 
   lt::Multiplier multiplier_;

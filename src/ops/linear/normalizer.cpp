@@ -21,7 +21,7 @@ Normalizer::Normalizer(const Stream& stream, const LinearSpec& spec)
   cuda::ContextState& context = cuda::StreamState::of(stream).state();
   if (const auto tiling = normalizing_tiling(spec, context.properties())) {
     fused_.emplace(context, *tiling,
-                   load_builtin(stream, gemm::product_kernel(*tiling, product_types(spec))),
+                   load_builtin(stream, gemm::gemm_kernel(*tiling, gemm_types(spec))),
                    spec.weight.n, decoder_of(spec.weight).chunks(spec.weight.k));
   }
 }
@@ -29,7 +29,7 @@ Normalizer::Normalizer(const Stream& stream, const LinearSpec& spec)
 void Normalizer::precompile(const LinearSpec& spec, const DeviceProperties& device) {
   RmsNormPlan::precompile(norm_spec(spec), device);
   if (const auto tiling = normalizing_tiling(spec, device)) {
-    precompile_builtins({{gemm::product_kernel(*tiling, product_types(spec))}}, device);
+    precompile_builtins({{gemm::gemm_kernel(*tiling, gemm_types(spec))}}, device);
   }
 }
 

@@ -17,7 +17,7 @@ class Normalizer {
   static void precompile(const LinearSpec& spec, const DeviceProperties& device);
 
   /// The product that includes the norm, if there is one.
-  [[nodiscard]] const std::optional<gemm::Product>& fused() const { return fused_; }
+  [[nodiscard]] const std::optional<gemm::Gemm>& fused() const { return fused_; }
   [[nodiscard]] static bool can_fuse(const LinearOperands& operands);
   [[nodiscard]] static device::InputNorm fused_arguments(const LinearOperands& operands);
 
@@ -27,7 +27,7 @@ class Normalizer {
  private:
   RmsNormPlan norm_;
   TensorView rows_;
-  std::optional<gemm::Product> fused_;
+  std::optional<gemm::Gemm> fused_;
 };
 
 }  // namespace sluice

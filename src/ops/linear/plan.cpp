@@ -23,11 +23,11 @@ struct detail::LinearState {
   std::optional<Normalizer> normalizer{};
   // All empty on the host context.
   std::vector<RowRange> ranges{};
-  std::vector<gemm::Product> products{};
+  std::vector<gemm::Gemm> products{};
   std::optional<Staging> staging{};
   std::optional<LibraryPath> library{};
 
-  [[nodiscard]] const gemm::Product& product_for(int64_t rows) const {
+  [[nodiscard]] const gemm::Gemm& gemm_for(int64_t rows) const {
     const auto serves = [&](const RowRange& range) { return rows <= range.most_rows; };
     return products[std::find_if(ranges.begin(), ranges.end(), serves) - ranges.begin()];
   }
@@ -48,7 +48,7 @@ std::shared_ptr<const detail::LinearState> make_state(const Stream& stream,
   if (schedule.most_own_rows < spec.max_rows)
     state->library.emplace(stream, spec, schedule.most_own_rows);
   state->ranges = schedule.ranges;
-  const auto functions = load_builtins(context, product_kernels(spec, schedule));
+  const auto functions = load_builtins(context, gemm_kernels(spec, schedule));
   for (size_t index = 0; index < functions.size(); ++index) {
     state->products.emplace_back(context, state->ranges[index].tiling, functions[index],
                                  spec.weight.n, decoder_of(spec.weight).chunks(spec.weight.k));
@@ -56,17 +56,17 @@ std::shared_ptr<const detail::LinearState> make_state(const Stream& stream,
   return state;
 }
 
-gemm::ProductCall call_of(const LinearSpec& spec, const TensorView& input,
-                          const LinearOperands& operands) {
-  gemm::ProductCall call{.weight = operands.weight.backend().packed,
-                         .input = input,
-                         .output = operands.output,
-                         .bias = operands.bias.is_set() ? &operands.bias : nullptr,
-                         .residual = adds_residual(operands) ? &operands.residual : nullptr,
-                         .bias_in_halves = spec.weight.gating == Gating::Halves,
-                         .alpha = operands.alpha,
-                         .beta = operands.beta,
-                         .gate_limit = spec.gate.value_or(Gate{}).limit};
+gemm::GemmCall call_of(const LinearSpec& spec, const TensorView& input,
+                       const LinearOperands& operands) {
+  gemm::GemmCall call{.weight = operands.weight.backend().packed,
+                      .input = input,
+                      .output = operands.output,
+                      .bias = operands.bias.is_set() ? &operands.bias : nullptr,
+                      .residual = adds_residual(operands) ? &operands.residual : nullptr,
+                      .bias_in_halves = spec.weight.gating == Gating::Halves,
+                      .alpha = operands.alpha,
+                      .beta = operands.beta,
+                      .gate_limit = spec.gate.value_or(Gate{}).limit};
   if (!operands.input.is_set()) add_input_scales(call, operands.quantized_input);
   return call;
 }
@@ -102,7 +102,7 @@ void multiply(const detail::LinearState& state, const Stream& stream,
   cuda::Submission submission(cuda::StreamState::of(stream));
   use_operands(submission, operands);
   const auto launch = [&](const TensorView& input) {
-    state.product_for(input.shape[0]).launch(submission, call_of(state.spec, input, operands));
+    state.gemm_for(input.shape[0]).launch(submission, call_of(state.spec, input, operands));
   };
   if (state.staging) {
     launch(state.staging->launch(submission, operands));
@@ -121,7 +121,7 @@ void LinearPlan::precompile(const LinearSpec& spec, const DeviceProperties& devi
   require_supported(device);
   if (spec.normalizes) Normalizer::precompile(spec, device);
   precompile_builtins(
-      {product_kernels(spec, choose_schedule(spec, device)), Staging::kernels(spec.weight),
+      {gemm_kernels(spec, choose_schedule(spec, device)), Staging::kernels(spec.weight),
        LibraryPath::kernels(spec.weight), pack_kernels(spec.weight)},
       device);
 }
@@ -135,7 +135,7 @@ void LinearPlan::execute(const Stream& stream, const LinearOperands& operands) c
   if (const auto& fused = state.normalizer->fused(); fused && Normalizer::can_fuse(operands)) {
     cuda::Submission submission(cuda::StreamState::of(stream));
     use_operands(submission, operands);
-    gemm::ProductCall call = call_of(state.spec, operands.input, operands);
+    gemm::GemmCall call = call_of(state.spec, operands.input, operands);
     call.norm = Normalizer::fused_arguments(operands);
     return fused->launch(submission, call);
   }
@@ -151,7 +151,7 @@ std::string LinearPlan::describe(int64_t rows) const {
           rows);
   const detail::LinearState& state = backend();
   if (state.products.empty()) return "fp64 reference";
-  std::string own = gemm::describe(state.product_for(rows).tiling);
+  std::string own = gemm::describe(state.gemm_for(rows).tiling);
   if (state.normalizer && state.normalizer->fused() && rows == 1) {
     return concat(gemm::describe(state.normalizer->fused()->tiling), " (", own,
                   " without an aligned norm_weight)");
@@ -167,9 +167,9 @@ void execute_with_tiling(const Stream& stream, const LinearSpec& spec, const dev
                          int multiprocessors, const LinearOperands& operands) {
   validate(spec);
   validate(spec, stream.device(), operands);
-  gemm::Product product(cuda::StreamState::of(stream).state(), tiling,
-                        load_builtin(stream, gemm::product_kernel(tiling, product_types(spec))),
-                        spec.weight.n, decoder_of(spec.weight).chunks(spec.weight.k));
+  gemm::Gemm product(cuda::StreamState::of(stream).state(), tiling,
+                     load_builtin(stream, gemm::gemm_kernel(tiling, gemm_types(spec))),
+                     spec.weight.n, decoder_of(spec.weight).chunks(spec.weight.k));
   product.multiprocessors = multiprocessors;
   std::optional<Staging> staging;
   if (!Staging::kernels(spec.weight).empty()) staging.emplace(stream, spec);
@@ -177,7 +177,7 @@ void execute_with_tiling(const Stream& stream, const LinearSpec& spec, const dev
   cuda::Submission submission(cuda::StreamState::of(stream));
   use_operands(submission, operands);
   const TensorView input = staging ? staging->launch(submission, operands) : input_rows(operands);
-  gemm::ProductCall call = call_of(spec, input, operands);
+  gemm::GemmCall call = call_of(spec, input, operands);
   if (spec.normalizes) call.norm = Normalizer::fused_arguments(operands);
   product.launch(submission, call);
 }

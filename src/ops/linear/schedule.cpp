@@ -86,9 +86,9 @@ std::optional<device::Tiling> normalizing_tiling(const LinearSpec& spec,
   return best_tiling(problem, 0, device);
 }
 
-gemm::ProductTypes product_types(const LinearSpec& spec) {
+gemm::GemmTypes gemm_types(const LinearSpec& spec) {
   const WeightSpec& weight = spec.weight;
-  gemm::ProductTypes types{decoder_of(weight), output_type(spec)};
+  gemm::GemmTypes types{decoder_of(weight), output_type(spec)};
   if (weight.gating != Gating::None) {
     static_assert(static_cast<int>(device::Gate::ClampedSwiGLU) ==
                   1 + static_cast<int>(GateFunction::ClampedSwiGLU));
@@ -102,12 +102,12 @@ gemm::ProductTypes product_types(const LinearSpec& spec) {
   return types;
 }
 
-std::vector<BuiltinKernel> product_kernels(const LinearSpec& spec, const Schedule& schedule) {
-  const gemm::ProductTypes types = product_types(spec);
+std::vector<BuiltinKernel> gemm_kernels(const LinearSpec& spec, const Schedule& schedule) {
+  const gemm::GemmTypes types = gemm_types(spec);
   std::vector<BuiltinKernel> kernels;
   kernels.reserve(schedule.ranges.size());
   for (const RowRange& range : schedule.ranges) {
-    kernels.push_back(gemm::product_kernel(range.tiling, types));
+    kernels.push_back(gemm::gemm_kernel(range.tiling, types));
   }
   return kernels;
 }

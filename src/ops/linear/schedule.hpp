@@ -31,12 +31,12 @@ std::optional<device::Tiling> normalizing_tiling(const LinearSpec& spec,
                                                  const DeviceProperties& device);
 
 /// The kernel of each range.
-std::vector<BuiltinKernel> product_kernels(const LinearSpec& spec, const Schedule& schedule);
+std::vector<BuiltinKernel> gemm_kernels(const LinearSpec& spec, const Schedule& schedule);
 
 /// With no rows yet.
 gemm::Problem problem_of(const LinearSpec& spec, const DeviceProperties& device);
 
-gemm::ProductTypes product_types(const LinearSpec& spec);
+gemm::GemmTypes gemm_types(const LinearSpec& spec);
 
 /// For tests: what a plan's `execute` does on a GPU of so many SMs, had it chosen this tiling. For
 /// a spec that normalizes, the tiling does too.

@@ -42,7 +42,7 @@ void validate(const MatmulSpec& spec) {
 }
 
 /// The largest product, of operands with no gaps.
-lt::Product largest_product(const MatmulSpec& spec, const void* somewhere) {
+lt::Gemm largest_product(const MatmulSpec& spec, const void* somewhere) {
   const auto matrix = [&](DType dtype, int64_t rows, int64_t columns, bool transposed) {
     return lt::Matrix{somewhere, dtype, transposed ? rows : columns,
                       spec.max_batch > 1 ? rows * columns : 0, transposed};
@@ -62,7 +62,7 @@ std::shared_ptr<const detail::MatmulState> make_state(const Stream& stream,
   auto state = std::make_shared<detail::MatmulState>(detail::MatmulState{stream, spec});
   if (stream.device().is_host()) return state;
   const lt::Multiplier& multiplier = state->multiplier.emplace(stream);
-  const lt::Product largest = largest_product(spec, multiplier.placeholder());
+  const lt::Gemm largest = largest_product(spec, multiplier.placeholder());
   state->algorithms = {multiplier, largest, 0};
   state->alignment = largest.alignment();
   return state;
@@ -89,7 +89,7 @@ lt::Matrix checked_matrix(const char* operand, const TensorView& view, Device de
 }
 
 /// No two elements of the output are one: its matrices follow one another, or its rows do.
-void require_distinct_elements(const TensorView& view, const lt::Product& product) {
+void require_distinct_elements(const TensorView& view, const lt::Gemm& product) {
   const auto& [batch, m, n] = std::tie(product.batch, product.m, product.n);
   const lt::Matrix& output = product.output;
   require(batch <= 1 || m == 0 ||
@@ -100,7 +100,7 @@ void require_distinct_elements(const TensorView& view, const lt::Product& produc
           view.strides);
 }
 
-lt::Product checked_product(const MatmulSpec& spec, Device device, const MatmulOperands& operands) {
+lt::Gemm checked_product(const MatmulSpec& spec, Device device, const MatmulOperands& operands) {
   const auto& [a, b, residual, output, alpha, beta] = operands;
   const int rank = output.rank();
   const int64_t batch = rank == 3 ? output.shape[0] : 1;
@@ -112,7 +112,7 @@ lt::Product checked_product(const MatmulSpec& spec, Device device, const MatmulO
   const auto like_output = [&](const char* operand, const TensorView& view) {
     return checked_matrix(operand, view, device, output_type(spec), batch, {m, spec.n}, false);
   };
-  lt::Product product{
+  lt::Gemm product{
       .batch = batch,
       .m = m,
       .n = spec.n,
@@ -138,7 +138,7 @@ lt::Product checked_product(const MatmulSpec& spec, Device device, const MatmulO
   return product;
 }
 
-void matmul_reference(const lt::Product& product) {
+void matmul_reference(const lt::Gemm& product) {
 #pragma omp parallel for
   for (int64_t index = 0; index < product.batch * product.m; ++index) {
     const int64_t row = index % product.m;
@@ -172,7 +172,7 @@ MatmulPlan::MatmulPlan(const Stream& stream, const MatmulSpec& spec)
 void MatmulPlan::execute(const Stream& stream, const MatmulOperands& operands) const {
   const detail::MatmulState& state = backend();
   require_plan_stream(state.stream, stream);
-  const lt::Product product = checked_product(state.spec, stream.device(), operands);
+  const lt::Gemm product = checked_product(state.spec, stream.device(), operands);
   if (product.batch == 0 || product.m == 0) return;
   if (!state.multiplier) {
     host::enqueue(stream.backend(), [product, held = operands] { matmul_reference(product); });

@@ -57,7 +57,7 @@ std::vector<BuiltinKernel> quantizer_kernels(const MoeSpec& spec, const BankSpec
 
 MoeLauncher::MoeLauncher(const Stream& stream, const MoeSpec& spec)
     : schedule_(spec, stream.context().properties()) {
-  BankProduct::load(stream, schedule_.products);
+  BankGemm::load(stream, schedule_.products);
   const auto kernels = load_builtins(cuda::StreamState::of(stream).state(), own_kernels(spec));
   short_sum_ = kernels[0];
   long_sum_ = kernels[1];
@@ -70,7 +70,7 @@ MoeLauncher::MoeLauncher(const Stream& stream, const MoeSpec& spec)
 }
 
 void MoeLauncher::precompile(const MoeSpec& spec, const DeviceProperties& device) {
-  precompile_builtins({BankProduct::kernels(MoeSchedule(spec, device).products), own_kernels(spec),
+  precompile_builtins({BankGemm::kernels(MoeSchedule(spec, device).products), own_kernels(spec),
                        quantizer_kernels(spec, spec.gate_up), quantizer_kernels(spec, spec.down),
                        pack_kernels(spec.gate_up.weight), pack_kernels(spec.down.weight)},
                       device);

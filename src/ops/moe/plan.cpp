@@ -60,7 +60,7 @@ std::string MoePlan::describe(int64_t tokens) const {
           ", got ", tokens);
   const std::optional<MoeLauncher>& launcher = backend().launcher;
   if (!launcher) return "fp64 reference";
-  const BankProduct* products =
+  const BankGemm* products =
       &launcher->schedule().products[2 * launcher->schedule().range_of(tokens)];
   return concat(gemm::describe(products[0].tiling()), ", then ",
                 gemm::describe(products[1].tiling()));

@@ -11,8 +11,8 @@ namespace sluice {
 namespace {
 
 /// One warp sorts so many slots in about the time of a launch.
-constexpr int64_t kMostSlotsInProducts = 1024;
-constexpr int64_t kMostTokensInProducts = 128;
+constexpr int64_t kMostSlotsInGemms = 1024;
+constexpr int64_t kMostTokensInGemms = 128;
 
 /// A product gathers a row again for each tile of channels, so with many tiles, and rows enough to
 /// fill them, one copy costs less. Block scales are gathered most slowly. Measured on an H200.
@@ -29,7 +29,7 @@ bool gains_from_spreading(const MoeSpec& spec, int64_t tokens) {
 
 std::vector<TokenRange> token_ranges(const MoeSpec& spec, const DeviceProperties& device) {
   const bool is_tuned = device.compute_capability == 90 && !spec.portable;
-  const int64_t decode = std::min(kMostTokensInProducts, kMostSlotsInProducts / spec.top_k);
+  const int64_t decode = std::min(kMostTokensInGemms, kMostSlotsInGemms / spec.top_k);
   std::vector<int64_t> ends{1, 4, 16, 64, 256, 512, 1024, 2048, decode, spec.max_tokens};
   std::ranges::sort(ends);
   ends.erase(std::unique(ends.begin(), std::ranges::find(ends, spec.max_tokens) + 1), ends.end());
@@ -37,27 +37,27 @@ std::vector<TokenRange> token_ranges(const MoeSpec& spec, const DeviceProperties
   std::ranges::transform(ends, ranges.begin(), [&](int64_t end) {
     if (end > decode)
       return TokenRange{end, Bucketing::Ahead, is_tuned && gains_from_spreading(spec, end)};
-    return TokenRange{end, end == 1 ? Bucketing::None : Bucketing::InProducts};
+    return TokenRange{end, end == 1 ? Bucketing::None : Bucketing::InGemms};
   });
   return ranges;
 }
 
-BankProductSpec product_spec(const MoeSpec& spec, const TokenRange& range, bool is_first) {
+BankGemmSpec gemm_spec(const MoeSpec& spec, const TokenRange& range, bool is_first) {
   const WeightSpec& weight = (is_first ? spec.gate_up : spec.down).weight;
   const int experts = static_cast<int>(spec.down.matrices);
   // The last range may be very long, and its start matters most.
   const int64_t tokens = std::min<int64_t>(range.most_tokens, 4096);
   const int slots = static_cast<int>(tokens * spec.top_k);
-  BankProductSpec product{.linear = {.weight = weight,
-                                     .max_rows = tokens,
-                                     .output = row_type(spec),
-                                     .gate = spec.gate,
-                                     .portable = spec.portable},
-                          .load = {experts, 1.0 * slots / experts, false},
-                          .gathers = is_first && !range.spreads};
+  BankGemmSpec product{.linear = {.weight = weight,
+                                  .max_rows = tokens,
+                                  .output = row_type(spec),
+                                  .gate = spec.gate,
+                                  .portable = spec.portable},
+                       .load = {experts, 1.0 * slots / experts, false},
+                       .gathers = is_first && !range.spreads};
   gemm::GroupedTypes& types = product.types;
   if (range.bucketing == Bucketing::None) product.load = {slots, 1, true};
-  if (range.bucketing == Bucketing::InProducts) {
+  if (range.bucketing == Bucketing::InGemms) {
     types.router = concat("BucketedRoutes<", is_first, ">");
     types.headers.emplace_back("ops/moe/kernels/buckets.cuh");
     product.scratch_bytes = device::bucket_scratch_bytes(experts, is_first ? slots : 0);
@@ -77,8 +77,8 @@ MoeSchedule::MoeSchedule(const MoeSpec& spec, const DeviceProperties& device)
     : ranges(token_ranges(spec, device)) {
   for (const TokenRange& range : ranges) {
     for (const bool is_first : {true, false}) {
-      const BankProduct* like = products.size() >= 2 ? &products.end()[-2] : nullptr;
-      products.push_back({product_spec(spec, range, is_first), device, like});
+      const BankGemm* like = products.size() >= 2 ? &products.end()[-2] : nullptr;
+      products.push_back({gemm_spec(spec, range, is_first), device, like});
     }
   }
 }

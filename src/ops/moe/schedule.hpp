@@ -7,9 +7,9 @@ namespace sluice {
 
 /// Who brings together the slots of one expert.
 enum class Bucketing {
-  None,        ///< With one token each slot is a group.
-  InProducts,  ///< Every block of the two products. They also quantise their own inputs.
-  Ahead,       ///< A kernel of its own, as does quantising.
+  None,     ///< With one token each slot is a group.
+  InGemms,  ///< Every block of the two products. They also quantise their own inputs.
+  Ahead,    ///< A kernel of its own, as does quantising.
 };
 
 struct TokenRange {
@@ -28,7 +28,7 @@ struct MoeSchedule {
 
   std::vector<TokenRange> ranges;
   /// For each range its gate/up product, then its down product.
-  std::vector<BankProduct> products;
+  std::vector<BankGemm> products;
 };
 
 }  // namespace sluice

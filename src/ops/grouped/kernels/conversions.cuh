@@ -19,7 +19,7 @@ struct WidenedInputs : StoredInputs {
   uint32_t scale = 0;
 
   WidenedInputs() = default;
-  WidenedInputs(const ProductArguments& arguments, const Tile& tile, int row, uint32_t k) {
+  WidenedInputs(const GemmArguments& arguments, const Tile& tile, int row, uint32_t k) {
     if (k >= arguments.weight.k) return;
     const int source = tile.source(row);
     codes = reinterpret_cast<const decltype(codes)*>(
@@ -31,7 +31,7 @@ struct WidenedInputs : StoredInputs {
                                      : source * scales.row_stride + k / kBlock];
   }
 
-  [[nodiscard]] ConvertedRun convert(const ProductArguments& /*arguments*/) const {
+  [[nodiscard]] ConvertedRun convert(const GemmArguments& /*arguments*/) const {
     return times(kIsFp4 ? e4m3_to_float(scale) : e8m0_to_float(scale));
   }
 
@@ -60,7 +60,7 @@ struct ReorderedInputs : StoredInputs {
   ConvertedRun run = {};
 
   ReorderedInputs() = default;
-  ReorderedInputs(const ProductArguments& arguments, const Tile& tile, int row, int k) {
+  ReorderedInputs(const GemmArguments& arguments, const Tile& tile, int row, int k) {
     const PackedMatrix& weight = arguments.weight;
     const int* order = weight.order + int64_t{tile.matrix} * weight.k;
     const auto* values = reinterpret_cast<const uint16_t*>(
@@ -72,7 +72,7 @@ struct ReorderedInputs : StoredInputs {
     }
   }
 
-  [[nodiscard]] ConvertedRun convert(const ProductArguments& /*arguments*/) const { return run; }
+  [[nodiscard]] ConvertedRun convert(const GemmArguments& /*arguments*/) const { return run; }
 };
 
 }  // namespace sluice::device

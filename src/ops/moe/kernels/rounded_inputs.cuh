@@ -40,14 +40,14 @@ class RoundedInputs {
   static constexpr int kDepth = kFormat == StoredFormat::FP8Block ? 2 : 1;
 
   RoundedInputs() = default;
-  RoundedInputs(const ProductArguments& arguments, const Tile& tile, int row, int k)
+  RoundedInputs(const GemmArguments& arguments, const Tile& tile, int row, int k)
       : run_(load(arguments, tile, row, k)) {
     if (kFormat == StoredFormat::FP8) known_ = __float_as_uint(tile.row_scale(row));
     if (kFormat == StoredFormat::MXFP8)
       known_ = load(arguments, tile, row, k ^ kRun).largest_finite();
   }
 
-  static void write_row_scales(const ProductArguments& arguments, const Tile& tile) {
+  static void write_row_scales(const GemmArguments& arguments, const Tile& tile) {
     for (int row = 0; row < tile.end_row - tile.first_row; ++row) {
       uint32_t largest = 0;
 #pragma unroll 2
@@ -59,7 +59,7 @@ class RoundedInputs {
     }
   }
 
-  [[nodiscard]] __forceinline__ ConvertedRun convert(const ProductArguments& arguments) const {
+  [[nodiscard]] __forceinline__ ConvertedRun convert(const GemmArguments& arguments) const {
     if constexpr (kFormat == StoredFormat::FP8 || kFormat == StoredFormat::FP8Block) {
       float step = __uint_as_float(known_);
       if constexpr (kFormat == StoredFormat::FP8Block) {
@@ -79,7 +79,7 @@ class RoundedInputs {
   }
 
  private:
-  static Run<Input> load(const ProductArguments& arguments, const Tile& tile, int row, int k) {
+  static Run<Input> load(const GemmArguments& arguments, const Tile& tile, int row, int k) {
     const uint8_t* start = arguments.input + tile.source(row) * arguments.input_pitch;
     return {{.input = start, .rows = 1, .k = arguments.weight.k, .aligned = true}, 0, k};
   }
