@@ -1,3 +1,5 @@
+#include <locale>
+
 #include "fields.hpp"
 #include "gil.hpp"
 #include "sluice/formats/numbers.hpp"
@@ -23,6 +25,16 @@ TensorView contiguous_on_host(const Tensor& tensor, const char* operand) {
            " on ", view.device);
   }
   return view;
+}
+
+/// "NVFP4" for nvfp4, and "FP8Block" for fp8-block.
+std::string enumerator(WeightFormat format) {
+  std::string text(name(format));
+  const size_t dash = std::min(text.find('-'), text.size());
+  text.erase(dash, 1);
+  for (size_t i = 0; i <= dash && i < text.size(); ++i)
+    text[i] = std::toupper(text[i], std::locale::classic());
+  return text;
 }
 
 void bind_numbers(nb::module_& module) {
@@ -82,16 +94,9 @@ void bind_quantizers(nb::module_& module) {
 }  // namespace
 
 void bind_matrices(nb::module_& module) {
-  nb::enum_<WeightFormat>(module, "WeightFormat")
-      .value("BF16", WeightFormat::BF16)
-      .value("F16", WeightFormat::F16)
-      .value("F32", WeightFormat::F32)
-      .value("NVFP4", WeightFormat::NVFP4)
-      .value("MXFP4", WeightFormat::MXFP4)
-      .value("FP8", WeightFormat::FP8)
-      .value("FP8Block", WeightFormat::FP8Block)
-      .value("MXFP8", WeightFormat::MXFP8)
-      .value("INT4", WeightFormat::INT4);
+  nb::enum_<WeightFormat> formats(module, "WeightFormat");
+  for (const WeightFormat format : weight_formats())
+    formats.value(enumerator(format).c_str(), format);
   module.def("is_plain", is_plain, "format"_a, "True for the formats that have no scales.");
   module.def("parse_weight_format", parse_weight_format, "text"_a);
   module.def("scale_block", scale_block, "format"_a,

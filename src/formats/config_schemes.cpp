@@ -135,7 +135,7 @@ class SchemeReader {
     }
     const Conventions found = find_conventions(layer, kModelOpt, "quant_algo", algorithm);
     const Convention& first = found.front();
-    if (first.format != WeightFormat::FP8) {
+    if (scaling(first.format) != Scaling::Row) {
       layer.require_one_of("group_size", {scale_block(first.format)}, first.config_name);
     }
     layer.require_one_of("has_zero_point", {false}, first.config_name);
@@ -177,20 +177,28 @@ class SchemeReader {
     Convention convention =
         is_grouped || is_same_setting(strategy, "block") ? found.back() : found.front();
     const std::string_view name = convention.config_name;
-    if (convention.format == WeightFormat::INT4) return read_packed_int4(convention, weights);
+    if (has_groups(convention.format)) return read_packed_int4(convention, weights);
 
     const Json expected = weight_settings(convention.format);
     for (const auto& item : expected.items())
       weights.require_one_of(item.key(), {item.value()}, name);
-    if (!is_microscaled(convention.format)) {
-      weights.require_one_of("strategy", {"tensor", "channel", "block", "group"}, name);
-      if (is_grouped) weights.require_one_of("group_size", {kFp8Block}, name);
-    } else if (convention.format == WeightFormat::NVFP4) {
-      weights.require_one_of("strategy", {"tensor_group", "group"}, name);
-      weights.require_one_of("scale_dtype", {"torch.float8_e4m3fn", "float8_e4m3fn"}, name);
-    } else {
-      weights.require_one_of("strategy", {"group", "tensor_group"}, name);
-      weights.require_one_of("scale_dtype", {"torch.uint8", "uint8", "torch.float8_e8m0fnu"}, name);
+    switch (scaling(convention.format)) {
+      case Scaling::None:
+      case Scaling::Group: break;
+      case Scaling::Row:
+      case Scaling::Block:
+        weights.require_one_of("strategy", {"tensor", "channel", "block", "group"}, name);
+        if (is_grouped) weights.require_one_of("group_size", {kFp8Block}, name);
+        break;
+      case Scaling::NV:
+        weights.require_one_of("strategy", {"tensor_group", "group"}, name);
+        weights.require_one_of("scale_dtype", {"torch.float8_e4m3fn", "float8_e4m3fn"}, name);
+        break;
+      case Scaling::MX:
+        weights.require_one_of("strategy", {"group", "tensor_group"}, name);
+        weights.require_one_of("scale_dtype", {"torch.uint8", "uint8", "torch.float8_e8m0fnu"},
+                               name);
+        break;
     }
     add(convention);
   }
@@ -381,7 +389,7 @@ Json weight_settings(WeightFormat format) {
   Json settings = {
       {"num_bits", bit_width(code_dtype(format))}, {"type", "float"}, {"symmetric", true}};
   if (is_microscaled(format)) settings["group_size"] = scale_block(format);
-  if (format == WeightFormat::FP8Block)
+  if (scaling(format) == Scaling::Block)
     settings["block_structure"] = block_shape(kFp8Block, kFp8Block);
   return settings;
 }

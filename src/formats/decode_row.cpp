@@ -38,7 +38,7 @@ int int4_zero(const MatrixView& matrix, int64_t row, int64_t group) {
 /// A row's values, with every operation rounded to `Real`.
 template <class Real>
 void decode_as(const MatrixView& matrix, int64_t row, std::span<double> values) {
-  const bool is_int4 = matrix.format == WeightFormat::INT4;
+  const bool is_int4 = has_groups(matrix.format);
   const int64_t k = std::ssize(values);
   if (!is_int4) decode(code_dtype(matrix.format), row_start(matrix.codes, row), values);
 

@@ -63,12 +63,12 @@ MatrixView layer_matrix(const ModelFiles& model, std::string_view layer,
                     .zeros = view(convention.zeros),
                     .group_index = view(convention.group_index),
                     .int4_layout = convention.int4_layout};
-  if (matrix.format == WeightFormat::INT4) {
+  if (has_groups(matrix.format)) {
     complete_int4(matrix, convention, stated_shape(model, layer));
   }
   // ModelOpt leaves an axis of one within each side of a block.
   const Dims scales = matrix.scales.shape;
-  if (matrix.format == WeightFormat::FP8Block && scales == Dims{scales[0], 1, scales[2], 1}) {
+  if (scaling(matrix.format) == Scaling::Block && scales == Dims{scales[0], 1, scales[2], 1}) {
     matrix.scales = matrix.scales.reshape({scales[0], scales[2]});
   }
   return matrix;

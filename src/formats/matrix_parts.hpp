@@ -3,11 +3,9 @@
 // The parts of a matrix in the same terms for every format.
 
 #include "core/sizes.hpp"
-#include "sluice/formats/matrix.hpp"
+#include "formats/format.hpp"
 
 namespace sluice {
-
-constexpr int kFp8Block = 128;
 
 /// Calls `visit(name, part)` for each part that is set. `Matrix` is MatrixView, const or not.
 template <class Matrix, class Visitor>
@@ -24,13 +22,6 @@ void for_each_part(Matrix& matrix, const Visitor& visit) {
 inline bool is_plain_dtype(DType dtype) {
   return dtype == DType::BF16 || dtype == DType::F16 || dtype == DType::F32;
 }
-
-/// The type of a format's codes, which a view may also give as u8 if they fit a byte.
-DType code_dtype(WeightFormat format);
-/// The type of a format's scales: f32 for those that take several.
-DType scale_dtype(WeightFormat format);
-/// NVFP4, MXFP4 and MXFP8: whole blocks, with a byte of scale each.
-bool is_microscaled(WeightFormat format);
 
 /// Element (row, k) has scale (row / block_rows, k / block_columns) of `rows` by `columns`.
 struct ScaleGrid {

@@ -105,7 +105,7 @@ class QuantizationPlanner {
     } else if (any_quantized(is_quantized_expert)) {
       if (plan_.format == WeightFormat::NVFP4) drop_global_scales();
       if (plan_.format == WeightFormat::MXFP8) plan_.scheme = WrittenScheme::FineGrainedFp8;
-      if (plan_.format == WeightFormat::FP8Block) use_whole_blocks();
+      if (scaling(plan_.format) == Scaling::Block) use_whole_blocks();
     }
   }
 

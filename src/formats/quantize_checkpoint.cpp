@@ -91,7 +91,7 @@ class ModelQuantizer {
     const WeightFormat format = plan_.format;
     const Dims shape = QuantizedLayout{format, layer.k, weight_span(format)}.scale_shape(layer.n);
     if (plan_.scheme != WrittenScheme::ModelOpt || is_microscaled(format)) return shape;
-    return format == WeightFormat::FP8 ? Dims{shape[0]} : Dims{shape[0], 1, shape[1], 1};
+    return scaling(format) == Scaling::Row ? Dims{shape[0]} : Dims{shape[0], 1, shape[1], 1};
   }
 
   void add_layer(const PlainLayer& layer) {

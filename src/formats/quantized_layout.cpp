@@ -3,29 +3,33 @@
 #include "formats/matrix_parts.hpp"
 
 namespace sluice {
+namespace {
+
+bool has_quantizer(WeightFormat format) { return !is_plain(format) && !has_groups(format); }
+
+}  // namespace
 
 void QuantizedLayout::validate(bool power_of_two) const {
-  const bool is_fp8 = format == WeightFormat::FP8 || format == WeightFormat::FP8Block;
-  require(is_fp8 || is_microscaled(format),
-          "format: expected nvfp4, mxfp4, fp8, fp8-block or mxfp8, got ", format);
+  require(has_quantizer(format), "format: expected ", FormatNames{has_quantizer}, ", got ", format);
+  const bool is_fp8 = !is_microscaled(format);
   require(is_fp8 || k % scale_block(format) == 0, "matrix: expected K to be a multiple of ",
           scale_block(format), " for ", format, ", got ", k);
-  const ScaleSpan wide = format == WeightFormat::FP8 ? ScaleSpan::Tensor : weight_span(format);
+  const ScaleSpan wide = scaling(format) == Scaling::Row ? ScaleSpan::Tensor : weight_span(format);
   require(span == ScaleSpan::Row || span == wide, "span: expected Row",
           wide == ScaleSpan::Tensor ? " or Tensor" : (wide == ScaleSpan::Block ? " or Block" : ""),
           " for ", format);
   require(
       scale_layout == ScaleLayout::RowMajor || (scale_layout == ScaleLayout::Swizzled && !is_fp8),
       "scale_layout: expected row-major for ", format);
-  require(!power_of_two || format != WeightFormat::NVFP4,
-          "power_of_two: expected false for nvfp4; mxfp4 has such scales");
+  require(!power_of_two || scaling(format) != Scaling::NV, "power_of_two: expected false for ",
+          format, "; mxfp4 has such scales");
   require(float_scale == DType::F32 ||
               (is_fp8 && (float_scale == DType::BF16 || float_scale == DType::F16)),
           "scale_dtype: expected f32, or for fp8 and fp8-block bf16 or f16, got ", float_scale);
 }
 
 Dims QuantizedLayout::scale_shape(int64_t rows) const {
-  if (format == WeightFormat::FP8) return span == ScaleSpan::Tensor ? Dims{1} : Dims{rows, 1};
+  if (scaling(format) == Scaling::Row) return span == ScaleSpan::Tensor ? Dims{1} : Dims{rows, 1};
   const int64_t columns = ceil_div(k, scale_block(format));
   if (scale_layout == ScaleLayout::Swizzled) return swizzled_shape(rows, columns);
   return {span == ScaleSpan::Block ? ceil_div(rows, kFp8Block) : rows, columns};
@@ -40,7 +44,7 @@ MatrixView QuantizedLayout::allocate(
       .scales = allocate_part(is_microscaled(format) ? scale_dtype(format) : float_scale,
                               scale_shape(rows)),
       .scale_layout = scale_layout};
-  if (format == WeightFormat::NVFP4) {
+  if (scaling(format) == Scaling::NV) {
     matrix.global_scale = allocate_part(DType::F32, {1});
     matrix.global_scale_rule = GlobalScaleRule::Divide;
   }

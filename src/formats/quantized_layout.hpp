@@ -2,6 +2,7 @@
 
 #include <functional>
 
+#include "formats/format.hpp"
 #include "sluice/formats/quantize.hpp"
 
 namespace sluice {
@@ -19,7 +20,7 @@ struct QuantizedLayout {
 
   /// Whether one scale depends on the whole matrix: NVFP4's global scale, or FP8's only one.
   [[nodiscard]] bool has_tensor_scale() const {
-    return format == WeightFormat::NVFP4 || span == ScaleSpan::Tensor;
+    return scaling(format) == Scaling::NV || span == ScaleSpan::Tensor;
   }
   [[nodiscard]] Dims scale_shape(int64_t rows) const;
 
@@ -29,7 +30,7 @@ struct QuantizedLayout {
 
 /// The span of a weight's scales.
 inline ScaleSpan weight_span(WeightFormat format) {
-  return format == WeightFormat::FP8Block ? ScaleSpan::Block : ScaleSpan::Row;
+  return scaling(format) == Scaling::Block ? ScaleSpan::Block : ScaleSpan::Row;
 }
 
 }  // namespace sluice

@@ -66,7 +66,7 @@ float largest_finite(std::span<const float> values) {
   return std::bit_cast<float>(largest_bits<true>(values));
 }
 
-/// Calls `visit(row, column, values)` for pieces of all rows. One thread takes all of a row.
+/// Calls `visit(row, column, values)` for chunks of all rows. One thread takes all of a row.
 template <class Visitor>
 Magnitudes scan(const TensorView& plain, const Visitor& visit) {
   const int64_t k = plain.shape[1];
@@ -151,7 +151,7 @@ float write_fp8_scale(float largest, bool power_of_two, DType dtype, void* eleme
 Magnitudes round_to_fp8(const TensorView& plain, const MatrixView& result, bool has_tensor_scale,
                         bool power_of_two) {
   const ScaleGrid grid = scale_grid(result);
-  // Calls `action(block, codes, values)` for the part of a piece within each block.
+  // Calls `action(block, codes, values)` for the part of a chunk within each block.
   const auto by_block = [&](int64_t row, int64_t column, std::span<float> values, auto action) {
     for (int64_t first = 0; first < std::ssize(values); first += grid.block_columns) {
       action((column + first) / grid.block_columns, row_start(result.codes, row) + column + first,
@@ -224,10 +224,15 @@ void choose_mx_scales(std::span<float> blocks, uint8_t* bytes) {
   }
 }
 
-template <int kBlock, bool kIsFp4, class ChooseScales>
-Magnitudes round_blocks(const TensorView& plain, const MatrixView& result,
-                        const ChooseScales& choose_scales) {
-  static_assert(kChunk % kBlock == 0);
+template <WeightFormat kFormat>
+Magnitudes round_blocks(const TensorView& plain, const MatrixView& result) {
+  constexpr FormatTraits kTraits = device::format_traits(kFormat);
+  constexpr int kBlock = kTraits.block;
+  constexpr bool kIsFp4 = kTraits.code == CodeType::E2M1;
+  constexpr bool kIsNv = kTraits.scaling == Scaling::NV;
+  const float global = kIsNv ? read_tensor_scale(result.global_scale) : 1;
+  const bool divides = result.global_scale_rule == GlobalScaleRule::Divide;
+  static_assert(kChunk % kBlock == 0 && kBlock >= 16);
   const ScaleGrid grid = scale_grid(result);
   return scan(plain, [&](int64_t row, int64_t column, std::span<float> values) {
     std::array<float, kChunk / kBlock> buffer;
@@ -236,7 +241,11 @@ Magnitudes round_blocks(const TensorView& plain, const MatrixView& result,
     for (size_t i = 0; i < blocks.size(); ++i) {
       blocks[i] = std::bit_cast<float>(largest_bits<!kIsFp4>(values.subspan(i * kBlock, kBlock)));
     }
-    choose_scales(blocks, bytes.data());
+    if constexpr (kIsNv) {
+      choose_nvfp4_scales(blocks, bytes.data(), global, divides);
+    } else {
+      choose_mx_scales<kIsFp4 ? 2 : 8>(blocks, bytes.data());
+    }
     uint8_t* codes = row_start(result.codes, row) + column / (kIsFp4 ? 2 : 1);
     for (int64_t i = 0; i < std::ssize(blocks); ++i) {
       static_cast<uint8_t*>(result.scales.data)[grid.offset(row, column / kBlock + i)] = bytes[i];
@@ -254,6 +263,17 @@ Magnitudes round_blocks(const TensorView& plain, const MatrixView& result,
   });
 }
 
+/// Each format has a loop of its own, since one with a constant block runs in vectors.
+template <uint8_t kIndex = 0>
+Magnitudes round_microscaled(const TensorView& plain, const MatrixView& result) {
+  constexpr WeightFormat kFormat{kIndex};
+  if constexpr (device::format_traits(kFormat).is_microscaled()) {
+    if (result.format == kFormat) return round_blocks<kFormat>(plain, result);
+  }
+  if constexpr (kIndex + 1 < kFormatCount) return round_microscaled<kIndex + 1>(plain, result);
+  __builtin_unreachable();
+}
+
 }  // namespace
 
 Magnitudes magnitudes(const TensorView& plain) {
@@ -261,7 +281,7 @@ Magnitudes magnitudes(const TensorView& plain) {
 }
 
 void write_tensor_scale(const MatrixView& result, float largest, bool power_of_two) {
-  if (result.format == WeightFormat::FP8) {
+  if (scaling(result.format) == Scaling::Row) {
     write_fp8_scale(largest, power_of_two, result.scales.dtype, result.scales.data);
     return;
   }
@@ -279,18 +299,15 @@ void write_tensor_scale(const MatrixView& result, float largest, bool power_of_t
 
 Magnitudes round_into(const TensorView& plain, const MatrixView& result, bool has_tensor_scale,
                       bool power_of_two) {
-  switch (result.format) {
-    case WeightFormat::MXFP4: return round_blocks<32, true>(plain, result, choose_mx_scales<2>);
-    case WeightFormat::MXFP8: return round_blocks<32, false>(plain, result, choose_mx_scales<8>);
-    case WeightFormat::NVFP4: {
-      const float global = read_tensor_scale(result.global_scale);
-      const bool divides = result.global_scale_rule == GlobalScaleRule::Divide;
-      return round_blocks<16, true>(plain, result, [=](std::span<float> blocks, uint8_t* bytes) {
-        choose_nvfp4_scales(blocks, bytes, global, divides);
-      });
-    }
-    default: return round_to_fp8(plain, result, has_tensor_scale, power_of_two);
+  switch (scaling(result.format)) {
+    case Scaling::Row:
+    case Scaling::Block: return round_to_fp8(plain, result, has_tensor_scale, power_of_two);
+    case Scaling::NV:
+    case Scaling::MX: return round_microscaled(plain, result);
+    case Scaling::None:
+    case Scaling::Group: break;
   }
+  fail(ErrorCode::Unsupported, "format: no quantiser for ", result.format);
 }
 
 }  // namespace sluice

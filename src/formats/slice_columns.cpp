@@ -41,7 +41,7 @@ MatrixView slice_columns(const MatrixView& matrix, int64_t begin, int64_t end) {
     fail(ErrorCode::Unsupported,
          "group_index: expected none to take columns, as act-order scatters each group over them");
   }
-  if (matrix.format == WeightFormat::INT4) return slice_int4(matrix, begin, end);
+  if (has_groups(matrix.format)) return slice_int4(matrix, begin, end);
 
   MatrixView columns = matrix;
   if (const int block = scale_block(matrix.format); block > 1) {

@@ -26,14 +26,14 @@ MatrixView slice_rows(const MatrixView& matrix, int64_t begin, int64_t end) {
             matrix.format, " matrix, got ", begin);
   };
   MatrixView rows = matrix;
-  if (matrix.format == WeightFormat::INT4) {
+  if (has_groups(matrix.format)) {
     require_start(8);
     slice_int4(rows, begin, end);
     return rows;
   }
   rows.codes = matrix.codes.slice(0, begin, end);
   if (is_plain(matrix.format) ||
-      (matrix.format == WeightFormat::FP8 && matrix.scales.size() == 1)) {
+      (scaling(matrix.format) == Scaling::Row && matrix.scales.size() == 1)) {
     return rows;
   }
   const ScaleGrid grid = scale_grid(matrix);

@@ -45,7 +45,7 @@ void validate_microscaled(const MatrixView& matrix) {
           scales.strides);
 }
 
-void validate_fp8(const MatrixView& matrix) {
+void validate_row_scales(const MatrixView& matrix) {
   const TensorView& scales = matrix.scales;
   const int64_t n = matrix.n();
   require(scales.is_set() && is_plain_dtype(scales.dtype) &&
@@ -53,7 +53,7 @@ void validate_fp8(const MatrixView& matrix) {
           "scales: expected one or ", n, " of f32, bf16 or f16, got ", scales);
 }
 
-void validate_fp8_block(const MatrixView& matrix) {
+void validate_block_scales(const MatrixView& matrix) {
   const TensorView& scales = matrix.scales;
   require(is_plain_dtype(scales.dtype) || scales.dtype == DType::E8M0 || scales.dtype == DType::U8,
           "scales: expected f32, bf16, f16 or e8m0, got ", scales);
@@ -63,7 +63,7 @@ void validate_fp8_block(const MatrixView& matrix) {
           " for 128x128 blocks or ", by_row, " for 1x128, got ", scales);
 }
 
-void validate_int4(const MatrixView& matrix) {
+void validate_groups(const MatrixView& matrix) {
   require(matrix.int4_layout <= Int4Layout::GPTQv2,
           "int4_layout: expected an Int4Layout, got the value ",
           static_cast<int>(matrix.int4_layout));
@@ -101,18 +101,20 @@ void validate(const MatrixView& matrix) {
   require_matrix("codes", matrix.codes, code_dtype(format));
   require(matrix.scale_layout == ScaleLayout::RowMajor ||
               (matrix.scale_layout == ScaleLayout::Swizzled && is_microscaled(format)),
-          "scale_layout: expected row-major for ", format,
-          "; only nvfp4, mxfp4 and mxfp8 can be swizzled");
+          "scale_layout: expected row-major for ", format, "; only ",
+          FormatNames{is_microscaled, " and "}, " can be swizzled");
   const auto require_none = [format](const char* part, const TensorView& view) {
     require(!view.is_set(), part, ": expected none for ", format, ", got ", view);
   };
-  if (is_plain(format)) require_none("scales", matrix.scales);
-  if (is_microscaled(format)) validate_microscaled(matrix);
-  if (format == WeightFormat::FP8) validate_fp8(matrix);
-  if (format == WeightFormat::FP8Block) validate_fp8_block(matrix);
-  if (format == WeightFormat::INT4) {
-    validate_int4(matrix);
-  } else {
+  switch (scaling(format)) {
+    case Scaling::None: require_none("scales", matrix.scales); break;
+    case Scaling::Row: validate_row_scales(matrix); break;
+    case Scaling::Block: validate_block_scales(matrix); break;
+    case Scaling::Group: validate_groups(matrix); break;
+    case Scaling::NV:
+    case Scaling::MX: validate_microscaled(matrix); break;
+  }
+  if (!has_groups(format)) {
     require_none("zeros", matrix.zeros);
     require_none("group_index", matrix.group_index);
   }

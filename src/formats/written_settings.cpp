@@ -78,12 +78,15 @@ NameSet compressed_tensors_ignore(const QuantizationPlan& plan) {
 }
 
 const char* strategy_of(WeightFormat format) {
-  switch (format) {
-    case WeightFormat::NVFP4: return "tensor_group";
-    case WeightFormat::FP8: return "channel";
-    case WeightFormat::FP8Block: return "block";
-    default: return "group";
+  switch (scaling(format)) {
+    case Scaling::None:
+    case Scaling::Row: return "channel";
+    case Scaling::Block: return "block";
+    case Scaling::NV: return "tensor_group";
+    case Scaling::Group:
+    case Scaling::MX: return "group";
   }
+  __builtin_unreachable();
 }
 
 Json compressed_tensors_settings(const QuantizationPlan& plan) {
@@ -127,7 +130,7 @@ NameSet modules_to_not_convert(const QuantizationPlan& plan) {
 Json fine_grained_fp8_settings(const QuantizationPlan& plan) {
   Json settings = {{"activation_scheme", "dynamic"},
                    {"modules_to_not_convert", modules_to_not_convert(plan)}};
-  if (plan.format == WeightFormat::MXFP8) {
+  if (is_microscaled(plan.format)) {
     settings["weight_block_size"] = {1, scale_block(plan.format)};
     settings["scale_fmt"] = "ue8m0";
   } else {
@@ -171,14 +174,17 @@ Convention written_convention(const QuantizationPlan& plan) {
     return e4m3_convention(written_method(plan), "", plan.format,
                            is_microscaled(plan.format) ? kInverseByteScales : kInverseScales);
   }
-  return *std::ranges::find_if(kQuantizedConventions, [&](const Convention& convention) {
-    return convention.scheme == written_method(plan) && convention.format == plan.format;
-  });
+  for (const Convention& convention : kQuantizedConventions) {
+    if (convention.scheme == written_method(plan) && convention.format == plan.format)
+      return convention;
+  }
+  fail(ErrorCode::Unsupported, "format: ", written_method(plan), " has no convention for ",
+       plan.format);
 }
 
 std::string_view written_method(const QuantizationPlan& plan) {
   switch (plan.scheme) {
-    case WrittenScheme::FineGrainedFp8: return plan.format == WeightFormat::MXFP8 ? kMxfp8 : kFp8;
+    case WrittenScheme::FineGrainedFp8: return is_microscaled(plan.format) ? kMxfp8 : kFp8;
     case WrittenScheme::GptOssBlocks: return kMxfp4;
     case WrittenScheme::ModelOpt: return kModelOpt;
     default: return kCompressedTensors;

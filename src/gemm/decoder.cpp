@@ -1,47 +1,46 @@
 #include "gemm/decoder.hpp"
 
+#include <locale>
 #include <numeric>
 
-#include "core/fail.hpp"
+#include "formats/format.hpp"
 
-namespace sluice::gemm {
+namespace sluice {
 
-int int4_block(int64_t group_size, int64_t k) {
-  return group_size >= k ? device::kDecodedChunk : std::gcd(group_size, device::kDecodedChunk);
-}
-
-std::string element_type(DType dtype) {
+std::string gemm::element_type(DType dtype) {
   return dtype == DType::BF16  ? "BF16"
          : dtype == DType::F16 ? "F16"
          : dtype == DType::F32 ? "F32"
                                : "E4M3";
 }
 
-Decoder choose_decoder(WeightFormat format, DType activation, int block) {
-  const bool on_fp8_cores = activation == DType::E4M3 && format != WeightFormat::MXFP8;
-  if (is_plain(format) || on_fp8_cores) {
-    return {activation,
-            {device::kPlainTileBytes, on_fp8_cores, format == WeightFormat::FP8Block},
-            "plain.cuh",
-            "Plain<" + element_type(activation) + ">"};
-  }
-  // Hopper has no tensor cores for microscaled inputs, but bf16 holds their values exactly.
-  const DType operand = activation == DType::F16 ? DType::F16 : DType::BF16;
-  const std::string input = element_type(operand);
-  const auto tile = [](int code_bits, int scale_words) {
-    return device::TileKind{device::decoded_tile_bytes(code_bits, scale_words)};
-  };
-  if (format == WeightFormat::INT4) {
-    return {operand, tile(4, device::kDecodedChunk / block * (operand == DType::F16 ? 2 : 1)),
-            "int4.cuh", concat("Int4<", input, ", ", block, ">")};
-  }
-  if (format == WeightFormat::NVFP4 || format == WeightFormat::MXFP4) {
-    return {operand, tile(4, 32 / scale_block(format)), "fp4.cuh",
-            concat("Fp4<", input, ", ", scale_block(format), ">")};
-  }
-  return {
-      operand, tile(8, 1), "fp8.cuh",
-      concat("Fp8<", input, format == WeightFormat::FP8Block ? ", Rounded" : ", Power", "Scales>")};
+int group_block(const WeightSpec& spec) {
+  return spec.group_size >= spec.k ? device::kDecodedChunk
+                                   : std::gcd(spec.group_size, device::kDecodedChunk);
 }
 
-}  // namespace sluice::gemm
+gemm::Decoder decoder_of(const WeightSpec& spec) {
+  const FormatTraits& format = format_traits(spec.format);
+  // Hopper has no tensor cores for microscaled inputs, but bf16 holds their values exactly.
+  const bool on_fp8_cores = spec.activation == DType::E4M3 && !format.is_microscaled();
+  if (is_plain(spec.format) || on_fp8_cores) {
+    return {spec.activation,
+            {device::kPlainTileBytes, on_fp8_cores, format.scaling == Scaling::Block},
+            "plain.cuh",
+            "Plain<" + gemm::element_type(spec.activation) + ">"};
+  }
+  const DType operand = spec.activation == DType::F16 ? DType::F16 : DType::BF16;
+  std::string header = format.dequantizer;
+  std::string type = header + "<" + gemm::element_type(operand);
+  for (char& letter : header) letter = std::tolower(letter, std::locale::classic());
+  int scale_words = format.scale_words;
+  if (has_groups(spec.format)) {
+    scale_words *= device::kDecodedChunk / group_block(spec) * (operand == DType::F16 ? 2 : 1);
+    type += ", " + std::to_string(group_block(spec));
+  }
+  const int code_bits = device::code_bits(static_cast<device::StoredFormat>(spec.format));
+  return {
+      operand, {device::decoded_tile_bytes(code_bits, scale_words)}, header + ".cuh", type + ">"};
+}
+
+}  // namespace sluice

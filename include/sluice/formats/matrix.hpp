@@ -3,12 +3,16 @@
 #include <iosfwd>
 #include <span>
 #include <string_view>
+#include <vector>
 
 #include "sluice/core/tensor.hpp"
 
 namespace sluice {
 
 enum class WeightFormat : uint8_t { BF16, F16, F32, NVFP4, MXFP4, FP8, FP8Block, MXFP8, INT4 };
+
+/// All of them, in order.
+std::vector<WeightFormat> weight_formats();
 
 /// The lower-case name, such as "nvfp4" or "fp8-block".
 std::string_view name(WeightFormat format);

@@ -6,16 +6,16 @@
 
 namespace sluice::device {
 
-/// A product goes along K in chunks: 128 bytes of each row of the input, which tensor cores take in
+/// A GEMM goes along K in chunks: 128 bytes of each row of the input, which tensor cores take in
 /// four steps. A tile of the weight is 16 channels by one chunk. Rows g and g + 8 of the tensor
-/// cores' A are channels 2g and 2g + 1, so that a lane's sums are neighbours in the output, or a
-/// gate and its partner.
+/// cores' A are channels 2g and 2g + 1, so that a lane's accumulators are neighbours in the
+/// output, or a gate and its partner.
 constexpr int kTileChannels = 16;
 constexpr int kChunkBytes = 128;
 constexpr int kStepsPerChunk = 4;
 constexpr int kPlainTileBytes = kTileChannels * kChunkBytes;
 
-/// Values in a chunk of a weight that is decoded, always to 16 bits.
+/// Values in a chunk of a weight that is dequantised, always to 16 bits.
 constexpr int kDecodedChunk = kChunkBytes / 2;
 
 /// Four lanes share each word of scales.
@@ -25,12 +25,12 @@ constexpr int decoded_tile_bytes(int code_bits, int scale_words) {
 
 /// One matrix, or a bank of like ones. Then each part but `wide` holds one matrix after another.
 struct PackedMatrix {
-  /// Padded with zeros to whole tiles. A weight that is decoded is [chunk][tile], and each tile the
+  /// Padded with zeros to whole tiles. A quantised weight is [chunk][tile], and each tile the
   /// lanes' codes, then the scales. A plain one is row-major, as cuBLASLt takes it.
   uint8_t* data;
-  /// What each channel's sum is multiplied by; NaN if one of its scales is. In a format with E8M0
-  /// scales a sign bit marks a wide channel: its scales, or its neighbour's, lie too far apart for
-  /// the activation type, and are stored as they came.
+  /// What each channel's accumulator is multiplied by; NaN if one of its scales is. In a format
+  /// with E8M0 scales a sign bit marks a wide channel: its scales, or its neighbour's, lie too far
+  /// apart for the activation type, and are stored as they came.
   float* factors;
   /// How many pairs of channels are wide, then, unless in a bank, the first channel of each.
   int* wide;

@@ -34,6 +34,19 @@ double global_factor(const MatrixView& matrix) {
   return matrix.global_scale_rule == GlobalScaleRule::Divide ? 1 / value : value;
 }
 
+/// Whether dequantising to 16 bits rounds.
+bool rounds_scaled_codes(WeightFormat format) {
+  switch (scaling(format)) {
+    case Scaling::Block:
+    case Scaling::Group: return true;
+    case Scaling::None:
+    case Scaling::Row:
+    case Scaling::NV:
+    case Scaling::MX: return false;
+  }
+  __builtin_unreachable();
+}
+
 /// The same FP8 matrix with its subnormal codes raised to the smallest normal one.
 MatrixView without_subnormals(MatrixView matrix) {
   const TensorView codes = allocate_host_tensor(DType::U8, matrix.codes.shape);
@@ -47,8 +60,8 @@ MatrixView without_subnormals(MatrixView matrix) {
   return matrix;
 }
 
-/// Bounds the error of alpha * product + bias. Tensor cores align a subnormal operand as if it were
-/// the smallest normal one, so it counts with that nominal size.
+/// Bounds the error of alpha * dot product + bias. Tensor cores align a subnormal operand as if it
+/// were the smallest normal one, so it counts with that nominal size.
 class SumBound {
  public:
   SumBound(const LinearResult& result, const ExactLinear& exact)
@@ -76,8 +89,7 @@ class SumBound {
     const double unit = weight_unit(result_.weights[channel.matrix], largest);
     make_nominal(weights, unit);
 
-    const bool rounds_weights =
-        format_ == WeightFormat::INT4 || (format_ == WeightFormat::FP8Block && !on_fp8_cores_);
+    const bool rounds_weights = !on_fp8_cores_ && rounds_scaled_codes(format_);
     const double per_term = on_fp8_cores_    ? 0x1.1p-6
                             : rounds_weights ? 2.01 * operand_.unit_roundoff
                                              : 0;
@@ -103,9 +115,8 @@ class SumBound {
  private:
   /// The weight that the tensor cores see as 1, or more.
   [[nodiscard]] double weight_unit(const MatrixView& matrix, double largest) const {
-    if (is_plain(format_)) return global_factor(matrix);
-    if (format_ == WeightFormat::NVFP4) return 0x1p7 * global_factor(matrix);
-    return (format_ == WeightFormat::MXFP4 ? 1 : format_ == WeightFormat::INT4 ? 128 : 8) * largest;
+    const bool is_absolute = is_plain(format_) || scaling(format_) == Scaling::NV;
+    return format_traits(format_).unit * (is_absolute ? global_factor(matrix) : largest);
   }
 
   void make_nominal(Values& values, double unit) const {

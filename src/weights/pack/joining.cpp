@@ -74,7 +74,7 @@ Joined join(const Stream& stream, const std::vector<MatrixView>& matrices,
         matrix.k(),
         options.activation.value_or(is_plain(format) ? code_dtype(format) : DType::BF16),
         Gating::None,
-        format == WeightFormat::INT4 ? std::min(matrix.group_size, matrix.k()) : 0};
+        has_groups(format) ? std::min(matrix.group_size, matrix.k()) : 0};
     validate(spec);
     return spec;
   };

@@ -81,7 +81,7 @@ void note_what_the_library_needs(const std::vector<MatrixView>& matrices,
   state.has_one_factor = matrices.size() == 1 && matrices[0].scales.size() == 1;
   state.has_unit_factor =
       std::none_of(matrices.begin(), matrices.end(), [](const MatrixView& matrix) {
-        return matrix.format == WeightFormat::FP8 || matrix.global_scale.is_set();
+        return scaling(matrix.format) == Scaling::Row || matrix.global_scale.is_set();
       });
   state.has_whole_blocks =
       std::all_of(matrices.begin(), matrices.end() - 1,
@@ -111,7 +111,8 @@ void pack_on_cuda(const Stream& stream, const std::vector<Joined>& weights,
                        .block = {device::kPackThreads}},
                       arguments);
   }
-  // Products read weights before they wait for the kernel ahead, so that must not be the packer.
+  // Under PDL a GEMM reads weights before it waits for the kernel ahead: that must not be the
+  // packer.
   cuda::launch(cuda::Submission(queue), kernels[1], {}, nullptr);
 }
 

@@ -13,7 +13,7 @@ void require_activation(const WeightSpec& spec) {
   const DType own = code_dtype(spec.format);
   std::vector<DType> types{DType::BF16, DType::F16, own};
   if (is_plain(spec.format)) types = {own};
-  if (spec.format == WeightFormat::MXFP4 || spec.format == WeightFormat::INT4) types.pop_back();
+  if (!format_traits(spec.format).takes_own_input) types.pop_back();
   if (std::find(types.begin(), types.end(), spec.activation) != types.end()) return;
   std::string names;
   for (const DType type : types) {
@@ -47,10 +47,10 @@ void validate(const WeightSpec& spec) {
   require(spec.gating <= Gating::Interleaved, "gating: expected a Gating, got the value ",
           static_cast<int>(spec.gating));
   require(spec.gating == Gating::None || spec.n % 2 == 0, "weight: expected an even N, got ", spec);
-  if (spec.format != WeightFormat::INT4) {
-    require(spec.group_size == 0 && !spec.act_order, "weight: expected groups only in int4, got ",
-            spec);
-  } else if (spec.group_size < 1 || gemm::int4_block(spec.group_size, spec.k) < 16) {
+  if (!has_groups(spec.format)) {
+    require(spec.group_size == 0 && !spec.act_order, "weight: expected groups only in ",
+            FormatNames{has_groups}, ", got ", spec);
+  } else if (spec.group_size < 1 || group_block(spec) < 16) {
     fail(ErrorCode::Unsupported, "group_size: expected a multiple of 16, or K, got ",
          spec.group_size);
   }
@@ -64,11 +64,6 @@ void validate(const BankSpec& spec) {
 
 bool takes_microscaled_input(const WeightSpec& spec) {
   return takes_quantized_input(spec) && is_microscaled(spec.format);
-}
-
-gemm::Decoder decoder_of(const WeightSpec& spec) {
-  return gemm::choose_decoder(spec.format, spec.activation,
-                              gemm::int4_block(spec.group_size, spec.k));
 }
 
 }  // namespace sluice

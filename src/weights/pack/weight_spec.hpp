@@ -16,10 +16,7 @@ inline bool takes_quantized_input(const WeightSpec& spec) {
   return bit_width(spec.activation) <= 8;
 }
 
-/// Whether its inputs are NVFP4, MXFP4 or MXFP8, which are widened before the product.
+/// Whether its inputs are NVFP4, MXFP4 or MXFP8, which are widened before the GEMM.
 bool takes_microscaled_input(const WeightSpec& spec);
-
-/// Of a valid spec.
-gemm::Decoder decoder_of(const WeightSpec& spec);
 
 }  // namespace sluice

@@ -9,7 +9,6 @@ namespace {
 
 using device::ScaleType;
 
-static_assert(static_cast<int>(device::StoredFormat::INT4) == static_cast<int>(WeightFormat::INT4));
 static_assert(static_cast<int>(device::StoredInt4::GPTQv2) == static_cast<int>(Int4Layout::GPTQv2));
 
 ScaleType scale_type(DType dtype) {
@@ -101,7 +100,9 @@ device::StoredMatrix stored_matrix(cuda::Submission& submission, const MatrixVie
   const ScaleGrid grid = scale_grid(matrix);
   stored.scale_row_pitch = byte_size(grid.dtype, grid.row_stride);
   stored.scale_column_pitch = byte_size(grid.dtype, grid.column_stride);
-  stored.block_row_shift = grid.block_rows == 1 ? 0 : matrix.format == WeightFormat::FP8 ? 31 : 7;
+  stored.block_row_shift = grid.block_rows == 1                     ? 0
+                           : scaling(matrix.format) == Scaling::Row ? 31
+                                                                    : 7;
   stored.block_columns = static_cast<int>(grid.block_columns);
   stored.scale_columns = static_cast<int>(grid.columns);
   stored.scale_type = scale_type(grid.dtype);

@@ -4,6 +4,7 @@
 // it is a number as it stands. One exact multiply-add makes that the code less its zero point,
 // times 2^kCodeExponent. The product of that with the scale is rounded.
 
+#include "gemm/kernels/formats/recoding.cuh"
 #include "gemm/kernels/formats/tile.cuh"
 
 namespace sluice::device {
@@ -47,8 +48,30 @@ struct Int4 {
     scale_codes<Int4>(share, step, a);
   }
 
-  /// Its scale may wait for the sums of a chunk, which is cheaper while they are few.
+  /// Its scale may wait for a chunk's accumulators, which is cheaper while they are few.
   static constexpr bool kScalesSums = kBlock == kDecodedChunk;
+
+  /// A negative scale mirrors its codes and its zero point, and a zero one makes them equal.
+  struct Recoder : RoundingRecoder<Input::kIsBF16 ? -1 : 14, kCodeExponent> {
+    [[nodiscard]] uint32_t adjusted(int k, uint32_t nibble) const {
+      const float scale = this->channel.scale(k);
+      return scale > 0 ? nibble : scale < 0 ? 15 - nibble : 0;
+    }
+    [[nodiscard]] BlockSurvey inspect(int first) const {
+      const Channel& channel = this->channel;
+      const float scale = channel.scale(first);
+      const int zero = channel.zero(first);
+      bool matters = false;
+      for (int k = first; k < first + kBlock && channel.has(k); ++k)
+        matters |= channel.code(k) != zero;
+      return {ilogbf(scale), matters && scale != 0, !isfinite(scale)};
+    }
+    [[nodiscard]] uint32_t code(int k) const { return adjusted(k, this->channel.code(k)); }
+    [[nodiscard]] uint32_t scale(int k, int top) const {
+      const float magnitude = fmaxf(this->magnitude(k, top), Input::kIsBF16 ? 0x1p-31f : 0);
+      return Input::from_float(magnitude) | adjusted(k, this->channel.zero(k)) << 16;
+    }
+  };
 
  private:
   static constexpr uint32_t kLowNibbles = 0x000F000F;

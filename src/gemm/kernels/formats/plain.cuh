@@ -1,7 +1,7 @@
 #pragma once
 
-// Weights of the input's own type, which need no decoding. In a stage their rows are swizzled as
-// the input's are, and wgmma reads them there.
+// Weights of the input's own type, which need no dequantising. In a stage their rows are swizzled
+// as the input's are, and wgmma reads them there.
 
 #include "device/copy.cuh"
 #include "device/mma.cuh"

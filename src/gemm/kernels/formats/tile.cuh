@@ -1,8 +1,8 @@
 #pragma once
 
-// What the decoded formats share. A format gives a lane its Share of a tile with load(), and turns
-// that into the A operand of each step with decode(). Register `pair` of A holds two neighbours
-// along K: of the lane's first channel if `pair` is even, else of its second.
+// What the quantised formats share. A lane loads its Share of a tile, and the format's decode()
+// turns that into the A fragment of each MMA step. Register `pair` of A holds two neighbours along
+// K: of the lane's first channel if `pair` is even, else of its second.
 
 #include "device/floats.cuh"
 #include "device/sync.cuh"

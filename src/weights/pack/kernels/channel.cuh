@@ -17,7 +17,7 @@ class Channel {
   }
 
   [[nodiscard]] bool has(int k) const { return k < length_; }
-  [[nodiscard]] StoredFormat format() const { return matrix_->format; }
+  [[nodiscard]] bool has_row_scale() const { return format_has<Scaling::Row>(matrix_->format); }
   [[nodiscard]] uint32_t code(int k) const { return has(k) ? matrix_->code(row_, column(k)) : 0; }
   [[nodiscard]] int zero(int k) const { return has(k) ? matrix_->zero(row_, column(k)) : 0; }
   [[nodiscard]] int scale_byte(int k) const { return has(k) ? matrix_->scale_byte(row_, k) : 0; }
@@ -25,7 +25,7 @@ class Channel {
 
   /// All the scales that hold for the whole row.
   [[nodiscard]] double global() const {
-    return matrix_->global() * (format() == StoredFormat::FP8 ? scale(0) : 1);
+    return matrix_->global() * (has_row_scale() ? scale(0) : 1);
   }
 
  private:

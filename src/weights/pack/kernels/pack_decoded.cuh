@@ -3,7 +3,8 @@
 // From a checkpoint's layout to packed tiles. A block takes 16 channels: first a warp surveys each,
 // then the warps take turns along K.
 
-#include "weights/pack/kernels/recoders.cuh"
+#include "gemm/kernels/formats/recoding.cuh"
+#include "gemm/kernels/formats/tile.cuh"
 
 namespace sluice::device {
 
@@ -17,12 +18,12 @@ struct Survey {
 template <class Format>
 Survey survey_channel(const Channel& channel) {
   constexpr int kBlock = Format::kScaleBlock;
-  const Recoder<Format> recoder{channel};
+  const typename Format::Recoder recoder{channel};
   bool has_nan = false;
   int top = -kWide;
   int bottom = kWide;
   for (int k = lane_index() * kBlock; channel.has(k); k += kWarpSize * kBlock) {
-    const Block block = recoder.inspect(k);
+    const BlockSurvey block = recoder.inspect(k);
     has_nan |= block.has_nan;
     if (block.matters && !block.has_nan) {
       top = max(top, block.exponent);
@@ -49,7 +50,7 @@ void pack_tile(const PackArguments& arguments, int chunk, const int* tops) {
   for (int odd = 0; odd < 2; ++odd) {
     const int within = lane / 4 * 2 + odd;
     const Channel channel(arguments, blockIdx.x * kTileChannels + within);
-    const Recoder<Format> recoder{channel};
+    const typename Format::Recoder recoder{channel};
     const int first = chunk * kDecodedChunk;
     // A byte for each code. They shift through, since an array with a loop's index would be memory.
     uint32_t codes[kStepsPerChunk] = {};
@@ -93,7 +94,7 @@ void pack_decoded(const PackArguments& arguments) {
     // A gate cannot be finished without its partner, so channels are wide in pairs.
     const bool is_wide = wide[warp] || wide[warp ^ 1];
     tops[warp] = is_wide ? kWide : survey.top;
-    const float factor = Recoder<Format>{channel}.factor(tops[warp]);
+    const float factor = typename Format::Recoder{channel}.factor(tops[warp]);
     const uint32_t bits = survey.has_nan || isnan(factor) ? 0x7FC00000 : __float_as_uint(factor);
     if (channel.has(0)) packed.factors[index] = __uint_as_float(bits | uint32_t{is_wide} << 31);
     if (is_wide && warp % 2 == 0) {

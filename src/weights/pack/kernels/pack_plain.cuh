@@ -1,6 +1,6 @@
 #pragma once
 
-// Weights that are not decoded are only padded, and their scales put where the product wants them.
+// Weights that tensor cores take as they are get padding, and their scales go where the GEMM wants.
 
 #include "device/sync.cuh"
 #include "weights/pack/kernels/channel.cuh"

@@ -1,6 +1,6 @@
 #pragma once
 
-// Floats of a byte or less, widened exactly on every card.
+// Floats of a byte or less, widened exactly on every GPU.
 
 #include "device/floats.cuh"
 

@@ -3,23 +3,17 @@
 // A MatrixView as kernels see it. Read by the host and by kernels.
 
 #include "device/integers.cuh"
+#include "formats/format_table.cuh"
 #ifdef __CUDACC_RTC__
 #include "weights/stored/kernels/small_floats.cuh"
 #endif
 
 namespace sluice::device {
 
-/// These two have the values of WeightFormat and Int4Layout.
-enum class StoredFormat : uint8_t { BF16, F16, F32, NVFP4, MXFP4, FP8, FP8Block, MXFP8, INT4 };
+/// It has the values of Int4Layout.
 enum class StoredInt4 : uint8_t { CompressedTensors, AWQ, GPTQ, GPTQv2 };
 
 enum class ScaleType : uint8_t { None, F32, BF16, F16, E4M3, E8M0 };
-
-/// The bits of one code.
-constexpr int code_bits(StoredFormat format) {
-  if (format <= StoredFormat::F32) return format == StoredFormat::F32 ? 32 : 16;
-  return format >= StoredFormat::FP8 && format <= StoredFormat::MXFP8 ? 8 : 4;
-}
 
 /// Where scale (row, column) of `columns` a row lies in the 128x4 layout.
 constexpr int64_t swizzled_scale_offset(uint32_t row, uint32_t column, uint32_t columns) {
@@ -54,7 +48,7 @@ struct StoredMatrix {
 #ifdef __CUDACC_RTC__
   /// The raw bits of an element.
   [[nodiscard]] uint32_t code(int row, int k) const {
-    if (format == StoredFormat::INT4 && int4_layout != StoredInt4::CompressedTensors) {
+    if (format_has<CodeType::Int4>(format) && int4_layout != StoredInt4::CompressedTensors) {
       if (int4_layout == StoredInt4::AWQ) return nibble(codes + k * code_pitch, awq_position(row));
       return nibble(codes + k / 8 * code_pitch + int64_t{row} * 4, k % 8);
     }
@@ -135,19 +129,21 @@ struct StoredMatrix {
 
   /// The number that a code stands for, before its zero and its scales.
   [[nodiscard]] float widen(uint32_t code) const {
-    switch (format) {
-      case StoredFormat::BF16: return BF16::to_float(code);
-      case StoredFormat::F16: return F16::to_float(code);
-      case StoredFormat::F32: return __uint_as_float(code);
-      case StoredFormat::INT4: return code & 15;
-      default: return code_bits(format) == 4 ? e2m1_to_float(code) : e4m3_to_float(code);
+    switch (format_traits(format).code) {
+      case CodeType::BF16: return BF16::to_float(code);
+      case CodeType::F16: return F16::to_float(code);
+      case CodeType::F32: return __uint_as_float(code);
+      case CodeType::E4M3: return e4m3_to_float(code);
+      case CodeType::E2M1: return e2m1_to_float(code);
+      case CodeType::Int4: return code & 15;
     }
+    return quiet_nan();
   }
 
   /// With all its scales, rounded as the host's dequantize() does.
   [[nodiscard]] float value(int row, int k) const {
     const float number = widen(code(row, k));
-    return __fmul_rn(format == StoredFormat::INT4 ? number - zero(row, k) : number,
+    return __fmul_rn(format_has<CodeType::Int4>(format) ? number - zero(row, k) : number,
                      step(scale(row, k)));
   }
 

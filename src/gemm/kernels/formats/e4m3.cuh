@@ -1,31 +1,14 @@
 #pragma once
 
-// E4M3 weights for 16-bit inputs. As with FP4, a code's bits become a 16-bit float that is its
+// E4M3 codes for 16-bit inputs. As with E2M1, a code's bits become a 16-bit float that is its
 // value times 2^kCodeExponent, and the scale cancels most of that.
 
 #include "gemm/kernels/formats/tile.cuh"
 
 namespace sluice::device {
 
-/// Powers of two, which multiply exactly: MXFP8, and FP8 whose one scale is in the factor.
-struct PowerScales : ByteScales<32, 7, 0> {
-  static constexpr bool kHasWideChannels = true;
-};
-
-/// One 16-bit float for a chunk of each channel.
-struct RoundedScales {
-  static constexpr bool kHasWideChannels = false;
-  static constexpr int kScaleBlock = kDecodedChunk;
-  static constexpr int kScaleWords = 1;
-
-  static uint32_t scale_pair(const uint32_t* words, int) { return words[0]; }
-  static void place_scale(uint32_t* words, int, int channel, uint32_t bits) {
-    words[0] |= bits << 16 * channel;
-  }
-};
-
 template <class Input, class Scales>
-struct Fp8 : Scales {
+struct E4M3Codes : Scales {
   using Element = Input;
   using Share = TileShare<8, Scales::kScaleWords>;
   static constexpr int kCodeExponent = Input::kIsBF16 ? -120 : -8;
@@ -43,7 +26,7 @@ struct Fp8 : Scales {
   }
 
   static void decode(const Share& share, int step, uint32_t* a) {
-    scale_codes<Fp8>(share, step, a);
+    scale_codes<E4M3Codes>(share, step, a);
   }
 };
 

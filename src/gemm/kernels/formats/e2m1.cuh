@@ -1,21 +1,19 @@
 #pragma once
 
-// FP4 weights as tensor-core operands. A code whose sign and three other bits are put on the sign,
+// E2M1 codes as tensor-core operands. A code whose sign and three other bits are put on the sign,
 // the two lowest exponent bits and the top mantissa bit of a 16-bit float is its value times
 // 2^kCodeExponent. Scales are recoded to cancel most of that, so one multiplication, which is
-// exact, decodes two weights. The channel's factor restores the rest in fp32.
+// exact, dequantises two weights. The channel's factor restores the rest in fp32.
 
 #include "gemm/kernels/formats/tile.cuh"
 
 namespace sluice::device {
 
-/// kBlock is 16 for NVFP4 and 32 for MXFP4.
-template <class Input, int kBlock, bool kFiveExponentBits = Input::kIsBF16&& kBlock == 16>
-struct Fp4 : ByteScales<kBlock, kFiveExponentBits ? 4 : 7, kFiveExponentBits ? 0x70007000 : 0> {
+template <class Input, class Scales>
+struct E2M1Codes : Scales {
   using Element = Input;
-  using Share = TileShare<4, Fp4::kScaleWords>;
+  using Share = TileShare<4, Scales::kScaleWords>;
   static constexpr int kCodeExponent = Input::kIsBF16 ? -126 : -14;
-  static constexpr bool kHasWideChannels = kBlock == 32;
 
   /// Where bit `bit` of the first code of register `pair` lies in a word. The second code is 16
   /// bits further round.
@@ -46,7 +44,7 @@ struct Fp4 : ByteScales<kBlock, kFiveExponentBits ? 4 : 7, kFiveExponentBits ? 0
   }
 
   static void decode(const Share& share, int step, uint32_t* a) {
-    scale_codes<Fp4>(share, step, a);
+    scale_codes<E2M1Codes>(share, step, a);
   }
 };
 
