@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "gemm/kernels/tiling.cuh"
+#include "gemm/kernels/packed.cuh"
 #include "sluice/ops/pack.hpp"
 
 namespace sluice::gemm {

@@ -23,6 +23,20 @@ constexpr int decoded_tile_bytes(int code_bits, int scale_words) {
   return kTileChannels * kDecodedChunk * code_bits / 8 + kWarpSize * scale_words;
 }
 
+/// What a weight's format asks of a kernel.
+struct TileKind {
+  int bytes = 0;
+  /// FP8 tensor cores add with too few bits, so each chunk is summed afresh and then added in fp32.
+  bool promotes = false;
+  /// That addition applies scales of the weight and of the input, which a stage holds too.
+  bool has_block_scales = false;
+
+  [[nodiscard]] constexpr bool is_plain() const { return bytes == kPlainTileBytes; }
+  /// Eight bits or more.
+  [[nodiscard]] constexpr bool has_wide_codes() const { return bytes >= decoded_tile_bytes(8, 0); }
+  bool operator==(const TileKind&) const = default;
+};
+
 /// One matrix, or a bank of like ones. Then each part but `wide` holds one matrix after another.
 struct PackedMatrix {
   /// Padded with zeros to whole tiles. A quantised weight is [chunk][tile], and each tile the

@@ -20,20 +20,6 @@ enum class Feed {
   Converted,   ///< The same, and passes through registers to be rewritten.
 };
 
-/// What a weight's format asks of a kernel.
-struct TileKind {
-  int bytes = 0;
-  /// FP8 tensor cores add with too few bits, so each chunk is summed afresh and then added in fp32.
-  bool promotes = false;
-  /// That addition applies scales of the weight and of the input, which a stage holds too.
-  bool has_block_scales = false;
-
-  [[nodiscard]] constexpr bool is_plain() const { return bytes == kPlainTileBytes; }
-  /// Eight bits or more.
-  [[nodiscard]] constexpr bool has_wide_codes() const { return bytes >= decoded_tile_bytes(8, 0); }
-  bool operator==(const TileKind&) const = default;
-};
-
 struct Tiling {
   Engine engine = Engine::Portable;
   int rows = 8;             ///< Of the input, in a block's tile: 1, 2, 4 or a multiple of 8.
