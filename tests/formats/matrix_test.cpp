@@ -20,6 +20,19 @@ TEST(Matrix, NamesAreParsedBack) {
   EXPECT_EQ(name(WeightFormat::FP8Block), "fp8-block");
 }
 
+TEST(Matrix, TheTestsCoverEveryFormatOfTheTable) {
+  EXPECT_THAT(weight_formats(), testing::UnorderedElementsAreArray(kAllFormats));
+}
+
+TEST(Matrix, RefusalsListTheFormatsThatSuit) {
+  expect_refusal({.codes = filled(DType::BF16, {1, 1}, 1), .scale_layout = ScaleLayout::Swizzled},
+                 "only nvfp4, mxfp4 and mxfp8 can be swizzled");
+  expect_refusal({.format = WeightFormat{200}}, "expected a WeightFormat, got the value 200");
+  EXPECT_THAT([] { parse_weight_format("fp4"); },
+              fails_with(ErrorCode::InvalidArgument,
+                         "one of bf16, f16, f32, nvfp4, mxfp4, fp8, fp8-block, mxfp8, int4, got"));
+}
+
 TEST(Matrix, Fp8HasOneScaleOrOneARow) {
   MatrixView matrix{WeightFormat::FP8, filled(DType::E4M3, {3, 5}, 1.5), filled(DType::F16, {}, 2)};
   EXPECT_EQ(row_of(matrix, 2), Values(5, 3));
