@@ -1,7 +1,7 @@
 #include "attention/source.hpp"
 
 #include "core/fail.hpp"
-#include "gemm/decoder.hpp"
+#include "weights/dequantizer.hpp"
 
 namespace sluice::attention {
 namespace {
@@ -52,7 +52,7 @@ BuiltinKernel kernel(const Tiling& tiling, DType dtype) {
   text += concat("constexpr Tiling kTiling", initializer(tiling),
                  ";\nextern \"C\" __global__ __maxnreg__(", tiling.registers(), ")\nvoid ", name,
                  "(const __grid_constant__ Arguments arguments) {\n  Attention<kTiling, ",
-                 gemm::element_type(dtype), ">::run(arguments);\n}\n}\n");
+                 element_type(dtype), ">::run(arguments);\n}\n}\n");
   return {name, text};
 }
 

@@ -2,15 +2,15 @@
 
 #include <string>
 
-#include "gemm/decoder.hpp"
 #include "gemm/kernels/arguments.cuh"
 #include "jit/builtin.hpp"
+#include "weights/dequantizer.hpp"
 
 namespace sluice::gemm {
 
 /// All that selects a kernel beside its tiling.
 struct GemmTypes {
-  Decoder decoder;
+  WeightDequantizer dequantizer;
   DType output;
   device::Gate gate = device::Gate::None;
   device::LateScale late_scale = device::LateScale::None;

@@ -29,7 +29,7 @@ WeightSpec random_weight(Trial& trial, int64_t most_n) {
   weight.n = round_up(trial.extent(40, most_n), trial.pick({1, 16}));
   weight.k = round_up(trial.extent(200, 3000), trial.coin() ? 32 : k_multiple(weight.format));
   if (weight.gating != Gating::None) weight.n = round_up(weight.n, 2);
-  if (weight.gating == Gating::Halves && decoder_of(weight).tile.has_block_scales) {
+  if (weight.gating == Gating::Halves && dequantizer_of(weight).tile.has_block_scales) {
     weight.n = round_up(weight.n, 64);
   }
   return weight;

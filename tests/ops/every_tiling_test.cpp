@@ -101,7 +101,7 @@ class ForcedKernel {
     if (weight.gating != Gating::None) weight.n = round_up(weight.n, 2) + 32;
     if (!spec_.linear.normalizes) {
       const int64_t step = k_multiple(weight.format);
-      weight.k = step * ragged(chunks, decoder_of(weight).chunk_values() / step);
+      weight.k = step * ragged(chunks, dequantizer_of(weight).chunk_values() / step);
     }
     return weight;
   }

@@ -3,7 +3,7 @@
 // What a launch of the product is given. Read by the host and by kernels.
 
 #include "device/vectors.cuh"
-#include "gemm/kernels/packed.cuh"
+#include "weights/packed.cuh"
 
 namespace sluice::device {
 

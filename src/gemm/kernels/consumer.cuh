@@ -43,7 +43,7 @@ struct Consumer {
     } else if constexpr (kTiling.tile.is_plain()) {
       multiply_plain<Terms::kGated>(sums, ring, place, stages);
     } else {
-      multiply_decoded<Format>(sums, ring, place, stages);
+      multiply_dequantized<Format>(sums, ring, place, stages);
     }
   }
 

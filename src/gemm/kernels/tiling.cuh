@@ -2,7 +2,7 @@
 
 // How a block divides its work and its shared memory. Read by the host and by kernels.
 
-#include "gemm/kernels/packed.cuh"
+#include "weights/packed.cuh"
 
 namespace sluice::device {
 

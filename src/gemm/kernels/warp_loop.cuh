@@ -12,7 +12,9 @@ template <class Format, bool kGated, Tiling kTiling, int kTiles, int kSums>
 __forceinline__ void multiply_by_warps(float (&sums)[kTiles][kSums], Ring<kTiling>& ring,
                                        WarpPlace<kTiling> place, int stages) {
   constexpr int kGroups = kSums / 4;
-  constexpr bool kScalesSums = kGroups <= 2 && requires { requires Format::kScalesSums; };
+  constexpr bool kScalesAccumulators = kGroups <= 2 && requires {
+    requires Format::kScalesAccumulators;
+  };
   const int lane = lane_index();
 #pragma unroll 1
   for (int stage = 0; stage < stages; ++stage) {
@@ -31,21 +33,21 @@ __forceinline__ void multiply_by_warps(float (&sums)[kTiles][kSums], Ring<kTilin
       for (int tile = 0; tile < kTiles; ++tile) {
         const auto share = place.template load<typename Format::Share>(ring, chunk, tile);
         float fresh[kSums] = {};
-        float* target = kTiling.tile.promotes || kScalesSums ? fresh : sums[tile];
+        float* target = kTiling.tile.promotes || kScalesAccumulators ? fresh : sums[tile];
 #pragma unroll
         for (int step = 0; step < kStepsPerChunk; ++step) {
           uint32_t a[4];
-          if constexpr (kScalesSums) {
+          if constexpr (kScalesAccumulators) {
             unroll<4>([&](auto pair) { a[pair] = Format::unpack(share, step, pair); });
           } else {
-            Format::decode(share, step, a);
+            Format::dequantize(share, step, a);
           }
 #pragma unroll
           for (int group = 0; group < kGroups; ++group) {
             warp_mma<typename Format::Element>(target + 4 * group, a, b[group] + 2 * step);
           }
         }
-        if constexpr (kScalesSums) {
+        if constexpr (kScalesAccumulators) {
           const uint32_t scales = Format::scale_pair(share.scales.words, 0);
           unroll<kSums>([&](auto i) {
             sums[tile][i] += fresh[i] * Format::Element::to_float(scales >> i / 2 % 2 * 16);

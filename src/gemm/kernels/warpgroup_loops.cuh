@@ -9,8 +9,8 @@ namespace sluice::device {
 
 /// Each batch of products runs while the next is decoded into the other of two sets of registers.
 template <class Format, Tiling kTiling, int kTiles, int kSums>
-__forceinline__ void multiply_decoded(float (&sums)[kTiles][kSums], Ring<kTiling>& ring,
-                                      WarpPlace<kTiling> place, int stages) {
+__forceinline__ void multiply_dequantized(float (&sums)[kTiles][kSums], Ring<kTiling>& ring,
+                                          WarpPlace<kTiling> place, int stages) {
   constexpr int kBatchSteps = kTiling.batch_steps();
   constexpr int kBatches = kTiling.chunks_per_warp * kStepsPerChunk / kBatchSteps;
   constexpr bool kDrains = kTiling.drains();
@@ -34,7 +34,8 @@ __forceinline__ void multiply_decoded(float (&sums)[kTiles][kSums], Ring<kTiling
       const int first_step = index * kBatchSteps % kStepsPerChunk;
       auto& set = a[index % 2];
       unroll<kBatchSteps * kTiles>([&](auto i) {
-        Format::decode(shares[i % kTiles], first_step + i / kTiles, set[i / kTiles][i % kTiles]);
+        Format::dequantize(shares[i % kTiles], first_step + i / kTiles,
+                           set[i / kTiles][i % kTiles]);
       });
       pin(set);
       // Issuing products stalls the warp, which hides the time that these loads take.

@@ -2,8 +2,8 @@
 
 // The outputs of wide channels, in fp64. Trained weights have few or none.
 
-#include "gemm/kernels/formats/tile.cuh"
 #include "gemm/kernels/terms.cuh"
+#include "weights/formats/tile.cuh"
 
 namespace sluice::device {
 
@@ -26,7 +26,7 @@ double sum_wide_channel(const PackedMatrix& weight, int matrix, int channel, con
       const double unit = __hiloint2double((1023 + scale - 127 - Format::kCodeExponent) << 20, 0);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const int k = chunk * kDecodedChunk + step * 16 + lane % 4 * 2 + i / 2 * 8 + i % 2;
+        const int k = chunk * kDequantizedChunk + step * 16 + lane % 4 * 2 + i / 2 * 8 + i % 2;
         const uint32_t codes = odd ? Format::unpack(share, step, i / 2 * 2 + 1)
                                    : Format::unpack(share, step, i / 2 * 2);
         if (k < weight.k) {

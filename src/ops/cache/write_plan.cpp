@@ -1,13 +1,13 @@
 #include <cmath>
 
 #include "core/sizes.hpp"
-#include "gemm/decoder.hpp"
 #include "jit/builtin.hpp"
 #include "ops/cache/pools.hpp"
 #include "ops/cache/write_reference.hpp"
 #include "runtime/cuda/launch.hpp"
 #include "runtime/host.hpp"
 #include "runtime/vectors.hpp"
+#include "weights/dequantizer.hpp"
 
 namespace sluice {
 
@@ -41,8 +41,8 @@ extern "C" __global__ __launch_bounds__(kThreads)
 void sluice_cache_write(const __grid_constant__ WriteArguments arguments) {
   write_cache<Pairing{)",
                  pairing.head_dim, ", ", pairing.rotary_dim, ", ", pairing.interleaved, "}, ",
-                 gemm::element_type(spec.dtype), ", ",
-                 gemm::element_type(spec.cache.value_or(spec.dtype)), ">(arguments);\n}\n}\n")};
+                 element_type(spec.dtype), ", ", element_type(spec.cache.value_or(spec.dtype)),
+                 ">(arguments);\n}\n}\n")};
 }
 
 std::shared_ptr<const detail::CacheWriteState> make_state(const Stream& stream,

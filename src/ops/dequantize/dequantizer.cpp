@@ -1,8 +1,8 @@
 #include "ops/dequantize/dequantizer.hpp"
 
-#include "gemm/decoder.hpp"
 #include "ops/dequantize/kernels/arguments.cuh"
 #include "runtime/cuda/launch.hpp"
+#include "weights/dequantizer.hpp"
 #include "weights/stored/launch_shape.hpp"
 #include "weights/stored/stored.hpp"
 
@@ -31,7 +31,7 @@ using namespace sluice::device;
 extern "C" __global__ __launch_bounds__(kDequantizeThreads)
 void sluice_dequantize(const __grid_constant__ DequantizeArguments arguments) {
   Dequantizer<StoredFormat{)",
-                                       static_cast<int>(format), "}, ", gemm::element_type(output),
+                                       static_cast<int>(format), "}, ", element_type(output),
                                        ">(arguments).run();\n}\n")}};
 }
 

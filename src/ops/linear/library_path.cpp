@@ -23,7 +23,7 @@ void set_scales(lt::Gemm& product, ScaleMode mode, const void* input, const void
 }  // namespace
 
 std::vector<BuiltinKernel> LibraryPath::kernels(const WeightSpec& spec) {
-  if (!decoder_of(spec).tile.has_block_scales) return {};
+  if (!dequantizer_of(spec).tile.has_block_scales) return {};
   return {{"sluice_arrange_scales", R"(#include "ops/linear/kernels/library_scales.cuh"
 extern "C" __global__ void sluice_arrange_scales(const sluice::device::ArrangeArguments arguments) {
   arrange_scales(arguments);
@@ -33,10 +33,11 @@ extern "C" __global__ void sluice_arrange_scales(const sluice::device::ArrangeAr
 LibraryPath::LibraryPath(const Stream& stream, const LinearSpec& spec, int64_t above)
     : multiplier_(stream), above_(above) {
   const WeightSpec& weight = spec.weight;
-  const gemm::Decoder decoder = decoder_of(weight);
-  const bool is_fp8 = decoder.operand == DType::E4M3;
+  const WeightDequantizer dequantizer = dequantizer_of(weight);
+  const bool is_fp8 = dequantizer.operand == DType::E4M3;
   const float* somewhere = multiplier_.placeholder();
-  const lt::Matrix operand{somewhere, decoder.operand, round_up(weight.k, decoder.chunk_values())};
+  const lt::Matrix operand{somewhere, dequantizer.operand,
+                           round_up(weight.k, dequantizer.chunk_values())};
   lt::Gemm product{.m = spec.max_rows,
                    .n = weight.n,
                    .k = weight.k,
@@ -46,11 +47,11 @@ LibraryPath::LibraryPath(const Stream& stream, const LinearSpec& spec, int64_t a
   product.right.transposed = true;
 
   std::vector modes{ScaleMode::Scalar};
-  if (decoder.tile.has_block_scales) {
+  if (dequantizer.tile.has_block_scales) {
     modes = {ScaleMode::Blocks1x128};
     product.m = round_up(product.m, 4);
     arrange_ = load_builtins(cuda::StreamState::of(stream).state(), kernels(weight))[0];
-    const int64_t chunks = decoder.chunks(weight.k);
+    const int64_t chunks = dequantizer.chunks(weight.k);
     input_scales_ = stream.allocate(DType::F32, {chunks, spec.max_rows});
     weight_scales_ = stream.allocate(DType::F32, {ceil_div(weight.n, 128), round_up(chunks, 4)});
   } else if (is_fp8) {

@@ -22,7 +22,7 @@ Normalizer::Normalizer(const Stream& stream, const LinearSpec& spec)
   if (const auto tiling = normalizing_tiling(spec, context.properties())) {
     fused_.emplace(context, *tiling,
                    load_builtin(stream, gemm::gemm_kernel(*tiling, gemm_types(spec))),
-                   spec.weight.n, decoder_of(spec.weight).chunks(spec.weight.k));
+                   spec.weight.n, dequantizer_of(spec.weight).chunks(spec.weight.k));
   }
 }
 

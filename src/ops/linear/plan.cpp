@@ -51,7 +51,7 @@ std::shared_ptr<const detail::LinearState> make_state(const Stream& stream,
   const auto functions = load_builtins(context, gemm_kernels(spec, schedule));
   for (size_t index = 0; index < functions.size(); ++index) {
     state->products.emplace_back(context, state->ranges[index].tiling, functions[index],
-                                 spec.weight.n, decoder_of(spec.weight).chunks(spec.weight.k));
+                                 spec.weight.n, dequantizer_of(spec.weight).chunks(spec.weight.k));
   }
   return state;
 }
@@ -169,7 +169,7 @@ void execute_with_tiling(const Stream& stream, const LinearSpec& spec, const dev
   validate(spec, stream.device(), operands);
   gemm::Gemm product(cuda::StreamState::of(stream).state(), tiling,
                      load_builtin(stream, gemm::gemm_kernel(tiling, gemm_types(spec))),
-                     spec.weight.n, decoder_of(spec.weight).chunks(spec.weight.k));
+                     spec.weight.n, dequantizer_of(spec.weight).chunks(spec.weight.k));
   product.multiprocessors = multiprocessors;
   std::optional<Staging> staging;
   if (!Staging::kernels(spec.weight).empty()) staging.emplace(stream, spec);

@@ -5,8 +5,8 @@
 #include <numeric>
 
 #include "formats/host_matrix.hpp"
-#include "gemm/kernels/packed.cuh"
 #include "ops/linear/checks.hpp"
+#include "weights/packed.cuh"
 
 namespace sluice {
 namespace {

@@ -45,11 +45,11 @@ int64_t most_own_rows(const LinearSpec& spec, const gemm::Problem& problem) {
 }  // namespace
 
 gemm::Problem problem_of(const LinearSpec& spec, const DeviceProperties& device) {
-  const gemm::Decoder decoder = decoder_of(spec.weight);
+  const WeightDequantizer dequantizer = dequantizer_of(spec.weight);
   return {.n = static_cast<int>(spec.weight.n),
-          .chunks = decoder.chunks(spec.weight.k),
-          .tile = decoder.tile,
-          .is_f32 = decoder.operand == DType::F32,
+          .chunks = dequantizer.chunks(spec.weight.k),
+          .tile = dequantizer.tile,
+          .is_f32 = dequantizer.operand == DType::F32,
           .portable = spec.portable || device.compute_capability != 90};
 }
 
@@ -88,7 +88,7 @@ std::optional<device::Tiling> normalizing_tiling(const LinearSpec& spec,
 
 gemm::GemmTypes gemm_types(const LinearSpec& spec) {
   const WeightSpec& weight = spec.weight;
-  gemm::GemmTypes types{decoder_of(weight), output_type(spec)};
+  gemm::GemmTypes types{dequantizer_of(weight), output_type(spec)};
   if (weight.gating != Gating::None) {
     static_assert(static_cast<int>(device::Gate::ClampedSwiGLU) ==
                   1 + static_cast<int>(GateFunction::ClampedSwiGLU));

@@ -21,8 +21,9 @@ extern "C" __global__ void sluice_reorder(const sluice::device::ReorderArguments
 Staging::Staging(const Stream& stream, const LinearSpec& spec) {
   const WeightSpec& weight = spec.weight;
   cuda::ContextState& context = cuda::StreamState::of(stream).state();
-  workspace_ = stream.allocate(decoder_of(weight).operand, {spec.max_rows, round_up(weight.k, 8)})
-                   .slice(1, 0, weight.k);
+  workspace_ =
+      stream.allocate(dequantizer_of(weight).operand, {spec.max_rows, round_up(weight.k, 8)})
+          .slice(1, 0, weight.k);
   if (weight.act_order) {
     reorder_ = load_builtins(context, kernels(weight))[0];
   } else {

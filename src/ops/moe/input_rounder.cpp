@@ -1,8 +1,8 @@
 #include "ops/moe/input_rounder.hpp"
 
 #include "core/sizes.hpp"
-#include "gemm/decoder.hpp"
 #include "runtime/cuda/launch.hpp"
+#include "weights/dequantizer.hpp"
 #include "weights/stored/launch_shape.hpp"
 
 namespace sluice {
@@ -24,7 +24,7 @@ void sluice_moe_round(const __grid_constant__ QuantizeArguments arguments) {
   let_next_kernel_start();
   wait_for_previous_kernel();
   round_rows_to_fp4<)",
-                                      gemm::element_type(spec.input), ">(arguments);\n}\n")}};
+                                      element_type(spec.input), ">(arguments);\n}\n")}};
 }
 
 void InputRounder::launch(cuda::Submission& submission, const MatrixView& room, int64_t rows,

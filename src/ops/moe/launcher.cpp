@@ -20,15 +20,15 @@ namespace {
 constexpr int64_t kLongSumBytes = 16 << 20;
 
 BuiltinKernel sum_kernel(const MoeSpec& spec, bool is_long) {
-  return {"sluice_moe_sum",
-          concat(R"(#include "ops/moe/kernels/sum.cuh"
+  return {
+      "sluice_moe_sum",
+      concat(R"(#include "ops/moe/kernels/sum.cuh"
 using namespace sluice::device;
 extern "C" __global__ __launch_bounds__(kSumThreads)
 void sluice_moe_sum(const __grid_constant__ SumArguments arguments) {
   sum_slots<)",
-                 gemm::element_type(row_type(spec)), ", ", spec.top_k, ", ", !is_long,
-                 ">(arguments);\n}\n"),
-          is_long};
+             element_type(row_type(spec)), ", ", spec.top_k, ", ", !is_long, ">(arguments);\n}\n"),
+      is_long};
 }
 
 std::vector<BuiltinKernel> own_kernels(const MoeSpec& spec) {

@@ -63,7 +63,7 @@ BankGemmSpec gemm_spec(const MoeSpec& spec, const TokenRange& range, bool is_fir
     product.scratch_bytes = device::bucket_scratch_bytes(experts, is_first ? slots : 0);
   }
   if (range.bucketing != Bucketing::Ahead && takes_quantized_input(weight)) {
-    types.inputs = concat("RoundedInputs<", gemm::element_type(row_type(spec)), ", StoredFormat{",
+    types.inputs = concat("RoundedInputs<", element_type(row_type(spec)), ", StoredFormat{",
                           static_cast<int>(weight.format), "}>");
     types.headers.emplace_back("ops/moe/kernels/rounded_inputs.cuh");
   }

@@ -1,7 +1,7 @@
 #include "ops/quantize/quantizer.hpp"
 
-#include "gemm/decoder.hpp"
 #include "runtime/cuda/launch.hpp"
+#include "weights/dequantizer.hpp"
 #include "weights/stored/launch_shape.hpp"
 #include "weights/stored/stored.hpp"
 
@@ -31,7 +31,7 @@ BuiltinKernel kernel(const QuantizeSpec& spec, const char* function, const char*
   let_next_kernel_start();
   wait_for_previous_kernel();
   )",
-                 function, "<", gemm::element_type(spec.input), ", StoredFormat{",
+                 function, "<", element_type(spec.input), ", StoredFormat{",
                  static_cast<int>(spec.format), "}>(arguments);\n}\n")};
 }
 

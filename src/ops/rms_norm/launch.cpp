@@ -2,10 +2,10 @@
 
 #include <bit>
 
-#include "gemm/decoder.hpp"
 #include "ops/quantize/quantizer.hpp"
 #include "ops/rms_norm/kernels/arguments.cuh"
 #include "ops/rms_norm/rms_norm.hpp"
+#include "weights/dequantizer.hpp"
 #include "weights/stored/stored.hpp"
 
 namespace sluice {
@@ -28,16 +28,16 @@ device::QuantizeArguments input_only(cuda::Submission& submission, const TensorV
 
 BuiltinKernel rms_norm_kernel(const RmsNormSpec& spec) {
   const bool scales_rows = spec.format == WeightFormat::FP8 && spec.span == ScaleSpan::Row;
-  return {"sluice_rms_norm", concat(R"(#include "ops/rms_norm/kernels/rms_norm.cuh"
+  return {"sluice_rms_norm",
+          concat(R"(#include "ops/rms_norm/kernels/rms_norm.cuh"
 using namespace sluice::device;
 extern "C" __global__ __launch_bounds__(kRegionThreads)
 void sluice_rms_norm(const __grid_constant__ RmsNormArguments arguments) {
   RmsNorm<)",
-                                    gemm::element_type(spec.dtype), ", ",
-                                    gemm::element_type(spec.weight.value_or(spec.dtype)), ", ",
-                                    runs_per_thread(spec.k), ", StoredFormat{",
-                                    static_cast<int>(quantizer_of(spec).format), "}, ", scales_rows,
-                                    ">(arguments).run();\n}\n")};
+                 element_type(spec.dtype), ", ", element_type(spec.weight.value_or(spec.dtype)),
+                 ", ", runs_per_thread(spec.k), ", StoredFormat{",
+                 static_cast<int>(quantizer_of(spec).format), "}, ", scales_rows,
+                 ">(arguments).run();\n}\n")};
 }
 
 void launch_rms_norm(cuda::Submission& submission, CUfunction kernel, const RmsNormSpec& spec,

@@ -1,5 +1,4 @@
 #include "formats/matrix_parts.hpp"
-#include "gemm/decoder.hpp"
 #include "jit/builtin.hpp"
 #include "ops/routing/kernels/arguments.cuh"
 #include "ops/routing/reference.hpp"
@@ -7,6 +6,7 @@
 #include "runtime/host.hpp"
 #include "runtime/operands.hpp"
 #include "runtime/vectors.hpp"
+#include "weights/dequantizer.hpp"
 
 namespace sluice {
 
@@ -68,7 +68,7 @@ void sluice_route(const __grid_constant__ RoutingArguments arguments) {
   route<RoutingRule{)",
                  spec.experts, ", ", spec.top_k, ", ", spec.groups, ", ", spec.top_groups,
                  ", Scoring(", static_cast<int>(spec.scoring), "), ", spec.renormalize, "}, ",
-                 gemm::element_type(spec.logits), ">(arguments);\n}\n")};
+                 element_type(spec.logits), ">(arguments);\n}\n")};
 }
 
 }  // namespace

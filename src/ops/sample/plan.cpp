@@ -1,13 +1,13 @@
 #include <bit>
 
 #include "formats/matrix_parts.hpp"
-#include "gemm/decoder.hpp"
 #include "jit/builtin.hpp"
 #include "ops/sample/reference.hpp"
 #include "runtime/cuda/launch.hpp"
 #include "runtime/host.hpp"
 #include "runtime/operands.hpp"
 #include "sluice/ops/sample.hpp"
+#include "weights/dequantizer.hpp"
 #include "weights/stored/kernels/pieces.cuh"
 
 namespace sluice {
@@ -29,13 +29,12 @@ BuiltinKernel checked_kernel(const SampleSpec& spec) {
           "vocabulary: expected 1 to 2^22, got ", spec.vocabulary);
   require(is_plain_dtype(spec.logits), "logits: expected bf16, f16 or f32, got ", spec.logits);
   const int key_bits = spec.logits == DType::F16 ? 24 : bit_width(spec.logits);
-  return {"sluice_sample",
-          concat(R"(#include "ops/sample/kernels/sample.cuh"
+  return {"sluice_sample", concat(R"(#include "ops/sample/kernels/sample.cuh"
 using namespace sluice::device;
 extern "C" __global__ __launch_bounds__(kSampleThreads)
 void sluice_sample(const __grid_constant__ SampleArguments arguments) {
   sample<)",
-                 gemm::element_type(spec.logits), ", ", key_bits, ">(arguments);\n}\n")};
+                                  element_type(spec.logits), ", ", key_bits, ">(arguments);\n}\n")};
 }
 
 using NamedView = std::pair<const char*, const TensorView&>;

@@ -95,7 +95,7 @@ Joined join(const Stream& stream, const std::vector<MatrixView>& matrices,
   spec.gating = options.gating;
   spec.act_order = !joined.order.empty();
   validate(spec);
-  if (decoder_of(spec).tile.has_block_scales) require_whole_blocks(matrices, spec);
+  if (dequantizer_of(spec).tile.has_block_scales) require_whole_blocks(matrices, spec);
   return joined;
 }
 

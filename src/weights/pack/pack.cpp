@@ -29,21 +29,21 @@ void pack_on_host(const Stream& stream, const std::vector<Joined>& weights,
 void allocate(const Stream& stream, const std::vector<Joined>& weights,
               detail::PackedState& state) {
   const WeightSpec& spec = state.spec;
-  const gemm::Decoder decoder = decoder_of(spec);
+  const WeightDequantizer dequantizer = dequantizer_of(spec);
   const int64_t count = std::ssize(weights);
   device::PackedMatrix& packed = state.packed;
   packed.n = static_cast<int>(spec.n);
   packed.k = static_cast<int>(spec.k);
-  packed.chunks = decoder.chunks(spec.k);
+  packed.chunks = dequantizer.chunks(spec.k);
   packed.matrices = static_cast<int>(state.matrices);
   const int64_t tiles = packed.tile_index(0, 0, static_cast<int>(count));
   const auto reserve = [&](int64_t bytes) {
     return std::exchange(state.size_bytes, state.size_bytes + round_up(bytes, 16));
   };
-  reserve(tiles * decoder.tile.bytes);
+  reserve(tiles * dequantizer.tile.bytes);
   const int64_t factors = reserve(4 * count * spec.n);
   const int64_t wide = reserve(4 * (1 + (state.matrices == 0 ? ceil_div(spec.n, 2) : 0)));
-  const int64_t block_scales = reserve(decoder.tile.has_block_scales ? 8 * tiles : 0);
+  const int64_t block_scales = reserve(dequantizer.tile.has_block_scales ? 8 * tiles : 0);
   int64_t order = reserve(spec.act_order ? 4 * count * spec.k : 0);
 
   const TensorView memory = stream.allocate(DType::U8, {state.size_bytes});
@@ -52,7 +52,7 @@ void allocate(const Stream& stream, const std::vector<Joined>& weights,
   packed.factors = reinterpret_cast<float*>(packed.data + factors);
   packed.wide = reinterpret_cast<int*>(packed.data + wide);
   stream.fill_bytes(memory.slice(0, wide, wide + 4), 0);
-  if (decoder.tile.has_block_scales) {
+  if (dequantizer.tile.has_block_scales) {
     packed.block_scales = reinterpret_cast<float*>(packed.data + block_scales);
   }
   if (!spec.act_order) return;
@@ -96,7 +96,7 @@ void pack_on_cuda(const Stream& stream, const std::vector<Joined>& weights,
   allocate(stream, weights, state);
   if (state.matrices == 0) note_what_the_library_needs(weights[0].matrices, state);
 
-  const int tile_bytes = decoder_of(state.spec).tile.bytes;
+  const int tile_bytes = dequantizer_of(state.spec).tile.bytes;
   for (int index = 0; index < std::ssize(weights); ++index) {
     std::vector<MatrixView> matrices = weights[index].matrices;
     for (MatrixView& matrix : matrices) matrix = upload(stream, matrix);
@@ -128,15 +128,15 @@ std::shared_ptr<const detail::PackedState> pack_all(const Stream& stream,
 }  // namespace
 
 std::vector<BuiltinKernel> pack_kernels(const WeightSpec& spec) {
-  const gemm::Decoder decoder = decoder_of(spec);
-  const char* packer = decoder.tile.is_plain() ? "pack_plain" : "pack_decoded";
-  return {{"sluice_pack", concat("#include \"gemm/kernels/formats/", decoder.header,
+  const WeightDequantizer dequantizer = dequantizer_of(spec);
+  const char* packer = dequantizer.tile.is_plain() ? "pack_plain" : "pack_quantized";
+  return {{"sluice_pack", concat("#include \"weights/formats/", dequantizer.header,
                                  "\"\n#include \"weights/pack/kernels/", packer, R"(.cuh"
 using namespace sluice::device;
 extern "C" __global__ __launch_bounds__(kPackThreads)
 void sluice_pack(const __grid_constant__ PackArguments arguments) {
   )",
-                                 packer, "<", decoder.type, ">(arguments);\n}\n")},
+                                 packer, "<", dequantizer.type, ">(arguments);\n}\n")},
           {"sluice_pack_end", R"(extern "C" __global__ void sluice_pack_end() {})"}};
 }
 

@@ -1,9 +1,9 @@
 #pragma once
 
 #include "core/sizes.hpp"
-#include "gemm/decoder.hpp"
 #include "sluice/ops/pack.hpp"
 #include "sluice/runtime/device.hpp"
+#include "weights/dequantizer.hpp"
 
 namespace sluice {
 

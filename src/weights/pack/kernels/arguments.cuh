@@ -1,6 +1,6 @@
 #pragma once
 
-#include "gemm/kernels/packed.cuh"
+#include "weights/packed.cuh"
 #include "weights/stored/kernels/stored_matrix.cuh"
 
 namespace sluice::device {

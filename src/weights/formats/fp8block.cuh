@@ -3,14 +3,14 @@
 // Blockwise FP8 for 16-bit inputs. A scale is rounded to the input's type, and so is its product
 // with a code.
 
-#include "gemm/kernels/formats/e4m3.cuh"
-#include "gemm/kernels/formats/recoding.cuh"
+#include "weights/formats/e4m3.cuh"
+#include "weights/formats/recoding.cuh"
 
 namespace sluice::device {
 
 /// One 16-bit float for a chunk of each channel.
 struct RoundedScales {
-  static constexpr int kScaleBlock = kDecodedChunk;
+  static constexpr int kScaleBlock = kDequantizedChunk;
   static constexpr int kScaleWords = 1;
 
   static uint32_t scale_pair(const uint32_t* words, int) { return words[0]; }
@@ -27,7 +27,7 @@ struct Fp8Block : E4M3Codes<Input, RoundedScales> {
     [[nodiscard]] BlockSurvey inspect(int k) const {
       const float scale = this->channel.scale(k);
       BlockSurvey block =
-          inspect_codes<8, kDecodedChunk>(this->channel, k, ilogbf(scale), !isfinite(scale));
+          inspect_codes<8, kDequantizedChunk>(this->channel, k, ilogbf(scale), !isfinite(scale));
       block.matters &= scale != 0;
       return block;
     }

@@ -4,8 +4,8 @@
 // it is a number as it stands. One exact multiply-add makes that the code less its zero point,
 // times 2^kCodeExponent. The product of that with the scale is rounded.
 
-#include "gemm/kernels/formats/recoding.cuh"
-#include "gemm/kernels/formats/tile.cuh"
+#include "weights/formats/recoding.cuh"
+#include "weights/formats/tile.cuh"
 
 namespace sluice::device {
 
@@ -18,7 +18,7 @@ struct Int4 {
   static constexpr bool kHasWideChannels = false;
   /// A bf16 scale needs 12 bits, five of them its exponent, which leaves room for the zero point.
   static constexpr int kWordsPerBlock = Input::kIsBF16 ? 1 : 2;
-  using Share = TileShare<4, kDecodedChunk / kBlock * kWordsPerBlock>;
+  using Share = TileShare<4, kDequantizedChunk / kBlock * kWordsPerBlock>;
 
   static void place_code(Share& share, int step, int pair, int half, uint32_t code) {
     share.code_word(step) |= code << (4 * pair + 16 * half);
@@ -44,12 +44,12 @@ struct Int4 {
                                broadcast_half(offsets, pair % 2));
   }
 
-  static void decode(const Share& share, int step, uint32_t* a) {
+  static void dequantize(const Share& share, int step, uint32_t* a) {
     scale_codes<Int4>(share, step, a);
   }
 
   /// Its scale may wait for a chunk's accumulators, which is cheaper while they are few.
-  static constexpr bool kScalesSums = kBlock == kDecodedChunk;
+  static constexpr bool kScalesAccumulators = kBlock == kDequantizedChunk;
 
   /// A negative scale mirrors its codes and its zero point, and a zero one makes them equal.
   struct Recoder : RoundingRecoder<Input::kIsBF16 ? -1 : 14, kCodeExponent> {

@@ -3,7 +3,7 @@
 // E4M3 codes for 16-bit inputs. As with E2M1, a code's bits become a 16-bit float that is its
 // value times 2^kCodeExponent, and the scale cancels most of that.
 
-#include "gemm/kernels/formats/tile.cuh"
+#include "weights/formats/tile.cuh"
 
 namespace sluice::device {
 
@@ -25,7 +25,7 @@ struct E4M3Codes : Scales {
     share.code_word(2 * step + pair / 2) |= code << (pair % 2 * 16 + half * 8);
   }
 
-  static void decode(const Share& share, int step, uint32_t* a) {
+  static void dequantize(const Share& share, int step, uint32_t* a) {
     scale_codes<E4M3Codes>(share, step, a);
   }
 };

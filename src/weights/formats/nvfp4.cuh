@@ -3,8 +3,8 @@
 // NVFP4. A scale's sign goes into the codes, and a zero clears them. The rest is a normal number
 // with five exponent bits: E4M3 times 2^119 in bf16, or 2^7 in f16.
 
-#include "gemm/kernels/formats/e2m1.cuh"
-#include "gemm/kernels/formats/recoding.cuh"
+#include "weights/formats/e2m1.cuh"
+#include "weights/formats/recoding.cuh"
 
 namespace sluice::device {
 

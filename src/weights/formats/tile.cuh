@@ -1,12 +1,12 @@
 #pragma once
 
-// What the quantised formats share. A lane loads its Share of a tile, and the format's decode()
+// What the quantised formats share. A lane loads its Share of a tile, and the format's dequantize()
 // turns that into the A fragment of each MMA step. Register `pair` of A holds two neighbours along
 // K: of the lane's first channel if `pair` is even, else of its second.
 
 #include "device/floats.cuh"
 #include "device/sync.cuh"
-#include "gemm/kernels/packed.cuh"
+#include "weights/packed.cuh"
 
 namespace sluice::device {
 
@@ -24,7 +24,7 @@ template <int kBits, int kScaleWords>
 struct TileShare {
   static constexpr int kCodeWords = kBits;
   static constexpr int kCodeBytes = 4 * kCodeWords * kWarpSize;
-  static constexpr int kTileBytes = decoded_tile_bytes(kBits, kScaleWords);
+  static constexpr int kTileBytes = quantized_tile_bytes(kBits, kScaleWords);
 
   /// Each part is read with one instruction.
   template <int kCount>
@@ -63,7 +63,7 @@ template <int kBlock, int kShift, uint32_t kFill>
 struct ByteScales {
   static constexpr int kScaleBlock = kBlock;
   static constexpr int kScaleShift = kShift;
-  static constexpr int kScaleWords = kDecodedChunk / kBlock / 2;
+  static constexpr int kScaleWords = kDequantizedChunk / kBlock / 2;
 
   /// The scales of the lane's two channels.
   static uint32_t scale_pair(const uint32_t* words, int step) {
@@ -77,7 +77,8 @@ struct ByteScales {
   }
 };
 
-/// decode() for a format whose unpacked codes are 16-bit floats, to be multiplied by their scales.
+/// dequantize() for a format whose unpacked codes are 16-bit floats, to be multiplied by their
+/// scales.
 template <class Format>
 void scale_codes(const typename Format::Share& share, int step, uint32_t* a) {
   const uint32_t scales = Format::scale_pair(share.scales.words, step);

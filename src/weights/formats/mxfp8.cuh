@@ -3,8 +3,8 @@
 // MXFP8, whose scales are powers of two and multiply exactly. FP8 for 16-bit inputs is packed as
 // MXFP8 with scales of 1, and its row's scale goes into the channel's factor.
 
-#include "gemm/kernels/formats/e4m3.cuh"
-#include "gemm/kernels/formats/recoding.cuh"
+#include "weights/formats/e4m3.cuh"
+#include "weights/formats/recoding.cuh"
 
 namespace sluice::device {
 

@@ -3,8 +3,8 @@
 // From a checkpoint's layout to packed tiles. A block takes 16 channels: first a warp surveys each,
 // then the warps take turns along K.
 
-#include "gemm/kernels/formats/recoding.cuh"
-#include "gemm/kernels/formats/tile.cuh"
+#include "weights/formats/recoding.cuh"
+#include "weights/formats/tile.cuh"
 
 namespace sluice::device {
 
@@ -51,7 +51,7 @@ void pack_tile(const PackArguments& arguments, int chunk, const int* tops) {
     const int within = lane / 4 * 2 + odd;
     const Channel channel(arguments, blockIdx.x * kTileChannels + within);
     const typename Format::Recoder recoder{channel};
-    const int first = chunk * kDecodedChunk;
+    const int first = chunk * kDequantizedChunk;
     // A byte for each code. They shift through, since an array with a loop's index would be memory.
     uint32_t codes[kStepsPerChunk] = {};
 #pragma unroll 1  // Unrolled, reading any layout would take seconds to compile.
@@ -69,7 +69,7 @@ void pack_tile(const PackArguments& arguments, int chunk, const int* tops) {
                          codes[i / 4] >> i % 4 * 8 & 0xFF);
     }
 #pragma unroll
-    for (int block = 0; block < kDecodedChunk / kBlock; ++block) {
+    for (int block = 0; block < kDequantizedChunk / kBlock; ++block) {
       Format::place_scale(share.scales.words, block, odd,
                           recoder.scale(first + block * kBlock, tops[within]));
     }
@@ -79,7 +79,7 @@ void pack_tile(const PackArguments& arguments, int chunk, const int* tops) {
 }
 
 template <class Format>
-void pack_decoded(const PackArguments& arguments) {
+void pack_quantized(const PackArguments& arguments) {
   __shared__ bool wide[kTileChannels];
   __shared__ int tops[kTileChannels];
   const PackedMatrix& packed = arguments.packed;

@@ -5,7 +5,7 @@
 
 #include "device/copy.cuh"
 #include "device/mma.cuh"
-#include "gemm/kernels/packed.cuh"
+#include "weights/packed.cuh"
 
 namespace sluice::device {
 
@@ -22,7 +22,7 @@ struct Plain {
     static Share load(const uint8_t* tile, int lane) { return {shared_address(tile), lane}; }
   };
 
-  static void decode(const Share& share, int step, uint32_t* a) {
+  static void dequantize(const Share& share, int step, uint32_t* a) {
     load_matrices(a, share.tile + swizzled_offset(share.lane % 16, 2 * step + share.lane / 16));
   }
 };

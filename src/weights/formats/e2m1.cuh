@@ -5,7 +5,7 @@
 // 2^kCodeExponent. Scales are recoded to cancel most of that, so one multiplication, which is
 // exact, dequantises two weights. The channel's factor restores the rest in fp32.
 
-#include "gemm/kernels/formats/tile.cuh"
+#include "weights/formats/tile.cuh"
 
 namespace sluice::device {
 
@@ -43,7 +43,7 @@ struct E2M1Codes : Scales {
     }
   }
 
-  static void decode(const Share& share, int step, uint32_t* a) {
+  static void dequantize(const Share& share, int step, uint32_t* a) {
     scale_codes<E2M1Codes>(share, step, a);
   }
 };

@@ -2,8 +2,8 @@
 
 // MXFP4. Its scales are powers of two, which multiply exactly.
 
-#include "gemm/kernels/formats/e2m1.cuh"
-#include "gemm/kernels/formats/recoding.cuh"
+#include "weights/formats/e2m1.cuh"
+#include "weights/formats/recoding.cuh"
 
 namespace sluice::device {
 

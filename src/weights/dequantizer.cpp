@@ -1,4 +1,4 @@
-#include "gemm/decoder.hpp"
+#include "weights/dequantizer.hpp"
 
 #include <locale>
 #include <numeric>
@@ -7,7 +7,7 @@
 
 namespace sluice {
 
-std::string gemm::element_type(DType dtype) {
+std::string element_type(DType dtype) {
   return dtype == DType::BF16  ? "BF16"
          : dtype == DType::F16 ? "F16"
          : dtype == DType::F32 ? "F32"
@@ -15,11 +15,11 @@ std::string gemm::element_type(DType dtype) {
 }
 
 int group_block(const WeightSpec& spec) {
-  return spec.group_size >= spec.k ? device::kDecodedChunk
-                                   : std::gcd(spec.group_size, device::kDecodedChunk);
+  return spec.group_size >= spec.k ? device::kDequantizedChunk
+                                   : std::gcd(spec.group_size, device::kDequantizedChunk);
 }
 
-gemm::Decoder decoder_of(const WeightSpec& spec) {
+WeightDequantizer dequantizer_of(const WeightSpec& spec) {
   const FormatTraits& format = format_traits(spec.format);
   // Hopper has no tensor cores for microscaled inputs, but bf16 holds their values exactly.
   const bool on_fp8_cores = spec.activation == DType::E4M3 && !format.is_microscaled();
@@ -27,20 +27,20 @@ gemm::Decoder decoder_of(const WeightSpec& spec) {
     return {spec.activation,
             {device::kPlainTileBytes, on_fp8_cores, format.scaling == Scaling::Block},
             "plain.cuh",
-            "Plain<" + gemm::element_type(spec.activation) + ">"};
+            "Plain<" + element_type(spec.activation) + ">"};
   }
   const DType operand = spec.activation == DType::F16 ? DType::F16 : DType::BF16;
   std::string header = format.dequantizer;
-  std::string type = header + "<" + gemm::element_type(operand);
+  std::string type = header + "<" + element_type(operand);
   for (char& letter : header) letter = std::tolower(letter, std::locale::classic());
   int scale_words = format.scale_words;
   if (has_groups(spec.format)) {
-    scale_words *= device::kDecodedChunk / group_block(spec) * (operand == DType::F16 ? 2 : 1);
+    scale_words *= device::kDequantizedChunk / group_block(spec) * (operand == DType::F16 ? 2 : 1);
     type += ", " + std::to_string(group_block(spec));
   }
   const int code_bits = device::code_bits(static_cast<device::StoredFormat>(spec.format));
   return {
-      operand, {device::decoded_tile_bytes(code_bits, scale_words)}, header + ".cuh", type + ">"};
+      operand, {device::quantized_tile_bytes(code_bits, scale_words)}, header + ".cuh", type + ">"};
 }
 
 }  // namespace sluice

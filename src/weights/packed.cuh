@@ -16,11 +16,11 @@ constexpr int kStepsPerChunk = 4;
 constexpr int kPlainTileBytes = kTileChannels * kChunkBytes;
 
 /// Values in a chunk of a weight that is dequantised, always to 16 bits.
-constexpr int kDecodedChunk = kChunkBytes / 2;
+constexpr int kDequantizedChunk = kChunkBytes / 2;
 
 /// Four lanes share each word of scales.
-constexpr int decoded_tile_bytes(int code_bits, int scale_words) {
-  return kTileChannels * kDecodedChunk * code_bits / 8 + kWarpSize * scale_words;
+constexpr int quantized_tile_bytes(int code_bits, int scale_words) {
+  return kTileChannels * kDequantizedChunk * code_bits / 8 + kWarpSize * scale_words;
 }
 
 /// What a weight's format asks of a kernel.
@@ -33,7 +33,9 @@ struct TileKind {
 
   [[nodiscard]] constexpr bool is_plain() const { return bytes == kPlainTileBytes; }
   /// Eight bits or more.
-  [[nodiscard]] constexpr bool has_wide_codes() const { return bytes >= decoded_tile_bytes(8, 0); }
+  [[nodiscard]] constexpr bool has_wide_codes() const {
+    return bytes >= quantized_tile_bytes(8, 0);
+  }
   bool operator==(const TileKind&) const = default;
 };
 
