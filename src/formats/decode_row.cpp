@@ -17,8 +17,10 @@ int int4_code(const MatrixView& matrix, int64_t row, int64_t k) {
   switch (matrix.int4_layout) {
     case Int4Layout::CompressedTensors: return nibble(matrix.codes, row, k / 8, k % 8);
     case Int4Layout::AWQ: return nibble(matrix.codes, k, row / 8, awq_position(row));
-    default: return nibble(matrix.codes, k / 8, row, k % 8);
+    case Int4Layout::GPTQ:
+    case Int4Layout::GPTQv2: break;
   }
+  return nibble(matrix.codes, k / 8, row, k % 8);
 }
 
 int int4_zero(const MatrixView& matrix, int64_t row, int64_t group) {
@@ -31,8 +33,9 @@ int int4_zero(const MatrixView& matrix, int64_t row, int64_t group) {
       const uint32_t word = read_i32(matrix.zeros, group * matrix.zeros.strides[0] + row / 8);
       return static_cast<int>((word + 0x11111111U) >> (4 * (row % 8)) & 15);
     }
-    default: return nibble(matrix.zeros, group, row / 8, row % 8);
+    case Int4Layout::GPTQv2: break;
   }
+  return nibble(matrix.zeros, group, row / 8, row % 8);
 }
 
 /// A row's values, with every operation rounded to `Real`.

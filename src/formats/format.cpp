@@ -1,52 +1,39 @@
 #include "formats/format.hpp"
 
-#include <array>
+#include <algorithm>
 #include <functional>
 #include <ostream>
-
-#include "core/fail.hpp"
 
 namespace sluice {
 namespace {
 
-/// Whether kernels number the format as the host does, and its codes go with its scaling in a way
-/// that the rest of the library knows. Code relies on this to ask about only one of the two.
-constexpr bool is_supported(const FormatTraits& row, device::StoredFormat stored) {
-  if (std::string_view(row.name) != device::format_traits(stored).name) return false;
-  const int bits = device::code_bits(stored);
+/// Whether the library knows these codes with this scaling. Other code relies on this list to ask
+/// about only one of the two, so a new pair needs a look at every use of either.
+constexpr bool is_supported(const FormatTraits& row) {
   switch (row.code) {
     case CodeType::BF16:
-    case CodeType::F16: return bits == 16 && row.scaling == Scaling::None;
-    case CodeType::F32: return bits == 32 && row.scaling == Scaling::None;
+    case CodeType::F16:
+    case CodeType::F32: return row.scaling == Scaling::None;
     case CodeType::E4M3:
-      return bits == 8 && (row.scaling == Scaling::Row || row.scaling == Scaling::MX ||
-                           (row.scaling == Scaling::Block && row.block == kFp8Block));
-    case CodeType::E2M1: return bits == 4 && row.is_microscaled();
-    case CodeType::Int4: return bits == 4 && row.scaling == Scaling::Group;
+      return row.scaling == Scaling::Row || row.scaling == Scaling::MX ||
+             (row.scaling == Scaling::Block && row.block == kFp8Block);
+    case CodeType::E2M1:  // Plans take E2M1 inputs to have a global scale.
+      return row.scaling == Scaling::NV || (row.scaling == Scaling::MX && !row.takes_own_input);
+    case CodeType::Int4: return row.scaling == Scaling::Group;
   }
   return false;
 }
+static_assert(std::ranges::all_of(kFormatTable, is_supported), "A new pair of codes and scaling");
 
-constexpr auto kFormatTable = [] {
-  std::array<FormatTraits, kFormatCount> table{};
-  for (size_t i = 0; i < kFormatCount; ++i) table[i] = device::format_traits(WeightFormat(i));
-  return table;
-}();
-
-static_assert([] {
-  for (size_t i = 0; i < kFormatCount; ++i) {
-    if (!is_supported(kFormatTable[i], device::StoredFormat(i))) return false;
-  }
-  return true;
-}());
+constexpr bool kernels_agree(const FormatTraits& row) {
+  const auto stored = device::StoredFormat(&row - kFormatTable.data());
+  return std::string_view(row.name) == device::format_traits(stored).name &&
+         device::code_bits(row.code) == device::code_bits(stored);
+}
+static_assert(std::ranges::all_of(kFormatTable, kernels_agree),
+              "StoredFormat must be in WeightFormat's order, and code_bits() must cover it");
 
 }  // namespace
-
-const FormatTraits& format_traits(WeightFormat format) {
-  const auto index = static_cast<size_t>(format);
-  require(index < kFormatCount, "format: expected a WeightFormat, got the value ", index);
-  return kFormatTable[index];
-}
 
 std::vector<WeightFormat> weight_formats() {
   std::vector<WeightFormat> formats(kFormatCount);

@@ -2,6 +2,9 @@
 
 // The host's side of the table of formats.
 
+#include <array>
+
+#include "core/fail.hpp"
 #include "formats/format_table.cuh"
 #include "sluice/formats/matrix.hpp"
 
@@ -19,8 +22,18 @@ constexpr size_t kFormatCount = [] {
   return count;
 }();
 
+inline constexpr auto kFormatTable = [] {
+  std::array<FormatTraits, kFormatCount> table{};
+  for (size_t i = 0; i < kFormatCount; ++i) table[i] = device::format_traits(WeightFormat(i));
+  return table;
+}();
+
 /// Throws InvalidArgument for a value that is no format.
-const FormatTraits& format_traits(WeightFormat format);
+inline const FormatTraits& format_traits(WeightFormat format) {
+  const auto index = static_cast<size_t>(format);
+  require(index < kFormatCount, "format: expected a WeightFormat, got the value ", index);
+  return kFormatTable[index];
+}
 
 inline Scaling scaling(WeightFormat format) { return format_traits(format).scaling; }
 /// Whole blocks, with a byte of scale each.

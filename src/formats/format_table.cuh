@@ -84,6 +84,18 @@ constexpr bool format_has(StoredFormat format) {
   }
 }
 
+constexpr int code_bits(CodeType code) {
+  switch (code) {
+    case CodeType::F32: return 32;
+    case CodeType::BF16:
+    case CodeType::F16: return 16;
+    case CodeType::E4M3: return 8;
+    case CodeType::E2M1:
+    case CodeType::Int4: return 4;
+  }
+  return 0;
+}
+
 /// In ranges, which cost kernels the least at run time. The host checks them against the table.
 constexpr int code_bits(StoredFormat format) {
   if (format <= StoredFormat::F32) return format == StoredFormat::F32 ? 32 : 16;

@@ -5,7 +5,9 @@
 namespace sluice {
 namespace {
 
-bool has_quantizer(WeightFormat format) { return !is_plain(format) && !has_groups(format); }
+bool has_quantizer(WeightFormat format) {
+  return code_dtype(format) == DType::E4M3 || code_dtype(format) == DType::E2M1;
+}
 
 }  // namespace
 

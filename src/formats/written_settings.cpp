@@ -187,8 +187,9 @@ std::string_view written_method(const QuantizationPlan& plan) {
     case WrittenScheme::FineGrainedFp8: return is_microscaled(plan.format) ? kMxfp8 : kFp8;
     case WrittenScheme::GptOssBlocks: return kMxfp4;
     case WrittenScheme::ModelOpt: return kModelOpt;
-    default: return kCompressedTensors;
+    case WrittenScheme::CompressedTensors: break;
   }
+  return kCompressedTensors;
 }
 
 Json written_settings(const QuantizationPlan& plan) {

@@ -8,10 +8,9 @@
 namespace sluice {
 
 std::string element_type(DType dtype) {
-  return dtype == DType::BF16  ? "BF16"
-         : dtype == DType::F16 ? "F16"
-         : dtype == DType::F32 ? "F32"
-                               : "E4M3";
+  std::string type(name(dtype));
+  for (char& letter : type) letter = std::toupper(letter, std::locale::classic());
+  return type;
 }
 
 int group_block(const WeightSpec& spec) {
@@ -38,9 +37,8 @@ WeightDequantizer dequantizer_of(const WeightSpec& spec) {
     scale_words *= device::kDequantizedChunk / group_block(spec) * (operand == DType::F16 ? 2 : 1);
     type += ", " + std::to_string(group_block(spec));
   }
-  const int code_bits = device::code_bits(static_cast<device::StoredFormat>(spec.format));
-  return {
-      operand, {device::quantized_tile_bytes(code_bits, scale_words)}, header + ".cuh", type + ">"};
+  const int tile_bytes = device::quantized_tile_bytes(code_bits(format.code), scale_words);
+  return {operand, {tile_bytes}, header + ".cuh", type + ">"};
 }
 
 }  // namespace sluice

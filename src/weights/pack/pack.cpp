@@ -130,13 +130,18 @@ std::shared_ptr<const detail::PackedState> pack_all(const Stream& stream,
 std::vector<BuiltinKernel> pack_kernels(const WeightSpec& spec) {
   const WeightDequantizer dequantizer = dequantizer_of(spec);
   const char* packer = dequantizer.tile.is_plain() ? "pack_plain" : "pack_quantized";
-  return {{"sluice_pack", concat("#include \"weights/formats/", dequantizer.header,
-                                 "\"\n#include \"weights/pack/kernels/", packer, R"(.cuh"
-using namespace sluice::device;
-extern "C" __global__ __launch_bounds__(kPackThreads)
-void sluice_pack(const __grid_constant__ PackArguments arguments) {
-  )",
-                                 packer, "<", dequantizer.type, ">(arguments);\n}\n")},
+  std::string text = concat(
+      "#include \"weights/formats/", dequantizer.header, "\"\n#include \"weights/pack/kernels/",
+      packer, ".cuh\"\nusing namespace sluice::device;\nusing Format = ", dequantizer.type, ";\n");
+  // The format's file must agree with its row of the table, by which the memory was sized.
+  text += concat("static_assert(Format::Share::kTileBytes == ", dequantizer.tile.bytes, ");\n");
+  if (is_microscaled(spec.format)) {
+    text += concat("static_assert(Format::kScaleBlock == ", scale_block(spec.format), ");\n");
+  }
+  text += concat(R"(extern "C" __global__ __launch_bounds__(kPackThreads)
+void sluice_pack(const __grid_constant__ PackArguments arguments) { )",
+                 packer, "<Format>(arguments); }\n");
+  return {{"sluice_pack", text},
           {"sluice_pack_end", R"(extern "C" __global__ void sluice_pack_end() {})"}};
 }
 

@@ -17,7 +17,8 @@ ScaleType scale_type(DType dtype) {
     case DType::BF16: return ScaleType::BF16;
     case DType::F16: return ScaleType::F16;
     case DType::E4M3: return ScaleType::E4M3;
-    default: return ScaleType::E8M0;
+    case DType::E8M0: return ScaleType::E8M0;
+    default: fail(ErrorCode::Unsupported, "scales: no kernel reads ", dtype);
   }
 }
 
