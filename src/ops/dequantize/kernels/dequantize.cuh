@@ -14,18 +14,12 @@ class Dequantizer {
       : arguments_(arguments), source_(arguments.source) {
     // What the format implies becomes constants.
     source_.format = kFormat;
-    if (kFormat != StoredFormat::INT4) source_.group_index = source_.zeros = nullptr;
-    if (kFormat <= StoredFormat::F32) source_.scale_type = ScaleType::None;
-    if (kFormat == StoredFormat::FP8Block) source_.block_columns = 128;
-    if (kFormat == StoredFormat::NVFP4) {
-      source_.scale_type = ScaleType::E4M3;
-      source_.block_columns = 16;
-    } else if (kFormat == StoredFormat::MXFP4 || kFormat == StoredFormat::MXFP8) {
-      source_.scale_type = ScaleType::E8M0;
-      source_.block_columns = 32;
-    } else {
-      source_.swizzled = false;
-    }
+    if (kScaling != Scaling::Group) source_.group_index = source_.zeros = nullptr;
+    if (kScaling == Scaling::None) source_.scale_type = ScaleType::None;
+    if (kScaling == Scaling::NV) source_.scale_type = ScaleType::E4M3;
+    if (kScaling == Scaling::MX) source_.scale_type = ScaleType::E8M0;
+    if (kScaling != Scaling::NV && kScaling != Scaling::MX) source_.swizzled = false;
+    if (kBlock > 1) source_.block_columns = kBlock;
   }
 
   void run() {
@@ -46,6 +40,9 @@ class Dequantizer {
 
  private:
   using Storage = typename Output::Storage;
+  static constexpr CodeType kCode = format_traits(kFormat).code;
+  static constexpr Scaling kScaling = format_traits(kFormat).scaling;
+  static constexpr int kBlock = format_traits(kFormat).block;
   static constexpr int kBits = code_bits(kFormat);
   static constexpr int kOutputBits = 8 * sizeof(Storage);
   /// Rows whose loads are in flight together.
@@ -91,7 +88,7 @@ class Dequantizer {
     int from[] = {row};
     look_up(from);
     for (int i = k; i < min(k + kPiece, source_.k); ++i) {
-      *output(row, i) = Output::from_float(from[0] < 0 ? 0 : source_.value(from[0], i));
+      *output(row, i) = Output::from_float(from[0] < 0 ? 0 : source_.value<kCode>(from[0], i));
     }
   }
 
@@ -130,9 +127,10 @@ class Dequantizer {
     Piece<kOutputBits> result;
 #pragma unroll
     for (int i = 0; i < kPiece; i += 2) {
-      float2 pair = kBits == 8 ? e4m3_pair_to_float(codes.at(i))
-                               : float2{source_.widen(codes.at(i)), source_.widen(codes.at(i + 1))};
-      if (kFormat == StoredFormat::INT4) pair = {pair.x - zero, pair.y - zero};
+      float2 pair = kCode == CodeType::E4M3 ? e4m3_pair_to_float(codes.at(i))
+                                            : float2{source_.widen<kCode>(codes.at(i)),
+                                                     source_.widen<kCode>(codes.at(i + 1))};
+      if (kScaling == Scaling::Group) pair = {pair.x - zero, pair.y - zero};
       const auto bits = Output::pair(pair.x * step, pair.y * step);
       memcpy(result.words + i * kOutputBits / 32, &bits, sizeof(bits));
     }

@@ -11,9 +11,10 @@ namespace sluice::device {
 /// NVFP4 or MXFP8 becomes bf16, which holds it exactly, short of its global scale.
 template <StoredFormat kFormat>
 struct WidenedInputs : StoredInputs {
-  static constexpr bool kIsFp4 = kFormat == StoredFormat::NVFP4;
+  static constexpr bool kIsFp4 = format_has<CodeType::E2M1>(kFormat);
   static constexpr int kDepth = kIsFp4 ? 8 : 4;
-  static constexpr uint32_t kBlock = kIsFp4 ? 16 : 32;
+  static constexpr uint32_t kBlock = format_traits(kFormat).block;
+  static_assert(kIsFp4 ? format_has<Scaling::NV>(kFormat) : format_has<CodeType::E4M3>(kFormat));
 
   Piece<2 * code_bits(kFormat)> codes = {};
   uint32_t scale = 0;

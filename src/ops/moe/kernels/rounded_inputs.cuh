@@ -37,14 +37,14 @@ void round_rows_to_fp4(const QuantizeArguments& arguments) {
 template <class Input, StoredFormat kFormat>
 class RoundedInputs {
  public:
-  static constexpr int kDepth = kFormat == StoredFormat::FP8Block ? 2 : 1;
+  static constexpr Scaling kScaling = format_traits(kFormat).scaling;
+  static constexpr int kDepth = kScaling == Scaling::Block ? 2 : 1;
 
   RoundedInputs() = default;
   RoundedInputs(const GemmArguments& arguments, const Tile& tile, int row, int k)
       : run_(load(arguments, tile, row, k)) {
-    if (kFormat == StoredFormat::FP8) known_ = __float_as_uint(tile.row_scale(row));
-    if (kFormat == StoredFormat::MXFP8)
-      known_ = load(arguments, tile, row, k ^ kRun).largest_finite();
+    if (kScaling == Scaling::Row) known_ = __float_as_uint(tile.row_scale(row));
+    if (kScaling == Scaling::MX) known_ = load(arguments, tile, row, k ^ kRun).largest_finite();
   }
 
   static void write_row_scales(const GemmArguments& arguments, const Tile& tile) {
@@ -60,16 +60,18 @@ class RoundedInputs {
   }
 
   [[nodiscard]] __forceinline__ ConvertedRun convert(const GemmArguments& arguments) const {
-    if constexpr (kFormat == StoredFormat::FP8 || kFormat == StoredFormat::FP8Block) {
+    if constexpr (kScaling == Scaling::Row || kScaling == Scaling::Block) {
       float step = __uint_as_float(known_);
-      if constexpr (kFormat == StoredFormat::FP8Block) {
+      if constexpr (kScaling == Scaling::Block) {
         step = fp8_scale(__uint_as_float(neighbours_max<128 / kRun>(run_.largest_finite())), false);
       }
       const Piece<16> codes = run_.template codes<8>(step);
       return {{codes.words[0], codes.words[1], codes.words[2], codes.words[3]}, step};
-    } else if constexpr (kFormat == StoredFormat::NVFP4) {
+    } else if constexpr (kScaling == Scaling::NV) {
+      static_assert(format_traits(kFormat).block == kRun);
       return round_to_fp4(run_, *arguments.input_global_scale);
     } else {
+      static_assert(kScaling == Scaling::MX && format_traits(kFormat).block == 2 * kRun);
       const BlockScale scale = mx_scale<8>(max(known_, run_.largest_finite()));
       WidenedInputs<kFormat> rounded;
       rounded.codes = run_.template codes<code_bits(kFormat)>(scale.step);

@@ -60,7 +60,7 @@ void survey_tensor(const QuantizeArguments& arguments) {
     __threadfence();
     largest = atomicExch(&survey.largest_bits, 0);
   }
-  *arguments.tensor_scale = kFormat == StoredFormat::NVFP4
+  *arguments.tensor_scale = format_has<Scaling::NV>(kFormat)
                                 ? nvfp4_global_scale(__uint_as_float(largest), arguments.divides)
                                 : fp8_scale(__uint_as_float(largest), arguments.power_of_two);
 }
@@ -77,15 +77,15 @@ inline void check_tensor_scale(const QuantizeArguments& arguments, float scale) 
 template <StoredFormat kFormat, class Input>
 void quantize_run(const QuantizeArguments& arguments, const Run<Input>& run, float given) {
   constexpr int kCodeBits = code_bits(kFormat);
-  constexpr bool kIsNvfp4 = kFormat == StoredFormat::NVFP4;
-  constexpr int kBlock = kFormat == StoredFormat::FP8Block ? 128 : kIsNvfp4 ? 16 : 32;
+  constexpr bool kIsNvfp4 = format_has<Scaling::NV>(kFormat);
+  constexpr int kBlock = format_traits(kFormat).block;
   float step = is_usable_scale(given) ? given : quiet_nan();
-  if constexpr (kFormat != StoredFormat::FP8) {
+  if constexpr (!format_has<Scaling::Row>(kFormat)) {
     const uint32_t largest =
         neighbours_max<kBlock / kRun>(kCodeBits == 4 ? run.largest() : run.largest_finite());
     const bool leads = run.exists() && run.k() % kBlock == 0;
     const int column = run.k() / kBlock;
-    if constexpr (kFormat == StoredFormat::FP8Block) {
+    if constexpr (format_has<Scaling::Block>(kFormat)) {
       step = fp8_scale(__uint_as_float(largest), arguments.power_of_two);
       if (leads) store_scale(arguments, run.row(), column, step);
     } else {
@@ -104,7 +104,8 @@ void quantize_run(const QuantizeArguments& arguments, const Run<Input>& run, flo
 
 template <class Input, StoredFormat kFormat>
 void quantize_runs(const QuantizeArguments& arguments) {
-  constexpr bool kHasTensorScale = kFormat == StoredFormat::NVFP4 || kFormat == StoredFormat::FP8;
+  constexpr bool kHasTensorScale =
+      format_has<Scaling::NV>(kFormat) || format_has<Scaling::Row>(kFormat);
   const float given = kHasTensorScale ? *arguments.tensor_scale : 1;
   for_each_run<Input>(arguments,
                       [&](const Run<Input>& run) { quantize_run<kFormat>(arguments, run, given); });
@@ -114,7 +115,7 @@ void quantize_runs(const QuantizeArguments& arguments) {
 /// For FP8 where a block takes all that shares one scale: a row, or a tile of 128 by 128.
 template <class Input, StoredFormat kFormat>
 void quantize_region(const QuantizeArguments& arguments) {
-  constexpr bool kIsTile = kFormat == StoredFormat::FP8Block;
+  constexpr bool kIsTile = format_has<Scaling::Block>(kFormat);
   constexpr int kTileRuns = 128 / kRun;
   static_assert(kKeptRuns * kRegionThreads == 128 * kTileRuns);
   const uint32_t columns = kIsTile ? divide_up(arguments.k, 128) : 1;

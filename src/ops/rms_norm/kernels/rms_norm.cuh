@@ -36,7 +36,7 @@ class RmsNorm {
     prefetch_weight();
     wait_for_previous_kernel();
     constexpr bool kReadsScale =
-        kFormat == StoredFormat::NVFP4 || (kFormat == StoredFormat::FP8 && !kScalesRows);
+        format_has<Scaling::NV>(kFormat) || (format_has<Scaling::Row>(kFormat) && !kScalesRows);
     const float tensor_scale = kReadsScale ? *common_.tensor_scale : 1;
     load_and_add();
     write(arguments_.sum);
@@ -44,7 +44,7 @@ class RmsNorm {
     write(arguments_.output);
     if constexpr (kScalesRows) {
       quantize_by_row();
-    } else if constexpr (kFormat != StoredFormat::BF16) {
+    } else if constexpr (!format_has<Scaling::None>(kFormat)) {
 #pragma unroll
       for (const Run<Element>& run : runs_) quantize_run<kFormat>(common_, run, tensor_scale);
       check_tensor_scale(common_, tensor_scale);

@@ -128,23 +128,30 @@ struct StoredMatrix {
   }
 
   /// The number that a code stands for, before its zero and its scales.
-  [[nodiscard]] float widen(uint32_t code) const {
-    switch (format_traits(format).code) {
-      case CodeType::BF16: return BF16::to_float(code);
-      case CodeType::F16: return F16::to_float(code);
-      case CodeType::F32: return __uint_as_float(code);
-      case CodeType::E4M3: return e4m3_to_float(code);
-      case CodeType::E2M1: return e2m1_to_float(code);
-      case CodeType::Int4: return code & 15;
+  template <CodeType kCode>
+  static float widen(uint32_t code) {
+    // Not a switch, in which NVRTC would not notice a missing case.
+    if constexpr (kCode == CodeType::BF16) {
+      return BF16::to_float(code);
+    } else if constexpr (kCode == CodeType::F16) {
+      return F16::to_float(code);
+    } else if constexpr (kCode == CodeType::F32) {
+      return __uint_as_float(code);
+    } else if constexpr (kCode == CodeType::E4M3) {
+      return e4m3_to_float(code);
+    } else if constexpr (kCode == CodeType::E2M1) {
+      return e2m1_to_float(code);
+    } else {
+      static_assert(kCode == CodeType::Int4);
+      return code & 15;
     }
-    return quiet_nan();
   }
 
   /// With all its scales, rounded as the host's dequantize() does.
+  template <CodeType kCode>
   [[nodiscard]] float value(int row, int k) const {
-    const float number = widen(code(row, k));
-    return __fmul_rn(format_has<CodeType::Int4>(format) ? number - zero(row, k) : number,
-                     step(scale(row, k)));
+    const float number = widen<kCode>(code(row, k));
+    return __fmul_rn(kCode == CodeType::Int4 ? number - zero(row, k) : number, step(scale(row, k)));
   }
 
   [[nodiscard]] const uint8_t* scale_address(int row, int group) const {
