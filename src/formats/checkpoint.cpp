@@ -85,7 +85,7 @@ MatrixView Checkpoint::matrix(std::string_view layer) const {
   const Convention& convention = state_->convention(layer);
   MatrixView matrix = layer_matrix(state_->model, layer, convention);
   if (matrix.global_scale.is_set()) {
-    const float scale = read_float(DType::F32, matrix.global_scale.data);
+    const float scale = stored_global_scale(matrix);
     const bool divides = convention.global_scale_rule == GlobalScaleRule::Divide;
     if (!std::isfinite(scale) || (divides && scale == 0)) {
       const std::string name = join_name(layer, convention.global_scale.suffix);

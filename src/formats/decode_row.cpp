@@ -48,8 +48,7 @@ void decode_as(const MatrixView& matrix, int64_t row, std::span<double> values) 
   const bool has_scales = matrix.scales.is_set();
   const ScaleGrid grid =
       has_scales ? scale_grid(matrix) : ScaleGrid{.block_columns = k, .columns = 1};
-  const TensorView& global_scale = matrix.global_scale;
-  const Real global = global_scale.is_set() ? read_float(DType::F32, global_scale.data) : 1;
+  const Real global = stored_global_scale(matrix);
   const int64_t scale_bytes = byte_size(grid.dtype, 1);
   const auto step = [&](int64_t group) -> Real {
     const int64_t offset = grid.offset(row / grid.block_rows, group) * scale_bytes;

@@ -13,8 +13,7 @@ constexpr int kScaleBytes = 256;
 
 /// The value of every code under every scale byte.
 std::vector<double> fp4_values(const MatrixView& matrix) {
-  const float global =
-      matrix.global_scale.is_set() ? read_float(DType::F32, matrix.global_scale.data) : 1;
+  const float global = stored_global_scale(matrix);
   const bool divides = matrix.global_scale_rule == GlobalScaleRule::Divide;
   std::vector<double> values;
   values.reserve(size_t{kScaleBytes} * kCodes);

@@ -34,6 +34,11 @@ inline float read_float(DType dtype, const void* element) {
   return static_cast<float>(value);
 }
 
+/// A factor or a divisor, as the matrix's rule says.
+inline float stored_global_scale(const MatrixView& matrix) {
+  return matrix.global_scale.is_set() ? read_float(DType::F32, matrix.global_scale.data) : 1;
+}
+
 inline void require_host(const MatrixView& matrix) {
   for_each_part(matrix, [](const char* name, const TensorView& part) {
     require(part.device.is_host(), name, ": expected host memory, got ", part.device);

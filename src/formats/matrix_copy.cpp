@@ -33,7 +33,10 @@ TensorView swap_axes(TensorView matrix) {
 }
 
 void copy_matrix(const TensorView& to, const TensorView& from) {
-  const auto copy = to.dtype == DType::F32 ? copy_strided_rows<4> : copy_strided_rows<2>;
+  const int bits = bit_width(to.dtype);
+  const auto copy = bits == 32   ? copy_strided_rows<4>
+                    : bits == 16 ? copy_strided_rows<2>
+                                 : copy_strided_rows<1>;
   parallel_rows(to.shape[0], to.shape[1],
                 [&](int64_t begin, int64_t end) { copy(to, from, begin, end); });
 }

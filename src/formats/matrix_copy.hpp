@@ -2,7 +2,7 @@
 
 #include "sluice/core/tensor.hpp"
 
-// Copies of bf16, f16 or f32 host tensors with two axes and any strides.
+// Copies of host tensors with two axes, any strides, and elements of 1, 2 or 4 bytes.
 
 namespace sluice {
 

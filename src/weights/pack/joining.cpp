@@ -5,10 +5,9 @@
 #include <numeric>
 
 #include "core/fail.hpp"
-#include "formats/matrix_parts.hpp"
-#include "runtime/operands.hpp"
 #include "weights/pack/kernels/arguments.cuh"
 #include "weights/pack/weight_spec.hpp"
+#include "weights/stored/stored.hpp"
 
 namespace sluice {
 namespace {
@@ -28,11 +27,10 @@ std::vector<int32_t> column_order(const Stream& stream, const MatrixView& matrix
   std::stable_sort(order.begin(), order.end(), [&](int a, int b) { return groups[a] < groups[b]; });
   for (int64_t place = 0; place < std::ssize(order); ++place) {
     if (groups[order[place]] == place / matrix.group_size) continue;
+    const int64_t group = std::min<int64_t>(groups[order[place]], place / matrix.group_size);
     fail(ErrorCode::Unsupported, "group_index: expected ", matrix.group_size,
-         " columns in each group but the last, got ",
-         std::count(groups.begin(), groups.end(),
-                    std::min<int64_t>(groups[order[place]], place / matrix.group_size)),
-         " in group ", std::min<int64_t>(groups[order[place]], place / matrix.group_size));
+         " columns in each group but the last, got ", std::ranges::count(groups, group),
+         " in group ", group);
   }
   if (std::is_sorted(order.begin(), order.end())) order.clear();
   return order;
@@ -63,10 +61,7 @@ Joined join(const Stream& stream, const std::vector<MatrixView>& matrices,
   require(!matrices.empty() && std::ssize(matrices) <= device::kMaxJoined,
           "matrices: expected 1 to ", device::kMaxJoined, ", got ", matrices.size());
   const auto spec_of = [&](const MatrixView& matrix) {
-    validate(matrix);
-    for_each_part(matrix, [&](const char* name, const TensorView& part) {
-      if (!part.device.is_host()) require_device(name, part.device, stream.device());
-    });
+    require_uploadable(stream, matrix);
     const WeightFormat format = matrix.format;
     const WeightSpec spec{
         format,
@@ -78,13 +73,13 @@ Joined join(const Stream& stream, const std::vector<MatrixView>& matrices,
     validate(spec);
     return spec;
   };
-  Joined joined{spec_of(matrices[0]), matrices, column_order(stream, matrices[0])};
+  const WeightSpec first = spec_of(matrices[0]);
+  Joined joined{first, matrices, column_order(stream, matrices[0])};
   WeightSpec& spec = joined.spec;
   for (size_t index = 1; index < matrices.size(); ++index) {
     const WeightSpec next = spec_of(matrices[index]);
     require(next.format == spec.format && next.k == spec.k && next.group_size == spec.group_size,
-            "matrices[", index, "]: expected the format, K and groups of ", spec_of(matrices[0]),
-            ", got ", next);
+            "matrices[", index, "]: expected the format, K and groups of ", first, ", got ", next);
     require(column_order(stream, matrices[index]) == joined.order, "matrices[", index,
             "]: expected the group_index of the first, got another");
     spec.n += next.n;

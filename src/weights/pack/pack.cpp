@@ -19,7 +19,7 @@ void pack_on_host(const Stream& stream, const std::vector<Joined>& weights,
     std::vector<MatrixView>& copies = state.plain.emplace_back();
     for (const MatrixView& matrix : weight.matrices) {
       for_each_part(
-          copies.emplace_back(upload(stream, matrix)),
+          copies.emplace_back(upload_unchecked(stream, matrix)),
           [&](const char*, const TensorView& part) { state.size_bytes += part.size_bytes(); });
     }
   }
@@ -99,7 +99,7 @@ void pack_on_cuda(const Stream& stream, const std::vector<Joined>& weights,
   const int tile_bytes = dequantizer_of(state.spec).tile.bytes;
   for (int index = 0; index < std::ssize(weights); ++index) {
     std::vector<MatrixView> matrices = weights[index].matrices;
-    for (MatrixView& matrix : matrices) matrix = upload(stream, matrix);
+    for (MatrixView& matrix : matrices) matrix = upload_unchecked(stream, matrix);
     cuda::Submission submission(queue);
     device::PackArguments arguments{.packed = matrix_of(state.packed, index, tile_bytes),
                                     .in_halves = state.spec.gating == Gating::Halves};

@@ -1,26 +1,18 @@
 #include "weights/pack/weight_spec.hpp"
 
-#include <algorithm>
 #include <ostream>
-
-#include "core/fail.hpp"
-#include "formats/matrix_parts.hpp"
 
 namespace sluice {
 namespace {
 
 void require_activation(const WeightSpec& spec) {
   const DType own = code_dtype(spec.format);
-  std::vector<DType> types{DType::BF16, DType::F16, own};
-  if (is_plain(spec.format)) types = {own};
-  if (!format_traits(spec.format).takes_own_input) types.pop_back();
-  if (std::find(types.begin(), types.end(), spec.activation) != types.end()) return;
-  std::string names;
-  for (const DType type : types) {
-    names += concat(names.empty() ? "" : type == types.back() ? " or " : ", ", type);
-  }
-  fail(ErrorCode::Unsupported, "activation: expected ", names, " for ", spec.format,
-       " weights, got ", spec.activation);
+  const bool takes_own = format_traits(spec.format).takes_own_input;
+  const bool is_half = spec.activation == DType::BF16 || spec.activation == DType::F16;
+  if ((takes_own && spec.activation == own) || (is_half && !is_plain(spec.format))) return;
+  fail(ErrorCode::Unsupported, "activation: expected ",
+       takes_own ? concat(is_plain(spec.format) ? "" : "bf16, f16 or ", own) : "bf16 or f16",
+       " for ", spec.format, " weights, got ", spec.activation);
 }
 
 }  // namespace
@@ -60,10 +52,6 @@ void validate(const BankSpec& spec) {
   validate(spec.weight);
   require(spec.matrices >= 1 && spec.matrices <= kMaxExtent / spec.weight.n,
           "bank: expected 1 or more matrices, with at most 2^30 rows in all, got ", spec);
-}
-
-bool takes_microscaled_input(const WeightSpec& spec) {
-  return takes_quantized_input(spec) && is_microscaled(spec.format);
 }
 
 }  // namespace sluice

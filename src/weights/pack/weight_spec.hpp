@@ -1,6 +1,7 @@
 #pragma once
 
 #include "core/sizes.hpp"
+#include "formats/format.hpp"
 #include "sluice/ops/pack.hpp"
 #include "sluice/runtime/device.hpp"
 #include "weights/dequantizer.hpp"
@@ -16,7 +17,9 @@ inline bool takes_quantized_input(const WeightSpec& spec) {
   return bit_width(spec.activation) <= 8;
 }
 
-/// Whether its inputs are NVFP4, MXFP4 or MXFP8, which are widened before the GEMM.
-bool takes_microscaled_input(const WeightSpec& spec);
+/// Such inputs are widened to bf16 before the GEMM.
+inline bool takes_microscaled_input(const WeightSpec& spec) {
+  return takes_quantized_input(spec) && is_microscaled(spec.format);
+}
 
 }  // namespace sluice

@@ -1,6 +1,7 @@
 #include "weights/stored/stored.hpp"
 
 #include "formats/host_matrix.hpp"
+#include "formats/matrix_copy.hpp"
 #include "runtime/operands.hpp"
 #include "runtime/upload.hpp"
 
@@ -23,16 +24,13 @@ ScaleType scale_type(DType dtype) {
 }
 
 /// A contiguous copy of a host vector or matrix with any strides.
-TensorView gather_elements(const TensorView& part) {
-  TensorView copy = allocate_host_tensor(part.dtype, part.shape);
-  const int64_t bytes = byte_size(part.dtype, 1);
-  const int64_t columns = part.rank() == 2 ? part.shape[1] : 1;
-  for (int64_t index = 0, count = part.size(); index < count; ++index) {
-    std::memcpy(static_cast<uint8_t*>(copy.data) + index * bytes,
-                row_start(part, index / columns) + index % columns * part.strides[1] * bytes,
-                bytes);
+TensorView gather_elements(TensorView part) {
+  const Dims shape = part.shape;
+  if (part.rank() == 1) {
+    part.shape = {shape[0], 1};
+    part.strides = {part.strides[0], 1};
   }
-  return copy;
+  return contiguous_copy(part).reshape(shape);
 }
 
 }  // namespace
@@ -52,16 +50,23 @@ bool has_aligned_rows(const TensorView& view, int64_t alignment) {
          (view.shape[0] <= 1 || byte_size(view.dtype, view.strides[0]) % alignment == 0);
 }
 
-MatrixView upload(const Stream& stream, const MatrixView& matrix) {
+void require_uploadable(const Stream& stream, const MatrixView& matrix) {
   validate(matrix);
   for_each_part(matrix, [&](const char* name, const TensorView& part) {
     if (!part.device.is_host()) require_device(name, part.device, stream.device());
   });
+}
+
+MatrixView upload(const Stream& stream, const MatrixView& matrix) {
+  require_uploadable(stream, matrix);
   require_not_capturing("upload", stream);
-  MatrixView copy = matrix;
-  for_each_part(copy, [&](const char*, TensorView& part) {
+  return upload_unchecked(stream, matrix);
+}
+
+MatrixView upload_unchecked(const Stream& stream, MatrixView matrix) {
+  for_each_part(matrix, [&](const char*, TensorView& part) {
     if (!part.device.is_host()) return;
-    if (&part == &copy.global_scale) {
+    if (&part == &matrix.global_scale) {
       part = gather_elements(part.reshape({1}));
       return;
     }
@@ -69,7 +74,7 @@ MatrixView upload(const Stream& stream, const MatrixView& matrix) {
     part = upload_rows(stream, as_bytes(has_rows ? part : gather_elements(part)))
                .reinterpret(part.dtype, part.shape);
   });
-  return copy;
+  return matrix;
 }
 
 device::StoredMatrix stored_matrix(cuda::Submission& submission, const MatrixView& matrix) {
@@ -91,7 +96,7 @@ device::StoredMatrix stored_matrix(cuda::Submission& submission, const MatrixVie
       .n = static_cast<int>(matrix.n()),
       .k = static_cast<int>(matrix.k()),
       .block_columns = 1,
-      .global_value = by_value ? read_float(DType::F32, global.data) : 1,
+      .global_value = by_value ? stored_global_scale(matrix) : 1,
       .format = static_cast<device::StoredFormat>(matrix.format),
       .int4_layout = static_cast<device::StoredInt4>(matrix.int4_layout),
       .scale_type = ScaleType::None,

@@ -9,6 +9,10 @@
 
 namespace sluice {
 
+/// The two halves of upload(). The matrix must be valid, and on the host or the stream's device.
+void require_uploadable(const Stream& stream, const MatrixView& matrix);
+MatrixView upload_unchecked(const Stream& stream, MatrixView matrix);
+
 /// A valid matrix of at most 2^30 rows and columns, for a kernel. Its parts are on the device, and
 /// their use is noted; only a global scale may be on the host, and goes by value.
 device::StoredMatrix stored_matrix(cuda::Submission& submission, const MatrixView& matrix);
