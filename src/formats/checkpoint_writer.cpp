@@ -60,11 +60,11 @@ CheckpointWriter::CheckpointWriter(Checkpoint source, const fs::path& folder,
   }
 }
 
-void CheckpointWriter::append(const std::string& name, const TensorView& piece) {
+void CheckpointWriter::append(const std::string& name, const TensorView& chunk) {
   Slot& slot = slots_.at(name);
-  const int64_t size = piece.size_bytes();
-  require(size <= slot.end - slot.next, "tensor '", name, "': no room is left for ", piece);
-  folder_.write(slot.file, slot.next, std::string_view(static_cast<char*>(piece.data), size));
+  const int64_t size = chunk.size_bytes();
+  require(size <= slot.end - slot.next, "tensor '", name, "': no room is left for ", chunk);
+  folder_.write(slot.file, slot.next, std::string_view(static_cast<char*>(chunk.data), size));
   slot.next += size;
   done_ += size;
   if (progress_) progress_(done_, total_);
@@ -72,9 +72,10 @@ void CheckpointWriter::append(const std::string& name, const TensorView& piece) 
 
 void CheckpointWriter::copy(const std::string& name) {
   const int64_t size = source_.tensor_info(name).size_bytes;
-  for (int64_t begin = 0; begin < size; begin += kPieceBytes) {
-    // A view for each piece, so that the pages of the last one leave memory.
-    append(name, source_.tensor_bytes(name).slice(0, begin, std::min(begin + kPieceBytes, size)));
+  for (int64_t begin = 0; begin < size; begin += kCopyChunkBytes) {
+    // A view for each chunk, so that the pages of the last one leave memory.
+    append(name,
+           source_.tensor_bytes(name).slice(0, begin, std::min(begin + kCopyChunkBytes, size)));
   }
 }
 

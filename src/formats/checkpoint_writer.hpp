@@ -9,7 +9,7 @@
 namespace sluice {
 
 /// How much of a tensor is in memory at once during a conversion.
-constexpr int64_t kPieceBytes = 8 << 20;
+constexpr int64_t kCopyChunkBytes = 8 << 20;
 
 /// Writes a model folder that derives from `source`. All tensors are declared first, and their
 /// bytes may then come in any order.
@@ -20,7 +20,7 @@ class CheckpointWriter {
                    const std::map<std::string, TensorInfo>& tensors, ProgressCallback progress);
 
   /// Adds a contiguous host view to what has been written of a tensor.
-  void append(const std::string& name, const TensorView& piece);
+  void append(const std::string& name, const TensorView& chunk);
   /// Writes a tensor as the source has it.
   void copy(const std::string& name);
   /// Adds the config unless it is null, and the source's tokenizer and such, then publishes the

@@ -53,7 +53,7 @@ void Conversion::for_each_band(const std::string& layer, const BandVisitor& visi
   const MatrixView whole = source_.matrix(layer);
   if (whole.codes.size() == 0) return;
   const int64_t n = whole.n();
-  const int64_t rows = round_up(ceil_div(kPieceBytes / sizeof(float), whole.k()), kFp8Block);
+  const int64_t rows = round_up(ceil_div(kCopyChunkBytes / sizeof(float), whole.k()), kFp8Block);
   const int64_t step = is_transposed(layer) ? n : rows;
   for (int64_t begin = 0; begin < n; begin += step) {
     // New views for each band, so that the pages of the last one leave memory.

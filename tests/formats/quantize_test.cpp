@@ -43,7 +43,7 @@ class Quantize : public testing::TestWithParam<WeightFormat> {
 };
 
 TEST_P(Quantize, ErrorIsAtMostAQuarterOfTheBlocksLargestValue) {
-  // The first shape is split among threads, and its rows into several pieces.
+  // The first shape is split among threads, and its rows into several chunks.
   for (const auto& [n, magnitude] :
        {std::pair{256, 1.0F}, {2, 1e-30F}, {2, 1e-37F}, {2, 1e30F}, {2, 2e38F}}) {
     const Floats values = random_values(n * 1056, magnitude);

@@ -76,8 +76,7 @@ device::PackedMatrix matrix_of(device::PackedMatrix bank, int index, int tile_by
   return bank;
 }
 
-void note_what_the_library_needs(const std::vector<MatrixView>& matrices,
-                                 detail::PackedState& state) {
+void note_what_cublaslt_needs(const std::vector<MatrixView>& matrices, detail::PackedState& state) {
   state.has_one_factor = matrices.size() == 1 && matrices[0].scales.size() == 1;
   state.has_unit_factor =
       std::none_of(matrices.begin(), matrices.end(), [](const MatrixView& matrix) {
@@ -94,7 +93,7 @@ void pack_on_cuda(const Stream& stream, const std::vector<Joined>& weights,
   require_supported(queue.state().properties());
   const auto kernels = load_builtins(queue.state(), pack_kernels(state.spec));
   allocate(stream, weights, state);
-  if (state.matrices == 0) note_what_the_library_needs(weights[0].matrices, state);
+  if (state.matrices == 0) note_what_cublaslt_needs(weights[0].matrices, state);
 
   const int tile_bytes = dequantizer_of(state.spec).tile.bytes;
   for (int index = 0; index < std::ssize(weights); ++index) {
@@ -111,8 +110,8 @@ void pack_on_cuda(const Stream& stream, const std::vector<Joined>& weights,
                        .block = {device::kPackThreads}},
                       arguments);
   }
-  // Under PDL a GEMM reads weights before it waits for the kernel ahead: that must not be the
-  // packer.
+  // Under PDL a GEMM reads weights before it waits for the previous kernel, so an empty kernel
+  // follows the packer.
   cuda::launch(cuda::Submission(queue), kernels[1], {}, nullptr);
 }
 

@@ -15,7 +15,7 @@ struct detail::PackedState {
   /// On CUDA: pointers into the memory that `owner` holds.
   device::PackedMatrix packed{};
   std::shared_ptr<Owner> owner{};
-  /// Of a weight that is not dequantised: every channel has the same factor, and that is 1.
+  /// For cuBLASLt, of a plain tile: every channel has the same factor, and that is 1.
   bool has_one_factor = false;
   bool has_unit_factor = false;
   /// Each matrix starts on a multiple of 128 channels.

@@ -8,7 +8,7 @@
 
 namespace sluice {
 
-/// A dependent launch with a thread for each of `rows` by `across` pieces of work. Blocks are 8 to
+/// A PDL launch with a thread for each of `rows` by `across` work items. Blocks are 8 to
 /// 64 threads wide. The grid may be too short, so threads must walk on down the rows.
 inline LaunchConfig cover_rows(int64_t rows, int64_t across, uint32_t threads) {
   const uint32_t width = std::clamp(std::bit_ceil(static_cast<uint32_t>(across)), 8U, 64U);
