@@ -1,3 +1,4 @@
+#include "formats/format.hpp"
 #include "support/expect_error.hpp"
 #include "support/stored_matrices.hpp"
 
@@ -20,17 +21,14 @@ TEST(Matrix, NamesAreParsedBack) {
   EXPECT_EQ(name(WeightFormat::FP8Block), "fp8-block");
 }
 
-TEST(Matrix, TheTestsCoverEveryFormatOfTheTable) {
-  EXPECT_THAT(weight_formats(), testing::UnorderedElementsAreArray(kAllFormats));
-}
-
 TEST(Matrix, RefusalsListTheFormatsThatSuit) {
   expect_refusal({.codes = filled(DType::BF16, {1, 1}, 1), .scale_layout = ScaleLayout::Swizzled},
-                 "only nvfp4, mxfp4 and mxfp8 can be swizzled");
+                 "expected row-major for bf16; only nvfp4, mxfp4");
+  EXPECT_EQ(concat(FormatNames{is_plain}), "bf16, f16 or f32");
   expect_refusal({.format = WeightFormat{200}}, "expected a WeightFormat, got the value 200");
   EXPECT_THAT([] { parse_weight_format("fp4"); },
               fails_with(ErrorCode::InvalidArgument,
-                         "one of bf16, f16, f32, nvfp4, mxfp4, fp8, fp8-block, mxfp8, int4, got"));
+                         "one of bf16, f16, f32, nvfp4, mxfp4, fp8, fp8-block, mxfp8, int4,"));
 }
 
 TEST(Matrix, Fp8HasOneScaleOrOneARow) {

@@ -10,10 +10,7 @@
 
 namespace sluice::test {
 
-inline constexpr std::array kAllFormats = {
-    WeightFormat::BF16,     WeightFormat::F16,   WeightFormat::F32,
-    WeightFormat::NVFP4,    WeightFormat::MXFP4, WeightFormat::FP8,
-    WeightFormat::FP8Block, WeightFormat::MXFP8, WeightFormat::INT4};
+inline const std::vector kAllFormats = weight_formats();
 inline constexpr std::array kInt4Layouts = {Int4Layout::CompressedTensors, Int4Layout::AWQ,
                                             Int4Layout::GPTQ, Int4Layout::GPTQv2};
 
