@@ -5,13 +5,15 @@
 namespace sluice {
 namespace {
 
+// Early versions of compressed-tensors wrote the second.
+constexpr std::array kSettingsKeys = {"quantization_config", "compression_config"};
+
 /// The settings of a config and of the configs of its parts, such as text_config.
 void collect_settings(const Settings& config, std::vector<Settings>& found) {
   const size_t before = found.size();
   std::vector<Settings> parts;
   for (const std::string& key : config.keys()) {
-    // Early versions of compressed-tensors wrote the second.
-    if (key == "quantization_config" || key == "compression_config") {
+    if (std::ranges::count(kSettingsKeys, key) > 0) {
       if (!config[key].empty()) found.push_back(config.section(key));
     } else if (config[key].is_object()) {
       parts.push_back(config.section(key));
@@ -99,6 +101,12 @@ Conventions declared_conventions(const ModelFiles& model) {
     declarations.add_from_side_file({file, config}, method);
   }
   return std::move(declarations).conventions();
+}
+
+void erase_quantization_config(Json& config) {
+  if (!config.is_object()) return;
+  for (const char* key : kSettingsKeys) config.erase(key);
+  for (Json& part : config) erase_quantization_config(part);
 }
 
 }  // namespace sluice

@@ -2,10 +2,10 @@
 
 #include "formats/banks.hpp"
 #include "formats/conversion.hpp"
+#include "formats/declared_conventions.hpp"
 #include "formats/host_matrix.hpp"
 #include "formats/layers.hpp"
 #include "formats/matrix_copy.hpp"
-#include "formats/quantization_config.hpp"
 #include "formats/restacking.hpp"
 #include "sluice/formats/quantize.hpp"
 

@@ -1,9 +1,9 @@
 #include <set>
 
 #include "formats/banks.hpp"
+#include "formats/declared_conventions.hpp"
 #include "formats/host_matrix.hpp"
 #include "formats/layer_roles.hpp"
-#include "formats/quantization_config.hpp"
 #include "formats/quantized_layout.hpp"
 #include "formats/unscaled_nvfp4.hpp"
 #include "formats/written_settings.hpp"

@@ -3,12 +3,24 @@
 namespace sluice {
 namespace {
 
+void slice_int4_rows(MatrixView& matrix, int64_t begin, int64_t end) {
+  const int axis = matrix.int4_layout == Int4Layout::CompressedTensors ? 0 : 1;
+  const bool packs_rows = matrix.int4_layout == Int4Layout::AWQ;
+  require(!packs_rows || end % 8 == 0, "end: expected a multiple of 8 for AWQ, got ", end);
+  const auto words = [&](const TensorView& part) {
+    return part.slice(axis, begin / 8, ceil_div(end, 8));
+  };
+  matrix.codes = packs_rows ? words(matrix.codes) : matrix.codes.slice(axis, begin, end);
+  matrix.scales = matrix.scales.slice(axis, begin, end);
+  if (matrix.zeros.is_set()) matrix.zeros = words(matrix.zeros);
+}
+
 void require_edge(const char* operand, const MatrixView& matrix, int64_t column, int64_t multiple) {
   require(column % multiple == 0 || column == matrix.k(), operand, ": expected a multiple of ",
           multiple, " for this ", matrix.format, " matrix, got ", column);
 }
 
-MatrixView slice_int4(const MatrixView& matrix, int64_t begin, int64_t end) {
+MatrixView slice_int4_columns(const MatrixView& matrix, int64_t begin, int64_t end) {
   MatrixView columns = matrix;
   const int64_t first_group = begin / matrix.group_size;
   const int64_t end_group = ceil_div(end, matrix.group_size);
@@ -29,6 +41,38 @@ MatrixView slice_int4(const MatrixView& matrix, int64_t begin, int64_t end) {
 
 }  // namespace
 
+MatrixView slice_rows(const MatrixView& matrix, int64_t begin, int64_t end) {
+  validate(matrix);
+  require(0 <= begin && begin <= end && end <= matrix.n(), "rows: expected a range within [0, ",
+          matrix.n(), "], got [", begin, ", ", end, ")");
+  const auto require_start = [&](int64_t multiple) {
+    require(begin % multiple == 0, "begin: expected a multiple of ", multiple, " for this ",
+            matrix.format, " matrix, got ", begin);
+  };
+  MatrixView rows = matrix;
+  if (has_groups(matrix.format)) {
+    require_start(8);
+    slice_int4_rows(rows, begin, end);
+    return rows;
+  }
+  rows.codes = matrix.codes.slice(0, begin, end);
+  if (is_plain(matrix.format) ||
+      (scaling(matrix.format) == Scaling::Row && matrix.scales.size() == 1)) {
+    return rows;
+  }
+  const ScaleGrid grid = scale_grid(matrix);
+  if (!grid.swizzled) {
+    require_start(grid.block_rows);
+    rows.scales = matrix.scales.slice(0, begin / grid.block_rows, ceil_div(end, grid.block_rows));
+  } else if (grid.columns > 0) {
+    require_start(128);
+    const Dims padded = swizzled_shape(end, grid.columns);
+    rows.scales = matrix.scales.reshape({matrix.scales.size() / padded[1], padded[1]})
+                      .slice(0, begin, padded[0]);
+  }
+  return rows;
+}
+
 MatrixView slice_columns(const MatrixView& matrix, int64_t begin, int64_t end) {
   validate(matrix);
   require(0 <= begin && begin < end && end <= matrix.k(), "columns: expected some within [0, ",
@@ -41,7 +85,7 @@ MatrixView slice_columns(const MatrixView& matrix, int64_t begin, int64_t end) {
     fail(ErrorCode::Unsupported,
          "group_index: expected none to take columns, as act-order scatters each group over them");
   }
-  if (has_groups(matrix.format)) return slice_int4(matrix, begin, end);
+  if (has_groups(matrix.format)) return slice_int4_columns(matrix, begin, end);
 
   MatrixView columns = matrix;
   if (const int block = scale_block(matrix.format); block > 1) {
