@@ -37,8 +37,7 @@ add_custom_command(
 # What code that reaches into src/ needs: the library itself, the benchmarks and the tests.
 add_library(sluice_internals INTERFACE)
 target_include_directories(sluice_internals INTERFACE src)
-target_include_directories(sluice_internals SYSTEM INTERFACE ${cuda_include} ${json_include}
-                                                             ${xxhash_include})
+target_include_directories(sluice_internals SYSTEM INTERFACE ${cuda_include} ${json_include})
 
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/*.cpp)
 add_library(sluice STATIC ${library_sources} ${embedded})

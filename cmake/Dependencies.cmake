@@ -56,12 +56,3 @@ sluice_find_headers(
   WHEELS nlohmann-json==3.12.*
   IN_WHEELS nlohmann_json/include
   ADVICE "Install nlohmann-json 3.10 or newer (nlohmann-json3-dev)")
-
-# xxHash's own wheel has no header; Arrow's does.
-sluice_find_headers(
-  xxhash_include
-  FILES xxhash.h
-  MATCHING "XXH3_128bits"
-  WHEELS pyarrow>=14
-  IN_WHEELS pyarrow/include/arrow/vendored/xxhash
-  ADVICE "Install xxHash 0.8 or newer (libxxhash-dev)")

@@ -5,8 +5,8 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-packages=(g++ cmake ninja-build nlohmann-json3-dev libcli11-dev libxxhash-dev libgtest-dev
-  libgmock-dev python3 python3-venv ca-certificates "$@")
+packages=(g++ cmake ninja-build nlohmann-json3-dev libcli11-dev libgtest-dev libgmock-dev
+  python3 python3-venv ca-certificates "$@")
 
 if command -v apt-get >/dev/null; then
   missing=()

@@ -1,35 +1,32 @@
 #include "jit/builtin.hpp"
 
-#include <algorithm>
-#include <atomic>
-#include <future>
 #include <mutex>
-#include <thread>
 
 #include "core/fail.hpp"
+#include "jit/compiler_state.hpp"
 #include "runtime/cuda/stream.hpp"
 
 namespace sluice {
 namespace {
 
-struct LoadedModule {
+struct LoadedModule : LoadedKernel {
   LoadedModule(cuda::ContextState& context, const BuiltinKernel& kernel, const Binary& binary)
       : module(context.raw()) {
     const cuda::Housekeeping scope(context.raw());
     SLUICE_CU(cuModuleLoadData, module.out(), binary.image.data());
     SLUICE_CU(cuModuleGetFunction, &function, module.get(), kernel.name.c_str());
+    SLUICE_CU(cuFuncGetAttribute, &registers, CU_FUNC_ATTRIBUTE_NUM_REGS, function);
     if (kernel.wants_l1) return;
     int fixed = 0;
     SLUICE_CU(cuFuncGetAttribute, &fixed, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function);
     SLUICE_CU(cuFuncSetAttribute, function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
               context.properties().shared_bytes_per_block - fixed);
-    // Kernels can share a multiprocessor only if they agree on how much of it is shared memory.
+    // Kernels can share an SM only if they agree on its shared-memory carveout.
     SLUICE_CU(cuFuncSetAttribute, function, CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
               CU_SHAREDMEM_CARVEOUT_MAX_SHARED);
   }
 
   cuda::Unique<CUmodule, &cuda::Driver::cuModuleUnload> module;
-  CUfunction function = nullptr;
 };
 
 /// Only those that are included, so that a change in one kernel leaves the others in the cache.
@@ -45,30 +42,41 @@ void add_headers(std::string_view text, std::map<std::string, std::string>& head
 
 }  // namespace
 
+struct KernelSlot {
+  KernelSlot(cuda::ContextState& context, BuiltinKernel kernel)
+      : context(context), kernel(std::move(kernel)) {}
+
+  const LoadedKernel& load(const Compilation& compilation) {
+    const Binary& binary = compilation.binary.get();
+    // Its own lock, since a load that waits for one GPU must not hold up the ranks on the others.
+    const std::lock_guard lock(mutex);
+    if (loaded == nullptr) loaded = &module.emplace(context, kernel, binary);
+    return *loaded;
+  }
+
+  cuda::ContextState& context;
+  BuiltinKernel kernel;
+  std::weak_ptr<const Compilation> pending;  ///< Guarded by the lock of all slots.
+  std::mutex mutex;
+  std::optional<LoadedModule> module;
+  std::atomic<const LoadedKernel*> loaded = nullptr;
+};
+
+namespace {
+
+auto& kernel_slots() {
+  using Slots = std::map<std::pair<CUcontext, std::string>, KernelSlot>;
+  static auto* const slots = new std::pair<std::mutex, Slots>;
+  return *slots;
+}
+
+}  // namespace
+
 Source BuiltinKernel::source() const {
   Source source{
       .name = name + ".cu", .text = text, .options = {"--device-as-default-execution-space"}};
   add_headers(text, source.headers);
   return source;
-}
-
-std::vector<Binary> compile_all(const Compiler& compiler, const std::vector<Source>& sources,
-                                const std::string& architecture) {
-  std::vector<Binary> binaries(sources.size());
-  std::atomic<size_t> next = 0;
-  const auto work = [&] {
-    for (size_t index = next++; index < sources.size(); index = next++) {
-      binaries[index] = compiler.compile(sources[index], architecture);
-    }
-  };
-  std::vector<std::future<void>> helpers;
-  while (helpers.size() + 1 <
-         std::min<size_t>(sources.size(), std::thread::hardware_concurrency())) {
-    helpers.push_back(std::async(std::launch::async, work));
-  }
-  work();
-  for (auto& helper : helpers) helper.get();
-  return binaries;
 }
 
 void require_supported(const DeviceProperties& device) {
@@ -90,45 +98,50 @@ void precompile_builtins(std::initializer_list<std::vector<BuiltinKernel>> lists
   compile_all(Compiler::shared(), sources, device.architecture());
 }
 
-std::vector<CUfunction> load_builtins(cuda::ContextState& context,
-                                      const std::vector<BuiltinKernel>& kernels) {
-  static auto* const mutex = new std::mutex;
-  static auto* const loaded = new std::map<std::pair<CUcontext, std::string>, LoadedModule>;
-  std::unique_lock lock(*mutex);
-
-  std::vector<Source> missing;
-  std::vector<const BuiltinKernel*> wanted;
+KernelSet::KernelSet(cuda::ContextState& context, const std::vector<BuiltinKernel>& kernels) {
+  const Compiler compiler = Compiler::shared();
+  auto& [mutex, slots] = kernel_slots();
   for (const BuiltinKernel& kernel : kernels) {
-    const auto same = [&](const Source& source) { return source.text == kernel.text; };
-    if (loaded->contains({context.raw(), kernel.text}) ||
-        std::any_of(missing.begin(), missing.end(), same))
-      continue;
-    missing.push_back(kernel.source());
-    wanted.push_back(&kernel);
+    const size_t rank = entries_.size();
+    std::unique_lock lock(mutex);
+    KernelSlot& slot =
+        slots.try_emplace({context.raw(), kernel.text}, context, kernel).first->second;
+    Entry& entry = entries_.emplace_back(Entry{&slot.loaded, &slot, slot.pending.lock()});
+    if (slot.loaded != nullptr || entry.compilation) continue;
+    lock.unlock();
+    entry.compilation =
+        start_compile(compiler, kernel.source(), context.properties().architecture(), rank);
+    lock.lock();
+    slot.pending = entry.compilation;
   }
-  lock.unlock();  // Another thread's plan should not wait for this one's compiler.
-  const auto binaries =
-      compile_all(Compiler::shared(), missing, context.properties().architecture());
-  lock.lock();
-  for (size_t index = 0; index < missing.size(); ++index) {
-    loaded->try_emplace({context.raw(), missing[index].text}, context, *wanted[index],
-                        binaries[index]);
+  for (auto& [loaded, slot, compilation] : entries_) {
+    if (!compilation || (!compilation->was_cached && compiler.backend().background)) continue;
+    slot->load(*compilation);
+    compilation.reset();
   }
-
-  std::vector<CUfunction> functions;
-  functions.reserve(kernels.size());
-  for (const BuiltinKernel& kernel : kernels) {
-    functions.push_back(loaded->at({context.raw(), kernel.text}).function);
-  }
-  return functions;
 }
 
-KernelSet::KernelSet(cuda::ContextState& context, const std::vector<BuiltinKernel>& kernels) {
-  for (CUfunction function : load_builtins(context, kernels)) {
-    const cuda::CurrentContext scope(context.raw());
-    LoadedKernel& kernel = kernels_.emplace_back(LoadedKernel{function});
-    SLUICE_CU(cuFuncGetAttribute, &kernel.registers, CU_FUNC_ATTRIBUTE_NUM_REGS, function);
+const LoadedKernel& KernelSet::load(size_t index) const {
+  return entries_[index].slot->load(*entries_[index].compilation);
+}
+
+void wait_for_kernels() {
+  auto& [mutex, slots] = kernel_slots();
+  std::unique_lock lock(mutex);
+  for (auto& [key, slot] : slots) {  // An insertion leaves a map's iterators valid.
+    const auto compilation = slot.pending.lock();
+    lock.unlock();
+    if (compilation) slot.load(*compilation);
+    lock.lock();
   }
+}
+
+std::vector<CUfunction> load_builtins(cuda::ContextState& context,
+                                      const std::vector<BuiltinKernel>& kernels) {
+  const KernelSet set(context, kernels);
+  std::vector<CUfunction> functions(kernels.size());
+  for (size_t index = 0; index < kernels.size(); ++index) functions[index] = set[index].function;
+  return functions;
 }
 
 CUfunction load_builtin(const Stream& stream, const BuiltinKernel& kernel) {

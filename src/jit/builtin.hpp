@@ -1,11 +1,12 @@
 #pragma once
 
+#include <atomic>
 #include <map>
 #include <string>
 #include <vector>
 
+#include "jit/compile_pool.hpp"
 #include "runtime/cuda/context.hpp"
-#include "sluice/jit/compiler.hpp"
 
 namespace sluice {
 
@@ -24,40 +25,54 @@ struct BuiltinKernel {
   [[nodiscard]] Source source() const;
 };
 
-/// Compiles in parallel, through the cache.
-std::vector<Binary> compile_all(const Compiler& compiler, const std::vector<Source>& sources,
-                                const std::string& architecture);
-
-/// Throws Unsupported on a card too old for our kernels.
+/// Throws Unsupported on a GPU too old for our kernels.
 void require_supported(const DeviceProperties& device);
 
 /// Fills the shared compiler's cache with all these lists, for that device. It needs no GPU.
 void precompile_builtins(std::initializer_list<std::vector<BuiltinKernel>> lists,
                          const DeviceProperties& device);
 
-/// Compiles and loads those that the context does not have yet. They stay loaded for the life of
-/// the process, shared by all plans, and may use all of a block's shared memory.
-std::vector<CUfunction> load_builtins(cuda::ContextState& context,
-                                      const std::vector<BuiltinKernel>& kernels);
-
 struct LoadedKernel {
   CUfunction function = nullptr;
   int registers = 0;  ///< For each thread.
 };
 
+/// The process's one place for a kernel on a context. Once loaded, the kernel stays, is shared by
+/// all plans, and may use all of a block's shared memory.
+struct KernelSlot;
+
 /// A plan's kernels on one context. Any thread may use it.
 class KernelSet {
  public:
   KernelSet() = default;
+  /// Loads those that are in the cache, and leaves the rest to the compiler threads. These take
+  /// every set's first kernel before any set's second, so list those of a decode step first.
   KernelSet(cuda::ContextState& context, const std::vector<BuiltinKernel>& kernels);
 
-  const LoadedKernel& operator[](size_t index) const { return kernels_[index]; }
+  /// The first use of one that was not in the cache waits for the compiler, throws its error, and
+  /// loads the module, which may wait for the GPU. It is safe during a capture.
+  const LoadedKernel& operator[](size_t index) const {
+    const LoadedKernel* kernel = entries_[index].loaded->load(std::memory_order_acquire);
+    return kernel != nullptr ? *kernel : load(index);
+  }
 
  private:
-  std::vector<LoadedKernel> kernels_;
+  struct Entry {
+    const std::atomic<const LoadedKernel*>* loaded;
+    KernelSlot* slot;
+    std::shared_ptr<const Compilation> compilation;  ///< Null if the constructor saw it loaded.
+  };
+
+  [[nodiscard]] const LoadedKernel& load(size_t index) const;
+
+  std::vector<Entry> entries_;
 };
 
-/// The same for a plan of one kernel, on a card that is supported. Null on the host context.
+/// Waits for all the kernels of such a set.
+std::vector<CUfunction> load_builtins(cuda::ContextState& context,
+                                      const std::vector<BuiltinKernel>& kernels);
+
+/// The same for a plan of one kernel, on a GPU that is supported. Null on the host context.
 CUfunction load_builtin(const Stream& stream, const BuiltinKernel& kernel);
 
 }  // namespace sluice

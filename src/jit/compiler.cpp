@@ -1,47 +1,52 @@
 #include "sluice/jit/compiler.hpp"
 
-#include <atomic>
 #include <charconv>
 #include <cstdlib>
 #include <mutex>
 
 #include "core/fail.hpp"
-#include "jit/disk_cache.hpp"
+#include "jit/compiler_state.hpp"
+#include "jit/dump.hpp"
 #include "jit/includes.hpp"
 #include "jit/nvrtc.hpp"
 #include "sluice/runtime/context.hpp"
 
 namespace sluice {
-
-class detail::CompilerState {
- public:
-  explicit CompilerState(DiskCache cache) : cache(std::move(cache)) {}
-
-  const DiskCache cache;
-  std::atomic<int64_t> hits = 0;
-  std::atomic<int64_t> misses = 0;
-};
-
 namespace {
 
 namespace fs = std::filesystem;
 
 /// Part of every key: raise it when entries or our own NVRTC options change.
-constexpr const char* kCacheVersion = "2";
+constexpr const char* kCacheVersion = "3";
+
+/// Empty if it is not set.
+std::string_view environment(const char* variable) {
+  const char* value = std::getenv(variable);
+  return value != nullptr ? value : "";
+}
+
+bool switch_or(std::optional<bool> chosen, const char* variable, bool otherwise) {
+  const std::string_view text = environment(variable);
+  if (chosen || text.empty()) return chosen.value_or(otherwise);
+  require(text == "0" || text == "1", variable, ": expected 0 or 1, got '", text, "'");
+  return text == "1";
+}
+
+fs::path path_or(const fs::path& chosen, const char* variable) {
+  return chosen.empty() ? environment(variable) : chosen;
+}
 
 fs::path default_cache_directory() {
   for (const auto& [variable, below] : {std::pair{"SLUICE_CACHE_DIR", ""},
                                         {"XDG_CACHE_HOME", "sluice"},
                                         {"HOME", ".cache/sluice"}}) {
-    const char* value = std::getenv(variable);
-    if (value != nullptr && *value != '\0') return fs::path(value) / below;
+    if (const fs::path root = environment(variable); !root.empty()) return root / below;
   }
   return ".sluice-cache";
 }
 
 int64_t default_cache_bytes() {
-  const char* value = std::getenv("SLUICE_CACHE_MAX_BYTES");
-  const std::string_view text = value != nullptr ? value : "";
+  const std::string_view text = environment("SLUICE_CACHE_MAX_BYTES");
   if (text.empty()) return int64_t{1} << 30;
   int64_t bytes = 0;
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), bytes);
@@ -90,26 +95,6 @@ Binary deserialize(std::string_view record) {
   return binary;
 }
 
-/// Nothing, if not all that affects the result is known.
-std::optional<std::string> cache_key(const Source& source, const std::string& architecture) {
-  const auto files = included_files(source, nvrtc::include_directories());
-  if (!files) return std::nullopt;
-  std::string record;
-  const auto append_list = [&](const std::vector<std::string>& fields) {
-    append_field(record, std::to_string(fields.size()));
-    for (const std::string& field : fields) append_field(record, field);
-  };
-  append_list({kCacheVersion, nvrtc::identity(), architecture, source.name, source.text});
-  append_list(source.options);
-  append_list(source.instantiations);
-  append_list(*files);
-  for (const auto& [name, text] : source.headers) {
-    append_field(record, name);
-    append_field(record, text);
-  }
-  return content_hash(record);
-}
-
 /// NVRTC takes C strings, and would silently drop what follows a NUL.
 void require_text(const char* field, const std::string& text) {
   require(text.find('\0') == std::string::npos, field, ": expected text, got a NUL at byte ",
@@ -142,8 +127,54 @@ SharedCompiler& shared_compiler() {
 
 }  // namespace
 
+detail::CompilerState::CompilerState(const CompilerOptions& options)
+    : cache(make_cache(options)),
+      background(switch_or(options.background, "SLUICE_BACKGROUND_COMPILE", true)),
+      line_info(switch_or(options.line_info, "SLUICE_LINE_INFO", false)),
+      dump_directory(path_or(options.dump_directory, "SLUICE_DUMP_DIR")),
+      nvdisasm(path_or(options.nvdisasm, "SLUICE_NVDISASM")) {}
+
+std::optional<std::string> detail::CompilerState::key(const Source& source,
+                                                      const std::string& architecture) const {
+  validate(source, architecture);
+  const auto files = included_files(source, nvrtc::include_directories());
+  if (!files) return std::nullopt;
+  std::string record;
+  const auto append_list = [&](const std::vector<std::string>& fields) {
+    append_field(record, std::to_string(fields.size()));
+    for (const std::string& field : fields) append_field(record, field);
+  };
+  append_list({kCacheVersion, nvrtc::identity(), architecture, line_info ? "line info" : "",
+               source.name, source.text});
+  append_list(source.options);
+  append_list(source.instantiations);
+  append_list(*files);
+  for (const auto& [name, text] : source.headers) {
+    append_field(record, name);
+    append_field(record, text);
+  }
+  return record;
+}
+
+std::optional<Binary> detail::CompilerState::find(const std::optional<std::string>& key) {
+  // An entry has no PTX to dump.
+  const auto entry = key && dump_directory.empty() ? cache.load(*key) : std::nullopt;
+  if (!entry) return std::nullopt;
+  ++hits;
+  return deserialize(*entry);
+}
+
+Binary detail::CompilerState::build(const Source& source, const std::string& architecture,
+                                    const std::optional<std::string>& key) const {
+  nvrtc::Output output = nvrtc::compile(source, architecture, line_info);
+  // A header may have been edited meanwhile.
+  if (key && key == this->key(source, architecture)) cache.store(*key, serialize(output.binary));
+  if (!dump_directory.empty()) dump_kernel(dump_directory, nvdisasm, source, output);
+  return std::move(output.binary);
+}
+
 Compiler::Compiler(const CompilerOptions& options)
-    : Handle(std::make_shared<detail::CompilerState>(make_cache(options))) {}
+    : Handle(std::make_shared<detail::CompilerState>(options)) {}
 
 Compiler Compiler::shared() {
   auto& [mutex, compiler] = shared_compiler();
@@ -159,17 +190,11 @@ void Compiler::set_shared(const Compiler& compiler) {
 std::string Compiler::version() { return nvrtc::version(); }
 
 Binary Compiler::compile(const Source& source, const std::string& architecture) const {
-  validate(source, architecture);
-  const auto key = cache_key(source, architecture);
-  if (const auto entry = key ? backend().cache.load(*key) : std::nullopt) {
-    ++backend().hits;
-    return deserialize(*entry);
-  }
-  ++backend().misses;
-  Binary binary = nvrtc::compile(source, architecture);
-  // A header may have been edited meanwhile.
-  if (key && key == cache_key(source, architecture)) backend().cache.store(*key, serialize(binary));
-  return binary;
+  detail::CompilerState& state = backend();
+  const auto key = state.key(source, architecture);
+  if (auto binary = state.find(key)) return *std::move(binary);
+  ++state.misses;
+  return state.build(source, architecture, key);
 }
 
 Module Compiler::load(const Context& context, const Source& source) const {

@@ -1,8 +1,5 @@
 #include "jit/disk_cache.hpp"
 
-#define XXH_INLINE_ALL
-#include <xxhash.h>
-
 #include <algorithm>
 #include <fstream>
 #include <iomanip>
@@ -18,14 +15,12 @@ namespace fs = std::filesystem;
 
 constexpr const char* kSuffix = ".kernel";
 constexpr const char* kDraftSuffix = ".draft";
-constexpr size_t kHashLength = 32;
+constexpr size_t kHashLength = 16;
 /// A draft this old was left by a process that died.
 constexpr std::chrono::hours kDraftLifetime{1};
 
-// Covers the key too, so that a file under another entry's name counts as damaged.
-std::string checksum(const std::string& key, std::string_view value) {
-  return content_hash(key + content_hash(value));
-}
+/// What an entry has between its checksum and its value.
+std::string heading(const std::string& key) { return concat(key.size(), ":", key); }
 
 struct File {
   fs::path path;
@@ -40,7 +35,7 @@ std::vector<File> list(const fs::path& directory, const char* suffix) {
   for (fs::directory_iterator entry(directory, error), end; entry != end; entry.increment(error)) {
     const fs::path& path = entry->path();
     if (path.extension() != suffix ||
-        path.filename().string().find_first_not_of("0123456789abcdef") != kHashLength) {
+        path.filename().string().find_first_not_of("0123456789abcdef") < kHashLength) {
       continue;
     }
     std::error_code gone;
@@ -53,8 +48,8 @@ std::vector<File> list(const fs::path& directory, const char* suffix) {
 }  // namespace
 
 std::string content_hash(std::string_view bytes) {
-  const XXH128_hash_t hash = XXH3_128bits(bytes.data(), bytes.size());
-  return concat(std::hex, std::setfill('0'), std::setw(16), hash.high64, std::setw(16), hash.low64);
+  return concat(std::hex, std::setfill('0'), std::setw(kHashLength),
+                std::hash<std::string_view>()(bytes));
 }
 
 std::string read_file(const fs::path& path) {
@@ -63,28 +58,31 @@ std::string read_file(const fs::path& path) {
 }
 
 std::optional<std::string> DiskCache::load(const std::string& key) const {
-  const fs::path path = directory_ / (key + kSuffix);
+  const fs::path path = directory_ / (content_hash(key) + kSuffix);
   const std::string entry = read_file(path);
   if (entry.size() < kHashLength) return std::nullopt;
-  std::string value = entry.substr(kHashLength);
-  if (!entry.starts_with(checksum(key, value))) return std::nullopt;
+  const std::string_view body = std::string_view(entry).substr(kHashLength);
+  const std::string expected = heading(key);
+  if (!body.starts_with(expected) || !entry.starts_with(content_hash(body))) return std::nullopt;
   std::error_code read_only;
   fs::last_write_time(path, fs::file_time_type::clock::now(), read_only);
-  return value;
+  return std::string(body.substr(expected.size()));
 }
 
 void DiskCache::store(const std::string& key, std::string_view value) const {
-  if (static_cast<int64_t>(kHashLength + value.size()) > max_bytes_) return;
+  const std::string body = heading(key).append(value);
+  if (static_cast<int64_t>(kHashLength + body.size()) > max_bytes_) return;
+  const std::string name = content_hash(key);
   std::error_code error;
   fs::create_directories(directory_, error);
   std::random_device random;
-  const fs::path draft = directory_ / concat(key, ".", random(), random(), kDraftSuffix);
+  const fs::path draft = directory_ / concat(name, ".", random(), random(), kDraftSuffix);
   std::ofstream file(draft, std::ios::binary);
-  file << checksum(key, value) << value;
+  file << content_hash(body) << body;
   file.close();
   // The file system's own stamp is too coarse to order it against loads.
   fs::last_write_time(draft, fs::file_time_type::clock::now(), error);
-  if (file) fs::rename(draft, directory_ / (key + kSuffix), error);
+  if (file) fs::rename(draft, directory_ / (name + kSuffix), error);
   fs::remove(draft, error);
   evict();
 }

@@ -8,14 +8,14 @@
 
 namespace sluice {
 
-/// 128 bits of XXH3, in hexadecimal.
+/// 64 bits, in hexadecimal. For file names and checksums, never to prove two inputs equal.
 std::string content_hash(std::string_view bytes);
 
 /// Empty if it cannot be read.
 std::string read_file(const std::filesystem::path& path);
 
-/// Checksummed files, published by rename, so that readers see a whole entry or none. A folder that
-/// cannot be written is only read.
+/// Checksummed files, published by rename, so that readers see a whole entry or none. Each holds
+/// its whole key, so a hash collision is only a miss. A folder that cannot be written is only read.
 class DiskCache {
  public:
   DiskCache(std::filesystem::path directory, int64_t max_bytes)

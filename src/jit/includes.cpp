@@ -103,11 +103,12 @@ class Scanner {
     if (!tried_.insert(file).second || !fs::is_regular_file(file, ignored)) return;
     // By the real folder, or headers that include each other through ".." would never end.
     const fs::path folder = fs::weakly_canonical(fs::absolute(file).parent_path(), ignored);
-    const auto [entry, is_new] = hashes_.try_emplace(folder / file.filename());
-    const std::string text = is_new ? read_file(file) : "";
-    if (is_new) entry->second = content_hash(text);
-    files.push_back(entry->second + name);
-    scan(text, folder, origin);
+    const auto [entry, is_new] = texts_.try_emplace(folder / file.filename());
+    if (is_new) entry->second = read_file(file);
+    // CUDA's headers may be found twice on one machine and once on another.
+    if (listed_.emplace(name, entry->second).second)
+      files.insert(files.end(), {name, entry->second});
+    if (is_new) scan(entry->second, folder, origin);
   }
 
   const Source& source_;
@@ -115,7 +116,8 @@ class Scanner {
   std::vector<fs::path> own_directories_;
   std::set<std::string> seen_names_;
   std::set<fs::path> tried_;
-  std::map<fs::path, std::string> hashes_;
+  std::map<fs::path, std::string> texts_;
+  std::set<std::pair<std::string, std::string_view>> listed_;
 };
 
 }  // namespace
@@ -124,13 +126,7 @@ std::optional<std::vector<std::string>> included_files(
     const Source& source, const std::vector<fs::path>& cuda_directories) {
   Scanner scanner(source, cuda_directories);
   if (!scanner.complete) return std::nullopt;
-  // CUDA's headers may be found twice on one machine and once on another.
-  std::vector<std::string> files;
-  std::set<std::string> seen;
-  for (std::string& file : scanner.files) {
-    if (seen.insert(file).second) files.push_back(std::move(file));
-  }
-  return files;
+  return std::move(scanner.files);
 }
 
 }  // namespace sluice

@@ -8,7 +8,6 @@
 #include <memory>
 
 #include "core/fail.hpp"
-#include "jit/disk_cache.hpp"
 #include "runtime/library.hpp"
 
 namespace sluice::nvrtc {
@@ -147,7 +146,7 @@ const std::string& identity() {
     std::string head(4096, '\0');
     std::ifstream(library_file(), std::ios::binary).read(head.data(), std::ssize(head));
     std::error_code ignored;
-    return new std::string(concat(fs::file_size(library_file(), ignored), " ", content_hash(head)));
+    return new std::string(concat(fs::file_size(library_file(), ignored), " ", head));
   }();
   return *text;
 }
@@ -167,7 +166,7 @@ std::vector<fs::path> include_directories() {
   return directories;
 }
 
-Binary compile(const Source& source, const std::string& architecture) {
+Output compile(const Source& source, const std::string& architecture, bool line_info) {
   // NVRTC's own cache would start the driver, and store everything a second time.
   std::vector<std::string> options{"--gpu-architecture=" + architecture, "--no-cache"};
   const auto sets_standard = [](const std::string& option) {
@@ -176,6 +175,7 @@ Binary compile(const Source& source, const std::string& architecture) {
   if (std::none_of(source.options.begin(), source.options.end(), sets_standard)) {
     options.emplace_back("--std=c++20");
   }
+  if (line_info) options.emplace_back("--generate-line-info");
   options.insert(options.end(), source.options.begin(), source.options.end());
   for (const fs::path& directory : include_directories()) {
     options.push_back("--include-path=" + directory.string());
@@ -191,7 +191,7 @@ Binary compile(const Source& source, const std::string& architecture) {
          ", got none; check the options\n", binary.log);
   }
   for (const std::string& name : source.instantiations) binary.symbols[name] = program.symbol(name);
-  return binary;
+  return {std::move(binary), program.ptx()};
 }
 
 }  // namespace sluice::nvrtc

@@ -17,6 +17,11 @@ const std::string& identity();
 /// Where CUDA's headers are looked for.
 std::vector<std::filesystem::path> include_directories();
 
-Binary compile(const Source& source, const std::string& architecture);
+struct Output {
+  Binary binary;
+  std::string ptx;
+};
+
+Output compile(const Source& source, const std::string& architecture, bool line_info);
 
 }  // namespace sluice::nvrtc

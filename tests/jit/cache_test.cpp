@@ -98,6 +98,18 @@ TEST_F(Cache, ADamagedEntryIsRebuilt) {
   EXPECT_EQ(compiler.statistics().hits, 0);
 }
 
+TEST_F(Cache, AnEntryUnderAnotherKeysNameIsAMiss) {
+  (void)ptx(storing("1111"));
+  const fs::path first = entries().at(0);
+  const std::string bytes = read_file(first);
+  fs::remove(first);
+  (void)ptx(storing("2222"));
+  // What the folder would hold if the two keys had one hash.
+  std::ofstream(entries().at(0), std::ios::binary) << bytes;
+  EXPECT_THAT(ptx(storing("2222")), HasSubstr("2222"));
+  EXPECT_EQ(compiler.statistics().hits, 0);
+}
+
 TEST_F(Cache, TheLeastRecentlyUsedGoesAtTheLimitAndOtherFilesStay) {
   (void)ptx(storing("1"));
   const int64_t limit = compiler.statistics().size_bytes * 5 / 2;

@@ -35,11 +35,24 @@ struct CompilerOptions {
   /// Past it the least recently used entries go; 0 stores nothing. By default
   /// $SLUICE_CACHE_MAX_BYTES, else 1 GiB.
   std::optional<int64_t> max_cache_bytes{};
+  /// A plan's constructor leaves kernels that are not in the cache to background threads, and a
+  /// kernel's first launch waits for it. With false, the constructor waits for them all. By default
+  /// $SLUICE_BACKGROUND_COMPILE, else true.
+  std::optional<bool> background{};
+  /// Keeps source lines in every kernel, for Nsight Compute and compute-sanitizer. By default
+  /// $SLUICE_LINE_INFO, else false.
+  std::optional<bool> line_info{};
+  /// Unless empty, every kernel is compiled anew and leaves its source, PTX and cubin in a folder
+  /// under this one. By default $SLUICE_DUMP_DIR.
+  std::filesystem::path dump_directory{};
+  /// Unless empty, this program adds the SASS there. A bare name is looked for in $PATH. By default
+  /// $SLUICE_NVDISASM.
+  std::filesystem::path nvdisasm{};
 };
 
 struct CacheStatistics {
   int64_t hits = 0;
-  int64_t misses = 0;
+  int64_t misses = 0;      ///< Compilations, counted when they are asked for.
   int64_t size_bytes = 0;  ///< Of the entries in the folder, whoever stored them.
 };
 
@@ -65,5 +78,9 @@ class Compiler : public detail::Handle<detail::CompilerState> {
   [[nodiscard]] const std::filesystem::path& cache_directory() const;
   [[nodiscard]] CacheStatistics statistics() const;
 };
+
+/// Waits for the kernels that living plans are still compiling, and loads them, so that no later
+/// `execute` of those plans waits. Throws the first error.
+void wait_for_kernels();
 
 }  // namespace sluice
