@@ -41,28 +41,27 @@ double Cublas::measure(Kind kind, int64_t m, int64_t n, int64_t k) {
   const auto scales = stream_.allocate<float>(std::max(m, n) * (k / 128 + 4));
   stream_.fill(scales, 1e-3);
 
-  lt::Gemm product{.m = m,
-                   .n = n,
-                   .k = k,
-                   .left = {input.data, type, k},
-                   .right = {.data = weights.data, .dtype = type, .stride = k, .transposed = true},
-                   .output = {output.data, DType::BF16, n}};
+  lt::Gemm gemm{.m = m,
+                .n = n,
+                .k = k,
+                .left = {input.data, type, k},
+                .right = {.data = weights.data, .dtype = type, .stride = k, .transposed = true},
+                .output = {output.data, DType::BF16, n}};
   if (kind != Kind::BF16) {
-    product.left.scales = product.right.scales = static_cast<const float*>(TensorView(scales).data);
+    gemm.left.scales = gemm.right.scales = static_cast<const float*>(TensorView(scales).data);
   }
-  if (kind == Kind::Fp8ByRow)
-    product.left.scale_mode = product.right.scale_mode = lt::ScaleMode::Vector;
+  if (kind == Kind::Fp8ByRow) gemm.left.scale_mode = gemm.right.scale_mode = lt::ScaleMode::Vector;
   if (kind == Kind::Fp8ByBlock) {
-    product.left.scale_mode = lt::ScaleMode::Blocks1x128;
-    product.right.scale_mode = lt::ScaleMode::Blocks128x128;
+    gemm.left.scale_mode = lt::ScaleMode::Blocks1x128;
+    gemm.right.scale_mode = lt::ScaleMode::Blocks128x128;
   }
-  const std::optional<lt::Algorithm> algorithm = multiplier_.choose(product);
+  const std::optional<lt::Algorithm> algorithm = multiplier_.choose(gemm);
   if (!algorithm) return 0;
-  multiplier_.warm(product, *algorithm);
+  multiplier_.warm(gemm, *algorithm);
   return time_us(stream_, copies, [&](int copy) {
-    product.right.data = weights.slice(0, copy * n, (copy + 1) * n).data;
+    gemm.right.data = weights.slice(0, copy * n, (copy + 1) * n).data;
     cuda::Submission submission(cuda::StreamState::of(stream_));
-    if (!multiplier_.launch(submission, product, *algorithm)) {
+    if (!multiplier_.launch(submission, gemm, *algorithm)) {
       fail(ErrorCode::Driver, "cuBLASLt refused its own choice of kernel");
     }
   });

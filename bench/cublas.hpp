@@ -19,7 +19,7 @@ class Cublas {
   /// Nothing, with a word on stderr, if the library is missing.
   static std::optional<Cublas> if_present(const Stream& stream);
 
-  /// Microseconds for so many multiply-adds, at its rate on a large product in bf16 or in FP8.
+  /// Microseconds for so many multiply-adds, at its rate on a large GEMM in bf16 or in FP8.
   double roof_us(DType activation, double multiply_adds);
 
   /// Microseconds for [m, k] by [n, k] transposed, with cold weights and a bf16 output; 0 if it has

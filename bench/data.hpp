@@ -34,7 +34,7 @@ std::vector<PackedWeight> rotated_weights(const Stream& stream, const MatrixView
 TensorView to_device(const Stream& stream, const TensorView& view);
 TensorView to_host(const Stream& stream, const TensorView& view);
 
-/// Checks the corners of a product's output and a few random patches; `weight` is from
+/// Checks the corners of a GEMM's output and a few random patches; `weight` is from
 /// random_weight(). Returns the patch with the worst error.
 LinearError check_samples(const Stream& stream, const LinearOperands& operands,
                           const MatrixView& weight);

@@ -10,7 +10,8 @@
 namespace sluice::bench {
 namespace {
 
-/// Where two sums differ in their last bit, an FP8 code of the inner row may differ by one step.
+/// Where two accumulators differ in their last bit, an FP8 code of the inner row may differ by one
+/// step.
 double tolerance(DType activation) { return activation == DType::E4M3 ? 0.03 : 0.005; }
 
 class MoeSuite {

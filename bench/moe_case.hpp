@@ -33,7 +33,7 @@ class MoeLayers {
   [[nodiscard]] double relative_error(const MoeOperands& done) const;
 
  private:
-  /// Experts take turns among a few matrices, which is all that the reference needs to hold.
+  /// Experts cycle through a few matrices, which is all that the reference needs to hold.
   struct Banks {
     Banks(const Stream& stream, WeightFormat format, int64_t experts, int64_t n, int64_t k,
           Gating gating, int copies);

@@ -1,6 +1,6 @@
 """Adds the peers that live in Python to a file that `sluice bench --json` wrote.
 
-Run it on the same card, straight after the benchmark. It needs torch; the linear and moe
+Run it on the same GPU, straight after the benchmark. It needs torch; the linear and moe
 peers need humming-kernels, and one needs flashinfer-python.
 """
 
@@ -29,7 +29,7 @@ def main() -> None:
     path = arguments.file
     results = json.loads(path.read_bytes())
     if results["device"] != torch.cuda.get_device_name():
-        raise SystemExit(f"{path} is from an {results['device']}, not from this card")
+        raise SystemExit(f"{path} is from an {results['device']}, not from this GPU")
 
     for name in arguments.only:
         if rows := [row for row in results["rows"] if row["suite"] in MODULES[name]]:

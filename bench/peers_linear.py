@@ -20,7 +20,7 @@ class Humming:
         weight = torch.randn(self.n, self.k, dtype=torch.bfloat16, device="cuda")
         self.sample = weight[-64:].float()
         self.layer = make_layer(rows[0]["format"], weight)
-        # Only the kernels that are timed are compiled, each with dependent launch as ours have.
+        # Only the kernels that are timed are compiled, each with PDL as ours have.
         self.tuning = json.dumps(
             [
                 [above, most, config | {"use_pdl": True}]
@@ -39,9 +39,9 @@ class Humming:
         count = rotation_count(sum(part.nbytes for part in self.layer.parameters()))
         copies = [copy_parts(self.layer) for _ in range(count)]
         for row in self.rows:
-            row.setdefault("peers", {})["humming"] = self.product_us(row["m"], copies)
+            row.setdefault("peers", {})["humming"] = self.gemm_us(row["m"], copies)
 
-    def product_us(self, m: int, copies: list[dict[str, torch.Tensor]]) -> float:
+    def gemm_us(self, m: int, copies: list[dict[str, torch.Tensor]]) -> float:
         inputs = self.random_input(m)
         outputs = torch.full((m, self.n), math.nan, dtype=torch.bfloat16, device="cuda")
 

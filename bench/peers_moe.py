@@ -1,6 +1,6 @@
-"""The peers of the moe suite: PyTorch's grouped product in bf16, and humming-kernels.
+"""The peers of the moe suite: PyTorch's grouped GEMM in bf16, and humming-kernels.
 
-Each is timed on its two products alone, from routes that are already sorted. A layer built on them
+Each is timed on its two GEMMs alone, from routes that are already sorted. A layer built on them
 also has to sort, gate and sum, as ours does in its time.
 """
 
@@ -18,7 +18,7 @@ from peer_timing import Row, require_near, rotation_count, time_us
 
 
 class Case:
-    """Routes as the benchmark draws them, with as many live experts, and both products' inputs."""
+    """Routes as the benchmark draws them, with as many live experts, and both GEMMs' inputs."""
 
     def __init__(self, row: Row) -> None:
         self.experts, hidden, inner, self.top_k = map(int, row["case"].split("/"))
@@ -64,8 +64,8 @@ def pytorch_us(case: Case, copies: list[list[torch.Tensor]]) -> float:
     return case.time(enqueue, len(copies))
 
 
-class HummingProduct:
-    """One product of one case, with its own choice of kernel and with dependent launch."""
+class HummingGemm:
+    """One GEMM of one case, with its own choice of kernel and with PDL."""
 
     def __init__(self, layer: Any, case: Case, index: int) -> None:
         self.layer, self.inputs = layer, case.inputs[index]
@@ -108,26 +108,26 @@ def add_humming(rows: list[Row], cases: dict[int, Case], banks: list[torch.Tenso
     names = {row["format"] for row in rows}
     layers = {name: [make_layer(name, bank) for bank in banks] for name in names}
     pairs = [
-        [HummingProduct(layers[row["format"]][index], cases[row["m"]], index) for index in (0, 1)]
+        [HummingGemm(layers[row["format"]][index], cases[row["m"]], index) for index in (0, 1)]
         for row in rows
     ]
     with ThreadPoolExecutor(16) as pool:
-        list(pool.map(HummingProduct.enqueue, itertools.chain(*pairs)))
+        list(pool.map(HummingGemm.enqueue, itertools.chain(*pairs)))
     for row, pair in zip(rows, pairs, strict=True):
         case = cases[row["m"]]
-        for product, bank in zip(pair, banks, strict=True):
-            expected = bank[case.routes[0][-1]].float() @ product.inputs[-1].float()
-            require_near(product.outputs[-1], expected, f"humming, {row['case']}")
+        for gemm, bank in zip(pair, banks, strict=True):
+            expected = bank[case.routes[0][-1]].float() @ gemm.inputs[-1].float()
+            require_near(gemm.outputs[-1], expected, f"humming, {row['case']}")
         row["peers"]["humming"] = humming_us(case, pair)
 
 
-def humming_us(case: Case, pair: list[HummingProduct]) -> float:
-    size = sum(part.nbytes for product in pair for part in product.layer.parameters())
-    copies = [[copy_parts(product.layer) for product in pair] for _ in range(rotation_count(size))]
+def humming_us(case: Case, pair: list[HummingGemm]) -> float:
+    size = sum(part.nbytes for gemm in pair for part in gemm.layer.parameters())
+    copies = [[copy_parts(gemm.layer) for gemm in pair] for _ in range(rotation_count(size))]
 
     def enqueue(routes: int, copy: int) -> None:
-        for product, parts in zip(pair, copies[copy], strict=True):
-            product.enqueue(routes, parts)
+        for gemm, parts in zip(pair, copies[copy], strict=True):
+            gemm.enqueue(routes, parts)
 
     return case.time(enqueue, len(copies))
 

@@ -47,11 +47,13 @@ class Llama:
 
     def attend(self, qkv: torch.Tensor, cache: torch.Tensor) -> torch.Tensor:
         heads = qkv.view(len(qkv), -1, 1, self.size)
-        turning, values = heads.split([self.heads + self.kv_heads, self.kv_heads], 1)
-        turned = torch.addcmul(turning * self.cos, turning.roll(self.size // 2, -1), self.sin)
-        cache[0, :, :, -1:] = turned[:, self.heads :]
+        before_rope, values = heads.split([self.heads + self.kv_heads, self.kv_heads], 1)
+        rotated = torch.addcmul(
+            before_rope * self.cos, before_rope.roll(self.size // 2, -1), self.sin
+        )
+        cache[0, :, :, -1:] = rotated[:, self.heads :]
         cache[1, :, :, -1:] = values
-        queries = turned[:, : self.heads]
+        queries = rotated[:, : self.heads]
         mixed = functional.scaled_dot_product_attention(
             queries, cache[0], cache[1], enable_gqa=True
         )

@@ -186,18 +186,17 @@ Row time_library_call(const Stream& stream) {
   const LinearPlan plan(stream, {.weight = weight.spec(), .max_rows = kSide});
   const LinearOperands operands = random_operands(stream, weight, kSide);
   const lt::Multiplier multiplier(stream);
-  const lt::Gemm product{
-      .m = kSide,
-      .n = kSide,
-      .k = kSide,
-      .left = {operands.input.data, DType::BF16, kSide},
-      .right = {.data = operands.input.data, .stride = kSide, .transposed = true},
-      .output = {operands.output.data, DType::BF16, kSide}};
-  const lt::Descriptors descriptors(product);
-  const std::optional<lt::Algorithm> algorithm = multiplier.choose(product);
-  if (!algorithm) fail(ErrorCode::Driver, "cuBLASLt has no kernel for a plain bf16 product");
+  const lt::Gemm gemm{.m = kSide,
+                      .n = kSide,
+                      .k = kSide,
+                      .left = {operands.input.data, DType::BF16, kSide},
+                      .right = {.data = operands.input.data, .stride = kSide, .transposed = true},
+                      .output = {operands.output.data, DType::BF16, kSide}};
+  const lt::Descriptors descriptors(gemm);
+  const std::optional<lt::Algorithm> algorithm = multiplier.choose(gemm);
+  if (!algorithm) fail(ErrorCode::Driver, "cuBLASLt has no kernel for a plain bf16 GEMM");
   const auto bare = [&, chosen = *algorithm] {
-    multiplier.call(cuda::StreamState::of(stream).raw(), product, descriptors, chosen);
+    multiplier.call(cuda::StreamState::of(stream).raw(), gemm, descriptors, chosen);
   };
   return compare(
       stream, "linear execute, cuBLASLt", [&] { plan.execute(stream, operands); }, bare);

@@ -83,7 +83,7 @@ void check_last(const Stream& stream, const fs::path& path, const PackedWeight& 
   LinearPlan(stream, {.weight = weight.spec(), .max_rows = 1}).execute(stream, operands);
   const MatrixView matrix = checkpoint.matrix(checkpoint.matrix_names().back());
   if (!check_samples(stream, operands, matrix).is_within_bound()) {
-    fail(ErrorCode::Driver, "a weight that was loaded gives a wrong product");
+    fail(ErrorCode::Driver, "a weight that was loaded gives a wrong GEMM result");
   }
 }
 

@@ -13,6 +13,7 @@ MARKER = "<!-- bench/tables.py writes the rest. -->\n"
 ROW_GROUPS = {"1": (1,), "2–16": (2, 8, 16), "32–256": (32, 64, 128, 256), "1024+": (1024, 4096)}
 OWN_LIBRARY_PEER = {"bf16": "cublas-bf16", "fp8": "cublas-fp8", "fp8-block": "cublas-fp8-block"}
 ATTENTION = {"cudnn": "cuDNN", "flashinfer": "FlashInfer", "flash-attention-2": "FlashAttention-2"}
+ATTENTION_CASE = ["Query heads/KV heads/D", "Sequences × keys"]
 
 
 def table(title: str, headings: Iterable[object], lines: Iterable[Iterable[object]]) -> str:
@@ -28,7 +29,7 @@ def distinct(rows: list[Row], *keys: str) -> dict[tuple[Any, ...], list[Row]]:
     return groups
 
 
-def marked(row: Row) -> str:
+def flagged_us(row: Row) -> str:
     return f"{row['us']:.1f}{' †' * (row['us'] > row['target_us'])}"
 
 
@@ -60,7 +61,11 @@ def against(title: str, rows: list[Row], peer_of: Callable[[Row], str | None]) -
         return f"{statistics.geometric_mean(ratios):.2f} ({min(ratios):.2f})"
 
     timed = [row for row in rows if peer_of(row) in row["peers"]]
-    return by_format(f"Speed over {title}: the geometric mean, and the worst row.", timed, speed_up)
+    return by_format(
+        f"Speed-up over {title}: the geometric mean, with the worst case in brackets.",
+        timed,
+        speed_up,
+    )
 
 
 def linear_tables(rows: list[Row]) -> str:
@@ -69,14 +74,22 @@ def linear_tables(rows: list[Row]) -> str:
         [
             f"{n}×{k}",
             f"{alike[0]['floor_us']:.1f}",
-            *map(marked, alike),
+            *map(flagged_us, alike),
         ]
         for (n, k), alike in shapes.items()
     ]
     counts = [f"M = {m}" for (m,) in distinct(rows, "m")]
     return (
-        table("NVFP4 in µs. † misses its target.", ["N×K", "Floor, M = 1", *counts], times)
-        + by_format("Targets met, and the worst time over its target.", rows, targets_met)
+        table(
+            "NVFP4 GEMM times in µs. † marks a case that misses its target.",
+            ["N×K", "Floor, M = 1", *counts],
+            times,
+        )
+        + by_format(
+            "Cases that meet their target, and the worst ratio of time to target.",
+            rows,
+            targets_met,
+        )
         + against(
             "cuBLASLt in bf16", [r for r in rows if r["format"] != "bf16"], lambda _: "cublas-bf16"
         )
@@ -92,18 +105,21 @@ def moe_tables(rows: list[Row]) -> str:
     for (case,), layer in distinct(rows, "case").items():
         lines = []
         for (name,), alike in distinct(layer, "format").items():
-            lines.append([name, *(f"{marked(row)} ({row['target_us']:.0f})" for row in alike)])
+            lines.append([name, *(f"{flagged_us(row)} ({row['target_us']:.0f})" for row in alike)])
             if "humming" in alike[0]["peers"]:
                 lines.append([f"humming, {name}", *(peer(row, "humming") for row in alike)])
         lines.append(["PyTorch, bf16", *(peer(row, "torch-bf16") for row in alike)])
-        title = f"A layer of experts, {case}, in µs, with its target. Peers do its products alone."
+        title = (
+            f"An MoE layer in µs, with targets in brackets. Experts/hidden/inner/top-k: {case}.\n"
+            "Peers run only its two GEMMs."
+        )
         text += table(title, ["Tokens", *(row["m"] for row in alike)], lines)
     return text
 
 
 def attention_cells(row: Row) -> list[object]:
     heads = f"{row['heads']}/{row['kv_heads']}/{row['head_dim']}"
-    return [heads, row["case"].replace("x", "×"), marked(row)]
+    return [heads, row["case"].replace("x", "×"), flagged_us(row)]
 
 
 def decode_table(rows: list[Row]) -> str:
@@ -111,7 +127,7 @@ def decode_table(rows: list[Row]) -> str:
         [*attention_cells(row), f"{row['floor_us']:.1f}", *(peer(row, name) for name in ATTENTION)]
         for row in rows
     ]
-    headings = ["Heads", "Batch", "Sluice", "Floor", *ATTENTION.values()]
+    headings = [*ATTENTION_CASE, "Sluice", "Floor", *ATTENTION.values()]
     return table("Paged decode in µs. cuDNN and FlashAttention-2 are not paged.", headings, lines)
 
 
@@ -121,12 +137,12 @@ def prefill_table(rows: list[Row]) -> str:
             *attention_cells(row),
             f"{row['tflops']:.0f}",
             *(peer(row, name) for name in ATTENTION),
-            marked(paged),
+            flagged_us(paged),
             peer(paged, "flashinfer"),
         ]
         for row, paged in distinct(rows, "heads", "head_dim", "batch", "context").values()
     ]
-    headings = ["Heads", "Batch", "Sluice", "TFLOP/s", *ATTENTION.values()]
+    headings = [*ATTENTION_CASE, "Sluice", "TFLOP/s", *ATTENTION.values()]
     return table("Causal prefill in µs.", [*headings, "Sluice, paged", "FlashInfer, paged"], lines)
 
 
@@ -171,7 +187,7 @@ def step_tables(rows: list[Row]) -> str:
     ]
     return table("A whole decode step, at a context of 1024.", headings, lines) + table(
         "Where a step's microseconds go at batch 1.",
-        ["Model", "Format", "Floor", *names, "Products, over the floor"],
+        ["Model", "Format", "Floor", *names, "GEMMs, over the floor"],
         parts,
     )
 
@@ -200,7 +216,11 @@ def runtime_table(rows: list[Row]) -> str:
         ]
         for row in rows
     ]
-    return table("Time on the host.", ["Case", "µs", ""], lines)
+    return table(
+        "Host time. The bare call is the same call made directly to the driver or cuBLASLt.",
+        ["Case", "µs", ""],
+        lines,
+    )
 
 
 def main() -> None:

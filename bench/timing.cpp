@@ -58,7 +58,7 @@ double median_replay_us(const Stream& stream, const Graph& graph, int replays) {
   stream.synchronize();
   std::vector<double> times(replays);
   for (int i = 0; i < replays; ++i) times[i] = 1e6 * marks[i + 1].seconds_since(marks[i]);
-  // Under sustained load a card lowers its clock, which would make a time depend on the case
+  // Under sustained load a GPU lowers its clock, which would make a time depend on the case
   // before.
   std::this_thread::sleep_for(
       std::chrono::duration<double>(2 * marks.back().seconds_since(marks[0])));
@@ -98,7 +98,7 @@ double Floor::read_us(int64_t bytes) {
     memory_ = random_activations(stream_, DType::BF16, 1, copies * pitch / 2);
   }
   const int64_t count = ceil_div(bytes, 16);
-  const int64_t processors = queue.state().properties().multiprocessors;
+  const int64_t sms = queue.state().properties().multiprocessors;
   const auto read_with = [&](int64_t blocks) {
     return [&, blocks](int copy) {
       FloorArguments arguments{static_cast<std::byte*>(memory_.data) + copy * pitch, count,
@@ -109,8 +109,7 @@ double Floor::read_us(int64_t bytes) {
     };
   };
   std::map<double, int64_t> grids_by_time;
-  for (const int64_t blocks : {processors * 2, processors * 4, processors * 8, processors * 16,
-                               ceil_div(count, 8 * 256)}) {
+  for (const int64_t blocks : {sms * 2, sms * 4, sms * 8, sms * 16, ceil_div(count, 8 * 256)}) {
     const Graph round = capture_rounds(stream_, 1, copies, read_with(blocks));
     grids_by_time[median_replay_us(stream_, round, 3)] = blocks;
   }

@@ -16,7 +16,7 @@ int rotation_count(int64_t bytes);
 /// one before. `enqueue` is given which of the `copies` to use.
 double time_us(const Stream& stream, int copies, const std::function<void(int copy)>& enqueue);
 
-/// The time that a plain kernel, launched plainly, takes to read so many bytes once.
+/// The time that a simple kernel, launched without PDL, takes to read so many bytes once.
 class Floor {
  public:
   explicit Floor(const Stream& stream) : stream_(stream) {}

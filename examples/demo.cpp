@@ -1,4 +1,4 @@
-// Quantises a weight to NVFP4, packs it, plans a product, and replays it as a graph.
+// Quantises a weight to NVFP4, packs it, plans a GEMM, and replays it as a graph.
 
 #include <chrono>
 #include <iostream>
@@ -48,9 +48,9 @@ int main() try {
   const auto y = stream.allocate(DType::BF16, {kRows, kN});
   stream.copy_blocking(x, input);
 
-  const int products = has_gpu ? 1000 : 2;
+  const int gemms = has_gpu ? 1000 : 2;
   const auto graph = stream.capture([&] {
-    for (int i = 0; i < products; ++i) {
+    for (int i = 0; i < gemms; ++i) {
       plan.execute(stream, {.input = x, .weight = weight, .output = y});
     }
   });
@@ -64,9 +64,9 @@ int main() try {
   const auto output = host_matrix(kRows, kN);
   stream.copy_blocking(output, y);
   const auto error = sluice::check_linear({.input = input, .weights = {matrix}, .output = output});
-  std::cout << "Product  " << x << " by " << weight.spec() << '\n'
+  std::cout << "GEMM     " << x << " by " << weight.spec() << '\n'
             << "Kernel   " << plan.describe(kRows) << '\n'
-            << "Time     " << time.count() / products << " us, in a graph of " << products << '\n'
+            << "Time     " << time.count() / gemms << " us, in a graph of " << gemms << '\n'
             << "Error    " << error.relative_norm << " against fp64, "
             << (error.is_within_bound() ? "within" : "OUTSIDE") << " the bound\n";
   return error.is_within_bound() ? 0 : 1;

@@ -15,58 +15,58 @@ using device::Tiling;
 // The constants were fitted to the times of some 6,000 pairs of problem and tiling on an H200.
 constexpr double kCyclesPerMicrosecond = 1780;
 constexpr double kMemoryBytesPerMicrosecond = 4.85e6;
-constexpr double kL2BytesPerCycle = 26.6;  // Into one multiprocessor.
+constexpr double kL2BytesPerCycle = 26.6;  // Into one SM.
 constexpr double kGroupedL2BytesPerCycle = 30.8;
 
-/// A cluster stays within one group of multiprocessors, so some of each group are left over.
-int usable_multiprocessors(int cluster, const DeviceProperties& device) {
+/// A cluster stays within one GPC, so some SMs of each GPC are left over.
+int usable_sms(int cluster, const DeviceProperties& device) {
   constexpr int kOf132[] = {0, 132, 132, 117, 120, 110};
   return std::max(device.multiprocessors * kOf132[cluster] / 132, cluster);
 }
 
-/// Cycles for which a stage occupies the busiest quarter of a multiprocessor.
+/// Cycles for which a stage occupies the busiest of an SM's four sub-partitions.
 double stage_cycles(const Tiling& tiling, int rows) {
   const device::TileKind& tile = tiling.tile;
   double step = 14.9 + (tile.promotes ? 24 : 5.8) * divide_up(rows, 8);
   if (tiling.engine == Engine::Warpgroup) {
-    const double decode = tile.is_plain() ? 15 : tile.has_wide_codes() ? 27.5 : 20.5;
-    step = std::max(decode + 0.343 * rows, 5 + 0.502 * rows);
-    // Narrow products wait for shared memory, and so do scales for each column.
+    const double dequantize = tile.is_plain() ? 15 : tile.has_wide_codes() ? 27.5 : 20.5;
+    step = std::max(dequantize + 0.343 * rows, 5 + 0.502 * rows);
+    // Narrow wgmmas wait for shared memory, and so do scales for each column.
     if (tile.has_block_scales)
       step *= !tiling.is_by_rows() ? 1.7 : tiling.tiles_per_warp == 1 ? 1.5 : 1;
-    // A lone warpgroup has none to multiply while it promotes.
+    // A lone warpgroup has no other to keep the tensor cores busy while it promotes.
     if (tile.promotes && tiling.consumer_warps() == 4) step *= 1.4;
   }
   return 51 + step * divide_up(tiling.consumer_warps(), 4) * tiling.tiles_per_warp *
                   tiling.chunks_per_warp * device::kStepsPerChunk;
 }
 
-/// Microseconds after a tile's last stage: exchanging partial sums, and storing.
-double finish_time(const Tiling& tiling) {
+/// Microseconds after a tile's last stage: the split-K reduction and the epilogue.
+double epilogue_time(const Tiling& tiling) {
   const double kilobytes = tiling.warps_n * tiling.fragments() * Tiling::kFragmentBytes / 1024.0;
   const double remote = kilobytes * (tiling.cluster - 1) / tiling.cluster;
   return 0.26 + (tiling.warps_k > 1 ? 0.07 + 0.02 * tiling.warps_k : 0) +
          (tiling.cluster > 1 ? 0.08 + 0.06 * tiling.cluster + 0.039 * remote : 0);
 }
 
-/// Near the largest, and a little more where others come close to it.
+/// A smooth maximum: near the largest, and a little more where others come close to it.
 double bottleneck(std::initializer_list<double> times) {
   double sum = 0;
   for (const double time : times) sum += time * time * time * time * time * time;
   return std::pow(sum, 1.0 / 6);
 }
 
-/// Of a stage's cycles in a grouped product to those in a dense one.
+/// The ratio of a stage's cycles in a grouped GEMM to those in a dense one.
 double grouped_pace(const Tiling& tiling, int own_blocks) {
   if (tiling.engine != Engine::Warpgroup) return 0.876;
   if (tiling.tile.has_block_scales) return tiling.is_by_rows() ? 1.73 : 1.44;
   if (tiling.tile.is_plain()) return 1;
-  // More warpgroups hide more decoding.
+  // More warpgroups hide more dequantising.
   const int warps = tiling.consumer_warps() * own_blocks;
   return warps <= 8 ? 1.04 : warps >= 16 ? 0.911 : 1;
 }
 
-/// The tiles of a grouped product, and their mean rows, width and cycles to multiply a stage.
+/// The tiles of a grouped GEMM, and their mean rows, width and cycles to multiply a stage.
 struct TileMix {
   TileMix(const Tiling& tiling, int own_blocks, const Problem& problem,
           const std::vector<GroupHeight>& heights) {
@@ -103,15 +103,15 @@ struct TileMix {
   double multiply = 0;
 };
 
-/// For which a block's loader warps work on a stage.
+/// Cycles for which a block's loader warps work on a stage.
 double feed_cycles(const Tiling& tiling, double rows) {
   if (tiling.feed == device::Feed::Contiguous) return 0;
   const double chunks = rows * tiling.chunks();
   return tiling.feed == device::Feed::Gathered ? 470 + 3.45 * chunks : 680 + 128 * chunks;
 }
 
-double grouped_finish_cycles(const Tiling& tiling, double width) {
-  // Products that gather are most often gated, and store half as much.
+double grouped_epilogue_cycles(const Tiling& tiling, double width) {
+  // GEMMs that gather are most often gated, and store half as much.
   const double outputs =
       tiling.tiles() * (width + 16) * (tiling.feed == device::Feed::Gathered ? 0.5 : 1);
   return 1500 + (tiling.warps_k > 1 ? 845 : 0) +
@@ -121,27 +121,27 @@ double grouped_finish_cycles(const Tiling& tiling, double width) {
 }  // namespace
 
 double estimate_time(const Tiling& tiling, const Problem& problem, const DeviceProperties& device) {
-  const int slots = usable_multiprocessors(tiling.cluster, device) / tiling.cluster;
+  const int slots = usable_sms(tiling.cluster, device) / tiling.cluster;
   const device::DenseWork work = dense_work(tiling, problem.rows, problem.n, slots);
   const int chunks = problem.chunks;
   const int stages = divide_up(chunks, tiling.chunks() * tiling.cluster);
   double multiply = 0;
   double load = 0;
-  double finish = 0;
-  for (const auto& [rounds, pieces] : {std::pair{work.whole / slots, 1},
-                                       {divide_up(work.count - work.whole, slots), work.pieces}}) {
-    const double scale = 1.0 * rounds * stages / kCyclesPerMicrosecond;
+  double epilogue = 0;
+  for (const auto& [waves, pieces] : {std::pair{work.whole / slots, 1},
+                                      {divide_up(work.count - work.whole, slots), work.pieces}}) {
+    const double scale = 1.0 * waves * stages / kCyclesPerMicrosecond;
     multiply += scale * stage_cycles(tiling, tiling.rows / pieces);
     load +=
         scale * (0.64 * tiling.input_bytes() / pieces + tiling.weight_bytes()) / kL2BytesPerCycle;
-    finish += rounds * finish_time(tiling);
+    epilogue += waves * epilogue_time(tiling);
   }
   // A narrow tile reads memory in short runs.
   const double memory = (1 + 0.11 / tiling.tiles()) * divide_up(problem.n, device::kTileChannels) *
                         chunks * tiling.tile.bytes / kMemoryBytesPerMicrosecond;
   const bool starves = tiling.stages == 3 && tiling.rows > 32;
   return bottleneck({multiply, load, memory}) * (starves ? 1 + 0.03 * tiling.residents : 1) +
-         finish + (tiling.residents == 2 ? 1.0 : 1.7);
+         epilogue + (tiling.residents == 2 ? 1.0 : 1.7);
 }
 
 double estimate_time(const Tiling& tiling, int own_blocks, const Problem& problem,
@@ -149,9 +149,9 @@ double estimate_time(const Tiling& tiling, int own_blocks, const Problem& proble
   const TileMix mix(tiling, own_blocks, problem, heights);
   const bool is_even = heights.size() == 1;
   const bool leaves_room = tiling.residents > own_blocks;
-  const double rounds = mix.tiles / device.multiprocessors;
-  // From cycles for one tile to microseconds on the busiest multiprocessor.
-  const double scale = (is_even ? std::ceil(rounds) : std::max(1.0, rounds + 0.6 * own_blocks)) /
+  const double waves = mix.tiles / device.multiprocessors;
+  // From cycles for one tile to microseconds on the busiest SM.
+  const double scale = (is_even ? std::ceil(waves) : std::max(1.0, waves + 0.6 * own_blocks)) /
                        kCyclesPerMicrosecond;
   const int stages = divide_up(problem.chunks, tiling.chunks());
 
@@ -161,7 +161,7 @@ double estimate_time(const Tiling& tiling, int own_blocks, const Problem& proble
       kGroupedL2BytesPerCycle;
   const double latency = 2640.0 / (tiling.stages - 1);
   const double consume =
-      stages * mix.multiply + grouped_finish_cycles(tiling, mix.width) / own_blocks;
+      stages * mix.multiply + grouped_epilogue_cycles(tiling, mix.width) / own_blocks;
   const double memory = (1 + 0.0255 / tiling.tiles()) * mix.groups *
                         divide_up(problem.n, device::kTileChannels) * problem.chunks *
                         tiling.tile.bytes / kMemoryBytesPerMicrosecond;

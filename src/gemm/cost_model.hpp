@@ -4,7 +4,7 @@
 
 namespace sluice::gemm {
 
-/// Microseconds that the product should take on Hopper. It serves only to rank tilings.
+/// Microseconds that the GEMM should take on Hopper. It serves only to rank tilings.
 double estimate_time(const device::Tiling& tiling, const Problem& problem,
                      const DeviceProperties& device);
 
@@ -14,7 +14,7 @@ struct GroupHeight {
   double groups;
 };
 
-/// The same for a grouped product, with so many of its blocks on a multiprocessor.
+/// The same for a grouped GEMM, with so many of its blocks on an SM.
 double estimate_time(const device::Tiling& tiling, int own_blocks, const Problem& problem,
                      const std::vector<GroupHeight>& heights, const DeviceProperties& device);
 

@@ -41,7 +41,7 @@ GroupedSchedule choose_grouped_schedule(const Problem& problem, const GroupLoad&
   double row_tiles = 0;
   for (const auto& [rows, groups] : heights)
     row_tiles += groups * device::divide_up(rows, best.tiling.rows);
-  // A block claims a queue of tiles at once, so with few rounds the first would take too many.
+  // A block claims a queue of tiles at once, so with few waves the first would take too many.
   best.draws_tickets = row_tiles * device::divide_up(problem.n, best.tiling.channels()) >
                        (best.tiling.queue + 0.5) * best.own_blocks * device.multiprocessors;
   return best;

@@ -15,10 +15,10 @@ struct GroupLoad {
 
 struct GroupedSchedule {
   device::Tiling tiling;
-  /// Of this kernel, on a multiprocessor. Two hide each other's epilogues, and one leaves room for
+  /// Blocks of this kernel on an SM. Two hide each other's epilogues, and one leaves room for
   /// the next kernel.
   int own_blocks = 1;
-  /// Blocks claim tiles as they get to them, which evens out tiles of different widths.
+  /// Blocks claim tiles from an atomic counter, which evens out tiles of different widths.
   bool draws_tickets = false;
 };
 

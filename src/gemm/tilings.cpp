@@ -82,20 +82,21 @@ void add_with_stages(std::vector<Tiling>& tilings, Tiling tiling, const Problem&
     const int stage_bytes = tiling.stage_bytes() + tiling.chunks() * tiling.chunk_scale_bytes();
     int others = Tiling::kBarrierBytes + tiling.row_bytes;
     if (tiling.is_grouped()) {
-      // The scheduler keeps one tile ahead of those in the ring.
-      const int ring_chunks = std::min(room / stage_bytes, kMaxStages) * tiling.chunks();
-      tiling.queue = std::min(2 + 2 * ring_chunks / std::max(problem.chunks, tiling.chunks()), 6);
+      // The scheduler keeps one tile ahead of those in the pipeline.
+      const int pipeline_chunks = std::min(room / stage_bytes, kMaxStages) * tiling.chunks();
+      tiling.queue =
+          std::min(2 + 2 * pipeline_chunks / std::max(problem.chunks, tiling.chunks()), 6);
       others += tiling.queue * tiling.queue_slot_bytes() + tiling.block_exchange_bytes() +
                 tiling.rows * tiling.staged_pitch() + 16;
     }
     const int fit = (room - others) / stage_bytes;
     tiling.stages = std::min(fit, kMaxStages);
-    // ptxas would run each wgmma alone.
+    // ptxas would serialise the wgmmas.
     if (tiling.feed == device::Feed::Converted && tiling.engine == Engine::Warpgroup &&
         tiling.tile.promotes && tiling.tiles_per_warp * tiling.chunks_per_warp > 4) {
       break;
     }
-    // A short stage spends its time on barriers, and a short ring leaves the memory idle.
+    // A short stage spends its time on barriers, and a shallow pipeline leaves DRAM idle.
     const bool spans_k = tiling.is_grouped() && 2 * tiling.chunks() > problem.chunks;
     const bool is_short = fit > kMaxStages && tiling.chunks_per_warp < 8 && !spans_k;
     if (!is_short && fit >= (tiling.tile.has_wide_codes() || tiling.is_grouped() ? 3 : 4) &&
@@ -109,8 +110,8 @@ void add_hopper_tilings(std::vector<Tiling>& tilings, Tiling tiling, const Probl
                         const DeviceProperties& device) {
   for (const int cluster : {1, 2, 3, 4, 5}) {
     tiling.cluster = cluster;
-    const bool has_rounds = problem.rows > 256 && tiling.parts() == 1 && tiling.rows % 128 == 0;
-    tiling.pieces = !has_rounds ? 1 : tiling.is_by_rows() ? tiling.rows / 64 : 4;
+    const bool has_waves = problem.rows > 256 && tiling.parts() == 1 && tiling.rows % 128 == 0;
+    tiling.pieces = !has_waves ? 1 : tiling.is_by_rows() ? tiling.rows / 64 : 4;
     const int fewest = tiling.engine == Engine::Warpgroup ? 1 : 2;
     for (tiling.residents = fewest; tiling.residents <= 2; ++tiling.residents) {
       add_with_stages(tilings, tiling, problem, device);
@@ -118,7 +119,7 @@ void add_hopper_tilings(std::vector<Tiling>& tilings, Tiling tiling, const Probl
   }
 }
 
-/// With every height that a group could fill. No cluster shares a tile: its blocks go on to others.
+/// With every height that a group could fill. The blocks are persistent, so there is no cluster.
 void add_grouped_tilings(std::vector<Tiling>& tilings, Tiling tiling, const Problem& problem,
                          int tallest, const DeviceProperties& device) {
   const bool is_warpgroup = tiling.engine == Engine::Warpgroup;

@@ -8,25 +8,25 @@
 
 namespace sluice::gemm {
 
-/// What a tiling is chosen for.
+/// The GEMM that a tiling is chosen for.
 struct Problem {
   int rows;  ///< Grouped: the most in a group.
   int n;
-  int chunks;
+  int chunks;  ///< K, in packed tiles.
   device::TileKind tile;
-  bool is_f32;  ///< Which tensor cores do not take.
+  bool is_f32;  ///< Runs without tensor cores, which have no fp32.
   bool portable;
   device::Feed feed = device::Feed::Dense;
   int scratch_bytes = 0;  ///< Shared memory that the kernel needs beside the tiling's.
   bool may_stage_output = false;
-  bool normalizes = false;  ///< Its one row, on Hopper.
+  bool normalizes = false;  ///< The kernel applies an RMS norm to its one row. Hopper only.
 };
 
-/// The tilings that fit the device and are worth weighing for so many rows. Never empty.
+/// The tilings that fit the device and are worth ranking for this problem. Never empty.
 std::vector<device::Tiling> candidate_tilings(const Problem& problem,
                                               const DeviceProperties& device);
 
-/// Such as "wgmma 64x128, K over 2 blocks".
+/// Such as "wgmma 64x128, K over 2 blocks", which is split-K over a cluster.
 std::string describe(const device::Tiling& tiling);
 
 }  // namespace sluice::gemm
