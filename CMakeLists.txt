@@ -86,8 +86,8 @@ if(SLUICE_BUILD_TESTS)
   if(SLUICE_SANITIZE STREQUAL thread)  # These have no test of callers' threads, and build slowly.
     list(FILTER test_sources EXCLUDE REGEX "/tests/(differential|docs|formats|ops)/")
   endif()
-  add_executable(sluice_tests ${test_sources})
-  target_include_directories(sluice_tests PRIVATE tests ${PROJECT_BINARY_DIR}/doc_examples)
+  add_executable(sluice_tests ${test_sources} bench/fit.cpp)
+  target_include_directories(sluice_tests PRIVATE . tests ${PROJECT_BINARY_DIR}/doc_examples)
   # Now, since the compiler must find them; and again whenever a page changes.
   execute_process(
     COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR} -DOUTPUT=${PROJECT_BINARY_DIR}/doc_examples

@@ -93,23 +93,27 @@ class LinearSuite {
 
 }  // namespace
 
-void run_linear_suite(const Stream& stream, const LinearCases& cases, Report& report) {
-  report.expect(std::ssize(cases.formats) * std::ssize(cases.shapes) * std::ssize(cases.rows));
-  LinearSuite suite(stream, report);
-  for (const WeightFormat format : cases.formats) {
-    const DType activation = cases.activation.value_or(timed_activation(format));
-    for (const auto& [n, k] : cases.shapes) {
-      suite.run(
+std::vector<LinearSpec> LinearCases::specs() const {
+  std::vector<LinearSpec> specs;
+  for (const WeightFormat format : formats) {
+    for (const auto& [n, k] : shapes) {
+      specs.push_back(
           {.weight = {.format = format,
                       .n = n,
                       .k = k,
-                      .activation = activation,
+                      .activation = activation.value_or(timed_activation(format)),
                       .group_size = format == WeightFormat::INT4 ? std::min<int64_t>(128, k) : 0},
-           .max_rows = *std::max_element(cases.rows.begin(), cases.rows.end()),
-           .portable = cases.portable},
-          cases.rows);
+           .max_rows = std::ranges::max(rows),
+           .portable = portable});
     }
   }
+  return specs;
+}
+
+void run_linear_suite(const Stream& stream, const LinearCases& cases, Report& report) {
+  report.expect(std::ssize(cases.formats) * std::ssize(cases.shapes) * std::ssize(cases.rows));
+  LinearSuite suite(stream, report);
+  for (const LinearSpec& spec : cases.specs()) suite.run(spec, cases.rows);
 }
 
 }  // namespace sluice::bench

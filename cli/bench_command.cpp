@@ -6,12 +6,14 @@
 #include <iostream>
 
 #include "bench/attention.hpp"
+#include "bench/fit.hpp"
 #include "bench/linear.hpp"
 #include "bench/moe.hpp"
 #include "bench/quantize.hpp"
 #include "bench/random_model.hpp"
 #include "bench/runtime.hpp"
 #include "bench/step.hpp"
+#include "bench/tune.hpp"
 #include "commands.hpp"
 #include "devices.hpp"
 #include "progress.hpp"
@@ -25,6 +27,7 @@ struct BenchArguments {
   std::string json;
   std::vector<int64_t> shape;
   std::string activation;
+  std::string sweep;
   bench::LinearCases linear;
   bench::MoeCases moe;
   bench::AttentionCases attention;
@@ -93,7 +96,7 @@ void add_attention_options(CLI::App* command, bench::AttentionCases& cases,
       ->expected(2)
       ->check(CLI::Range(1, 1 << 20).description(""));
   command->add_flag("--fp8", cases.fp8, "Keep keys and values in e4m3");
-  command->add_flag("--portable", cases.portable, "Use the kernels for other cards");
+  command->add_flag("--portable", cases.portable, "Use the kernels for other GPUs");
 }
 
 void add_step_options(CLI::App* command, bench::StepCases& cases) {
@@ -110,7 +113,16 @@ void add_step_options(CLI::App* command, bench::StepCases& cases) {
       ->check(CLI::Range(16, 1 << 20).description(""));
 }
 
+void print_fit(const bench::TilingSweep& sweep) {
+  RowPrinter printer("The GEMM cost model", {{"name", 25}});
+  for (const bench::Row& row : bench::fit_report(sweep)) printer.print(row);
+}
+
 void run_bench(const CLI::App& command, const BenchArguments& arguments) {
+  if (command.got_subcommand("fit")) {
+    print_fit(bench::read_sweep(arguments.sweep));
+    return;
+  }
   if (!arguments.json.empty()) require_writable(arguments.json);
   const Context context = open_context(arguments.device);
   if (context.device().is_host()) {
@@ -135,10 +147,15 @@ void run_bench(const CLI::App& command, const BenchArguments& arguments) {
   if (is_chosen("step")) bench::run_step_suite(stream, arguments.step, report);
   if (is_chosen("quantize")) bench::run_quantize_suite(stream, report);
   if (is_chosen("runtime")) bench::run_runtime_suite(stream, report);
+  if (command.got_subcommand("tune")) bench::sweep_tilings(stream, linear_cases(arguments), report);
 
-  if (arguments.json.empty()) return;
-  if (!(std::ofstream(arguments.json) << report.json().dump(1) << std::endl)) {
+  if (!arguments.json.empty() &&
+      !(std::ofstream(arguments.json) << report.json().dump(1) << std::endl)) {
     throw Error(ErrorCode::Io, "--json: cannot write to " + arguments.json);
+  }
+  if (command.got_subcommand("tune")) {
+    std::cout << '\n';
+    print_fit(bench::parse_sweep(report.json()));
   }
 }
 
@@ -156,25 +173,31 @@ void add_bench_command(CLI::App& app) {
   add_common_options(bench);
 
   add_common_options(bench->add_subcommand("quantize", "Time QuantizePlan and DequantizePlan"));
-  CLI::App* linear = add_common_options(bench->add_subcommand("linear", "Time LinearPlan"));
   const auto extent = CLI::Range(int64_t{1}, int64_t{1} << 30).description("");
-  add_format_option(linear, arguments->linear.formats,
-                    "Weight formats; by default all but f16 and f32");
-  linear->add_option("--shape", arguments->shape, "One weight shape; by default seven")
-      ->type_name("N,K")
-      ->delimiter(',')
-      ->expected(2)
-      ->check(extent);
-  linear->add_option("--rows", arguments->linear.rows, "Row counts; by default ten up to 4096")
-      ->type_name("M,...")
-      ->delimiter(',')
-      ->check(extent);
-  linear
-      ->add_option(
-          "--activation", arguments->activation,
-          "The type of inputs and outputs; by default bf16, with e4m3 inputs for fp8 and fp8-block")
-      ->transform(CLI::IsMember({"bf16", "f16"}, CLI::ignore_case));
-  linear->add_flag("--portable", arguments->linear.portable, "Use the kernels for other cards");
+  for (const auto& [name, help] : {std::pair{"linear", "Time LinearPlan"},
+                                   {"tune", "Time every GEMM tiling, and refit the cost model"}}) {
+    CLI::App* linear = add_common_options(bench->add_subcommand(name, help));
+    add_format_option(linear, arguments->linear.formats,
+                      "Weight formats; by default all but f16 and f32");
+    linear->add_option("--shape", arguments->shape, "One weight shape; by default seven")
+        ->type_name("N,K")
+        ->delimiter(',')
+        ->expected(2)
+        ->check(extent);
+    linear->add_option("--rows", arguments->linear.rows, "Row counts; by default ten up to 4096")
+        ->type_name("M,...")
+        ->delimiter(',')
+        ->check(extent);
+    linear
+        ->add_option("--activation", arguments->activation,
+                     "The type of inputs and outputs; by default bf16, with e4m3 inputs for fp8 "
+                     "and fp8-block")
+        ->transform(CLI::IsMember({"bf16", "f16"}, CLI::ignore_case));
+    linear->add_flag("--portable", arguments->linear.portable, "Use the kernels for other GPUs");
+  }
+  bench->add_subcommand("fit", "Refit the cost model to an earlier `tune`, with no GPU")
+      ->add_option("FILE", arguments->sweep, "The JSON that `tune` wrote")
+      ->required();
   add_moe_options(add_common_options(bench->add_subcommand("moe", "Time MoePlan")), arguments->moe,
                   extent);
   add_attention_options(

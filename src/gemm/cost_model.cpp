@@ -12,10 +12,7 @@ using device::divide_up;
 using device::Engine;
 using device::Tiling;
 
-// The constants were fitted to the times of some 6,000 pairs of problem and tiling on an H200.
-constexpr double kCyclesPerMicrosecond = 1780;
-constexpr double kMemoryBytesPerMicrosecond = 4.85e6;
-constexpr double kL2BytesPerCycle = 26.6;  // Into one SM.
+constexpr CostConstants kFitted;
 constexpr double kGroupedL2BytesPerCycle = 30.8;
 
 /// A cluster stays within one GPC, so some SMs of each GPC are left over.
@@ -25,28 +22,34 @@ int usable_sms(int cluster, const DeviceProperties& device) {
 }
 
 /// Cycles for which a stage occupies the busiest of an SM's four sub-partitions.
-double stage_cycles(const Tiling& tiling, int rows) {
+double stage_cycles(const Tiling& tiling, int rows, const CostConstants& cost) {
   const device::TileKind& tile = tiling.tile;
-  double step = 14.9 + (tile.promotes ? 24 : 5.8) * divide_up(rows, 8);
+  double step = cost.mma_step + (tile.promotes ? cost.mma_fp8_per_8_rows : cost.mma_per_8_rows) *
+                                    divide_up(rows, 8);
   if (tiling.engine == Engine::Warpgroup) {
-    const double dequantize = tile.is_plain() ? 15 : tile.has_wide_codes() ? 27.5 : 20.5;
-    step = std::max(dequantize + 0.343 * rows, 5 + 0.502 * rows);
+    // Either the warp's issue slots, which dequantising takes too, or the tensor cores bound it.
+    const double issue = tile.is_plain()         ? cost.issue_plain
+                         : tile.has_wide_codes() ? cost.issue_8_bit
+                                                 : cost.issue_4_bit;
+    step = std::max(issue + cost.issue_per_row * rows, cost.wgmma_step + cost.wgmma_per_row * rows);
     // Narrow wgmmas wait for shared memory, and so do scales for each column.
-    if (tile.has_block_scales)
-      step *= !tiling.is_by_rows() ? 1.7 : tiling.tiles_per_warp == 1 ? 1.5 : 1;
+    if (tile.has_block_scales && !tiling.is_by_rows()) step *= cost.column_scales_factor;
+    if (tiling.is_by_rows() && tiling.tiles_per_warp == 1) step *= cost.narrow_wgmma_factor;
     // A lone warpgroup has no other to keep the tensor cores busy while it promotes.
-    if (tile.promotes && tiling.consumer_warps() == 4) step *= 1.4;
+    if (tile.promotes && tiling.consumer_warps() == 4) step *= cost.lone_warpgroup_factor;
   }
-  return 51 + step * divide_up(tiling.consumer_warps(), 4) * tiling.tiles_per_warp *
-                  tiling.chunks_per_warp * device::kStepsPerChunk;
+  return cost.stage + step * divide_up(tiling.consumer_warps(), 4) * tiling.tiles_per_warp *
+                          tiling.chunks_per_warp * device::kStepsPerChunk;
 }
 
 /// Microseconds after a tile's last stage: the split-K reduction and the epilogue.
-double epilogue_time(const Tiling& tiling) {
+double epilogue_time(const Tiling& tiling, const CostConstants& cost) {
   const double kilobytes = tiling.warps_n * tiling.fragments() * Tiling::kFragmentBytes / 1024.0;
   const double remote = kilobytes * (tiling.cluster - 1) / tiling.cluster;
-  return 0.26 + (tiling.warps_k > 1 ? 0.07 + 0.02 * tiling.warps_k : 0) +
-         (tiling.cluster > 1 ? 0.08 + 0.06 * tiling.cluster + 0.039 * remote : 0);
+  const double warps = cost.warp_split_k + cost.warp_split_k_per_warp * tiling.warps_k;
+  const double blocks = cost.cluster_split_k + cost.cluster_split_k_per_block * tiling.cluster +
+                        cost.cluster_split_k_per_kb * remote;
+  return cost.epilogue + (tiling.warps_k > 1 ? warps : 0) + (tiling.cluster > 1 ? blocks : 0);
 }
 
 /// A smooth maximum: near the largest, and a little more where others come close to it.
@@ -85,7 +88,7 @@ struct TileMix {
         const double least = height.rows > std::max(filled, 128)
                                  ? tiling.weight_bytes() / kGroupedL2BytesPerCycle
                                  : 0;
-        multiply += count * std::max(stage_cycles(tiling, rounded), least);
+        multiply += count * std::max(stage_cycles(tiling, rounded, kFitted), least);
       }
     }
     rows /= tiles;
@@ -120,7 +123,8 @@ double grouped_epilogue_cycles(const Tiling& tiling, double width) {
 
 }  // namespace
 
-double estimate_time(const Tiling& tiling, const Problem& problem, const DeviceProperties& device) {
+double estimate_time(const Tiling& tiling, const Problem& problem, const DeviceProperties& device,
+                     const CostConstants& cost) {
   const int slots = usable_sms(tiling.cluster, device) / tiling.cluster;
   const device::DenseWork work = dense_work(tiling, problem.rows, problem.n, slots);
   const int chunks = problem.chunks;
@@ -130,18 +134,21 @@ double estimate_time(const Tiling& tiling, const Problem& problem, const DeviceP
   double epilogue = 0;
   for (const auto& [waves, pieces] : {std::pair{work.whole / slots, 1},
                                       {divide_up(work.count - work.whole, slots), work.pieces}}) {
-    const double scale = 1.0 * waves * stages / kCyclesPerMicrosecond;
-    multiply += scale * stage_cycles(tiling, tiling.rows / pieces);
-    load +=
-        scale * (0.64 * tiling.input_bytes() / pieces + tiling.weight_bytes()) / kL2BytesPerCycle;
-    epilogue += waves * epilogue_time(tiling);
+    const double scale = 1.0 * waves * stages / cost.cycles_per_us;
+    multiply += scale * stage_cycles(tiling, tiling.rows / pieces, cost);
+    load += scale *
+            (cost.input_load_weight * tiling.input_bytes() / pieces + tiling.weight_bytes()) /
+            cost.l2_bytes_per_cycle;
+    epilogue += waves * epilogue_time(tiling, cost);
   }
   // A narrow tile reads memory in short runs.
-  const double memory = (1 + 0.11 / tiling.tiles()) * divide_up(problem.n, device::kTileChannels) *
-                        chunks * tiling.tile.bytes / kMemoryBytesPerMicrosecond;
+  const double memory = (1 + cost.narrow_dram_penalty / tiling.tiles()) *
+                        divide_up(problem.n, device::kTileChannels) * chunks * tiling.tile.bytes /
+                        cost.dram_bytes_per_us;
   const bool starves = tiling.stages == 3 && tiling.rows > 32;
-  return bottleneck({multiply, load, memory}) * (starves ? 1 + 0.03 * tiling.residents : 1) +
-         epilogue + (tiling.residents == 2 ? 1.0 : 1.7);
+  return bottleneck({multiply, load, memory}) *
+             (starves ? 1 + cost.shallow_pipeline_penalty * tiling.residents : 1) +
+         epilogue + (tiling.residents == 2 ? cost.overlapped_launch : cost.launch);
 }
 
 double estimate_time(const Tiling& tiling, int own_blocks, const Problem& problem,
@@ -152,7 +159,7 @@ double estimate_time(const Tiling& tiling, int own_blocks, const Problem& proble
   const double waves = mix.tiles / device.multiprocessors;
   // From cycles for one tile to microseconds on the busiest SM.
   const double scale = (is_even ? std::ceil(waves) : std::max(1.0, waves + 0.6 * own_blocks)) /
-                       kCyclesPerMicrosecond;
+                       kFitted.cycles_per_us;
   const int stages = divide_up(problem.chunks, tiling.chunks());
 
   const double input_rows = tiling.feed == device::Feed::Contiguous ? mix.width : mix.rows;
@@ -164,11 +171,11 @@ double estimate_time(const Tiling& tiling, int own_blocks, const Problem& proble
       stages * mix.multiply + grouped_epilogue_cycles(tiling, mix.width) / own_blocks;
   const double memory = (1 + 0.0255 / tiling.tiles()) * mix.groups *
                         divide_up(problem.n, device::kTileChannels) * problem.chunks *
-                        tiling.tile.bytes / kMemoryBytesPerMicrosecond;
+                        tiling.tile.bytes / kFitted.dram_bytes_per_us;
   const double time = bottleneck({scale * consume, scale * stages * load,
                                   scale * stages * feed_cycles(tiling, mix.rows) / own_blocks,
                                   scale * stages * latency / own_blocks, memory});
-  const double drain = 2.43 * mix.multiply / kCyclesPerMicrosecond;
+  const double drain = 2.43 * mix.multiply / kFitted.cycles_per_us;
   return time * (tiling.stages == 3 && own_blocks == 1 ? 0.943 : 1) + drain +
          (leaves_room ? 1.3 : 2.8);
 }

@@ -73,8 +73,9 @@ def test_a_bad_device_is_named(cli, device):
         (["--device", "host"], "expected a GPU"),
     ],
 )
-def test_bench_refuses_bad_options(cli, tmp_path, arguments, cause):
-    assert cause in cli.fail("bench", "linear", *arguments, cwd=tmp_path)
+@pytest.mark.parametrize("command", ["linear", "tune"])
+def test_bench_refuses_bad_options(cli, tmp_path, command, arguments, cause):
+    assert cause in cli.fail("bench", command, *arguments, cwd=tmp_path)
 
 
 def test_bench_writes_one_row_for_one_case(gpu, cli, tmp_path):
@@ -85,3 +86,26 @@ def test_bench_writes_one_row_for_one_case(gpu, cli, tmp_path):
     expected = {"suite": "linear", "format": "mxfp4", "m": 3, "n": 1000, "k": 576}
     assert expected.items() <= row.items()
     assert {"us", "floor_us", "roof_us", "peers"} <= row.keys()
+
+
+def test_tune_prints_the_fit_that_its_file_gives(gpu, cli, tmp_path):
+    path = tmp_path / "sweep.json"
+    case = ["--format", "bf16", "--shape", "4096,4096", "--rows", "1", "--portable"]
+    printed = cli.succeed("bench", "tune", *case, "--json", path)
+    assert printed.endswith(cli.succeed("bench", "fit", path))
+
+
+def test_fit_prints_the_regret_of_the_models_choice(cli, tmp_path):
+    problem = {"suite": "tune", "format": "bf16", "m": 1, "n": 4096, "k": 4096, "chunks": 64}
+    tile = {"tile_bytes": 2048, "promotes": False, "block_scales": False, "tile_m": 1}
+    warps = {"warps_n": 2, "tiles_per_warp": 1, "warps_k": 4, "chunks_per_warp": 1}
+    row = {**problem, **tile, **warps, "sms": 132, "engine": 1, "cluster": 1, "stages": 4}
+    # Today's constants prefer two blocks on an SM, which these times contradict.
+    rows = [{**row, "tail_split": 1, "blocks_per_sm": n, "us": us} for n, us in [(1, 8), (2, 10)]]
+    path = tmp_path / "sweep.json"
+    path.write_text(json.dumps({"rows": rows}))
+    printed = cli.succeed("bench", "fit", path)
+    assert ["mean", "regret,", "%", "25", "0"] in map(str.split, printed.splitlines())
+
+    path.write_text(json.dumps({"rows": []}))
+    assert "expected rows of `sluice bench tune`" in cli.fail("bench", "fit", path)
