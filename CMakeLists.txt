@@ -84,7 +84,7 @@ if(SLUICE_BUILD_TESTS)
   file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS tests/*.cpp)
   list(FILTER test_sources EXCLUDE REGEX "/tests/package/[^/]*$")
   if(SLUICE_SANITIZE STREQUAL thread)  # These have no test of callers' threads, and build slowly.
-    list(FILTER test_sources EXCLUDE REGEX "/tests/(differential|docs|formats|ops)/")
+    list(FILTER test_sources EXCLUDE REGEX "/tests/(differential|docs|formats|ops|plan)/")
   endif()
   add_executable(sluice_tests ${test_sources} bench/fit.cpp)
   target_include_directories(sluice_tests PRIVATE . tests ${PROJECT_BINARY_DIR}/doc_examples)

@@ -1,6 +1,6 @@
 # Each target first installs what it needs and the machine lacks: see scripts/setup.sh.
 
-.PHONY: demo chat build test test-programs clean
+.PHONY: demo chat build test test-programs reference clean
 
 export MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 export PROMPT ?= What is the capital of France?
@@ -26,6 +26,9 @@ test-programs: .deps/binding-tools
 	cmake -S . -B build -G Ninja -DSLUICE_BUILD_PYTHON=ON \
 	  -DPython_EXECUTABLE="$(CURDIR)/.deps/bindings/bin/python"
 	cmake --build build
+
+reference: test-programs
+	PYTHONPATH=build/python .deps/bindings/bin/python scripts/reference.py >docs/reference.md
 
 clean:
 	rm -rf build

@@ -60,8 +60,10 @@ double Cublas::measure(Kind kind, int64_t m, int64_t n, int64_t k) {
   multiplier_.warm(gemm, *algorithm);
   return time_us(stream_, copies, [&](int copy) {
     gemm.right.data = weights.slice(0, copy * n, (copy + 1) * n).data;
-    cuda::Submission submission(cuda::StreamState::of(stream_));
-    if (!multiplier_.launch(submission, gemm, *algorithm)) {
+    const cuda::StreamState& queue = cuda::StreamState::of(stream_);
+    const cuda::CurrentContext scope(queue.state().raw());
+    if (!multiplier_.launch(queue.raw(), workspace_.data, gemm, lt::Descriptors(gemm),
+                            *algorithm)) {
       fail(ErrorCode::Driver, "cuBLASLt refused its own choice of kernel");
     }
   });

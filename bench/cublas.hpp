@@ -14,7 +14,10 @@ class Cublas {
  public:
   enum class Kind { BF16, Fp8ByTensor, Fp8ByRow, Fp8ByBlock };
 
-  explicit Cublas(const Stream& stream) : stream_(stream), multiplier_(stream) {}
+  explicit Cublas(const Stream& stream)
+      : stream_(stream),
+        multiplier_(stream),
+        workspace_(stream.allocate(DType::U8, {lt::kWorkspaceBytes})) {}
 
   /// Nothing, with a word on stderr, if the library is missing.
   static std::optional<Cublas> if_present(const Stream& stream);
@@ -31,6 +34,7 @@ class Cublas {
 
   Stream stream_;
   lt::Multiplier multiplier_;
+  TensorView workspace_;
   std::map<std::pair<Kind, std::array<int64_t, 3>>, double> times_;
 };
 

@@ -186,6 +186,7 @@ Row time_library_call(const Stream& stream) {
   const LinearPlan plan(stream, {.weight = weight.spec(), .max_rows = kSide});
   const LinearOperands operands = random_operands(stream, weight, kSide);
   const lt::Multiplier multiplier(stream);
+  const TensorView workspace = stream.allocate(DType::U8, {lt::kWorkspaceBytes});
   const lt::Gemm gemm{.m = kSide,
                       .n = kSide,
                       .k = kSide,
@@ -196,7 +197,8 @@ Row time_library_call(const Stream& stream) {
   const std::optional<lt::Algorithm> algorithm = multiplier.choose(gemm);
   if (!algorithm) fail(ErrorCode::Driver, "cuBLASLt has no kernel for a plain bf16 GEMM");
   const auto bare = [&, chosen = *algorithm] {
-    multiplier.call(cuda::StreamState::of(stream).raw(), gemm, descriptors, chosen);
+    multiplier.launch(cuda::StreamState::of(stream).raw(), workspace.data, gemm, descriptors,
+                      chosen);
   };
   return compare(
       stream, "linear execute, cuBLASLt", [&] { plan.execute(stream, operands); }, bare);

@@ -23,7 +23,7 @@ void sweep_problem(const Stream& stream, const LinearSpec& spec, const MatrixVie
   for (const device::Tiling& tiling : tilings) {
     kernels.push_back(gemm::gemm_kernel(tiling, gemm_types(spec)));
   }
-  precompile_builtins({kernels}, device);
+  precompile_builtins(kernels, device);
 
   LinearOperands operands = random_operands(stream, weights[0], spec.max_rows);
   for (const device::Tiling& tiling : tilings) {

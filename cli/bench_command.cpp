@@ -12,6 +12,7 @@
 #include "bench/quantize.hpp"
 #include "bench/random_model.hpp"
 #include "bench/runtime.hpp"
+#include "bench/start.hpp"
 #include "bench/step.hpp"
 #include "bench/tune.hpp"
 #include "commands.hpp"
@@ -129,6 +130,7 @@ void run_bench(const CLI::App& command, const BenchArguments& arguments) {
     throw Error(ErrorCode::Unsupported, "--device: expected a GPU to time, got host");
   }
   const Stream stream = context.create_stream();
+  Compiler::set_shared(Compiler({.background = false}));  // Compiling would disturb the timing.
 
   ProgressBar bar("Timing");
   RowPrinter printer(context.properties().name + ", times in microseconds");
@@ -147,6 +149,7 @@ void run_bench(const CLI::App& command, const BenchArguments& arguments) {
   if (is_chosen("step")) bench::run_step_suite(stream, arguments.step, report);
   if (is_chosen("quantize")) bench::run_quantize_suite(stream, report);
   if (is_chosen("runtime")) bench::run_runtime_suite(stream, report);
+  if (command.got_subcommand("start")) bench::run_start_suite(stream, report);
   if (command.got_subcommand("tune")) bench::sweep_tilings(stream, linear_cases(arguments), report);
 
   if (!arguments.json.empty() &&
@@ -206,6 +209,7 @@ void add_bench_command(CLI::App& app) {
   add_step_options(add_common_options(bench->add_subcommand("step", "Time a whole decode step")),
                    arguments->step);
 
+  add_common_options(bench->add_subcommand("start", "Time a start with an empty kernel cache"));
   add_common_options(
       bench->add_subcommand("runtime", "Time the host's side of calls, and loading"));
 }

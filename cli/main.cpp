@@ -21,6 +21,7 @@ int main(int argc, char** argv) try {
   sluice::cli::add_info_command(app);
   sluice::cli::add_checkpoint_commands(app);
   sluice::cli::add_check_command(app);
+  sluice::cli::add_precompile_command(app);
   sluice::cli::add_bench_command(app);
   try {
     app.parse(argc, argv);

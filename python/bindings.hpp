@@ -46,6 +46,13 @@ void bind_attention(nb::module_& module);
 void bind_step(nb::module_& module);
 void bind_ranks(nb::module_& module);
 
+/// Last of all: has every function answer a wrong keyword with the nearest right one.
+void add_keyword_hints(nb::handle scope);
+
+/// Of a DType or a torch.dtype.
+std::optional<DType> dtype_of(nb::handle object) noexcept;
+nb::handle object_of(DType dtype) noexcept;
+
 template <class... Parts>
 std::string join(const Parts&... parts) {
   std::ostringstream text;
@@ -88,6 +95,21 @@ struct type_caster<sluice::python::Tensor> {
   bool from_python(handle source, uint32_t, cleanup_list*) noexcept {
     value.object = borrow(source);
     return true;
+  }
+};
+
+template <>
+struct type_caster<sluice::DType> {
+  NB_TYPE_CASTER(sluice::DType, io_name("_DType", "sluice.DType"))
+
+  bool from_python(handle source, uint32_t, cleanup_list*) noexcept {
+    const auto dtype = sluice::python::dtype_of(source);
+    value = dtype.value_or(sluice::DType{});
+    return dtype.has_value();
+  }
+
+  static handle from_cpp(sluice::DType dtype, rv_policy, cleanup_list*) noexcept {
+    return sluice::python::object_of(dtype).inc_ref();
   }
 };
 

@@ -41,19 +41,26 @@ void bind_compiler(nb::module_& module) {
   module.def("add_include_directory", add_include_directory, "directory"_a,
              "A further folder with CUDA's headers. Those of NVIDIA's wheels are known already.");
 
+  module.def("wait_for_kernels", wait_for_kernels, Blocking(),
+             "Waits for the kernels that plans are still compiling, and loads them.");
+
   Fields(required("hits", &CacheStatistics::hits), required("misses", &CacheStatistics::misses),
          required("size_bytes", &CacheStatistics::size_bytes))
       .def_class(module, "CacheStatistics", "How a compiler's cache has served it.");
 
   nb::class_<Compiler> type(module, "Compiler", "NVRTC behind a disk cache. It needs no GPU.");
+  using Path = std::optional<std::filesystem::path>;
   type.def(
           "__init__",
-          [](Compiler* self, const std::optional<std::filesystem::path>& directory,
-             std::optional<int64_t> max_bytes) {
-            new (self)
-                Compiler({.cache_directory = directory.value_or(""), .max_cache_bytes = max_bytes});
+          [](Compiler* self, const Path& directory, std::optional<int64_t> max_bytes,
+             std::optional<bool> background, std::optional<bool> line_info, const Path& dump,
+             const Path& nvdisasm) {
+            new (self) Compiler({directory.value_or(""), max_bytes, background, line_info,
+                                 dump.value_or(""), nvdisasm.value_or("")});
           },
-          nb::kw_only(), "cache_directory"_a = nb::none(), "max_cache_bytes"_a = nb::none())
+          nb::kw_only(), "cache_directory"_a = nb::none(), "max_cache_bytes"_a = nb::none(),
+          "background"_a = nb::none(), "line_info"_a = nb::none(), "dump_directory"_a = nb::none(),
+          "nvdisasm"_a = nb::none())
       .def_static("shared", Compiler::shared, "The compiler that plans use.")
       .def_static("set_shared", Compiler::set_shared, "compiler"_a)
       .def_static("version", Compiler::version, Blocking(), "NVRTC's version.")

@@ -9,13 +9,6 @@
 
 namespace sluice::python {
 
-/// An aggregate before its fields are set. Specialise it for one that holds a packed weight, which
-/// has no default, with a handle to nothing: the required field replaces that.
-template <class T>
-T blank() {
-  return {};
-}
-
 template <class T, class Member, bool kRequired>
 struct Field {
   static constexpr bool kIsTensor = std::is_same_v<Member, TensorView>;
@@ -32,7 +25,7 @@ struct Field {
     if constexpr (kRequired) {
       return nb::arg(name);
     } else {
-      return nb::arg(name) = get(blank<T>());
+      return nb::arg(name) = get(T{});
     }
   }
 
@@ -130,7 +123,7 @@ class Fields {
     return [*this, body](Leading... leading, const typename Each::Parameter&... values) {
       const Stream* stream = nullptr;
       (take_if_stream(stream, leading), ...);
-      T aggregate = blank<T>();
+      T aggregate{};
       apply([&](const Each&... each) { (each.set(aggregate, values, stream), ...); });
       return body(aggregate, std::forward<Leading>(leading)...);
     };

@@ -4,27 +4,14 @@
 
 namespace sluice::python {
 
-template <>
-GroupedOperands blank() {
-  return {.bank = PackedBank(nullptr)};
-}
-
 namespace {
-
-auto operand_fields() {
-  return Fields(
-      defaulted("input", &GroupedOperands::input),
-      defaulted("quantized_input", &GroupedOperands::quantized_input),
-      required("bank", &GroupedOperands::bank), defaulted("alphas", &GroupedOperands::alphas),
-      defaulted("bias", &GroupedOperands::bias), required("output", &GroupedOperands::output));
-}
 
 void bind_indexed(nb::module_& module) {
   nb::enum_<IndexedInput>(module, "IndexedInput")
       .value("PerGroup", IndexedInput::PerGroup)
       .value("Broadcast", IndexedInput::Broadcast)
       .value("Gathered", IndexedInput::Gathered);
-  auto plan = def_plan<IndexedPlan>(
+  auto plan = def_plan_class<IndexedPlan>(
       module, "Indexed", "Groups of equal height, each by the matrix that its index names.",
       Fields(required("bank", &IndexedSpec::bank), required("max_groups", &IndexedSpec::max_groups),
              defaulted("max_group_rows", &IndexedSpec::max_group_rows),
@@ -32,15 +19,12 @@ void bind_indexed(nb::module_& module) {
              defaulted("output", &IndexedSpec::output), defaulted("gate", &IndexedSpec::gate),
              defaulted("portable", &IndexedSpec::portable),
              defaulted("poll_faults", &IndexedSpec::poll_faults)));
-  operand_fields().def(
-      plan, "execute",
-      +[](const GroupedOperands& operands, const IndexedPlan& self, const Stream& stream,
-          const Tensor& given) {
-        const TensorView indices = view_of(given, "indices", &stream);
-        const WithoutGil unlocked(stream.device());
-        self.execute(stream, indices, operands);
+  def_execute(
+      plan, 1, "indices: _Tensor, ",
+      +[](IndexedOperands& operands, const Stream& stream, const Tensor& indices) {
+        operands.indices = view_of(indices, "indices", &stream);
       },
-      kExecuteDoc, "stream"_a, "indices"_a);
+      "indices"_a);
 }
 
 void bind_variable(nb::module_& module) {
@@ -48,7 +32,7 @@ void bind_variable(nb::module_& module) {
          required("offsets", &RowGroups::offsets),
          defaulted("scale_offsets", &RowGroups::scale_offsets))
       .def_class(module, "RowGroups", "Each group's matrix, height and first row, on the device.");
-  auto plan = def_plan<VariablePlan>(
+  auto plan = def_plan_class<VariablePlan>(
       module, "Variable", "Groups whose heights and places only the device knows.",
       Fields(
           required("bank", &VariableSpec::bank), required("max_groups", &VariableSpec::max_groups),
@@ -56,19 +40,17 @@ void bind_variable(nb::module_& module) {
           required("max_rows", &VariableSpec::max_rows), defaulted("output", &VariableSpec::output),
           defaulted("gate", &VariableSpec::gate), defaulted("portable", &VariableSpec::portable),
           defaulted("poll_faults", &VariableSpec::poll_faults)));
-  operand_fields().def(
-      plan, "execute",
-      +[](const GroupedOperands& operands, const VariablePlan& self, const Stream& stream,
-          const RowGroups& groups) {
-        const WithoutGil unlocked(stream.device());
-        self.execute(stream, groups, operands);
+  def_execute(
+      plan, 4, "groups: sluice.RowGroups, ",
+      +[](VariableOperands& operands, const Stream&, const RowGroups& groups) {
+        operands.groups = groups;
       },
-      kExecuteDoc, "stream"_a, "groups"_a);
+      "groups"_a);
   plan.def(
       "execute_pair",
       [](const VariablePlan& self, const Stream& stream, const RowGroups& groups,
          const GroupedOperands& gate, const GroupedOperands& up) {
-        const WithoutGil unlocked(stream.device());
+        const WithoutGil unlocked = while_executing(self, stream);
         self.execute_pair(stream, groups, gate, up);
       },
       "stream"_a, "groups"_a, "gate"_a, "up"_a, "Two products of the same groups, in one launch.");
@@ -77,7 +59,11 @@ void bind_variable(nb::module_& module) {
 }  // namespace
 
 void bind_grouped(nb::module_& module) {
-  operand_fields().def_class(module, "GroupedOperands", "The tensors of one grouped product.");
+  Fields(defaulted("input", &GroupedOperands::input),
+         defaulted("quantized_input", &GroupedOperands::quantized_input),
+         required("bank", &GroupedOperands::bank), defaulted("alphas", &GroupedOperands::alphas),
+         defaulted("bias", &GroupedOperands::bias), required("output", &GroupedOperands::output))
+      .def_class(module, "GroupedOperands", "The tensors of one grouped product.");
   bind_indexed(module);
   bind_variable(module);
 }

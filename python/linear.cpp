@@ -5,11 +5,6 @@
 
 namespace sluice::python {
 
-template <>
-LinearOperands blank() {
-  return {.weight = PackedWeight(nullptr)};
-}
-
 namespace {
 
 void bind_linear_check(nb::module_& module) {
@@ -46,25 +41,12 @@ void bind_linear(nb::module_& module) {
   Fields(defaulted("function", &Gate::function), defaulted("limit", &Gate::limit))
       .def_class(module, "Gate", "How a gate and its partner make one output.");
 
-  auto plan = def_plan<LinearPlan>(
+  def_plan<LinearPlan>(
       module, "Linear", "output = gate(alpha * input @ weight.T + bias) + beta * residual",
       Fields(required("weight", &LinearSpec::weight), required("max_rows", &LinearSpec::max_rows),
              defaulted("output", &LinearSpec::output), defaulted("gate", &LinearSpec::gate),
              defaulted("portable", &LinearSpec::portable),
              defaulted("normalizes", &LinearSpec::normalizes)));
-  def_execute(
-      plan,
-      Fields(defaulted("input", &LinearOperands::input),
-             defaulted("quantized_input", &LinearOperands::quantized_input),
-             required("weight", &LinearOperands::weight), defaulted("bias", &LinearOperands::bias),
-             defaulted("residual", &LinearOperands::residual),
-             required("output", &LinearOperands::output),
-             defaulted("alpha", &LinearOperands::alpha), defaulted("beta", &LinearOperands::beta),
-             defaulted("norm_weight", &LinearOperands::norm_weight),
-             defaulted("normalized", &LinearOperands::normalized),
-             defaulted("norm_epsilon", &LinearOperands::norm_epsilon),
-             defaulted("norm_offset", &LinearOperands::norm_offset)));
-  plan.def("describe", &LinearPlan::describe, "rows"_a, "Names the kernel for this many rows.");
 
   bind_linear_check(module);
 }

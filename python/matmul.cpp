@@ -11,13 +11,7 @@ void bind_matmul(nb::module_& module) {
       required("n", &MatmulSpec::n), required("k", &MatmulSpec::k),
       defaulted("transpose_a", &MatmulSpec::transpose_a),
       defaulted("transpose_b", &MatmulSpec::transpose_b));
-  auto plan =
-      def_plan<MatmulPlan>(module, "Matmul", "output = alpha * a @ b + beta * residual", spec);
-  def_execute(plan, Fields(required("a", &MatmulOperands::a), required("b", &MatmulOperands::b),
-                           defaulted("residual", &MatmulOperands::residual),
-                           required("output", &MatmulOperands::output),
-                           defaulted("alpha", &MatmulOperands::alpha),
-                           defaulted("beta", &MatmulOperands::beta)));
+  def_plan<MatmulPlan>(module, "Matmul", "output = alpha * a @ b + beta * residual", spec);
 }
 
 }  // namespace sluice::python

@@ -47,6 +47,7 @@ void bind(nb::module_& module) {
   bind_attention(module);
   bind_step(module);
   bind_ranks(module);
+  add_keyword_hints(module);
 }
 
 }  // namespace

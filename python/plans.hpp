@@ -4,18 +4,20 @@
 
 #include "fields.hpp"
 #include "gil.hpp"
-#include "sluice/runtime/device.hpp"
-#include "sluice/runtime/status.hpp"
+#include "operand_keywords.hpp"
 
 namespace sluice::python {
 
-constexpr const char* kExecuteDoc =
-    "Checks the operands and enqueues; never allocates, compiles or waits.";
+/// Gives up the GIL only for a call that may be long: on the host, or until kernels are loaded.
+template <class Plan>
+WithoutGil while_executing(const Plan& plan, const Stream& stream) {
+  return WithoutGil(plan.is_ready() ? stream.device() : Device::host());
+}
 
 /// Binds NAMESpec, and NAMEPlan with all but its `execute`.
 template <class Plan, class Spec, class... Each>
-nb::class_<Plan> def_plan(nb::module_& module, const char* name, const char* doc,
-                          const Fields<Spec, Each...>& spec) {
+nb::class_<Plan> def_plan_class(nb::module_& module, const char* name, const char* doc,
+                                const Fields<Spec, Each...>& spec) {
   spec.def_class(module, join(name, "Spec").c_str(), "All that selects its plan's code.");
   nb::class_<Plan> plan(module, join(name, "Plan").c_str(), doc);
   spec.def(
@@ -24,34 +26,56 @@ nb::class_<Plan> def_plan(nb::module_& module, const char* name, const char* doc
         const WithoutGil unlocked;
         new (self) Plan(stream, spec);
       },
-      "Checks the spec, and compiles or loads its kernels.", "stream"_a);
-  if constexpr (requires { &Plan::precompile; }) {
-    spec.def_static(
-        plan, "precompile",
-        +[](const Spec& spec, const DeviceProperties& device) {
-          const WithoutGil unlocked;
-          Plan::precompile(spec, device);
-        },
-        "Fills the compiler's cache for such a plan on that device. It needs no GPU.", "device"_a);
-  }
-  if constexpr (requires { &Plan::status; }) {
+      "Checks the spec, chooses kernels, and loads them or starts to compile them.", "stream"_a);
+  spec.def_static(
+      plan, "precompile",
+      +[](const Spec& spec, const DeviceProperties& device) {
+        const WithoutGil unlocked;
+        Plan::precompile(spec, device);
+      },
+      "Fills the compiler's cache for such a plan on that device. It needs no GPU.", "device"_a);
+  if constexpr (detail::HasFaults<Spec>) {
     plan.def("status", &Plan::status, nb::rv_policy::copy,
              "The faults that its work has met in values on the device.");
   }
   return plan.def(nb::init<const Stream&, const Spec&>(), "stream"_a, "spec"_a, Blocking())
-      .def("spec", &Plan::spec, nb::rv_policy::copy);
+      .def("spec", &Plan::spec, nb::rv_policy::copy)
+      .def("describe", &Plan::describe, "rows"_a = 1,
+           "Names the kernels for this many rows or tokens.")
+      .def("workspace_bytes", &Plan::workspace_bytes,
+           "The most that a call needs of its stream's workspace.")
+      .def("is_ready", &Plan::is_ready, "False while `execute` may wait for kernels to compile.");
 }
 
-/// Binds `execute`.
-template <class Plan, class Operands, class... Each>
-void def_execute(nb::class_<Plan>& plan, const Fields<Operands, Each...>& operands) {
-  operands.def(
-      plan, "execute",
-      +[](const Operands& given, const Plan& self, const Stream& stream) {
-        const WithoutGil unlocked(stream.device());
-        self.execute(stream, given);
+/// Binds `execute`. `Leading` is the type of any positional parameter after the stream, which `set`
+/// puts in the first rows of the table.
+template <class Plan, class... Leading, class... Names>
+void def_execute(nb::class_<Plan>& plan, size_t rows, const char* parameters,
+                 void (*set)(typename Plan::Operands&, const Stream&, const Leading&...),
+                 const Names&... names) {
+  const typename Plan::Operands blank{};
+  const OperandKeywords table(Plan::operands(), &blank, rows, parameters);
+  plan.def(
+      "execute",
+      [table, set](const Plan& self, const Stream& stream, const Leading&... leading,
+                   const nb::kwargs& keywords) {
+        typename Plan::Operands operands;
+        set(operands, stream, leading...);
+        table.fill(&operands, keywords, stream);
+        const WithoutGil unlocked = while_executing(self, stream);
+        self.execute(stream, operands);
       },
-      kExecuteDoc, "stream"_a);
+      "stream"_a, names..., "keywords"_a, nb::sig(table.signature.c_str()), table.help.c_str());
+}
+
+/// Binds all of a plan whose operands are all keywords.
+template <class Plan, class Spec, class... Each>
+nb::class_<Plan> def_plan(nb::module_& module, const char* name, const char* doc,
+                          const Fields<Spec, Each...>& spec) {
+  nb::class_<Plan> plan = def_plan_class<Plan>(module, name, doc, spec);
+  def_execute(
+      plan, 0, "", +[](typename Plan::Operands&, const Stream&) {});
+  return plan;
 }
 
 }  // namespace sluice::python

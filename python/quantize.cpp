@@ -21,44 +21,16 @@ void bind_quantize(nb::module_& module) {
              defaulted("given_scale", &QuantizeSpec::given_scale),
              defaulted("poll_faults", &QuantizeSpec::poll_faults)))
       .def("allocate_output", &QuantizePlan::allocate_output, "rows"_a, Blocking(),
-           "A new output on the plan's stream, with scales of zero.")
-      .def(
-          "execute",
-          [](const QuantizePlan& self, const Stream& stream, const Tensor& input,
-             const MatrixView& output) {
-            const QuantizeOperands operands{view_of(input, "input", &stream), output};
-            const WithoutGil unlocked(stream.device());
-            self.execute(stream, operands);
-          },
-          "stream"_a, nb::kw_only(), "input"_a, "output"_a, kExecuteDoc);
+           "A new output on the plan's stream, with scales of zero.");
 
   def_plan<DequantizePlan>(module, "Dequantize", "Writes the values of a matrix on the device.",
                            Fields(required("format", &DequantizeSpec::format),
-                                  defaulted("output", &DequantizeSpec::output)))
-      .def(
-          "execute",
-          [](const DequantizePlan& self, const Stream& stream, const MatrixView& input,
-             const Tensor& output) {
-            const DequantizeOperands operands{input, view_of(output, "output", &stream)};
-            const WithoutGil unlocked(stream.device());
-            self.execute(stream, operands);
-          },
-          "stream"_a, nb::kw_only(), "input"_a, "output"_a, kExecuteDoc);
+                                  defaulted("output", &DequantizeSpec::output)));
 
   def_plan<EmbeddingPlan>(module, "Embedding", "output = table[ids], with zeros for an id of -1.",
                           Fields(required("format", &EmbeddingSpec::format),
                                  defaulted("output", &EmbeddingSpec::output),
-                                 defaulted("poll_faults", &EmbeddingSpec::poll_faults)))
-      .def(
-          "execute",
-          [](const EmbeddingPlan& self, const Stream& stream, const MatrixView& table,
-             const Tensor& ids, const Tensor& output) {
-            const EmbeddingOperands operands{table, view_of(ids, "ids", &stream),
-                                             view_of(output, "output", &stream)};
-            const WithoutGil unlocked(stream.device());
-            self.execute(stream, operands);
-          },
-          "stream"_a, nb::kw_only(), "table"_a, "ids"_a, "output"_a, kExecuteDoc);
+                                 defaulted("poll_faults", &EmbeddingSpec::poll_faults)));
 }
 
 }  // namespace sluice::python

@@ -116,7 +116,9 @@ void def_capture_methods(nb::module_& module, nb::class_<Stream>& type) {
         return self.begin_capture(options);
       },
       "The same in two steps. Use it in a `with` block, and call finish() inside.");
-  type.def("is_capturing", &Stream::is_capturing);
+  type.def("is_capturing", &Stream::is_capturing)
+      .def("share_workspace", &Stream::share_workspace, "owner"_a,
+           "In a capture: plans captured from here on use the workspace of `owner`.");
 }
 
 }  // namespace

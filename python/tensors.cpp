@@ -3,25 +3,34 @@
 namespace sluice::python {
 namespace {
 
+/// In the order of DType: its name here, and PyTorch's.
+constexpr auto kDTypeNames =
+    std::to_array<std::pair<const char*, std::string_view>>({{"BF16", "bfloat16"},
+                                                             {"F16", "float16"},
+                                                             {"F32", "float32"},
+                                                             {"F64", "float64"},
+                                                             {"E4M3", "float8_e4m3fn"},
+                                                             {"E5M2", "float8_e5m2"},
+                                                             {"E8M0", "float8_e8m0fnu"},
+                                                             {"E2M1", "float4_e2m1fn_x2"},
+                                                             {"Bool", "bool"},
+                                                             {"U8", "uint8"},
+                                                             {"I8", "int8"},
+                                                             {"U16", "uint16"},
+                                                             {"I16", "int16"},
+                                                             {"U32", "uint32"},
+                                                             {"I32", "int32"},
+                                                             {"U64", "uint64"},
+                                                             {"I64", "int64"}});
+static_assert(kDTypeNames.size() == static_cast<size_t>(DType::I64) + 1);
+std::array<nb::handle, kDTypeNames.size()> dtype_objects;
+
 void bind_dtypes(nb::module_& module) {
-  nb::enum_<DType>(module, "DType")
-      .value("BF16", DType::BF16)
-      .value("F16", DType::F16)
-      .value("F32", DType::F32)
-      .value("F64", DType::F64)
-      .value("E4M3", DType::E4M3)
-      .value("E5M2", DType::E5M2)
-      .value("E8M0", DType::E8M0)
-      .value("E2M1", DType::E2M1)
-      .value("Bool", DType::Bool)
-      .value("U8", DType::U8)
-      .value("I8", DType::I8)
-      .value("U16", DType::U16)
-      .value("I16", DType::I16)
-      .value("U32", DType::U32)
-      .value("I32", DType::I32)
-      .value("U64", DType::U64)
-      .value("I64", DType::I64);
+  nb::enum_<DType> type(module, "DType");
+  for (size_t i = 0; i < kDTypeNames.size(); ++i) {
+    type.value(kDTypeNames[i].first, DType(i));
+    dtype_objects[i] = nb::object(type.attr(kDTypeNames[i].first)).release();
+  }
   module.def("bit_width", bit_width, "dtype"_a);
   module.def("byte_size", byte_size, "dtype"_a, "count"_a,
              "Bytes that `count` consecutive elements occupy, rounded up.");
@@ -51,6 +60,20 @@ TensorView borrow(const Tensor& tensor) {
 }
 
 }  // namespace
+
+std::optional<DType> dtype_of(nb::handle object) noexcept {
+  for (size_t i = 0; i < dtype_objects.size(); ++i) {
+    if (object.is(dtype_objects[i])) return DType(i);
+  }
+  if (std::string_view(Py_TYPE(object.ptr())->tp_name) != "torch.dtype") return std::nullopt;
+  const std::string text = nb::str(object).c_str();
+  for (size_t i = 0; i < kDTypeNames.size(); ++i) {
+    if (text.substr(text.find('.') + 1) == kDTypeNames[i].second) return DType(i);
+  }
+  return std::nullopt;
+}
+
+nb::handle object_of(DType dtype) noexcept { return dtype_objects[static_cast<size_t>(dtype)]; }
 
 void bind_tensors(nb::module_& module) {
   bind_dtypes(module);

@@ -1,6 +1,7 @@
 #include "decoder.hpp"
 
 #include <cmath>
+#include <future>
 #include <numeric>
 
 namespace decoder {
@@ -73,11 +74,27 @@ Decoder::Decoder(const sluice::Stream& stream, Config config, Weights weights, c
                .tokens = tokens()};
   set_sampling({});
 
-  // A pass over no tokens makes every plan and buffer, which a capture could not.
+  // A pass over no tokens makes every plan before any runs, so that they compile in parallel.
   stream.fill(lengths_, 0);
   stream.fill(starts_, 0);
   run_layers(0, 1);
   run_head(top(logits(), 0));
+}
+
+void Decoder::precompile(const sluice::DeviceProperties& gpu) const {
+  std::vector<std::future<void>> jobs;
+  const auto add = [&]<class Plan>(const Plan& plan) {
+    jobs.push_back(std::async(std::launch::async, Plan::precompile, plan.spec(), gpu));
+  };
+  add(advance_);
+  add(embed_);
+  add(cache_write_);
+  add(sample_);
+  std::ranges::for_each(linears_, add);
+  std::ranges::for_each(attentions_, add);
+  std::ranges::for_each(routings_, add);
+  std::ranges::for_each(mixtures_, add);
+  for (std::future<void>& job : jobs) job.get();
 }
 
 void Decoder::set_sampling(const Sampling& sampling) {

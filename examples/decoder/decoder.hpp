@@ -27,9 +27,7 @@ struct Sampling {
 /// One plan for each spec, made when it is first asked for.
 template <class Plan>
 struct Plans : std::deque<Plan> {
-  using Spec = std::remove_cvref_t<decltype(std::declval<Plan>().spec())>;
-
-  const Plan& get(const sluice::Stream& stream, const Spec& spec) {
+  const Plan& get(const sluice::Stream& stream, const typename Plan::Spec& spec) {
     const auto found = std::ranges::find(*this, spec, &Plan::spec);
     return found != this->end() ? *found : this->emplace_back(stream, spec);
   }
@@ -39,6 +37,9 @@ struct Plans : std::deque<Plan> {
 class Decoder {
  public:
   Decoder(const sluice::Stream& stream, Config config, Weights weights, const Limits& limits);
+
+  /// Fills the kernel cache with what this decoder would compile on that GPU.
+  void precompile(const sluice::DeviceProperties& gpu) const;
 
   /// Greedy until this is called. It also changes the steps that have been captured.
   void set_sampling(const Sampling& sampling);

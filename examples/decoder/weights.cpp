@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <numeric>
 #include <set>
 #include <sstream>
 
@@ -33,10 +34,11 @@ class Loader {
         dtype_(checkpoint.tensor("model.norm.weight").dtype == DType::F16 ? DType::F16
                                                                           : DType::BF16) {}
 
-  [[nodiscard]] Weights weights() {
+  /// With these of its layers.
+  [[nodiscard]] Weights weights(const std::vector<size_t>& indices) {
     std::vector<Layer> layers;
-    layers.reserve(config_.windows.size());
-    while (layers.size() < config_.windows.size()) layers.push_back(layer(layers.size()));
+    layers.reserve(indices.size());
+    for (const size_t index : indices) layers.push_back(layer(index));
 
     // A tied model may store either of the two, or both.
     const Names matrices = checkpoint_.matrix_names();
@@ -49,7 +51,7 @@ class Loader {
         .layers = std::move(layers),
         .final_norm = tensor("model.norm.weight"),
         .head = linear({stored("lm_head", "model.embed_tokens")}, false)};
-    refuse_unread_tensors();
+    if (indices.size() == config_.windows.size()) refuse_unread_tensors();
     return weights;
   }
 
@@ -253,7 +255,33 @@ Weights load_weights(const sluice::Stream& stream, const sluice::Checkpoint& che
   if (const auto adapter = checkpoint.folder() / "adapter_config.json"; exists(adapter)) {
     throw std::runtime_error(adapter.string() + ": expected no adapter; merge it into the model");
   }
-  return Loader(stream, checkpoint, config).weights();
+  std::vector<size_t> all(config.windows.size());
+  std::iota(all.begin(), all.end(), 0);
+  return Loader(stream, checkpoint, config).weights(all);
+}
+
+Weights load_distinct_layers(const sluice::Stream& stream, const sluice::Checkpoint& checkpoint,
+                             Config& config) {
+  const Config whole = config;
+  config.windows = config.experts = {};
+  const Names names = checkpoint.tensor_names();
+  using Tensors = std::vector<std::tuple<std::string, std::string, std::vector<int64_t>>>;
+  std::set<std::pair<int64_t, Tensors>> kinds;
+  std::vector<size_t> indices;
+  for (size_t index = 0; index < whole.windows.size(); ++index) {
+    const std::string prefix = std::string(kLayers) + std::to_string(index) + ".";
+    Tensors tensors;
+    for (const std::string& name : names) {
+      if (!name.starts_with(prefix)) continue;
+      const sluice::TensorInfo& info = checkpoint.tensor_info(name);
+      tensors.emplace_back(name.substr(prefix.size()), info.dtype, info.shape);
+    }
+    if (!kinds.emplace(whole.windows[index], tensors).second) continue;
+    indices.push_back(index);
+    config.windows.push_back(whole.windows[index]);
+    config.experts.push_back(whole.experts[index]);
+  }
+  return Loader(stream, checkpoint, whole).weights(indices);
 }
 
 }  // namespace decoder

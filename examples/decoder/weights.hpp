@@ -53,4 +53,9 @@ sluice::TensorView to_device(const sluice::Stream& stream, std::span<const doubl
 Weights load_weights(const sluice::Stream& stream, const sluice::Checkpoint& checkpoint,
                      const Config& config);
 
+/// The same with only one layer of each kind, which is all that plans depend on. It takes the other
+/// layers out of the config.
+Weights load_distinct_layers(const sluice::Stream& stream, const sluice::Checkpoint& checkpoint,
+                             Config& config);
+
 }  // namespace decoder

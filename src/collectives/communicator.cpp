@@ -25,7 +25,7 @@ void check_operand(const char* operand, const TensorView& view, Device device) {
           " with strides ", view.strides);
   require(bit_width(view.dtype) % 8 == 0, operand, ": expected elements of whole bytes, got ", view,
           "; pass its pairs as u8");
-  require_tensor(operand, view.reshape({view.size()}), view.dtype, {view.size()}, device);
+  require_rows(operand, view.reshape({view.size()}), device, byte_size(view.dtype, 1));
 }
 
 void check(const detail::CommunicatorState& state, const Collective& collective) {

@@ -17,6 +17,11 @@ constexpr int64_t round_up(int64_t value, int64_t multiple) {
   return ceil_div(value, multiple) * multiple;
 }
 
+inline void require_range(const char* field, int64_t value, int64_t least, int64_t most) {
+  require(value >= least && value <= most, field, ": expected ", least, " to ", most, ", got ",
+          value);
+}
+
 inline int64_t checked_mul(int64_t a, int64_t b) {
   int64_t product = 0;
   require(!__builtin_mul_overflow(a, b, &product), "size ", a, " x ", b, " overflows 64 bits");

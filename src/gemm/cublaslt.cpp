@@ -11,8 +11,6 @@
 namespace sluice::lt {
 namespace {
 
-constexpr int64_t kWorkspaceBytes = 32 << 20;  // What NVIDIA recommends for Hopper.
-
 void check(int status) {
   if (status == kSuccess) return;
   fail(status == kOutOfMemory ? ErrorCode::OutOfMemory : ErrorCode::Driver,
@@ -133,7 +131,7 @@ int Gemm::alignment() const {
 Multiplier::Multiplier(const Stream& stream)
     : stream_(stream),
       handle_(handle_of(cuda::StreamState::of(stream).state().raw())),
-      workspace_(stream.allocate(DType::U8, {kWorkspaceBytes})) {}
+      placeholder_(stream.allocate(DType::F32, {4})) {}
 
 std::optional<Algorithm> Multiplier::choose(const Gemm& product) const {
   const Api& api = Api::get();
@@ -158,19 +156,15 @@ void Multiplier::warm(const Gemm& product, const Algorithm& algorithm) const {
   // A capture would load them too, but it makes another thread's device-wide wait fail.
   const Stream side = stream_.context().create_stream();
   const TensorView scratch = side.allocate(DType::U8, {kMiniatureBytes});
-  cuda::Submission submission(cuda::StreamState::of(side));
-  Multiplier(side).launch(submission, miniature(product, scratch.data), algorithm);
+  const TensorView workspace = side.allocate(DType::U8, {kWorkspaceBytes});
+  const cuda::Housekeeping scope(cuda::StreamState::of(side).state().raw());
+  const Gemm small = miniature(product, scratch.data);
+  launch(cuda::StreamState::of(side).raw(), workspace.data, small, Descriptors(small), algorithm);
   side.backend().synchronize();
 }
 
-bool Multiplier::launch(cuda::Submission& submission, const Gemm& product,
-                        const Algorithm& algorithm) const {
-  submission.use(workspace_.owner);
-  return call(submission.stream().raw(), product, Descriptors(product), algorithm);
-}
-
-bool Multiplier::call(CUstream stream, const Gemm& product, const Descriptors& it,
-                      const Algorithm& algorithm) const {
+bool Multiplier::launch(CUstream stream, void* workspace, const Gemm& product,
+                        const Descriptors& it, const Algorithm& algorithm) const {
   const bool adds = product.residual.data != nullptr;
   // With a residual in place and a beta of exactly 1, cuBLASLt rounds to 16 bits before it adds.
   // With the next float it adds in fp32, and the error bound has room for the difference.
@@ -178,10 +172,10 @@ bool Multiplier::call(CUstream stream, const Gemm& product, const Descriptors& i
                             product.output.dtype != DType::F32;
   const float beta = !adds ? 0 : rounds_twice ? 1 + 0x1p-23F : product.beta;
   void* output = const_cast<void*>(product.output.data);
-  const int status = Api::get().multiply(
-      handle_, &it.operation, &product.alpha, product.right.data, &it.a, product.left.data, &it.b,
-      &beta, adds ? product.residual.data : output, &it.c, output, &it.d, &algorithm,
-      workspace_.data, kWorkspaceBytes, stream);
+  const int status =
+      Api::get().multiply(handle_, &it.operation, &product.alpha, product.right.data, &it.a,
+                          product.left.data, &it.b, &beta, adds ? product.residual.data : output,
+                          &it.c, output, &it.d, &algorithm, workspace, kWorkspaceBytes, stream);
   if (!is_refusal(status)) check(status);
   return status == kSuccess;
 }

@@ -4,10 +4,11 @@
 #include <vector>
 
 #include "gemm/cublaslt_api.hpp"
-#include "runtime/cuda/submission.hpp"
-#include "sluice/runtime/stream.hpp"
+#include "runtime/cuda/stream.hpp"
 
 namespace sluice::lt {
+
+constexpr int64_t kWorkspaceBytes = 32 << 20;  // What NVIDIA recommends for Hopper.
 
 /// A batch of row-major matrices. Strides count elements.
 struct Matrix {
@@ -47,13 +48,13 @@ struct Descriptors {
   Operation operation;
 };
 
-/// cuBLASLt with a workspace, which the stream orders.
+/// cuBLASLt on the context of a stream.
 class Multiplier {
  public:
   explicit Multiplier(const Stream& stream);
 
   /// An address for a product that is only described.
-  [[nodiscard]] const float* placeholder() const { return static_cast<float*>(workspace_.data); }
+  [[nodiscard]] const float* placeholder() const { return static_cast<float*>(placeholder_.data); }
 
   /// What cuBLASLt expects to be fastest, if it has anything.
   [[nodiscard]] std::optional<Algorithm> choose(const Gemm& product) const;
@@ -61,18 +62,15 @@ class Multiplier {
   /// Has the algorithm's kernels loaded, by a small run on memory and a stream of its own.
   void warm(const Gemm& product, const Algorithm& algorithm) const;
 
-  /// False, with nothing enqueued, if the algorithm does not serve this product. The operands' use
-  /// has been noted.
-  bool launch(cuda::Submission& submission, const Gemm& product, const Algorithm& algorithm) const;
-
-  /// Its call of cuBLASLt alone, with the context current.
-  bool call(CUstream stream, const Gemm& product, const Descriptors& it,
-            const Algorithm& algorithm) const;
+  /// With the context current. False, with nothing enqueued, if the algorithm does not serve this
+  /// GEMM.
+  bool launch(CUstream stream, void* workspace, const Gemm& product, const Descriptors& it,
+              const Algorithm& algorithm) const;
 
  private:
   Stream stream_;
   void* handle_;
-  TensorView workspace_;
+  TensorView placeholder_;
 };
 
 /// Warmed algorithms for every row count of products that are otherwise alike.

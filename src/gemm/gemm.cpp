@@ -4,7 +4,6 @@
 #include <bit>
 
 #include "core/fail.hpp"
-#include "runtime/cuda/launch.hpp"
 #include "runtime/cuda/tensor_map.hpp"
 #include "runtime/vectors.hpp"
 
@@ -146,27 +145,23 @@ device::GemmArguments gemm_arguments(const Tiling& tiling, const GemmCall& call)
   return arguments;
 }
 
-int threads_with_padding(cuda::ContextState& context, const Tiling& tiling, CUfunction kernel) {
+int threads_with_padding(const Tiling& tiling, int registers) {
   if (tiling.residents == 1) return tiling.threads();
-  const cuda::CurrentContext scope(context.raw());
-  int registers = 0;
-  SLUICE_CU(cuFuncGetAttribute, &registers, CU_FUNC_ATTRIBUTE_NUM_REGS, kernel);
   const int warps_that_fit = 4 * (512 / (divide_up(registers, 8) * 8));
   return std::clamp((warps_that_fit / 2 + 1) * device::kWarpSize, tiling.threads(), 1024);
 }
 
-Gemm::Gemm(cuda::ContextState& context, const Tiling& tiling, CUfunction kernel, int n, int chunks)
+Gemm::Gemm(const Tiling& tiling, const GemmTypes& types, int64_t n, int64_t k, KernelList& kernels)
     : tiling(tiling),
-      kernel(kernel),
-      threads(tiling.threads()),
-      multiprocessors(context.properties().multiprocessors),
-      pacing(choose_pacing(tiling, chunks)) {
-  // On a kernel of a microsecond or two, starting the ballast costs more than it saves.
-  const int64_t bytes = int64_t{divide_up(n, device::kTileChannels)} * chunks * tiling.tile.bytes;
-  if (bytes >= 1 << 20) threads = threads_with_padding(context, tiling, kernel);
+      kernel(kernels.add(gemm_kernel(tiling, types))),
+      multiprocessors(kernels.device.multiprocessors) {
+  const int chunks = types.dequantizer.chunks(k);
+  pacing = choose_pacing(tiling, chunks);
+  // On a kernel of a microsecond or two, starting the padding warps costs more than it saves.
+  is_padded = ceil_div(n, device::kTileChannels) * chunks * tiling.tile.bytes >= 1 << 20;
 }
 
-void Gemm::launch(const cuda::Submission& submission, const GemmCall& call) const {
+void Gemm::launch(Launches& launches, const GemmCall& call) const {
   require(!tiling.holds_all_rows || call.input.shape[0] <= tiling.rows, "input: expected at most ",
           tiling.rows, " rows for this kernel, got ", call.input);
   device::GemmArguments arguments = gemm_arguments(tiling, call);
@@ -174,13 +169,15 @@ void Gemm::launch(const cuda::Submission& submission, const GemmCall& call) cons
   arguments.pacing = pacing;
   const int blocks = tiling.parts() > 1 ? arguments.work.count * tiling.cluster
                                         : std::min(arguments.work.count, multiprocessors);
-  cuda::launch_with(submission, kernel,
-                    {.grid = {static_cast<uint32_t>(blocks)},
-                     .block = {static_cast<uint32_t>(threads)},
-                     .shared_bytes = static_cast<uint32_t>(tiling.shared_bytes()),
-                     .cluster = {static_cast<uint32_t>(tiling.cluster)},
-                     .dependent = true},
-                    arguments);
+  const int threads =
+      is_padded ? threads_with_padding(tiling, launches.registers(kernel)) : tiling.threads();
+  launches.add(kernel,
+               {.grid = {static_cast<uint32_t>(blocks)},
+                .block = {static_cast<uint32_t>(threads)},
+                .shared_bytes = static_cast<uint32_t>(tiling.shared_bytes()),
+                .cluster = {static_cast<uint32_t>(tiling.cluster)},
+                .dependent = true},
+               arguments);
 }
 
 }  // namespace sluice::gemm

@@ -2,7 +2,8 @@
 
 #include "gemm/kernels/arguments.cuh"
 #include "gemm/kernels/tiling.cuh"
-#include "runtime/cuda/submission.hpp"
+#include "gemm/source.hpp"
+#include "plan/launches.hpp"
 
 namespace sluice::gemm {
 
@@ -30,22 +31,21 @@ struct GemmCall {
 /// All but the work and the pacing.
 device::GemmArguments gemm_arguments(const device::Tiling& tiling, const GemmCall& call);
 
-/// The threads with which two blocks of a kernel do not fit on one multiprocessor.
-int threads_with_padding(cuda::ContextState& context, const device::Tiling& tiling,
-                         CUfunction kernel);
+/// The threads, padding warps included, with which two blocks of a kernel do not fit on one SM.
+int threads_with_padding(const device::Tiling& tiling, int registers);
 
-/// A loaded kernel, ready for weights of one shape.
+/// A dense kernel, for weights of one shape.
 struct Gemm {
-  Gemm(cuda::ContextState& context, const device::Tiling& tiling, CUfunction kernel, int n,
-       int chunks);
+  Gemm(const device::Tiling& tiling, const GemmTypes& types, int64_t n, int64_t k,
+       KernelList& kernels);
 
-  void launch(const cuda::Submission& submission, const GemmCall& call) const;
+  void launch(Launches& launches, const GemmCall& call) const;
 
   device::Tiling tiling;
-  CUfunction kernel;
-  int threads;
+  KernelId kernel;
   int multiprocessors;  ///< That its tiles are shared among.
-  device::Pacing pacing;
+  device::Pacing pacing{};
+  bool is_padded;
 };
 
 }  // namespace sluice::gemm

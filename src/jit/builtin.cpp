@@ -7,7 +7,6 @@
 #include "runtime/cuda/stream.hpp"
 
 namespace sluice {
-namespace {
 
 struct LoadedModule : LoadedKernel {
   LoadedModule(cuda::ContextState& context, const BuiltinKernel& kernel, const Binary& binary)
@@ -28,6 +27,8 @@ struct LoadedModule : LoadedKernel {
 
   cuda::Unique<CUmodule, &cuda::Driver::cuModuleUnload> module;
 };
+
+namespace {
 
 /// Only those that are included, so that a change in one kernel leaves the others in the cache.
 void add_headers(std::string_view text, std::map<std::string, std::string>& headers) {
@@ -79,6 +80,17 @@ Source BuiltinKernel::source() const {
   return source;
 }
 
+BuiltinKernel entry_kernel(std::string_view name, std::string_view header,
+                           std::string_view arguments_type, std::string_view threads,
+                           std::string_view body) {
+  return {concat("sluice_", name),
+          concat("#include \"", header, "\"\nusing namespace sluice::device;\n",
+                 "extern \"C\" __global__ ",
+                 threads.empty() ? "" : concat("__launch_bounds__(", threads, ")"),
+                 "\nvoid sluice_", name, "(const __grid_constant__ ", arguments_type,
+                 " arguments) {\n  ", body, ";\n}\n")};
+}
+
 void require_supported(const DeviceProperties& device) {
   if (device.compute_capability < 80) {
     fail(ErrorCode::Unsupported, "device: expected sm_80 or newer, got ", device.name, " (",
@@ -88,13 +100,12 @@ void require_supported(const DeviceProperties& device) {
           "device: expected 1 to 4096 multiprocessors, got ", device.multiprocessors);
 }
 
-void precompile_builtins(std::initializer_list<std::vector<BuiltinKernel>> lists,
+void precompile_builtins(const std::vector<BuiltinKernel>& kernels,
                          const DeviceProperties& device) {
   require_supported(device);
   std::vector<Source> sources;
-  for (const auto& kernels : lists) {
-    for (const BuiltinKernel& kernel : kernels) sources.push_back(kernel.source());
-  }
+  sources.reserve(kernels.size());
+  for (const BuiltinKernel& kernel : kernels) sources.push_back(kernel.source());
   compile_all(Compiler::shared(), sources, device.architecture());
 }
 
@@ -115,9 +126,17 @@ KernelSet::KernelSet(cuda::ContextState& context, const std::vector<BuiltinKerne
     slot.pending = entry.compilation;
   }
   for (auto& [loaded, slot, compilation] : entries_) {
-    if (!compilation || (!compilation->was_cached && compiler.backend().background)) continue;
-    slot->load(*compilation);
-    compilation.reset();
+    if (compilation && !compiler.backend().background) compilation->binary.wait();
+  }
+  load_compiled();
+}
+
+void KernelSet::load_compiled() const {
+  for (const auto& [loaded, slot, compilation] : entries_) {
+    if (*loaded == nullptr &&
+        compilation->binary.wait_for(std::chrono::seconds(0)) == std::future_status::ready) {
+      slot->load(*compilation);
+    }
   }
 }
 
@@ -134,21 +153,6 @@ void wait_for_kernels() {
     if (compilation) slot.load(*compilation);
     lock.lock();
   }
-}
-
-std::vector<CUfunction> load_builtins(cuda::ContextState& context,
-                                      const std::vector<BuiltinKernel>& kernels) {
-  const KernelSet set(context, kernels);
-  std::vector<CUfunction> functions(kernels.size());
-  for (size_t index = 0; index < kernels.size(); ++index) functions[index] = set[index].function;
-  return functions;
-}
-
-CUfunction load_builtin(const Stream& stream, const BuiltinKernel& kernel) {
-  if (stream.device().is_host()) return nullptr;
-  cuda::ContextState& context = cuda::StreamState::of(stream).state();
-  require_supported(context.properties());
-  return load_builtins(context, {kernel}).front();
 }
 
 }  // namespace sluice

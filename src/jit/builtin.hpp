@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <map>
 #include <string>
@@ -25,12 +26,17 @@ struct BuiltinKernel {
   [[nodiscard]] Source source() const;
 };
 
+/// The kernel sluice_NAME, which runs `body` on one struct, `arguments`. Types are those of
+/// sluice::device. `threads` is the most in a block, or empty for any.
+BuiltinKernel entry_kernel(std::string_view name, std::string_view header,
+                           std::string_view arguments_type, std::string_view threads,
+                           std::string_view body);
+
 /// Throws Unsupported on a GPU too old for our kernels.
 void require_supported(const DeviceProperties& device);
 
-/// Fills the shared compiler's cache with all these lists, for that device. It needs no GPU.
-void precompile_builtins(std::initializer_list<std::vector<BuiltinKernel>> lists,
-                         const DeviceProperties& device);
+/// Fills the shared compiler's cache with these, for that device. It needs no GPU.
+void precompile_builtins(const std::vector<BuiltinKernel>& kernels, const DeviceProperties& device);
 
 struct LoadedKernel {
   CUfunction function = nullptr;
@@ -44,7 +50,6 @@ struct KernelSlot;
 /// A plan's kernels on one context. Any thread may use it.
 class KernelSet {
  public:
-  KernelSet() = default;
   /// Loads those that are in the cache, and leaves the rest to the compiler threads. These take
   /// every set's first kernel before any set's second, so list those of a decode step first.
   KernelSet(cuda::ContextState& context, const std::vector<BuiltinKernel>& kernels);
@@ -56,6 +61,14 @@ class KernelSet {
     return kernel != nullptr ? *kernel : load(index);
   }
 
+  [[nodiscard]] bool is_loaded() const {
+    if (is_loaded_.load(std::memory_order_relaxed)) return true;
+    return is_loaded_ = std::ranges::all_of(
+               entries_, [](const Entry& entry) { return *entry.loaded != nullptr; });
+  }
+  /// Loads those that have been compiled by now, so that loads do not trail on through a long run.
+  void load_compiled() const;
+
  private:
   struct Entry {
     const std::atomic<const LoadedKernel*>* loaded;
@@ -66,13 +79,7 @@ class KernelSet {
   [[nodiscard]] const LoadedKernel& load(size_t index) const;
 
   std::vector<Entry> entries_;
+  mutable std::atomic<bool> is_loaded_ = false;
 };
-
-/// Waits for all the kernels of such a set.
-std::vector<CUfunction> load_builtins(cuda::ContextState& context,
-                                      const std::vector<BuiltinKernel>& kernels);
-
-/// The same for a plan of one kernel, on a GPU that is supported. Null on the host context.
-CUfunction load_builtin(const Stream& stream, const BuiltinKernel& kernel);
 
 }  // namespace sluice

@@ -144,7 +144,7 @@ Shared start_compile(const Compiler& compiler, Source source, const std::string&
   if (auto binary = state.find(key)) {
     std::promise<Binary> found;
     found.set_value(*std::move(binary));
-    return std::make_shared<Compilation>(Compilation{found.get_future(), true});
+    return std::make_shared<Compilation>(Compilation{found.get_future()});
   }
   nvrtc::version();  // Loads NVRTC, so that its absence is reported here.
   guard_main_thread_exit();

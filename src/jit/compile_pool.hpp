@@ -12,7 +12,6 @@ namespace sluice {
 struct Compilation {
   /// `get()` compiles on the calling thread if no other has begun, and throws the compiler's error.
   std::shared_future<Binary> binary;
-  bool was_cached = false;
 };
 
 /// A cache miss is queued, lowest `rank` first, and is shared by all who ask for it meanwhile. It

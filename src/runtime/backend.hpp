@@ -20,6 +20,10 @@ struct Memory {
   std::shared_ptr<Owner> owner;
 };
 
+/// If given, new memory starts with these words and is zero after them, whichever stream or graph
+/// first uses it.
+using Contents = std::optional<std::span<const uint32_t>>;
+
 /// A view as equally spaced runs of bytes.
 struct Rows {
   std::byte* data;
@@ -140,7 +144,7 @@ class CaptureBackend {
   std::optional<std::thread::id> thread;
 };
 
-class StreamBackend {
+class StreamBackend : public std::enable_shared_from_this<StreamBackend> {
  public:
   StreamBackend(ContextBackend& context, void* handle) : context_(context), handle_(handle) {}
   virtual ~StreamBackend() = default;
@@ -148,8 +152,19 @@ class StreamBackend {
   [[nodiscard]] ContextBackend& context() const { return context_; }
   [[nodiscard]] void* handle() const { return handle_; }
 
+  /// A handle for a user. Resources that only remember the stream do not count as users.
+  Stream for_user() {
+    ++users_;
+    return Stream({this, [held = shared_from_this()](StreamBackend* self) mutable {
+                     --self->users_;
+                     held.reset();
+                   }});
+  }
+  [[nodiscard]] bool has_users() const { return users_ > 0; }
+
   virtual int priority() = 0;
-  virtual Memory allocate(int64_t bytes, const std::shared_ptr<PoolBackend>& pool) = 0;
+  virtual Memory allocate(int64_t bytes, const std::shared_ptr<PoolBackend>& pool,
+                          Contents contents = {}) = 0;
   virtual void copy(const TensorView& destination, Rows to, const TensorView& source,
                     Rows from) = 0;
   /// Each row is aligned to, and a multiple of, the shortest period of `pattern`.
@@ -165,10 +180,12 @@ class StreamBackend {
   virtual void synchronize() = 0;
   virtual bool is_capturing() = 0;
   virtual std::unique_ptr<CaptureBackend> begin_capture(CaptureMode mode) = 0;
+  virtual void share_workspace(StreamBackend& /*owner*/) {}
 
  private:
   ContextBackend& context_;
   void* handle_;
+  std::atomic<int> users_ = 0;
 };
 
 }  // namespace sluice::detail

@@ -15,11 +15,11 @@ Device Context::device() const { return backend_->device(); }
 const DeviceProperties& Context::properties() const { return backend_->properties(); }
 
 Stream Context::create_stream(const StreamOptions& options) const {
-  return Stream(backend_->create_stream(options));
+  return backend_->create_stream(options)->for_user();
 }
 
 Stream Context::wrap_stream(void* handle, std::shared_ptr<Owner> owner) const {
-  return Stream(backend_->wrap_stream(handle, std::move(owner)));
+  return backend_->wrap_stream(handle, std::move(owner))->for_user();
 }
 
 TensorView Context::wrap_memory(void* data, DType dtype, const Dims& shape,

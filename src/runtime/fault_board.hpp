@@ -62,18 +62,15 @@ class FaultBoard {
 /// The owner of a Status whose faults are raised. Graphs look for it among what they hold.
 class AlarmOwner final : public Owner {
  public:
-  AlarmOwner(std::shared_ptr<Owner> record, FaultBoard::Alarm& alarm)
-      : alarm(alarm), record_(std::move(record)) {}
+  explicit AlarmOwner(FaultBoard::Alarm& alarm) : alarm(alarm) {}
   ~AlarmOwner() override;
 
   bool orders_release_after(StreamBackend& stream) override {
-    return record_->orders_release_after(stream);
+    return record->orders_release_after(stream);
   }
 
   FaultBoard::Alarm& alarm;
-
- private:
-  std::shared_ptr<Owner> record_;
+  std::shared_ptr<Owner> record;  ///< Of the FaultRecord.
 };
 
 }  // namespace sluice::detail

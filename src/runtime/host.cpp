@@ -136,9 +136,14 @@ class HostStream final : public detail::StreamBackend {
 
   int priority() override { return 0; }
 
-  detail::Memory allocate(int64_t bytes,
-                          const std::shared_ptr<detail::PoolBackend>& pool) override {
-    return Allocation::create(bytes, std::static_pointer_cast<HostPool>(pool));
+  detail::Memory allocate(int64_t bytes, const std::shared_ptr<detail::PoolBackend>& pool,
+                          detail::Contents contents) override {
+    detail::Memory memory = Allocation::create(bytes, std::static_pointer_cast<HostPool>(pool));
+    if (contents) {
+      std::memset(memory.data, 0, bytes);
+      std::ranges::copy(*contents, static_cast<uint32_t*>(memory.data));
+    }
+    return memory;
   }
 
   void copy(const TensorView& destination, Rows to, const TensorView& source, Rows from) override {
@@ -248,14 +253,9 @@ detail::ContextBackend& context() {
   return *instance;
 }
 
-void enqueue(detail::StreamBackend& stream, std::function<void()> work) {
-  static_cast<HostStream&>(stream).enqueue(std::move(work));
-}
-
-void enqueue(detail::StreamBackend& stream, const Status& status,
-             std::function<void(device::FaultRecord*)> work) {
-  static_cast<HostStream&>(stream).enqueue(
-      [work = std::move(work), record = record_of(status)] { work(record); }, status.view().owner);
+void enqueue(detail::StreamBackend& stream, std::function<void()> work,
+             const std::shared_ptr<Owner>& status) {
+  static_cast<HostStream&>(stream).enqueue(std::move(work), status);
 }
 
 }  // namespace sluice::host

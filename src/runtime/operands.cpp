@@ -38,58 +38,10 @@ void require_rows(const char* operand, const TensorView& view, Device device, in
           pitch);
 }
 
-void require_tensor(const char* operand, const TensorView& view, DType dtype, const Dims& shape,
-                    Device device) {
-  require(view.is_set(), operand, ": expected ", dtype, shape, ", got none");
-  require(view.dtype == dtype && view.shape == shape, operand, ": expected ", dtype, shape,
-          ", got ", view);
-  require_rows(operand, view, device, byte_size(dtype, 1));
-}
-
-void require_tensor(const char* operand, const TensorView& view, std::pair<DType, DType> dtypes,
-                    const Dims& shape, Device device) {
-  const auto [first, second] = dtypes;
-  require(!view.is_set() || view.dtype == first || view.dtype == second, operand, ": expected ",
-          first, " or ", second, shape, ", got ", view);
-  require_tensor(operand, view, view.is_set() ? view.dtype : first, shape, device);
-}
-
 void require_disjoint(const char* output_name, const TensorView& output, const char* input_name,
                       const TensorView& input) {
   require(!may_overlap(output, input), output_name,
           ": expected memory of its own, got memory that overlaps ", input_name);
-}
-
-void require_same_or_disjoint(const char* output_name, const TensorView& output,
-                              const char* input_name, const TensorView& input) {
-  if (input.data != output.data || (output.shape[0] > 1 && input.strides[0] != output.strides[0])) {
-    require_disjoint(output_name, output, input_name, input);
-  }
-}
-
-void require_contiguous(const char* operand, const TensorView& view,
-                        std::initializer_list<DType> dtypes, const Dims& shape, Device device) {
-  if (!view.is_set() || view.shape != shape || std::ranges::count(dtypes, view.dtype) == 0) {
-    std::string names;
-    for (const DType& dtype : dtypes) {
-      names += concat(names.empty() ? "" : &dtype + 1 == dtypes.end() ? " or " : ", ", dtype);
-    }
-    fail(ErrorCode::InvalidArgument, operand, ": expected ", names, shape, ", got ",
-         view.is_set() ? concat(view) : "none");
-  }
-  require(view.is_contiguous(), operand, ": expected no gaps, got strides ", view.strides);
-  require_rows(operand, view.reshape({view.size()}), device, byte_size(view.dtype, 1));
-}
-
-void require_plan_stream(const Stream& own, const Stream& given) {
-  if (given != own) {
-    require_device("stream", given.device(), own.device());
-    if (!given.is_capturing()) {
-      fail(ErrorCode::StreamMismatch, "stream: expected the plan's own (", own.native_handle(),
-           ") or a capturing one, got ", given.native_handle());
-    }
-  }
-  given.backend().context().faults().raise_if_rung(given.native_handle());
 }
 
 void detail::fail_captured(const char* call) {

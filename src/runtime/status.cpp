@@ -1,6 +1,7 @@
 #include "sluice/runtime/status.hpp"
 
 #include <bit>
+#include <utility>
 
 #include "core/fail.hpp"
 #include "runtime/backend.hpp"
@@ -46,21 +47,20 @@ std::string_view describe(Fault fault) { return text_of(fault).cause; }
 
 Status::Status(const Stream& stream, std::string plan, bool is_polled)
     : stream_(stream), plan_(std::move(plan)) {
-  // A capture would put the filling into its graph.
-  const Stream filler = stream.is_capturing() ? stream.context().create_stream() : stream;
-  static_assert(sizeof(device::FaultRecord) == 3 * sizeof(uint64_t));
-  const TensorView record = filler.allocate(DType::U64, {3});
-  bits_ = TensorView::contiguous(record.data, DType::U32, {1}, record.device, record.owner);
-  filler.fill_bytes(record, 0);
+  detail::ContextBackend& context = stream.backend().context();
+  std::shared_ptr<detail::AlarmOwner> alarm;
+  std::array<uint8_t*, 2> flags_and_bell{};
   if (!is_polled) {
-    detail::FaultBoard& board = stream.backend().context().faults();
-    detail::FaultBoard::Alarm& alarm = board.open(plan_, stream);
-    bits_.owner = std::make_shared<detail::AlarmOwner>(record.owner, alarm);
-    const auto address = [](uint8_t* byte) { return 1.0 * reinterpret_cast<uintptr_t>(byte); };
-    filler.fill(record.slice(0, 1, 2), address(alarm.flags));
-    filler.fill(record.slice(0, 2, 3), address(board.bell()));
+    alarm = std::make_shared<detail::AlarmOwner>(context.faults().open(plan_, stream));
+    flags_and_bell = {alarm->alarm.flags, context.faults().bell()};
   }
-  if (filler != stream) filler.backend().synchronize();
+  const auto words = std::bit_cast<std::array<uint32_t, 4>>(flags_and_bell);
+  const std::array contents{0U, 0U, words[0], words[1], words[2], words[3]};
+  static_assert(sizeof(contents) == sizeof(device::FaultRecord));
+  auto [data, owner] =
+      stream.backend().allocate(sizeof(contents), context.default_pool(), contents);
+  if (alarm) alarm->record = std::exchange(owner, alarm);
+  bits_ = TensorView::contiguous(data, DType::U32, {1}, stream.device(), owner);
 }
 
 std::vector<Fault> Status::take_blocking() const {

@@ -166,6 +166,14 @@ Capture Stream::begin_capture(const CaptureOptions& options) const {
 
 bool Stream::is_capturing() const { return backend().is_capturing(); }
 
+void Stream::share_workspace(const Stream& owner) const {
+  require_device("owner", owner.device(), device());
+  if (!is_capturing()) {
+    fail(ErrorCode::InvalidCapture, "share_workspace: expected a stream that is capturing");
+  }
+  backend().share_workspace(owner.backend());
+}
+
 bool Stream::operator==(const Stream& other) const {
   return native_handle() == other.native_handle() && device() == other.device();
 }

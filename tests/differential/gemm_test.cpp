@@ -6,7 +6,7 @@
 #include "formats/matrix_parts.hpp"
 #include "ops/attention_fixture.hpp"
 #include "ops/bank_fixture.hpp"
-#include "ops/linear/checks.hpp"
+#include "ops/linear/spec.hpp"
 #include "support/stored_matrices.hpp"
 #include "weights/pack/weight_spec.hpp"
 

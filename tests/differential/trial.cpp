@@ -7,6 +7,7 @@
 
 #include "core/sizes.hpp"
 #include "ops/attention_fixture.hpp"
+#include "runtime/cuda/workspace.hpp"
 #include "support/settings.hpp"
 
 namespace sluice::trial {
@@ -51,6 +52,13 @@ namespace sluice::test {
 Trial::Trial(const Stream& stream, bool portable, uint64_t seed)
     : Random(seed), stream(stream), portable(portable), seed_(seed) {
   note("making the case");
+  if (stream.device().is_host()) return;
+  // Other plans may leave anything in the scratch area, NaN included.
+  constexpr int64_t kBytes = 128 << 20;
+  const auto workspace = cuda::StreamState::of(stream).workspace();
+  void* scratch = workspace->acquire({kBytes})[0].data;
+  stream.fill_bytes(TensorView::contiguous(scratch, DType::U8, {kBytes}, stream.device()), 0xFF);
+  workspace_ = workspace;
 }
 
 int64_t Trial::extent(int64_t most_on_host, int64_t most_on_gpu) {

@@ -59,6 +59,7 @@ class Trial : public Random {
   TensorView place(const TensorView& view, const Dims& strides, int64_t unit);
 
   uint64_t seed_;
+  std::shared_ptr<void> workspace_;
   std::optional<testing::ScopedTrace> trace_;
   std::vector<Placed> placed_;
 };

@@ -7,7 +7,6 @@
 
 #include "core/fail.hpp"
 #include "core/sizes.hpp"
-#include "ops/attention/checks.hpp"
 #include "ops/attention/reference.hpp"
 
 namespace sluice::test {
@@ -166,12 +165,10 @@ AttentionCase::AttentionCase(const AttentionSpec& shape, const std::vector<Lengt
 
 AttentionOperands AttentionCase::on(const Stream& stream) const {
   AttentionOperands copy = operands;
-  const auto move = [&](const char*, TensorView& view) {
-    view = with_strides_on_device(stream, view);
-  };
-  attention::for_each_input(copy, move);
-  move("output", copy.output);
-  move("lse", copy.lse);
+  for (const OperandInfo& row : AttentionPlan::operands()) {
+    if (row.kind != OperandInfo::Kind::Tensor) continue;
+    row.in<TensorView>(&copy) = with_strides_on_device(stream, row.in<TensorView>(&copy));
+  }
   return copy;
 }
 

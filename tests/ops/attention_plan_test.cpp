@@ -86,8 +86,6 @@ TEST_P(AttentionChecks, BadOperandsAreRefusedByName) {
   EXPECT_THAT(with(&Operands::value_scale, NAN), refuses("value_scale"));
   EXPECT_THAT(with(&Operands::max_query_length, 0), refuses("max_query_length"));
   EXPECT_THAT(bytes_of(to_host(stream(), good.output)), testing::Each(0xFF));
-  EXPECT_THAT([&] { plan.execute(context().create_stream(), good); },
-              fails_with(ErrorCode::StreamMismatch, "stream"));
 }
 
 TEST_P(AttentionChecks, OneSequenceIsCheckedOnTheHost) {

@@ -4,7 +4,6 @@
 
 #include "attention/source.hpp"
 #include "core/fail.hpp"
-#include "ops/attention/checks.hpp"
 #include "ops/attention/reference.hpp"
 #include "ops/attention_fixture.hpp"
 #include "support/settings.hpp"
@@ -18,7 +17,7 @@ constexpr int kSlices = 32;
 
 bool is_valid(const AttentionSpec& spec) {
   try {
-    attention::validate(spec);
+    (void)AttentionPlan(Context::host().create_stream(), spec);
     return true;
   } catch (const Error&) {
     return false;

@@ -108,11 +108,6 @@ TEST_P(Dequantize, RefusesBadOperands) {
       fails_with(ErrorCode::ContextMismatch, "input.scales: expected it on"));
   EXPECT_THAT(
       [&] {
-        plan.execute(context().create_stream(), {input, output});
-      },
-      fails_with(ErrorCode::StreamMismatch, "stream"));
-  EXPECT_THAT(
-      [&] {
         DequantizePlan(stream(), {WeightFormat::FP8, DType::I32});
       },
       fails_with(ErrorCode::InvalidArgument, "output: expected bf16, f16 or f32"));

@@ -6,9 +6,10 @@
 #include "core/fail.hpp"
 #include "core/sizes.hpp"
 #include "ops/bank_fixture.hpp"
-#include "ops/linear/checks.hpp"
 #include "ops/linear/schedule.hpp"
+#include "ops/linear/spec.hpp"
 #include "ops/tiling_fixture.hpp"
+#include "plan/core.hpp"
 #include "runtime/vectors.hpp"
 #include "support/settings.hpp"
 #include "weights/pack/weight_spec.hpp"
@@ -225,8 +226,11 @@ class ForcedKernel {
     spec.linear.weight = weight;
     DeviceProperties device = stream.context().properties();
     device.multiprocessors = few_multiprocessors();
-    std::vector<BankGemm> products{{spec, device}};
-    BankGemm::load(stream, products);
+    BankGemm gemm(spec, device);
+    KernelList kernels(device);
+    gemm.add_kernel(kernels);
+    detail::PlanCore plan(stream, "a forced GEMM", std::nullopt);
+    plan.load(kernels);
     std::vector<TensorView> arrays;
     const auto on_device = [&](const Ints& values) {
       return static_cast<int*>(arrays.emplace_back(to_device(stream, host_view(values))).data);
@@ -246,8 +250,13 @@ class ForcedKernel {
         .input_rows = height,
         .top_k = 1};
     {
-      cuda::Submission submission(cuda::StreamState::of(stream));
-      products[0].launch(submission, {.operands = operands, .routes = routes});
+      Carver measure;
+      take_tickets(measure);
+      Launches launches(plan, stream);
+      launches.begin({}, measure.taken());
+      gemm.launch(
+          launches,
+          {.operands = operands, .routes = routes, .tickets = take_tickets(launches.workspace())});
     }
     expect_groups(stream, bank, source, operands.output, groups, expect_exact);
   }
@@ -275,7 +284,7 @@ TEST_P(EveryTiling, GemmsOfIntegersAreExact) {
     for (size_t index = GetParam(); index < kernels.size(); index += kSlices) {
       sources.push_back(forced(index).source());
     }
-    precompile_builtins({sources}, context().properties());
+    precompile_builtins(sources, context().properties());
   }
   for (size_t index = GetParam(); index < kernels.size(); index += kSlices) {
     // Before it runs, so that a kernel that hangs is named too.

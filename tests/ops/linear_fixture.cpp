@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "ops/linear/checks.hpp"
 #include "ops/linear/schedule.hpp"
+#include "ops/linear/spec.hpp"
 #include "weights/stored/stored.hpp"
 
 namespace sluice::test {

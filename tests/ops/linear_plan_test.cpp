@@ -94,8 +94,6 @@ TEST_P(LinearContract, RefusesBadOperandsAndWritesNothing) {
   bad.input.device = Device::cuda(7);
   EXPECT_THAT([&] { plan.execute(stream(), bad); },
               fails_with(ErrorCode::ContextMismatch, "input"));
-  EXPECT_THAT([&] { plan.execute(context().create_stream(), good); },
-              fails_with(ErrorCode::StreamMismatch, "stream"));
   EXPECT_THAT(values_of(to_host(stream(), good.output)), Each(7));
 }
 

@@ -84,10 +84,11 @@ TEST_P(MoeKernels, ASampleCompilesWithNoWarning) {
                                 {FP8Block, DType::E4M3},
                                 {FP8, DType::E4M3},
                                 {BF16, DType::BF16}}) {
-    const MoeSchedule schedule(layer_of(pairing, 128, 2048, 768, 8, 4096), GetParam());
-    const std::vector<BuiltinKernel> kernels = BankGemm::kernels(schedule.products);
-    sample.push_back(kernels[random.between(0, 9)]);
-    sample.push_back(kernels.end()[-random.between(1, 2)]);
+    MoeSchedule schedule(layer_of(pairing, 128, 2048, 768, 8, 4096), GetParam());
+    KernelList kernels(GetParam());
+    schedule.products[random.between(0, 9)].add_kernel(kernels);
+    schedule.products.end()[-random.between(1, 2)].add_kernel(kernels);
+    sample.insert(sample.end(), kernels.own.begin(), kernels.own.end());
   }
   expect_clean_builds(sample, GetParam());
   EXPECT_NO_THROW(MoePlan::precompile(layer_of({INT4, DType::BF16}, 8, 64, 64, 2, 1), GetParam()));

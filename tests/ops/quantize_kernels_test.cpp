@@ -1,5 +1,6 @@
 #include "ops/dequantize/dequantizer.hpp"
 #include "ops/quantize/quantizer.hpp"
+#include "support/cards.hpp"
 #include "support/contexts.hpp"
 #include "support/expect_error.hpp"
 
@@ -11,17 +12,20 @@ INSTANTIATE_TEST_SUITE_P(, QuantizeKernels, testing::Values("sm_80", "sm_90a", "
                          [](const auto& info) { return info.param; });
 
 TEST_P(QuantizeKernels, CompileWithNoWarning) {
+  using enum WeightFormat;
+  KernelList kernels(kHopper);
+  for (const QuantizeSpec& spec : {QuantizeSpec{.format = NVFP4},
+                                   {.format = MXFP8, .input = DType::F16},
+                                   {.format = FP8, .input = DType::F32},
+                                   {.format = FP8Block}}) {
+    (void)Quantizer(spec, kernels);
+  }
+  (void)Dequantizer(NVFP4, DType::BF16, kernels);
+  (void)Dequantizer(FP8Block, DType::F32, kernels);
+  (void)Dequantizer(INT4, DType::F16, kernels);
   std::vector<Source> sources;
-  const auto add = [&](const std::vector<BuiltinKernel>& kernels) {
-    for (const BuiltinKernel& kernel : kernels) sources.push_back(kernel.source());
-  };
-  add(quantize_kernels({.format = WeightFormat::NVFP4}));
-  add(quantize_kernels({.format = WeightFormat::MXFP8, .input = DType::F16}));
-  add(quantize_kernels({.format = WeightFormat::FP8, .input = DType::F32}));
-  add(quantize_kernels({.format = WeightFormat::FP8Block}));
-  add(dequantize_kernels(WeightFormat::NVFP4, DType::BF16));
-  add(dequantize_kernels(WeightFormat::FP8Block, DType::F32));
-  add(dequantize_kernels(WeightFormat::INT4, DType::F16));
+  sources.reserve(kernels.own.size());
+  for (const BuiltinKernel& kernel : kernels.own) sources.push_back(kernel.source());
   for (const Binary& binary : compile_all(Compiler::shared(), sources, GetParam())) {
     EXPECT_THAT(binary.log, testing::IsEmpty());
   }

@@ -73,9 +73,8 @@ TEST(Schedule, NoKernelCompilesWhoseTilesEndInsideAFragment) {
   device::Tiling tiling = choose_schedule(spec, kHopper).ranges.back().tiling;
   ASSERT_EQ(tiling.rows, 4);
   tiling.holds_all_rows = false;
-  EXPECT_THAT(
-      [&] { precompile_builtins({{gemm::gemm_kernel(tiling, gemm_types(spec))}}, kHopper); },
-      testing::ThrowsMessage<Error>(testing::HasSubstr("must not end inside a fragment")));
+  EXPECT_THAT([&] { precompile_builtins({gemm::gemm_kernel(tiling, gemm_types(spec))}, kHopper); },
+              testing::ThrowsMessage<Error>(testing::HasSubstr("must not end inside a fragment")));
 }
 
 TEST(Schedule, StreamsOneRowAndUsesWarpgroupsForMany) {
@@ -111,26 +110,27 @@ using KernelSample = OnEveryCard;
 SLUICE_ON_EVERY_CARD(KernelSample);
 
 TEST_P(KernelSample, CompilesWithNoWarningAndSumsInRegisters) {
-  std::vector<BuiltinKernel> sample;
+  KernelList sample(GetParam());
   Random random(2);
   for (const Pairing pairing : all_pairings()) {
     LinearSpec spec{weight_of(pairing, random.pick({4096, 6144, 28672}), 2880), 4096};
     spec.weight.act_order = pairing.format == WeightFormat::INT4;
     if (random.coin()) spec.weight.gating = Gating::Halves;
     if (random.coin()) spec.output = DType::F32;
-    for (const auto& kernels : {pack_kernels(spec.weight), Staging::kernels(spec.weight),
-                                LibraryPath::kernels(spec.weight)}) {
-      sample.insert(sample.end(), kernels.begin(), kernels.end());
+    for (const BuiltinKernel& kernel : pack_kernels(spec.weight)) sample.add(kernel);
+    if (Staging::is_needed(spec.weight)) (void)Staging(spec.weight, sample);
+    (void)LibraryPath(spec, 0, sample);
+    const auto ranges = choose_schedule(spec, GetParam()).ranges;
+    for (const RowRange& range :
+         {ranges[random.between(0, std::ssize(ranges) - 2)], ranges.back()}) {
+      sample.add(gemm::gemm_kernel(range.tiling, gemm_types(spec)));
     }
-    const auto kernels = gemm_kernels(spec, choose_schedule(spec, GetParam()));
-    sample.push_back(kernels[random.between(0, std::ssize(kernels) - 2)]);
-    sample.push_back(kernels.back());
     if (pairing.activation != DType::BF16) continue;
     if (const auto tiling = normalizing_tiling(spec, GetParam())) {
-      sample.push_back(gemm::gemm_kernel(*tiling, gemm_types(spec)));
+      sample.add(gemm::gemm_kernel(*tiling, gemm_types(spec)));
     }
   }
-  expect_clean_builds(sample, GetParam());
+  expect_clean_builds(sample.own, GetParam());
 }
 
 }  // namespace

@@ -79,8 +79,6 @@ def test_bad_operands_are_named_and_nothing_is_written(stream, device):
     ]:
         with refused(text):
             layer.plan.execute(stream, **(good | change))
-    with refused("stream: expected the plan's own", ErrorCode.StreamMismatch):
-        layer.plan.execute(stream.context().create_stream(), **good)
     if device == "cuda":
         with refused("input: expected it on cuda:0", ErrorCode.ContextMismatch):
             layer.plan.execute(stream, **(good | {"input": x.cpu()}))

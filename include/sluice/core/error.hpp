@@ -11,7 +11,7 @@ enum class ErrorCode {
   Unsupported,      ///< The request is well formed, but not available on this context.
   InvalidFile,      ///< A file is damaged, incomplete or of an unknown scheme.
   Io,               ///< The operating system refused a file operation.
-  StreamMismatch,   ///< A plan was given another stream than its own.
+  StreamMismatch,   ///< Two branches of a graph were told to share one workspace.
   ContextMismatch,  ///< An operand lives on another device.
   NoDriver,         ///< There is no NVIDIA driver, or it sees no GPU.
   DriverTooOld,     ///< The driver does not support CUDA 13.

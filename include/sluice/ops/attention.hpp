@@ -2,14 +2,9 @@
 
 #include <optional>
 
-#include "sluice/runtime/device.hpp"
-#include "sluice/runtime/status.hpp"
+#include "sluice/ops/plan.hpp"
 
 namespace sluice {
-
-namespace detail {
-struct AttentionState;
-}
 
 struct AttentionSpec {
   int64_t query_heads = 0;  ///< A multiple of kv_heads.
@@ -37,54 +32,32 @@ struct AttentionSpec {
   bool operator==(const AttentionSpec&) const = default;
 };
 
-/// A head's values are consecutive. In query, key, value and output, every head starts on a 16-byte
-/// boundary. Starts, lengths and pages are int32 or uint32 on the device.
+/// docs/reference.md has their types, shapes and meanings.
 struct AttentionOperands {
-  TensorView query{};  ///< [tokens, query_heads, head_dim]
-  /// [keys, kv_heads, head_dim], or pools [pages, page_size, kv_heads, head_dim].
+  TensorView query{};
   TensorView key{};
   TensorView value{};
-  /// As query. Rows that belong to no sequence are left as they are.
   TensorView output{};
-  /// f32 [tokens, query_heads]: the natural log of each softmax's denominator. Optional.
   TensorView lse{};
-  /// [batch + 1]. Without it, the sequences have equal shares of the tokens.
   TensorView query_starts{};
-  /// [batch + 1], for keys that are not paged. Without it, they are one sequence.
   TensorView key_starts{};
-  /// [batch, most pages] and [batch], for paged keys.
   TensorView page_table{};
   TensorView key_lengths{};
-  /// [query_heads] in f32 or `dtype`: one more logit in each softmax, with no value. Optional.
   TensorView sinks{};
-  /// Multiplies the logits; by default 1 / sqrt(head_dim). All three scales are positive.
   std::optional<float> scale{};
-  /// What the stored keys and values are multiplied by.
   float key_scale = 1;
   float value_scale = 1;
-  /// A promise about query_starts. With 1, only the decode kernel is launched.
   std::optional<int64_t> max_query_length{};
 };
 
 /// output = softmax(scale * query * key^T) * value for each sequence and head: prefill, chunked
 /// prefill, decode or a mixture. docs/attention.md has the error bound and the limits.
-class AttentionPlan : public detail::Handle<const detail::AttentionState> {
+///
+/// Faults. PageId: that page was read as zeros. SequenceLength: that sequence was taken to have no
+/// keys or, if its queries were at fault, was skipped.
+class AttentionPlan : public Plan<AttentionSpec, AttentionOperands> {
  public:
-  /// Checks the spec, and compiles or loads its kernels. It cannot be captured.
-  AttentionPlan(const Stream& stream, const AttentionSpec& spec);
-
-  /// Fills the compiler's cache for that device. It needs no GPU.
-  static void precompile(const AttentionSpec& spec, const DeviceProperties& device);
-
-  /// Checks the operands and enqueues; never allocates, compiles or waits. `stream` is the plan's
-  /// own, or a capturing stream of the same context.
-  void execute(const Stream& stream, const AttentionOperands& operands) const;
-
-  [[nodiscard]] const AttentionSpec& spec() const;
-
-  /// PageId: that page was read as zeros. SequenceLength: that sequence was taken to have no keys
-  /// or, if its queries were at fault, was skipped.
-  [[nodiscard]] const Status& status() const;
+  using Plan::Plan;
 };
 
 }  // namespace sluice

@@ -4,15 +4,9 @@
 
 #include <optional>
 
-#include "sluice/runtime/device.hpp"
-#include "sluice/runtime/status.hpp"
+#include "sluice/ops/plan.hpp"
 
 namespace sluice {
-
-namespace detail {
-struct CacheWriteState;
-struct PageCopyState;
-}  // namespace detail
 
 struct CacheWriteSpec {
   int64_t query_heads = 0;  ///< 0 if there are no queries.
@@ -31,51 +25,32 @@ struct CacheWriteSpec {
   bool operator==(const CacheWriteSpec&) const = default;
 };
 
-/// A head's values are consecutive, and start on a 16-byte boundary.
+/// docs/reference.md has their types, shapes and meanings.
 struct CacheWriteOperands {
-  TensorView query{};  ///< [tokens, query_heads, head_dim]
-  TensorView key{};    ///< [tokens, kv_heads, head_dim]
+  TensorView query{};
+  TensorView key{};
   TensorView value{};
-  /// As query. Without it, the queries are changed in place.
   TensorView query_output{};
-  /// [slots, kv_heads, head_dim], or pools [pages, page size, kv_heads, head_dim].
   TensorView key_cache{};
   TensorView value_cache{};
-  /// i32, u32 or i64 [tokens]: page * page size + place in the page. -1 stores nothing.
   TensorView slots{};
-  /// i32, u32 or i64 [tokens]: rows of cos_sin. Both are given unless rotary_dim is 0.
   TensorView positions{};
-  /// [positions, rotary_dim] in f32 or `dtype`: a row's cosines, then its sines.
   TensorView cos_sin{};
-  /// [head_dim] in f32 or `dtype`: weights of an RMS norm of each head, before it turns. Optional.
   TensorView query_norm{};
   TensorView key_norm{};
   float epsilon = 1e-6F;
-  /// What keys and values are divided by when they are stored. E4M3 saturates. Left out, each is 1,
-  /// and a value that saturates is a fault.
   std::optional<float> key_scale{};
   std::optional<float> value_scale{};
 };
 
 /// Normalises and rotates queries and keys, and stores keys and values, in one kernel.
-class CacheWritePlan : public detail::Handle<const detail::CacheWriteState> {
+///
+/// Faults. PageId: a slot was outside the cache, and was skipped. SequenceLength: a position was
+/// outside cos_sin, and its token was not rotated. That is no fault in a token whose slot is -1.
+/// Saturation: see key_scale.
+class CacheWritePlan : public Plan<CacheWriteSpec, CacheWriteOperands> {
  public:
-  /// Checks the spec, and compiles or loads its kernel. It cannot be captured.
-  CacheWritePlan(const Stream& stream, const CacheWriteSpec& spec);
-
-  /// Fills the compiler's cache for that device. It needs no GPU.
-  static void precompile(const CacheWriteSpec& spec, const DeviceProperties& device);
-
-  /// Checks the operands and enqueues; never allocates, compiles or waits. `stream` is the plan's
-  /// own, or a capturing stream of the same context.
-  void execute(const Stream& stream, const CacheWriteOperands& operands) const;
-
-  [[nodiscard]] const CacheWriteSpec& spec() const;
-
-  /// PageId: a slot was outside the cache, and was skipped. SequenceLength: a position was outside
-  /// cos_sin, and its token was not rotated. That is no fault in a token whose slot is -1.
-  /// Saturation: see key_scale.
-  [[nodiscard]] const Status& status() const;
+  using Plan::Plan;
 };
 
 struct PageCopySpec {
@@ -89,26 +64,21 @@ struct PageCopySpec {
   bool operator==(const PageCopySpec&) const = default;
 };
 
+/// docs/reference.md has their types, shapes and meanings.
 struct PageCopyOperands {
-  TensorView key_cache{};  ///< [pages, page_size, kv_heads, head_dim]
+  TensorView key_cache{};
   TensorView value_cache{};
-  /// i32, u32 or i64 [copies]. A pair with a -1 is skipped. Copies run at once, so no page may be
-  /// the destination of one pair and also appear in another.
   TensorView sources{};
   TensorView destinations{};
 };
 
 /// Copies whole pages within a cache, as when sequences part after a shared prefix.
-class PageCopyPlan : public detail::Handle<const detail::PageCopyState> {
+///
+/// Faults. PageId: a page was outside the pools, and its pair was skipped. PageConflict: a
+/// destination was also in another pair, and pages may hold parts of either.
+class PageCopyPlan : public Plan<PageCopySpec, PageCopyOperands> {
  public:
-  PageCopyPlan(const Stream& stream, const PageCopySpec& spec);
-  static void precompile(const PageCopySpec& spec, const DeviceProperties& device);
-  void execute(const Stream& stream, const PageCopyOperands& operands) const;
-  [[nodiscard]] const PageCopySpec& spec() const;
-
-  /// PageId: a page was outside the pools, and its pair was skipped. PageConflict: a destination
-  /// was also in another pair, and pages may hold parts of either.
-  [[nodiscard]] const Status& status() const;
+  using Plan::Plan;
 };
 
 }  // namespace sluice

@@ -1,29 +1,24 @@
 #pragma once
 
-// Products of groups of rows, each with one matrix of a bank that the device chooses:
+// Grouped GEMMs: groups of rows, each with one matrix of a bank that the device chooses:
 //   output = gate(alphas[matrix] * input * bank[matrix]^T + bias[matrix])
 // A group whose index is -1 is skipped, and its rows of the output stay as they were. So is a group
 // with a bad index, count or offset, which is a fault. docs/moe.md has the rest.
 
 #include "sluice/ops/linear.hpp"
-#include "sluice/runtime/status.hpp"
 
 namespace sluice {
 
 namespace detail {
-struct IndexedState;
-struct VariableState;
-}  // namespace detail
+class Contract;
+}
 
-/// The tensors of one product. Inputs and the output are as in LinearOperands.
+/// docs/reference.md has their types, shapes and meanings.
 struct GroupedOperands {
   TensorView input{};
-  /// Rows of NVFP4 codes start on 8-byte boundaries, and all others on 16.
   MatrixView quantized_input{};
-  PackedBank bank;
-  /// f32 [matrices]. Optional.
+  PackedBank bank{nullptr};
   TensorView alphas{};
-  /// Contiguous [matrices, N] in bf16, f16 or f32. Optional.
   TensorView bias{};
   TensorView output{};
 };
@@ -51,23 +46,22 @@ struct IndexedSpec {
   bool operator==(const IndexedSpec&) const = default;
 };
 
+struct IndexedOperands {
+  TensorView indices{};
+  GroupedOperands gemm{};
+};
+
 /// Groups of equal height: group g makes rows [g M, (g + 1) M) of the output with matrix
 /// indices[g].
-class IndexedPlan : public detail::Handle<const detail::IndexedState> {
+class IndexedPlan : public Plan<IndexedSpec, IndexedOperands> {
  public:
-  /// Checks the spec, and compiles or loads its kernels. It cannot be captured.
-  IndexedPlan(const Stream& stream, const IndexedSpec& spec);
+  using Plan::Plan;
 
-  /// Fills the compiler's cache for that device, packing included. It needs no GPU.
-  static void precompile(const IndexedSpec& spec, const DeviceProperties& device);
-
-  /// Checks the operands and enqueues; never allocates, compiles or waits. `indices` is contiguous
-  /// i32, u32 or i64 of any shape, with an element for each group. M follows from the output.
+  using Plan::execute;
   void execute(const Stream& stream, const TensorView& indices,
-               const GroupedOperands& operands) const;
-
-  [[nodiscard]] const IndexedSpec& spec() const;
-  [[nodiscard]] const Status& status() const;
+               const GroupedOperands& operands) const {
+    execute(stream, {indices, operands});
+  }
 };
 
 struct VariableSpec {
@@ -85,35 +79,37 @@ struct VariableSpec {
   bool operator==(const VariableSpec&) const = default;
 };
 
-/// Vectors of i32 or u32 on the device, with an element for each group. Groups may be empty, come
-/// in any order, leave gaps and share a matrix. Where they overlap, the output is either's.
+/// Vectors on the device, with an element for each group. Groups may be empty, come in any order,
+/// leave gaps and share a matrix. Where they overlap, the output is either's.
 struct RowGroups {
-  TensorView indices{};  ///< Its matrix. These may be i64 too.
+  TensorView indices{};
   TensorView rows{};
-  TensorView offsets{};  ///< Its first row, in the input and in the output.
-  /// With swizzled scales of the input: its first row in those. By default as `offsets`.
+  TensorView offsets{};
   TensorView scale_offsets{};
 };
 
+struct VariableOperands {
+  RowGroups groups{};
+  GroupedOperands gemm{};
+};
+
 /// Groups whose heights and places only the device knows.
-class VariablePlan : public detail::Handle<const detail::VariableState> {
+class VariablePlan : public Plan<VariableSpec, VariableOperands> {
  public:
-  /// Checks the spec, and compiles or loads its kernels. It cannot be captured.
   VariablePlan(const Stream& stream, const VariableSpec& spec);
 
-  /// Fills the compiler's cache for that device, packing included. It needs no GPU.
-  static void precompile(const VariableSpec& spec, const DeviceProperties& device);
-
-  /// Checks the operands and enqueues; never allocates, compiles or waits.
+  using Plan::execute;
   void execute(const Stream& stream, const RowGroups& groups,
-               const GroupedOperands& operands) const;
+               const GroupedOperands& operands) const {
+    execute(stream, {groups, operands});
+  }
 
-  /// Two products of the same groups and height, in one launch.
+  /// Two GEMMs of the same groups and height, in one launch.
   void execute_pair(const Stream& stream, const RowGroups& groups, const GroupedOperands& gate,
                     const GroupedOperands& up) const;
 
-  [[nodiscard]] const VariableSpec& spec() const;
-  [[nodiscard]] const Status& status() const;
+ private:
+  std::shared_ptr<const detail::Contract> pair_contract_;
 };
 
 }  // namespace sluice

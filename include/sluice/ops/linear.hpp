@@ -4,13 +4,9 @@
 #include <string>
 
 #include "sluice/ops/pack.hpp"
-#include "sluice/runtime/device.hpp"
+#include "sluice/ops/plan.hpp"
 
 namespace sluice {
-
-namespace detail {
-struct LinearState;
-}
 
 /// Of a gate g and its partner u.
 enum class GateFunction : uint8_t {
@@ -43,49 +39,27 @@ struct LinearSpec {
   bool operator==(const LinearSpec&) const = default;
 };
 
+/// docs/reference.md has their types, shapes and meanings.
 struct LinearOperands {
-  /// [M, K], M at most max_rows. Each row starts on a 16-byte boundary.
   TensorView input{};
-  /// In its place, for a weight packed for e4m3 or e2m1: [M, K] in the weight's format. FP8 and
-  /// FP8Block have rows aligned as above, and f32 scales: one, one a row, or [M, ceil(K/128)]. Only
-  /// NVFP4 has a global scale, which may be on the host.
   MatrixView quantized_input{};
-  PackedWeight weight;
-  /// [N] in bf16, f16 or f32, in the order that the weight's rows had. Optional.
+  PackedWeight weight{nullptr};
   TensorView bias{};
-  /// Of the output's type and shape. It may be the output itself. Optional.
   TensorView residual{};
-  /// [M, N], or [M, N/2] with gating, with any row stride. It overlaps no other operand.
   TensorView output{};
   float alpha = 1;
-  float beta = 1;  ///< With 0 the residual is not read.
-  /// With a spec that normalizes: [K] in the input's type. Left out, it is all ones.
+  float beta = 1;
   TensorView norm_weight{};
-  /// Receives the normalised rows, which are aligned as the input's. Optional.
   TensorView normalized{};
   float norm_epsilon = 1e-6F;
-  float norm_offset = 0;  ///< Added to norm_weight.
+  float norm_offset = 0;
 };
 
 /// output = gate(alpha * input * weight^T + bias) + beta * residual, for every weight of one spec
 /// and any number of rows up to the maximum. docs/linear.md has the error bound and the limits.
-class LinearPlan : public detail::Handle<const detail::LinearState> {
+class LinearPlan : public Plan<LinearSpec, LinearOperands> {
  public:
-  /// Checks the spec, and compiles or loads its kernels.
-  LinearPlan(const Stream& stream, const LinearSpec& spec);
-
-  /// Fills the compiler's cache with all that such a plan, and packing its weights, would compile
-  /// on that device. It needs no GPU.
-  static void precompile(const LinearSpec& spec, const DeviceProperties& device);
-
-  /// Checks the operands and enqueues; never allocates, compiles or waits. `stream` is the plan's
-  /// own, or a capturing stream of the same context.
-  void execute(const Stream& stream, const LinearOperands& operands) const;
-
-  [[nodiscard]] const LinearSpec& spec() const;
-
-  /// Names the kernel that serves this many rows, for people to read.
-  [[nodiscard]] std::string describe(int64_t rows) const;
+  using Plan::Plan;
 };
 
 }  // namespace sluice

@@ -2,13 +2,9 @@
 
 #include <optional>
 
-#include "sluice/runtime/stream.hpp"
+#include "sluice/ops/plan.hpp"
 
 namespace sluice {
-
-namespace detail {
-struct MatmulState;
-}
 
 struct MatmulSpec {
   DType input = DType::BF16;  ///< bf16, f16 or f32.
@@ -24,32 +20,21 @@ struct MatmulSpec {
   bool operator==(const MatmulSpec&) const = default;
 };
 
-/// Each is a batch of matrices, or one matrix that stands for the whole batch. Elements of a row
-/// are consecutive; other strides are free, but rows on 16-byte boundaries are fastest.
+/// docs/reference.md has their types, shapes and meanings.
 struct MatmulOperands {
-  /// [B, M, K], or [B, K, M] if it is transposed.
   TensorView a{};
-  /// [B, K, N], or [B, N, K] if it is transposed.
   TensorView b{};
-  /// [B, M, N] of the output's type. It may be the output itself. Optional.
   TensorView residual{};
-  /// [B, M, N]. It overlaps neither a nor b.
   TensorView output{};
   float alpha = 1;
-  float beta = 1;  ///< With 0 the residual is not read.
+  float beta = 1;
 };
 
 /// output = alpha * a * b + beta * residual, for strided batches of plain matrices, by cuBLASLt
 /// with sums in fp32. Neither side is packed, so both may change from call to call.
-class MatmulPlan : public detail::Handle<const detail::MatmulState> {
+class MatmulPlan : public Plan<MatmulSpec, MatmulOperands> {
  public:
-  MatmulPlan(const Stream& stream, const MatmulSpec& spec);
-
-  /// Checks the operands and enqueues. `stream` is the plan's own, or a capturing stream of the
-  /// same context.
-  void execute(const Stream& stream, const MatmulOperands& operands) const;
-
-  [[nodiscard]] const MatmulSpec& spec() const;
+  using Plan::Plan;
 };
 
 }  // namespace sluice

@@ -52,6 +52,8 @@ class PackedWeight : public detail::Handle<const detail::PackedState> {
   [[nodiscard]] const WeightSpec& spec() const;
   [[nodiscard]] Device device() const;
   [[nodiscard]] int64_t size_bytes() const;
+  /// Of its memory on a GPU.
+  [[nodiscard]] const std::shared_ptr<Owner>& owner() const;
 };
 
 /// Packs a matrix whose parts are on the host or on the stream's device. Host memory has been read
@@ -83,6 +85,8 @@ class PackedBank : public detail::Handle<const detail::PackedState> {
   [[nodiscard]] BankSpec spec() const;
   [[nodiscard]] Device device() const;
   [[nodiscard]] int64_t size_bytes() const;
+  /// Of its memory on a GPU.
+  [[nodiscard]] const std::shared_ptr<Owner>& owner() const;
 };
 
 /// As pack(), for matrices of one format and shape, such as those of Checkpoint::bank. Each keeps

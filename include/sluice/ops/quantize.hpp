@@ -1,14 +1,9 @@
 #pragma once
 
 #include "sluice/formats/quantize.hpp"
-#include "sluice/runtime/device.hpp"
-#include "sluice/runtime/status.hpp"
+#include "sluice/ops/plan.hpp"
 
 namespace sluice {
-
-namespace detail {
-struct QuantizeState;
-}
 
 struct QuantizeSpec {
   /// NVFP4, MXFP4, FP8, FP8Block or MXFP8.
@@ -31,37 +26,24 @@ struct QuantizeSpec {
   bool operator==(const QuantizeSpec&) const = default;
 };
 
+/// docs/reference.md has their types, shapes and meanings.
 struct QuantizeOperands {
-  /// [M, K], M at most max_rows. Rows that start on 16-byte boundaries are faster.
   TensorView input{};
-  /// M rows in the spec's format. Float scales are f32, by rows or by columns. NVFP4 has a global
-  /// scale, with either rule. No part overlaps another, or the input.
   MatrixView output{};
 };
 
 /// Rounds activations or weights on the device, to the bits that quantize() gives. NaN and infinity
 /// count towards no scale: FP8 stores them as NaN, and FP4 makes their block NaN. docs/quantize.md
 /// has the arithmetic.
-class QuantizePlan : public detail::Handle<const detail::QuantizeState> {
+///
+/// Faults. Scale: a given scale was not positive and finite, and every value is NaN.
+class QuantizePlan : public Plan<QuantizeSpec, QuantizeOperands> {
  public:
-  /// Checks the spec, and compiles or loads its kernels. It cannot be captured.
-  QuantizePlan(const Stream& stream, const QuantizeSpec& spec);
-
-  /// Fills the compiler's cache for that device. It needs no GPU.
-  static void precompile(const QuantizeSpec& spec, const DeviceProperties& device);
+  using Plan::Plan;
 
   /// A new output on the plan's stream, with scales of zero. slice_rows() makes it serve fewer
   /// rows.
   [[nodiscard]] MatrixView allocate_output(int64_t rows) const;
-
-  /// Checks the operands and enqueues; never allocates, compiles or waits. `stream` is the plan's
-  /// own, or a capturing stream of the same context.
-  void execute(const Stream& stream, const QuantizeOperands& operands) const;
-
-  [[nodiscard]] const QuantizeSpec& spec() const;
-
-  /// Scale: a given scale was not positive and finite, and every value is NaN.
-  [[nodiscard]] const Status& status() const;
 };
 
 }  // namespace sluice

@@ -1,13 +1,8 @@
 #pragma once
 
-#include "sluice/runtime/device.hpp"
-#include "sluice/runtime/stream.hpp"
+#include "sluice/ops/plan.hpp"
 
 namespace sluice {
-
-namespace detail {
-struct RoutingState;
-}
 
 /// How logits become the weights of the chosen experts.
 enum class Scoring : uint8_t {
@@ -31,35 +26,20 @@ struct RoutingSpec {
   bool operator==(const RoutingSpec&) const = default;
 };
 
+/// docs/reference.md has their types, shapes and meanings.
 struct RoutingOperands {
-  /// [tokens, experts], with any row stride.
   TensorView logits{};
-  /// [experts] in bf16, f16 or f32. It is added to the scores for choosing, and is no part of the
-  /// weights. Optional.
   TensorView selection_bias{};
-  /// Written: contiguous [tokens, top_k] of i32 or u32, the best first.
   TensorView ids{};
-  /// Written: contiguous f32 [tokens, top_k].
   TensorView weights{};
-  /// Multiplies the weights, last.
   float scale = 1;
 };
 
 /// Chooses each token's experts. Ties go to the lower index and NaN ranks last, so a token's ids
 /// are always distinct experts.
-class RoutingPlan : public detail::Handle<const detail::RoutingState> {
+class RoutingPlan : public Plan<RoutingSpec, RoutingOperands> {
  public:
-  /// Checks the spec, and compiles or loads its kernel.
-  RoutingPlan(const Stream& stream, const RoutingSpec& spec);
-
-  /// Fills the compiler's cache for that device. It needs no GPU.
-  static void precompile(const RoutingSpec& spec, const DeviceProperties& device);
-
-  /// Checks the operands and enqueues; never allocates, compiles or waits. `stream` is the plan's
-  /// own, or a capturing stream of the same context.
-  void execute(const Stream& stream, const RoutingOperands& operands) const;
-
-  [[nodiscard]] const RoutingSpec& spec() const;
+  using Plan::Plan;
 };
 
 }  // namespace sluice

@@ -27,7 +27,8 @@ class Context {
   [[nodiscard]] Stream create_stream(const StreamOptions& options = {}) const;
 
   /// Another library's CUstream or cudaStream_t of this device; null is the legacy default stream.
-  /// With no owner, the stream must outlive the buffers, modules and graphs that were used on it.
+  /// With no owner, the stream must outlive the buffers, modules, plans and graphs that were used
+  /// on it.
   [[nodiscard]] Stream wrap_stream(void* handle, std::shared_ptr<Owner> owner = {}) const;
 
   /// A contiguous view of another library's memory, checked to lie in one allocation on this

@@ -83,6 +83,11 @@ class Stream : public detail::Handle<detail::StreamBackend> {
   [[nodiscard]] Capture begin_capture(const CaptureOptions& options = {}) const;
   [[nodiscard]] bool is_capturing() const;
 
+  /// In a capture, whoever began it: plans captured on this stream from here on use the workspace
+  /// of `owner`, and not one of the graph's own. Sluice's graphs then take turns with all else that
+  /// uses it. Another library's must never overlap such work.
+  void share_workspace(const Stream& owner) const;
+
   bool operator==(const Stream& other) const;
 };
 

@@ -4,9 +4,8 @@
 #include <numbers>
 
 #include "attention/source.hpp"
-#include "ops/attention/checks.hpp"
-#include "ops/attention/heads.hpp"
-#include "runtime/cuda/launch.hpp"
+#include "ops/attention/batch.hpp"
+#include "plan/layout.hpp"
 #include "runtime/cuda/tensor_map.hpp"
 
 namespace sluice::attention {
@@ -19,7 +18,7 @@ using device::attention::kChunkBytes;
 cuuint64_t size(int64_t value) { return value; }
 cuuint32_t side(int value) { return value; }
 
-/// The most partial results that a launch leaves, each of one team.
+/// The most partial results that a launch leaves, each of 16 rows.
 int64_t slots_of(const Launch& launch) {
   const int64_t blocks = int64_t{launch.grid.x} * launch.grid.y;
   if (launch.tiling.decodes) return 2 * blocks;
@@ -28,8 +27,8 @@ int64_t slots_of(const Launch& launch) {
 }
 
 /// A view with no keys may have no memory, but a copy needs an address even when it reads nothing.
-Cache cache_of(const TensorView& view, const TensorView& any_memory) {
-  if (view.shape[0] == 0) return {static_cast<const uint8_t*>(any_memory.data), 0, 0, 0};
+Cache cache_of(const TensorView& view, const void* zeros) {
+  if (view.shape[0] == 0) return {static_cast<const uint8_t*>(zeros), 0, 0, 0};
   const int heads = view.rank() - 2;
   return {static_cast<const uint8_t*>(view.data), pitch_of(view, 0), pitch_of(view, heads - 1),
           pitch_of(view, heads)};
@@ -72,32 +71,52 @@ void encode_query_map(Arguments& arguments, const TensorView& query) {
 
 }  // namespace
 
-Launcher::Launcher(const Stream& stream, const AttentionSpec& spec) : spec_(spec) {
-  cuda::ContextState& context = cuda::StreamState::of(stream).state();
-  require_supported(context.properties());
-  schedule_ = choose_schedule(spec, context.properties());
-  kernels_ = load_builtins(context, kernels(schedule_, spec.dtype));
-  const auto slots_for = [&](const Launch& launch) {
-    return stream.allocate(DType::F32, {slots_of(launch), launch.tiling.slot_floats()});
-  };
-  decode_sums_ = slots_for(schedule_.decode);
-  arrivals_ = stream.allocate<uint32_t>(slots_of(schedule_.decode));
-  if (schedule_.prefill) {
-    prefill_sums_ = slots_for(*schedule_.prefill);
-    merge_slots_ = stream.allocate<device::attention::MergeSlot>(slots_of(*schedule_.prefill));
-    stream.fill_bytes(merge_slots_, 0);
-  }
-  dealer_ = stream.allocate<device::attention::Dealer>(1);
-  for (const TensorView* view : {&decode_sums_, &arrivals_, &dealer_}) stream.fill_bytes(*view, 0);
+Launcher::Launcher(const AttentionSpec& spec, KernelList& list)
+    : spec_(spec), schedule_(choose_schedule(spec, list.device)) {
+  for (const BuiltinKernel& kernel : kernels(schedule_, spec.dtype))
+    kernels_.push_back(list.add(kernel));
 }
 
-Arguments Launcher::arguments_for(const AttentionOperands& operands) const {
+const Launch* Launcher::prefill_for(int64_t longest) const {
+  return schedule_.prefill && longest > schedule_.tile_tokens(schedule_.decode)
+             ? &*schedule_.prefill
+             : nullptr;
+}
+
+Launcher::Workspace Launcher::workspace(Carver& carver, int64_t longest) const {
+  const auto sums = [&](Area area, const Launch& launch) {
+    return carver.take<float>(area, slots_of(launch) * launch.tiling.slot_floats());
+  };
+  Workspace workspace{sums(Area::Zeros, schedule_.decode),
+                      carver.take<uint32_t>(Area::Zeros, slots_of(schedule_.decode)),
+                      carver.take<device::attention::Dealer>(Area::Zeros, 1)};
+  if (const Launch* prefill = prefill_for(longest)) {
+    workspace.prefill_sums = sums(Area::Scratch, *prefill);
+    workspace.merge_slots =
+        carver.take<device::attention::MergeSlot>(Area::MergeSlots, slots_of(*prefill));
+  }
+  return workspace;
+}
+
+std::string Launcher::describe(int64_t longest) const {
+  const Launch* prefill = prefill_for(longest);
+  const Launch& launch = prefill != nullptr ? *prefill : schedule_.decode;
+  const Tiling& tiling = launch.tiling;
+  return concat(tiling.decodes ? "decode, " : "prefill, ", tiling.warpgroups ? "wgmma " : "mma ",
+                tiling.rows(), "x", tiling.keys, tiling.tma ? ", TMA, " : ", cp.async, ",
+                launch.grid.x * launch.grid.y, " blocks");
+}
+
+Arguments Launcher::arguments_for(const AttentionOperands& operands,
+                                  const device::attention::Batch& batch,
+                                  const Workspace& workspace) const {
   const double scale = logit_scale(spec_, operands);
   const double cap = spec_.soft_cap;
   const bool is_paged = spec_.page_size > 0;
   return {
-      .batch = batch_of(spec_, operands),
-      .caches = {cache_of(operands.key, decode_sums_), cache_of(operands.value, decode_sums_)},
+      .batch = batch,
+      .caches = {cache_of(operands.key, workspace.decode_sums),
+                 cache_of(operands.value, workspace.decode_sums)},
       .page_table = static_cast<const uint32_t*>(operands.page_table.data),
       .table_stride = is_paged ? operands.page_table.strides[0] : 0,
       .pages = static_cast<uint32_t>(operands.key.shape[0]),
@@ -120,51 +139,45 @@ Arguments Launcher::arguments_for(const AttentionOperands& operands) const {
       .logit_factor = static_cast<float>((cap > 0 ? cap : scale) * std::numbers::log2e),
       .cap_factor = static_cast<float>(cap > 0 ? 2 * std::numbers::log2e * scale / cap : 0),
       .value_scale = operands.value_scale,
-      .arrivals = static_cast<uint32_t*>(arrivals_.data),
-      .merge_slots = static_cast<device::attention::MergeSlot*>(merge_slots_.data),
-      .dealer = static_cast<device::attention::Dealer*>(dealer_.data),
+      .arrivals = workspace.arrivals,
+      .merge_slots = workspace.merge_slots,
+      .dealer = workspace.dealer,
   };
 }
 
-void Launcher::launch(cuda::Submission& submission, const AttentionOperands& operands,
-                      const Status& status) const {
-  for_each_input(operands,
-                 [&](const char*, const TensorView& input) { submission.use(input.owner); });
-  for (const TensorView* view : {&operands.output, &operands.lse, &status.view(), &decode_sums_,
-                                 &arrivals_, &prefill_sums_, &merge_slots_, &dealer_}) {
-    submission.use(view->owner);
+void Launcher::launch(Launches& launches, const AttentionOperands& operands) const {
+  const device::attention::Batch batch = batch_of(spec_, operands);
+  if (batch.size == 0) return;
+  const Workspace parts = workspace(launches.workspace(), batch.most_tokens);
+  Arguments arguments = arguments_for(operands, batch, parts);
+  arguments.status = launches.faults();
+  const Launch* prefill = prefill_for(batch.most_tokens);
+  const bool may_be_mixed = operands.query_starts.is_set() && batch.size > 1;
+  if (prefill == nullptr || may_be_mixed) {
+    arguments.decode_tokens = schedule_.tile_tokens(schedule_.decode);
+    arguments.partial_sums = parts.decode_sums;
+    launch_one(launches, schedule_.decode, kernels_.front(), operands, arguments);
   }
-  Arguments arguments = arguments_for(operands);
-  arguments.status = record_of(status);
-  const int decode_tokens = schedule_.tile_tokens(schedule_.decode);
-  const bool prefills = static_cast<int>(arguments.batch.most_tokens) > decode_tokens;
-  const bool may_be_mixed = operands.query_starts.is_set() && arguments.batch.size > 1;
-  if (!prefills || may_be_mixed) {
-    arguments.decode_tokens = decode_tokens;
-    launch_one(submission, schedule_.decode, kernels_.front(), operands, arguments);
-  }
-  if (prefills && schedule_.prefill) {
-    launch_one(submission, *schedule_.prefill, kernels_.back(), operands, arguments);
+  if (prefill != nullptr) {
+    arguments.partial_sums = parts.prefill_sums;
+    launch_one(launches, *prefill, kernels_.back(), operands, arguments);
   }
 }
 
-void Launcher::launch_one(const cuda::Submission& submission, const Launch& launch,
-                          CUfunction kernel, const AttentionOperands& operands,
-                          Arguments& arguments) const {
+void Launcher::launch_one(Launches& launches, const Launch& launch, KernelId kernel,
+                          const AttentionOperands& operands, Arguments& arguments) const {
   const Tiling& tiling = launch.tiling;
-  arguments.partial_sums =
-      static_cast<float*>((tiling.decodes ? decode_sums_ : prefill_sums_).data);
   arguments.tile_tokens = schedule_.tile_tokens(launch);
   for (int i = 0; tiling.tma && i < 2; ++i) {
     encode_cache_map(arguments.cache_maps[i], tiling, spec_, arguments.caches[i], arguments.pages);
   }
   if (tiling.warpgroups) encode_query_map(arguments, operands.query);
-  cuda::launch_with(submission, kernel,
-                    {.grid = launch.grid,
-                     .block = {static_cast<uint32_t>(launch.threads)},
-                     .shared_bytes = static_cast<uint32_t>(tiling.shared_bytes()),
-                     .dependent = true},
-                    arguments);
+  launches.add(kernel,
+               {.grid = launch.grid,
+                .block = {static_cast<uint32_t>(launch.threads)},
+                .shared_bytes = static_cast<uint32_t>(tiling.shared_bytes()),
+                .dependent = true},
+               arguments);
 }
 
 }  // namespace sluice::attention

@@ -2,33 +2,41 @@
 
 #include "attention/kernels/arguments.cuh"
 #include "attention/schedule.hpp"
-#include "runtime/cuda/submission.hpp"
+#include "plan/launches.hpp"
 
 namespace sluice::attention {
 
-/// An AttentionPlan's work on CUDA.
+/// An AttentionPlan's work on a GPU: the decode kernel, the prefill kernel, or both.
 class Launcher {
  public:
-  /// For a valid spec. It takes a workspace on the stream.
-  Launcher(const Stream& stream, const AttentionSpec& spec);
+  /// For split-KV's partial results.
+  struct Workspace {
+    float* decode_sums;
+    uint32_t* arrivals;
+    device::attention::Dealer* dealer;
+    float* prefill_sums = nullptr;
+    device::attention::MergeSlot* merge_slots = nullptr;
+  };
 
-  /// One or two dependent launches for valid operands that are not empty. It notes their use.
-  void launch(cuda::Submission& submission, const AttentionOperands& operands,
-              const Status& status) const;
+  Launcher(const AttentionSpec& spec, KernelList& kernels);
+
+  /// For sequences of up to `longest` queries.
+  Workspace workspace(Carver& carver, int64_t longest) const;
+  [[nodiscard]] std::string describe(int64_t longest) const;
+  void launch(Launches& launches, const AttentionOperands& operands) const;
 
  private:
-  [[nodiscard]] device::attention::Arguments arguments_for(const AttentionOperands& operands) const;
-  void launch_one(const cuda::Submission& submission, const Launch& launch, CUfunction kernel,
+  /// Null if the decode kernel takes so many queries.
+  [[nodiscard]] const Launch* prefill_for(int64_t longest) const;
+  [[nodiscard]] device::attention::Arguments arguments_for(const AttentionOperands& operands,
+                                                           const device::attention::Batch& batch,
+                                                           const Workspace& workspace) const;
+  void launch_one(Launches& launches, const Launch& launch, KernelId kernel,
                   const AttentionOperands& operands, device::attention::Arguments& arguments) const;
 
   AttentionSpec spec_;
   Schedule schedule_;
-  std::vector<CUfunction> kernels_;
-  TensorView decode_sums_;
-  TensorView arrivals_;
-  TensorView prefill_sums_;
-  TensorView merge_slots_;
-  TensorView dealer_;
+  std::vector<KernelId> kernels_;
 };
 
 }  // namespace sluice::attention

@@ -9,7 +9,7 @@
 #include "device/faults.cuh"
 #include "formats/host_matrix.hpp"
 #include "formats/parallel_rows.hpp"
-#include "ops/attention/checks.hpp"
+#include "ops/attention/batch.hpp"
 
 namespace sluice::attention {
 namespace {

@@ -1,9 +1,8 @@
 #include "ops/dequantize/dequantizer.hpp"
 
 #include "ops/dequantize/kernels/arguments.cuh"
-#include "runtime/cuda/launch.hpp"
+#include "plan/launch_shape.hpp"
 #include "weights/dequantizer.hpp"
-#include "weights/stored/launch_shape.hpp"
 #include "weights/stored/stored.hpp"
 
 namespace sluice {
@@ -25,44 +24,37 @@ bool has_whole_pieces(const MatrixView& source) {
 
 }  // namespace
 
-std::vector<BuiltinKernel> dequantize_kernels(WeightFormat format, DType output) {
-  return {{"sluice_dequantize", concat(R"(#include "ops/dequantize/kernels/dequantize.cuh"
-using namespace sluice::device;
-extern "C" __global__ __launch_bounds__(kDequantizeThreads)
-void sluice_dequantize(const __grid_constant__ DequantizeArguments arguments) {
-  Dequantizer<StoredFormat{)",
-                                       static_cast<int>(format), "}, ", element_type(output),
-                                       ">(arguments).run();\n}\n")}};
+void Dequantizer::check(WeightFormat format, DType output) {
+  name(format);  // Refuses a value that is no format.
+  require(is_plain_dtype(output), "output: expected bf16, f16 or f32, got ", output);
 }
 
-Dequantizer::Dequantizer(cuda::ContextState& context, WeightFormat format, DType output)
-    : kernel_(load_builtins(context, dequantize_kernels(format, output)).front()) {}
+Dequantizer::Dequantizer(WeightFormat format, DType output, KernelList& kernels)
+    : kernel_(
+          kernels.add(entry_kernel("dequantize", "ops/dequantize/kernels/dequantize.cuh",
+                                   "DequantizeArguments", "kDequantizeThreads",
+                                   concat("Dequantizer<StoredFormat{", static_cast<int>(format),
+                                          "}, ", element_type(output), ">(arguments).run()")))) {}
 
-void Dequantizer::launch(cuda::Submission& submission, const MatrixView& source,
-                         const TensorView& output, const std::optional<LookUp>& look_up) const {
-  if (output.size() == 0) return;
-  submission.use(output.owner);
+void Dequantizer::launch(Launches& launches, const MatrixView& source, const TensorView& output,
+                         const TensorView& ids) const {
   device::DequantizeArguments arguments{
-      .source = stored_matrix(submission, source),
+      .source = stored_matrix(source),
       .output = static_cast<uint8_t*>(output.data),
       .output_pitch = byte_size(output.dtype, output.strides[0]),
       .rows = static_cast<int>(output.shape[0]),
       .by_pieces = has_whole_pieces(source) && has_aligned_rows(output, 16),
   };
-  if (look_up) {
-    submission.use(look_up->ids.owner);
-    submission.use(look_up->status.view().owner);
-    arguments.ids = look_up->ids.data;
-    arguments.wide_ids = bit_width(look_up->ids.dtype) == 64;
-    arguments.status = record_of(look_up->status);
-  }
+  arguments.ids = ids.data;
+  arguments.wide_ids = ids.dtype == DType::I64;
+  arguments.status = launches.faults();
   const int64_t pieces = ceil_div(output.shape[1], kPiece);
   // A thread takes several rows only once the device is full.
-  const int64_t full = 1024 * submission.stream().state().properties().multiprocessors;
+  const int64_t full = 1024 * launches.device().multiprocessors;
   const int64_t depth = std::min<int64_t>(ceil_div(pieces * arguments.rows, full), 4);
-  cuda::launch_with(submission, kernel_,
-                    cover_rows(ceil_div(arguments.rows, depth), pieces, device::kDequantizeThreads),
-                    arguments);
+  launches.add(kernel_,
+               cover_rows(ceil_div(arguments.rows, depth), pieces, device::kDequantizeThreads),
+               arguments);
 }
 
 }  // namespace sluice

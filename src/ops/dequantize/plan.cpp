@@ -1,25 +1,35 @@
-#include "ops/dequantize/row_reader.hpp"
+#include "plan/plan.hpp"
+#include "ops/dequantize/dequantizer.hpp"
 #include "sluice/ops/dequantize.hpp"
 
 namespace sluice {
 
-struct detail::DequantizeState {
-  DequantizeSpec spec;
-  RowReader reader;
+template <>
+struct Op<DequantizeSpec> {
+  using Spec = DequantizeSpec;
+  using Operands = DequantizeOperands;
+  static constexpr const char* kName = "DequantizePlan";
+
+  static void check(const Spec& spec) { Dequantizer::check(spec.format, spec.output); }
+  static Symbols symbols(const Spec& spec) {
+    return {{"format", spec.format}, {"output", spec.output}};
+  }
+  static OperandTable table(const Operands& o) {
+    return {reads("input", o.input, "format[rows, k]", "As upload() or a QuantizePlan leaves it."),
+            writes("output", o.output, "output[rows, k]", "")};
+  }
+  static void reference(const Spec& /*spec*/, const Operands& o, device::FaultRecord* /*faults*/) {
+    dequantize_into(o.input, o.output);
+  }
+
+  Op(const Spec& spec, KernelList& kernels) : dequantizer(spec.format, spec.output, kernels) {}
+  void launch(const Spec& /*spec*/, const Operands& o, Launches& launches) const {
+    dequantizer.launch(launches, o.input, o.output);
+  }
+
+  Dequantizer dequantizer;
 };
 
-DequantizePlan::DequantizePlan(const Stream& stream, const DequantizeSpec& spec)
-    : Handle(std::make_shared<detail::DequantizeState>(
-          detail::DequantizeState{spec, {stream, spec.format, spec.output}})) {}
-
-void DequantizePlan::precompile(const DequantizeSpec& spec, const DeviceProperties& device) {
-  RowReader::precompile(spec.format, spec.output, device);
-}
-
-void DequantizePlan::execute(const Stream& stream, const DequantizeOperands& operands) const {
-  backend().reader.execute(stream, "input", operands.input, operands.output);
-}
-
-const DequantizeSpec& DequantizePlan::spec() const { return backend().spec; }
+template class Plan<DequantizeSpec, DequantizeOperands>;
 
 }  // namespace sluice

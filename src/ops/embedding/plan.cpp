@@ -1,38 +1,48 @@
-#include "core/fail.hpp"
-#include "ops/dequantize/row_reader.hpp"
-#include "runtime/operands.hpp"
+#include "plan/plan.hpp"
+#include "ops/dequantize/dequantizer.hpp"
+#include "runtime/vectors.hpp"
 #include "sluice/ops/embedding.hpp"
-#include "weights/pack/packed_state.hpp"
 
 namespace sluice {
 
-struct detail::EmbeddingState {
-  EmbeddingSpec spec;
-  RowReader reader;
-  Status status;
+template <>
+struct Op<EmbeddingSpec> {
+  using Spec = EmbeddingSpec;
+  using Operands = EmbeddingOperands;
+  static constexpr const char* kName = "EmbeddingPlan";
+
+  static void check(const Spec& spec) { Dequantizer::check(spec.format, spec.output); }
+  static Symbols symbols(const Spec& spec) {
+    return {{"format", spec.format}, {"output", spec.output}};
+  }
+  static OperandTable table(const Operands& o) {
+    return {reads("table", o.table, "format[vocabulary, k]",
+                  "As upload() or a QuantizePlan leaves it."),
+            reads("ids", o.ids, "index[tokens]", "").reads_i64(),
+            writes("output", o.output, "output[tokens, k]", "")};
+  }
+  static void reference(const Spec& /*spec*/, const Operands& o, device::FaultRecord* faults) {
+    std::vector<double> values(o.table.k());
+    for (int64_t row = 0; row < o.ids.shape[0]; ++row) {
+      const int id = indices_of(o.ids)[row];
+      if (id >= 0 && id < o.table.n()) {
+        dequantize_row(o.table, id, values);
+      } else {
+        if (id != device::Indices::kNone) report(faults, device::Fault::RowIndex);
+        std::ranges::fill(values, 0);
+      }
+      encode(o.output.dtype, values, row_start(o.output, row));
+    }
+  }
+
+  Op(const Spec& spec, KernelList& kernels) : dequantizer(spec.format, spec.output, kernels) {}
+  void launch(const Spec& /*spec*/, const Operands& o, Launches& launches) const {
+    dequantizer.launch(launches, o.table, o.output, o.ids);
+  }
+
+  Dequantizer dequantizer;
 };
 
-EmbeddingPlan::EmbeddingPlan(const Stream& stream, const EmbeddingSpec& spec)
-    : Handle(std::make_shared<detail::EmbeddingState>(detail::EmbeddingState{
-          spec, {stream, spec.format, spec.output}, {stream, "EmbeddingPlan", spec.poll_faults}})) {
-}
-
-void EmbeddingPlan::precompile(const EmbeddingSpec& spec, const DeviceProperties& device) {
-  RowReader::precompile(spec.format, spec.output, device);
-}
-
-void EmbeddingPlan::execute(const Stream& stream, const EmbeddingOperands& operands) const {
-  const auto& [table, ids, output] = operands;
-  require(ids.rank() == 1 &&
-              (ids.dtype == DType::I32 || ids.dtype == DType::U32 || ids.dtype == DType::I64),
-          "ids: expected a vector of i32, u32 or i64, got ", ids);
-  require(ids.shape[0] <= kMaxExtent, "ids: expected at most 2^30, got ", ids);
-  require_rows("ids", ids, stream.device(), byte_size(ids.dtype, 1));
-  backend().reader.execute(stream, "table", table, output, LookUp{ids, backend().status});
-}
-
-const EmbeddingSpec& EmbeddingPlan::spec() const { return backend().spec; }
-
-const Status& EmbeddingPlan::status() const { return backend().status; }
+template class Plan<EmbeddingSpec, EmbeddingOperands>;
 
 }  // namespace sluice

@@ -1,9 +1,8 @@
 #include "ops/grouped/bank_gemm.hpp"
 
-#include "ops/linear/checks.hpp"
 #include "ops/linear/input_scales.hpp"
 #include "ops/linear/schedule.hpp"
-#include "runtime/cuda/launch.hpp"
+#include "ops/linear/spec.hpp"
 #include "weights/pack/packed_state.hpp"
 
 namespace sluice {
@@ -26,17 +25,9 @@ void add_conversion(gemm::GroupedTypes& types, const WeightSpec& weight) {
   types.headers.emplace_back("ops/grouped/kernels/conversions.cuh");
 }
 
-device::GemmArguments side_arguments(cuda::Submission& submission, const LinearSpec& spec,
-                                     const device::Tiling& tiling,
+device::GemmArguments side_arguments(const LinearSpec& spec, const device::Tiling& tiling,
                                      const GroupedOperands& operands) {
   const auto& [input, quantized_input, bank, alphas, bias, output] = operands;
-  for (const auto* owner :
-       {&input.owner, &bank.backend().owner, &alphas.owner, &bias.owner, &output.owner}) {
-    submission.use(*owner);
-  }
-  for_each_part(quantized_input, [&](const char*, const TensorView& part) {
-    if (!part.device.is_host()) submission.use(part.owner);
-  });
   gemm::GemmCall call{.weight = bank.backend().packed,
                       .input = input_rows(operands),
                       .output = output,
@@ -54,11 +45,21 @@ device::GemmArguments side_arguments(cuda::Submission& submission, const LinearS
 
 }  // namespace
 
+void require_row_capacity(const char* field, int64_t rows, const WeightSpec& weight) {
+  require(rows >= 1 && rows <= kMaxGroupedRows, field, ": expected 1 to 2^25, got ", rows);
+  require(rows * std::max(weight.n, weight.k) <= int64_t{1} << 37, field,
+          ": expected at most 2^37 values in all, got ", rows, " rows for ", weight);
+}
+
+void require_short_pitch(const TensorView& input) {
+  require(input.shape[0] <= 1 || byte_size(input.dtype, input.strides[0]) >> 32 == 0,
+          "input: expected a row stride under 2^32 bytes, got strides ", input.strides);
+}
+
 BankGemm::BankGemm(BankGemmSpec spec, const DeviceProperties& device, const BankGemm* like)
     : spec_(std::move(spec)),
       problem_(problem_of(spec_.linear, device)),
       multiprocessors_(device.multiprocessors) {
-  require_supported(device);
   if (!converts(spec_.types) && !spec_.has_widened_inputs)
     add_conversion(spec_.types, spec_.linear.weight);
   problem_.rows = static_cast<int>(spec_.linear.max_rows);
@@ -73,45 +74,21 @@ BankGemm::BankGemm(BankGemmSpec spec, const DeviceProperties& device, const Bank
                              : gemm::choose_grouped_schedule(problem_, spec_.load, device, known);
 }
 
-std::vector<BuiltinKernel> BankGemm::kernels(const std::vector<BankGemm>& products) {
-  std::vector<BuiltinKernel> kernels;
-  kernels.reserve(products.size());
-  for (const BankGemm& product : products) {
-    kernels.push_back(gemm::grouped_kernel(product.tiling(), gemm_types(product.spec_.linear),
-                                           product.spec_.types));
-  }
-  return kernels;
+void BankGemm::add_kernel(KernelList& kernels) {
+  kernel_ = kernels.add(gemm::grouped_kernel(tiling(), gemm_types(spec_.linear), spec_.types));
 }
 
-void BankGemm::load(const Stream& stream, std::vector<BankGemm>& products) {
-  cuda::ContextState& context = cuda::StreamState::of(stream).state();
-  const std::vector<CUfunction> functions = load_builtins(context, kernels(products));
-  const TensorView tickets = stream.allocate(DType::I64, {std::ssize(products), 2});
-  stream.fill_bytes(tickets, 0);
-  for (int64_t index = 0; index < std::ssize(products); ++index) {
-    BankGemm& product = products[index];
-    product.kernel_ = functions[index];
-    product.threads_ = product.schedule_.own_blocks > 1
-                           ? product.tiling().threads()
-                           : gemm::threads_with_padding(context, product.tiling(), product.kernel_);
-    if (product.schedule_.draws_tickets) product.tickets_ = tickets.slice(0, index, index + 1);
-  }
-}
-
-void BankGemm::launch(cuda::Submission& submission, const BankCall& call) const {
+void BankGemm::launch(Launches& launches, const BankCall& call) const {
   const device::Tiling& tiling = schedule_.tiling;
   const device::Routes& routes = call.routes;
-  submission.use(tickets_.owner);
-  device::GroupedArguments arguments{
-      .sides = {side_arguments(submission, spec_.linear, tiling, call.operands)},
-      .routes = routes,
-      .slots = call.slots,
-      .tickets = static_cast<unsigned long long*>(tickets_.data),
-      .routes_are_ready = call.routes_are_ready};
+  device::GroupedArguments arguments{.sides = {side_arguments(spec_.linear, tiling, call.operands)},
+                                     .routes = routes,
+                                     .slots = call.slots,
+                                     .tickets = schedule_.draws_tickets ? call.tickets : nullptr,
+                                     .routes_are_ready = call.routes_are_ready};
   arguments.sides[0].pacing.early = call.routes_are_ready ? tiling.stages : 0;
   const int sides = call.partner != nullptr ? 2 : 1;
-  if (sides == 2)
-    arguments.sides[1] = side_arguments(submission, spec_.linear, tiling, *call.partner);
+  if (sides == 2) arguments.sides[1] = side_arguments(spec_.linear, tiling, *call.partner);
 
   // More tiles than that come only from groups that overlap, and only take longer.
   const int64_t row_tiles = std::min(
@@ -119,11 +96,14 @@ void BankGemm::launch(cuda::Submission& submission, const BankCall& call) const 
       std::min<int64_t>(routes.groups + routes.output_rows / tiling.rows, routes.output_rows));
   const int64_t tiles = row_tiles * ceil_div(spec_.linear.weight.n, tiling.channels());
   const int room = multiprocessors_ * schedule_.own_blocks;
-  cuda::launch_with(
-      submission, kernel_,
+  const int threads = schedule_.own_blocks > 1
+                          ? tiling.threads()
+                          : gemm::threads_with_padding(tiling, launches.registers(kernel_));
+  launches.add(
+      kernel_,
       {.grid = {static_cast<uint32_t>(std::max<int64_t>(std::min<int64_t>(tiles, room / sides), 1)),
                 static_cast<uint32_t>(sides)},
-       .block = {static_cast<uint32_t>(threads_)},
+       .block = {static_cast<uint32_t>(threads)},
        .shared_bytes = static_cast<uint32_t>(tiling.shared_bytes() + spec_.scratch_bytes),
        .dependent = true},
       arguments);

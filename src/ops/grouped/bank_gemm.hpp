@@ -3,11 +3,19 @@
 #include "gemm/grouped_schedule.hpp"
 #include "gemm/kernels/groups.cuh"
 #include "gemm/source.hpp"
-#include "jit/builtin.hpp"
-#include "runtime/cuda/submission.hpp"
+#include "plan/launches.hpp"
 #include "sluice/ops/grouped.hpp"
 
 namespace sluice {
+
+/// Kernels count a launch's rows and a group's tiles in 32 bits.
+constexpr int64_t kMaxGroupedRows = int64_t{1} << 25;
+
+/// For a GEMM with so many rows of output in all. `field` is where they come from.
+void require_row_capacity(const char* field, int64_t rows, const WeightSpec& weight);
+
+/// Kernels find a row with one 32-bit multiplication.
+void require_short_pitch(const TensorView& input);
 
 /// All that selects one kernel of a grouped product.
 struct BankGemmSpec {
@@ -31,7 +39,13 @@ struct BankCall {
   device::Routes routes{};
   device::Slots slots{};
   bool routes_are_ready = false;
+  /// From take_tickets. A GEMM whose routes are ready draws them early, so it needs its own.
+  unsigned long long* tickets = nullptr;
 };
+
+inline unsigned long long* take_tickets(Carver& carver) {
+  return carver.take<unsigned long long>(Area::Zeros, 2);
+}
 
 /// One kernel of a grouped product, on CUDA.
 class BankGemm {
@@ -39,12 +53,8 @@ class BankGemm {
   /// Chooses its schedule, which needs no GPU. It prefers the tiling of `like`.
   BankGemm(BankGemmSpec spec, const DeviceProperties& device, const BankGemm* like = nullptr);
 
-  static std::vector<BuiltinKernel> kernels(const std::vector<BankGemm>& products);
-  /// Compiles them in parallel, and takes their workspace.
-  static void load(const Stream& stream, std::vector<BankGemm>& products);
-
-  /// Notes the use of the operands, but not of what the routes point to.
-  void launch(cuda::Submission& submission, const BankCall& call) const;
+  void add_kernel(KernelList& kernels);
+  void launch(Launches& launches, const BankCall& call) const;
 
   [[nodiscard]] const BankGemmSpec& spec() const { return spec_; }
   [[nodiscard]] const gemm::Problem& problem() const { return problem_; }
@@ -56,9 +66,7 @@ class BankGemm {
   gemm::Problem problem_;
   int multiprocessors_;
   gemm::GroupedSchedule schedule_;
-  CUfunction kernel_ = nullptr;
-  int threads_ = 0;
-  TensorView tickets_;
+  KernelId kernel_{};
 };
 
 }  // namespace sluice

@@ -1,93 +1,104 @@
-#include "ops/grouped/checks.hpp"
-#include "ops/grouped/runner.hpp"
-#include "ops/linear/checks.hpp"
-#include "runtime/operands.hpp"
+#include "ops/grouped/grouped_op.hpp"
+#include "ops/grouped/reference.hpp"
+#include "plan/plan.hpp"
 #include "runtime/vectors.hpp"
-#include "weights/pack/weight_spec.hpp"
+#include "weights/pack/packed_state.hpp"
 
 namespace sluice {
 
-struct detail::IndexedState {
-  IndexedSpec spec;
-  GroupedRunner runner;
+template <>
+struct Op<IndexedSpec> {
+  using Spec = IndexedSpec;
+  using Operands = IndexedOperands;
+  static constexpr const char* kName = "IndexedPlan";
+
+  static void check(const Spec& spec) {
+    validate(spec.bank);
+    require_row_capacity("max_groups", spec.max_groups, spec.bank.weight);
+    require_row_capacity("max_group_rows", spec.max_group_rows, spec.bank.weight);
+    require_row_capacity("max_groups * max_group_rows", spec.max_groups * spec.max_group_rows,
+                         spec.bank.weight);
+    validate(linear_spec(spec));
+    require(spec.input <= IndexedInput::Gathered, "input: expected an IndexedInput, got the value ",
+            static_cast<int>(spec.input));
+    const int64_t most = spec.input == IndexedInput::Gathered ? kMaxGroupedRows : 1;
+    require(spec.top_k >= 1 && spec.top_k <= most, "top_k: expected ",
+            most == 1 ? "1 unless the input is Gathered" : "1 to 2^25", ", got ", spec.top_k);
+  }
+  static Symbols symbols(const Spec& spec) {
+    return grouped_symbols(spec, spec.max_groups * spec.max_group_rows);
+  }
+  static OperandTable table(const Operands& o) {
+    OperandTable rows{
+        reads("indices", o.indices, "index[...]",
+              "Each group's matrix. The groups have equal shares of the output's rows.")
+            .contiguous()
+            .reads_i64()};
+    add_gemm_rows(rows, "", o.gemm, "input_rows");
+    return rows;
+  }
+  static void check(const Spec& spec, const Operands& o) {
+    check_grouped_input(o.gemm);
+    const int64_t groups = o.indices.size();
+    require(groups <= spec.max_groups, "indices: expected at most ", spec.max_groups, ", got ",
+            o.indices);
+    const int64_t rows = o.gemm.output.shape[0];
+    const int64_t height = groups > 0 ? rows / groups : 0;
+    require(rows == groups * height && height <= spec.max_group_rows, "output: expected ", groups,
+            " groups of at most ", spec.max_group_rows, " rows, got ", o.gemm.output);
+    const int64_t inputs =
+        spec.input == IndexedInput::Broadcast ? height : ceil_div(rows, spec.top_k);
+    require(rows == 0 || input_rows(o.gemm).shape[0] == inputs, "input: expected ", inputs,
+            " rows for ", groups, " groups of ", height, ", got ", input_rows(o.gemm));
+  }
+
+  static device::Routes routes(const Spec& spec, const Operands& o, device::FaultRecord* faults) {
+    const auto groups = static_cast<int>(o.indices.size());
+    const auto rows = static_cast<int>(o.gemm.output.shape[0]);
+    return {.indices = indices_of(o.indices),
+            .status = faults,
+            .groups = groups,
+            .matrices = static_cast<int>(spec.bank.matrices),
+            .most_rows = rows / groups,
+            .output_rows = rows,
+            .scale_rows = rows,
+            .input_rows = static_cast<int>(input_rows(o.gemm).shape[0]),
+            .top_k = static_cast<int>(spec.top_k)};
+  }
+  static void reference(const Spec& spec, const Operands& o, device::FaultRecord* faults) {
+    grouped_reference(routes(spec, o, faults), o.gemm, spec.gate.value_or(Gate{}));
+  }
+
+  static std::vector<BankGemmSpec> loads(const Spec& spec) {
+    std::vector<BankGemmSpec> all;
+    const auto add = [&](int64_t groups, int64_t rows) {
+      all.push_back({.linear = linear_spec(spec),
+                     .load = {static_cast<int>(groups), static_cast<double>(rows), true},
+                     .gathers = spec.input != IndexedInput::PerGroup});
+      all.back().linear.max_rows = rows;
+    };
+    // One token's experts need narrow tiles to fill the GPU.
+    if (spec.max_groups > 8) add(8, 1);
+    for (const int64_t rows : height_ranges(spec.max_group_rows)) add(spec.max_groups, rows);
+    return all;
+  }
+  Op(const Spec& spec, KernelList& kernels) : gemms(loads(spec), kernels) {}
+  static void workspace(const Spec& /*spec*/, Carver& carver, int64_t /*rows*/) {
+    take_tickets(carver);
+  }
+  static std::vector<BuiltinKernel> packers(const Spec& spec) {
+    return pack_kernels(spec.bank.weight);
+  }
+  [[nodiscard]] std::string describe(const Spec& /*spec*/, int64_t rows) const {
+    return gemms.describe(rows);
+  }
+  void launch(const Spec& spec, const Operands& o, Launches& launches) const {
+    gemms.launch(launches, routes(spec, o, launches.faults()), o.gemm);
+  }
+
+  GroupedGemms gemms;
 };
 
-namespace {
-
-LinearSpec linear_spec(const IndexedSpec& spec) {
-  return {spec.bank.weight, spec.max_group_rows, spec.output, spec.gate, spec.portable};
-}
-
-GroupedRunner::Specs checked_products(const IndexedSpec& spec) {
-  validate(spec.bank);
-  require_row_capacity("max_groups", spec.max_groups, spec.bank.weight);
-  require_row_capacity("max_group_rows", spec.max_group_rows, spec.bank.weight);
-  require_row_capacity("max_groups * max_group_rows", spec.max_groups * spec.max_group_rows,
-                       spec.bank.weight);
-  validate(linear_spec(spec));
-  require(spec.input <= IndexedInput::Gathered, "input: expected an IndexedInput, got the value ",
-          static_cast<int>(spec.input));
-  const int64_t most = spec.input == IndexedInput::Gathered ? kMaxGroupedRows : 1;
-  require(spec.top_k >= 1 && spec.top_k <= most, "top_k: expected ",
-          most == 1 ? "1 unless the input is Gathered" : "1 to 2^25", ", got ", spec.top_k);
-
-  GroupedRunner::Specs products;
-  const auto add = [&](int64_t groups, int64_t rows) {
-    products.push_back({.linear = linear_spec(spec),
-                        .load = {static_cast<int>(groups), static_cast<double>(rows), true},
-                        .gathers = spec.input != IndexedInput::PerGroup});
-    products.back().linear.max_rows = rows;
-  };
-  // One token's experts need narrow tiles to fill the device.
-  if (spec.max_groups > 8) add(8, 1);
-  for (const int64_t rows : height_ranges(spec.max_group_rows)) add(spec.max_groups, rows);
-  return products;
-}
-
-}  // namespace
-
-IndexedPlan::IndexedPlan(const Stream& stream, const IndexedSpec& spec)
-    : Handle(std::make_shared<detail::IndexedState>(detail::IndexedState{
-          spec, {stream, checked_products(spec), {stream, "IndexedPlan", spec.poll_faults}}})) {}
-
-void IndexedPlan::precompile(const IndexedSpec& spec, const DeviceProperties& device) {
-  GroupedRunner::precompile(checked_products(spec), device);
-}
-
-void IndexedPlan::execute(const Stream& stream, const TensorView& indices,
-                          const GroupedOperands& operands) const {
-  const auto& [spec, runner] = backend();
-  require_plan_stream(runner.stream(), stream);
-  validate(spec.bank, output_type(linear_spec(spec)), stream.device(), operands);
-  require_contiguous("indices", indices, {DType::I32, DType::U32, DType::I64}, indices.shape,
-                     stream.device());
-  require_disjoint("output", operands.output, "indices", indices);
-  const int64_t groups = indices.size();
-  require(groups <= spec.max_groups, "indices: expected at most ", spec.max_groups, ", got ",
-          indices);
-  const int64_t rows = operands.output.shape[0];
-  const int64_t height = groups > 0 ? rows / groups : 0;
-  require(rows == groups * height && height <= spec.max_group_rows, "output: expected ", groups,
-          " groups of at most ", spec.max_group_rows, " rows, got ", operands.output);
-  if (rows == 0) return;
-  const int64_t inputs =
-      spec.input == IndexedInput::Broadcast ? height : ceil_div(rows, spec.top_k);
-  require(input_rows(operands).shape[0] == inputs, "input: expected ", inputs, " rows for ", groups,
-          " groups of ", height, ", got ", input_rows(operands));
-  runner.run(stream,
-             {.indices = indices_of(indices),
-              .groups = static_cast<int>(groups),
-              .matrices = static_cast<int>(spec.bank.matrices),
-              .most_rows = static_cast<int>(height),
-              .output_rows = static_cast<int>(rows),
-              .scale_rows = static_cast<int>(rows),
-              .input_rows = static_cast<int>(inputs),
-              .top_k = static_cast<int>(spec.top_k)},
-             {.indices = indices}, operands);
-}
-
-const IndexedSpec& IndexedPlan::spec() const { return backend().spec; }
-
-const Status& IndexedPlan::status() const { return backend().runner.status(); }
+template class Plan<IndexedSpec, IndexedOperands>;
 
 }  // namespace sluice

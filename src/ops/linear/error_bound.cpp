@@ -5,8 +5,8 @@
 
 #include "core/fail.hpp"
 #include "formats/host_matrix.hpp"
-#include "ops/linear/checks.hpp"
 #include "ops/linear/reference.hpp"
+#include "ops/linear/spec.hpp"
 #include "runtime/operands.hpp"
 #include "weights/pack/weight_spec.hpp"
 

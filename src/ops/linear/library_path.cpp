@@ -3,9 +3,8 @@
 #include <algorithm>
 
 #include "core/sizes.hpp"
-#include "ops/linear/checks.hpp"
 #include "ops/linear/kernels/library_scales.cuh"
-#include "runtime/cuda/launch.hpp"
+#include "ops/linear/spec.hpp"
 #include "weights/pack/packed_state.hpp"
 
 namespace sluice {
@@ -20,40 +19,61 @@ void set_scales(lt::Gemm& product, ScaleMode mode, const void* input, const void
   product.right.scale_mode = mode == ScaleMode::Blocks1x128 ? ScaleMode::Blocks128x128 : mode;
 }
 
-}  // namespace
-
-std::vector<BuiltinKernel> LibraryPath::kernels(const WeightSpec& spec) {
-  if (!dequantizer_of(spec).tile.has_block_scales) return {};
-  return {{"sluice_arrange_scales", R"(#include "ops/linear/kernels/library_scales.cuh"
-extern "C" __global__ void sluice_arrange_scales(const sluice::device::ArrangeArguments arguments) {
-  arrange_scales(arguments);
-})"}};
+void arrange_block_scales(Launches& launches, KernelId kernel, const LinearOperands& operands,
+                          const LibraryPath::Workspace& workspace) {
+  const TensorView& scales = operands.quantized_input.scales;
+  device::ArrangeArguments arguments{
+      .weight = operands.weight.backend().packed,
+      .input = {static_cast<const float*>(scales.data), scales.strides[0], scales.strides[1]},
+      .rows = static_cast<int>(scales.shape[0]),
+      .by_chunk = workspace.input_scales,
+      .by_block = workspace.weight_scales};
+  const Dim3 grid{
+      static_cast<uint32_t>(ceil_div(arguments.rows + arguments.blocks(), device::kArrangeThreads)),
+      static_cast<uint32_t>(std::min(arguments.weight.chunks, 256))};
+  launches.add(kernel, {.grid = grid, .block = {device::kArrangeThreads}, .dependent = true},
+               arguments);
 }
 
-LibraryPath::LibraryPath(const Stream& stream, const LinearSpec& spec, int64_t above)
-    : multiplier_(stream), above_(above) {
-  const WeightSpec& weight = spec.weight;
+}  // namespace
+
+LibraryPath::LibraryPath(const LinearSpec& spec, int64_t above, KernelList& kernels)
+    : spec_(spec), above_(above) {
+  if (!dequantizer_of(spec.weight).tile.has_block_scales) return;
+  arrange_ = kernels.add(entry_kernel("arrange_scales", "ops/linear/kernels/library_scales.cuh",
+                                      "ArrangeArguments", "", "arrange_scales(arguments)"));
+}
+
+LibraryPath::Workspace LibraryPath::workspace(Carver& carver, int64_t rows) const {
+  if (rows <= above_) return {};
+  Workspace workspace{carver.take<std::byte>(Area::Scratch, lt::kWorkspaceBytes)};
+  if (!arrange_) return workspace;
+  const int64_t chunks = dequantizer_of(spec_.weight).chunks(spec_.weight.k);
+  workspace.input_scales = carver.take<float>(Area::Scratch, chunks * rows);
+  workspace.weight_scales =
+      carver.take<float>(Area::Scratch, ceil_div(spec_.weight.n, 128) * round_up(chunks, 4));
+  return workspace;
+}
+
+void LibraryPath::prepare(const Stream& stream) {
+  const WeightSpec& weight = spec_.weight;
   const WeightDequantizer dequantizer = dequantizer_of(weight);
   const bool is_fp8 = dequantizer.operand == DType::E4M3;
-  const float* somewhere = multiplier_.placeholder();
+  const float* somewhere = multiplier_.emplace(stream).placeholder();
   const lt::Matrix operand{somewhere, dequantizer.operand,
                            round_up(weight.k, dequantizer.chunk_values())};
-  lt::Gemm product{.m = spec.max_rows,
+  lt::Gemm product{.m = spec_.max_rows,
                    .n = weight.n,
                    .k = weight.k,
                    .left = operand,
                    .right = operand,
-                   .output = {somewhere, output_type(spec), round_up(weight.n, 8)}};
+                   .output = {somewhere, output_type(spec_), round_up(weight.n, 8)}};
   product.right.transposed = true;
 
   std::vector modes{ScaleMode::Scalar};
   if (dequantizer.tile.has_block_scales) {
     modes = {ScaleMode::Blocks1x128};
     product.m = round_up(product.m, 4);
-    arrange_ = load_builtins(cuda::StreamState::of(stream).state(), kernels(weight))[0];
-    const int64_t chunks = dequantizer.chunks(weight.k);
-    input_scales_ = stream.allocate(DType::F32, {chunks, spec.max_rows});
-    weight_scales_ = stream.allocate(DType::F32, {ceil_div(weight.n, 128), round_up(chunks, 4)});
   } else if (is_fp8) {
     modes.push_back(ScaleMode::Vector);
   }
@@ -62,24 +82,25 @@ LibraryPath::LibraryPath(const Stream& stream, const LinearSpec& spec, int64_t a
     for (const bool has_bias : {false, true}) {
       product.bias = has_bias ? somewhere : nullptr;
       // cuBLASLt would read that bias as bf16.
-      const bool misreads = has_bias && is_fp8 && output_type(spec) == DType::F32;
+      const bool misreads = has_bias && is_fp8 && output_type(spec_) == DType::F32;
       tables_[{mode, has_bias}] =
-          misreads ? lt::AlgorithmTable() : lt::AlgorithmTable(multiplier_, product, above);
+          misreads ? lt::AlgorithmTable() : lt::AlgorithmTable(*multiplier_, product, above_);
     }
   }
 }
 
 bool LibraryPath::serves(int64_t rows) const {
   const auto has_algorithm = [&](const auto& table) { return table.second.find(rows) != nullptr; };
-  return rows > above_ && (arrange_ == nullptr || rows % 4 == 0) &&
+  return rows > above_ && (!arrange_ || rows % 4 == 0) &&
          std::ranges::any_of(tables_, has_algorithm);
 }
 
-bool LibraryPath::add_scales(lt::Gemm& product, const LinearOperands& operands) const {
+bool LibraryPath::add_scales(lt::Gemm& product, const LinearOperands& operands,
+                             const Workspace& workspace) const {
   const detail::PackedState& weight = operands.weight.backend();
   const TensorView& scales = operands.quantized_input.scales;
-  if (arrange_ != nullptr) {
-    set_scales(product, ScaleMode::Blocks1x128, input_scales_.data, weight_scales_.data);
+  if (arrange_) {
+    set_scales(product, ScaleMode::Blocks1x128, workspace.input_scales, workspace.weight_scales);
     return weight.has_whole_blocks && product.m % 4 == 0;
   }
   if (!scales.is_set()) return weight.has_unit_factor;
@@ -90,27 +111,8 @@ bool LibraryPath::add_scales(lt::Gemm& product, const LinearOperands& operands) 
   return by_row ? scales.strides[0] == 1 : weight.has_one_factor;
 }
 
-void LibraryPath::arrange_block_scales(cuda::Submission& submission,
-                                       const LinearOperands& operands) const {
-  submission.use(input_scales_.owner);
-  submission.use(weight_scales_.owner);
-  const TensorView& scales = operands.quantized_input.scales;
-  device::ArrangeArguments arguments{
-      .weight = operands.weight.backend().packed,
-      .input = {static_cast<const float*>(scales.data), scales.strides[0], scales.strides[1]},
-      .rows = static_cast<int>(scales.shape[0]),
-      .by_chunk = static_cast<float*>(input_scales_.data),
-      .by_block = static_cast<float*>(weight_scales_.data)};
-  const Dim3 grid{
-      static_cast<uint32_t>(ceil_div(arguments.rows + arguments.blocks(), device::kArrangeThreads)),
-      static_cast<uint32_t>(std::min(arguments.weight.chunks, 256))};
-  cuda::launch_with(submission, arrange_,
-                    {.grid = grid, .block = {device::kArrangeThreads}, .dependent = true},
-                    arguments);
-}
-
-bool LibraryPath::launch(cuda::Submission& submission, const LinearOperands& operands) const {
-  const TensorView& input = input_rows(operands);
+bool LibraryPath::launch(Launches& launches, const TensorView& input,
+                         const LinearOperands& operands, const Workspace& workspace) const {
   if (input.shape[0] <= above_) return false;
   const detail::PackedState& weight = operands.weight.backend();
   const DType type = weight.spec.activation;
@@ -131,14 +133,15 @@ bool LibraryPath::launch(cuda::Submission& submission, const LinearOperands& ope
                    .alpha = operands.alpha,
                    .beta = operands.beta};
   const bool has_bias = operands.bias.is_set();
-  if (!add_scales(product, operands) || product.alignment() < 16 ||
+  if (!add_scales(product, operands, workspace) || product.alignment() < 16 ||
       (has_bias && operands.bias.dtype != operands.output.dtype)) {
     return false;
   }
   const lt::Algorithm* algorithm = tables_.at({product.left.scale_mode, has_bias}).find(product.m);
   if (algorithm == nullptr) return false;
-  if (arrange_ != nullptr) arrange_block_scales(submission, operands);
-  return multiplier_.launch(submission, product, *algorithm);
+  if (arrange_) arrange_block_scales(launches, *arrange_, operands, workspace);
+  return multiplier_->launch(launches.raw_stream(), workspace.library, product,
+                             lt::Descriptors(product), *algorithm);
 }
 
 }  // namespace sluice

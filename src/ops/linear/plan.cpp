@@ -1,185 +1,82 @@
-#include <algorithm>
-
-#include "core/fail.hpp"
-#include "formats/matrix_parts.hpp"
-#include "gemm/gemm.hpp"
-#include "gemm/tilings.hpp"
-#include "ops/linear/checks.hpp"
-#include "ops/linear/input_scales.hpp"
-#include "ops/linear/library_path.hpp"
-#include "ops/linear/normalizer.hpp"
+#include "plan/plan.hpp"
+#include "ops/linear/launcher.hpp"
 #include "ops/linear/reference.hpp"
-#include "ops/linear/schedule.hpp"
-#include "ops/linear/staging.hpp"
-#include "runtime/host.hpp"
-#include "runtime/operands.hpp"
+#include "ops/linear/spec.hpp"
+#include "ops/rms_norm/rms_norm.hpp"
 #include "weights/pack/packed_state.hpp"
 
 namespace sluice {
 
-struct detail::LinearState {
-  Stream stream;
-  LinearSpec spec;
-  std::optional<Normalizer> normalizer{};
-  // All empty on the host context.
-  std::vector<RowRange> ranges{};
-  std::vector<gemm::Gemm> products{};
-  std::optional<Staging> staging{};
-  std::optional<LibraryPath> library{};
+template <>
+struct Op<LinearSpec> : LinearLauncher {
+  using Spec = LinearSpec;
+  using Operands = LinearOperands;
+  static constexpr const char* kName = "LinearPlan";
+  using LinearLauncher::LinearLauncher;
 
-  [[nodiscard]] const gemm::Gemm& gemm_for(int64_t rows) const {
-    const auto serves = [&](const RowRange& range) { return rows <= range.most_rows; };
-    return products[std::find_if(ranges.begin(), ranges.end(), serves) - ranges.begin()];
+  static void check(const Spec& spec) { validate(spec); }
+  static Symbols symbols(const Spec& spec) {
+    Symbols all = gemm_symbols(spec);
+    all.insert(all.end(), {{"weight", spec.weight},
+                           {"normalizes", spec.normalizes},
+                           {"rows", size_up_to(spec.max_rows)}});
+    return all;
   }
+  static OperandTable table(const Operands& o) {
+    return {
+        reads("weight", o.weight, "weight", ""),
+        reads("input", o.input, "activation[rows, k] without a quantised activation", "").aligned(),
+        reads(
+            "quantized_input", o.quantized_input, "format[rows, k] with a quantised activation",
+            "For a weight packed for e4m3 or e2m1. FP8 and FP8Block have rows on 16-byte "
+            "boundaries, and f32 scales: one, one a row, or [rows, ceil(k / 128)]. Only NVFP4 has "
+            "a global scale, which may be on the host."),
+        reads("bias", o.bias, "float[n] | none", "In the order that the weight's rows had."),
+        writes("output", o.output, "output[rows, width]", "Its width is n, or n / 2 with gating.")
+            .may_be("residual"),
+        reads("residual", o.residual, "output[rows, width] | none", ""),
+        scalar("alpha", o.alpha, ""),
+        scalar("beta", o.beta, "With 0 the residual is not read."),
+        reads("norm_weight", o.norm_weight, "activation[k] with normalizes | none",
+              "Left out, it is all ones."),
+        writes("normalized", o.normalized, "activation[rows, k] with normalizes | none",
+               "The input after its norm.")
+            .aligned(),
+        scalar("norm_epsilon", o.norm_epsilon, "", kFromZero),
+        scalar("norm_offset", o.norm_offset, "Added to norm_weight.", kFinite)};
+  }
+  static void check(const Spec& /*spec*/, const Operands& o) {
+    check_quantized_input(o.quantized_input, 1);
+  }
+
+  static void reference(const Spec& spec, const Operands& o, device::FaultRecord* /*faults*/) {
+    TensorView input = o.input;
+    if (spec.normalizes) {
+      input = o.normalized.is_set() ? o.normalized : allocate_host_tensor(input.dtype, input.shape);
+      rms_norm_reference(norm_spec(spec), norm_operands(o, input), nullptr);
+    }
+    const LinearResult result{input,
+                              o.quantized_input,
+                              o.weight.backend().plain[0],
+                              spec.weight.gating,
+                              spec.gate.value_or(Gate{}),
+                              o.bias,
+                              o.residual,
+                              o.output,
+                              o.alpha,
+                              o.beta};
+    ExactLinear(result).write_output();
+  }
+
+  static std::vector<BuiltinKernel> packers(const Spec& spec) { return pack_kernels(spec.weight); }
 };
 
-namespace {
-
-std::shared_ptr<const detail::LinearState> make_state(const Stream& stream,
-                                                      const LinearSpec& spec) {
-  validate(spec);
-  auto state = std::make_shared<detail::LinearState>(detail::LinearState{stream, spec});
-  if (spec.normalizes) state->normalizer.emplace(stream, spec);
-  if (stream.device().is_host()) return state;
-  cuda::ContextState& context = cuda::StreamState::of(stream).state();
-  require_supported(context.properties());
-  const Schedule schedule = choose_schedule(spec, context.properties());
-  if (!Staging::kernels(spec.weight).empty()) state->staging.emplace(stream, spec);
-  if (schedule.most_own_rows < spec.max_rows)
-    state->library.emplace(stream, spec, schedule.most_own_rows);
-  state->ranges = schedule.ranges;
-  const auto functions = load_builtins(context, gemm_kernels(spec, schedule));
-  for (size_t index = 0; index < functions.size(); ++index) {
-    state->products.emplace_back(context, state->ranges[index].tiling, functions[index],
-                                 spec.weight.n, dequantizer_of(spec.weight).chunks(spec.weight.k));
-  }
-  return state;
-}
-
-gemm::GemmCall call_of(const LinearSpec& spec, const TensorView& input,
-                       const LinearOperands& operands) {
-  gemm::GemmCall call{.weight = operands.weight.backend().packed,
-                      .input = input,
-                      .output = operands.output,
-                      .bias = operands.bias.is_set() ? &operands.bias : nullptr,
-                      .residual = adds_residual(operands) ? &operands.residual : nullptr,
-                      .bias_in_halves = spec.weight.gating == Gating::Halves,
-                      .alpha = operands.alpha,
-                      .beta = operands.beta,
-                      .gate_limit = spec.gate.value_or(Gate{}).limit};
-  if (!operands.input.is_set()) add_input_scales(call, operands.quantized_input);
-  return call;
-}
-
-void use_operands(cuda::Submission& submission, const LinearOperands& operands) {
-  submission.use(operands.weight.backend().owner);
-  for (const TensorView* view : {&operands.input, &operands.bias, &operands.residual,
-                                 &operands.output, &operands.norm_weight, &operands.normalized}) {
-    submission.use(view->owner);
-  }
-  for_each_part(operands.quantized_input, [&](const char*, const TensorView& part) {
-    if (!part.device.is_host()) submission.use(part.owner);
-  });
-}
-
-/// For checked operands that need no norm, or have been through it.
-void multiply(const detail::LinearState& state, const Stream& stream,
-              const LinearOperands& operands) {
-  if (stream.device().is_host()) {
-    const LinearResult result{operands.input,
-                              operands.quantized_input,
-                              operands.weight.backend().plain[0],
-                              state.spec.weight.gating,
-                              state.spec.gate.value_or(Gate{}),
-                              operands.bias,
-                              operands.residual,
-                              operands.output,
-                              operands.alpha,
-                              operands.beta};
-    host::enqueue(stream.backend(), [result] { ExactLinear(result).write_output(); });
-    return;
-  }
-  cuda::Submission submission(cuda::StreamState::of(stream));
-  use_operands(submission, operands);
-  const auto launch = [&](const TensorView& input) {
-    state.gemm_for(input.shape[0]).launch(submission, call_of(state.spec, input, operands));
-  };
-  if (state.staging) {
-    launch(state.staging->launch(submission, operands));
-  } else if (!state.library || !state.library->launch(submission, operands)) {
-    launch(input_rows(operands));
-  }
-}
-
-}  // namespace
-
-LinearPlan::LinearPlan(const Stream& stream, const LinearSpec& spec)
-    : Handle(make_state(stream, spec)) {}
-
-void LinearPlan::precompile(const LinearSpec& spec, const DeviceProperties& device) {
-  validate(spec);
-  require_supported(device);
-  if (spec.normalizes) Normalizer::precompile(spec, device);
-  precompile_builtins(
-      {gemm_kernels(spec, choose_schedule(spec, device)), Staging::kernels(spec.weight),
-       LibraryPath::kernels(spec.weight), pack_kernels(spec.weight)},
-      device);
-}
-
-void LinearPlan::execute(const Stream& stream, const LinearOperands& operands) const {
-  const detail::LinearState& state = backend();
-  require_plan_stream(state.stream, stream);
-  validate(state.spec, stream.device(), operands);
-  if (operands.output.shape[0] == 0) return;
-  if (!state.normalizer) return multiply(state, stream, operands);
-  if (const auto& fused = state.normalizer->fused(); fused && Normalizer::can_fuse(operands)) {
-    cuda::Submission submission(cuda::StreamState::of(stream));
-    use_operands(submission, operands);
-    gemm::GemmCall call = call_of(state.spec, operands.input, operands);
-    call.norm = Normalizer::fused_arguments(operands);
-    return fused->launch(submission, call);
-  }
-  LinearOperands rest = operands;
-  rest.input = state.normalizer->execute(stream, operands);
-  multiply(state, stream, rest);
-}
-
-const LinearSpec& LinearPlan::spec() const { return backend().spec; }
-
-std::string LinearPlan::describe(int64_t rows) const {
-  require(rows >= 0 && rows <= spec().max_rows, "rows: expected 0 to ", spec().max_rows, ", got ",
-          rows);
-  const detail::LinearState& state = backend();
-  if (state.products.empty()) return "fp64 reference";
-  std::string own = gemm::describe(state.gemm_for(rows).tiling);
-  if (state.normalizer && state.normalizer->fused() && rows == 1) {
-    return concat(gemm::describe(state.normalizer->fused()->tiling), " (", own,
-                  " without an aligned norm_weight)");
-  }
-  if (!state.library || !state.library->serves(rows)) return own;
-  // The kernel for a contiguous output comes first.
-  return byte_size(output_type(spec()), spec().weight.n) % 16 == 0
-             ? concat("cuBLASLt (", own, " for operands that it cannot take)")
-             : concat(own, " (cuBLASLt may take an output with rows padded to 16 bytes)");
-}
+template class Plan<LinearSpec, LinearOperands>;
 
 void execute_with_tiling(const Stream& stream, const LinearSpec& spec, const device::Tiling& tiling,
                          int multiprocessors, const LinearOperands& operands) {
-  validate(spec);
-  validate(spec, stream.device(), operands);
-  gemm::Gemm product(cuda::StreamState::of(stream).state(), tiling,
-                     load_builtin(stream, gemm::gemm_kernel(tiling, gemm_types(spec))),
-                     spec.weight.n, dequantizer_of(spec.weight).chunks(spec.weight.k));
-  product.multiprocessors = multiprocessors;
-  std::optional<Staging> staging;
-  if (!Staging::kernels(spec.weight).empty()) staging.emplace(stream, spec);
-
-  cuda::Submission submission(cuda::StreamState::of(stream));
-  use_operands(submission, operands);
-  const TensorView input = staging ? staging->launch(submission, operands) : input_rows(operands);
-  gemm::GemmCall call = call_of(spec, input, operands);
-  if (spec.normalizes) call.norm = Normalizer::fused_arguments(operands);
-  product.launch(submission, call);
+  const detail::PlanState<LinearSpec> plan(stream, spec, tiling, multiprocessors);
+  plan.execute(stream, plan.contract, operands);
 }
 
 }  // namespace sluice

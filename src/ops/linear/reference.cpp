@@ -5,7 +5,7 @@
 #include <numeric>
 
 #include "formats/host_matrix.hpp"
-#include "ops/linear/checks.hpp"
+#include "ops/linear/spec.hpp"
 #include "weights/packed.cuh"
 
 namespace sluice {

@@ -7,7 +7,7 @@
 
 #include "gemm/cost_model.hpp"
 #include "gemm/source.hpp"
-#include "ops/linear/checks.hpp"
+#include "ops/linear/spec.hpp"
 #include "weights/pack/weight_spec.hpp"
 
 namespace sluice {
@@ -100,16 +100,6 @@ gemm::GemmTypes gemm_types(const LinearSpec& spec) {
     types.late_scale = device::LateScale::Rows;
   }
   return types;
-}
-
-std::vector<BuiltinKernel> gemm_kernels(const LinearSpec& spec, const Schedule& schedule) {
-  const gemm::GemmTypes types = gemm_types(spec);
-  std::vector<BuiltinKernel> kernels;
-  kernels.reserve(schedule.ranges.size());
-  for (const RowRange& range : schedule.ranges) {
-    kernels.push_back(gemm::gemm_kernel(range.tiling, types));
-  }
-  return kernels;
 }
 
 }  // namespace sluice

@@ -30,9 +30,6 @@ Schedule choose_schedule(const LinearSpec& spec, const DeviceProperties& device)
 std::optional<device::Tiling> normalizing_tiling(const LinearSpec& spec,
                                                  const DeviceProperties& device);
 
-/// The kernel of each range.
-std::vector<BuiltinKernel> gemm_kernels(const LinearSpec& spec, const Schedule& schedule);
-
 /// With no rows yet.
 gemm::Problem problem_of(const LinearSpec& spec, const DeviceProperties& device);
 

@@ -1,28 +1,25 @@
 #pragma once
 
-#include <optional>
-
 #include "ops/dequantize/dequantizer.hpp"
 #include "sluice/ops/linear.hpp"
 
 namespace sluice {
 
-/// Rewrites an input that the product cannot read as it is: one in NVFP4 or MXFP8 becomes bf16,
-/// short of its global scale, and one for a weight with act-order gets that order.
+/// Rewrites an input that the GEMM cannot read as it is: one in NVFP4 or MXFP8 becomes bf16, short
+/// of its global scale, and one for a weight with act-order gets that order.
 class Staging {
  public:
-  /// None if the spec needs no staging.
-  static std::vector<BuiltinKernel> kernels(const WeightSpec& spec);
+  static bool is_needed(const WeightSpec& spec);
 
-  Staging(const Stream& stream, const LinearSpec& spec);
+  Staging(const WeightSpec& spec, KernelList& kernels);
 
-  /// Enqueues the work, and returns the rows of the workspace that it writes.
-  TensorView launch(cuda::Submission& submission, const LinearOperands& operands) const;
+  /// `input` is that of the operands, or its norm.
+  void launch(Launches& launches, const TensorView& input, const LinearOperands& operands,
+              const TensorView& staged) const;
 
  private:
-  TensorView workspace_;
   std::optional<Dequantizer> dequantizer_;
-  CUfunction reorder_ = nullptr;
+  KernelId reorder_{};
 };
 
 }  // namespace sluice

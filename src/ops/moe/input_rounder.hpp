@@ -9,16 +9,15 @@ namespace sluice {
 /// holds them with scales beyond e4m3's range.
 class InputRounder {
  public:
-  InputRounder(const Stream& stream, const QuantizeSpec& spec);
-  static std::vector<BuiltinKernel> kernels(const QuantizeSpec& spec);
+  InputRounder(const QuantizeSpec& spec, KernelList& kernels);
 
   /// Rounds the first rows of the product's input into `room`, and makes that its input.
-  void launch(cuda::Submission& submission, const MatrixView& room, int64_t rows,
-              const Status& status, GroupedOperands& product) const;
+  void launch(Launches& launches, const MatrixView& room, int64_t rows,
+              GroupedOperands& product) const;
 
  private:
   std::optional<Quantizer> quantizer_;
-  CUfunction to_fp4_ = nullptr;
+  KernelId to_fp4_{};
 };
 
 }  // namespace sluice

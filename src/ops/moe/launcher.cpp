@@ -3,12 +3,11 @@
 #include <utility>
 
 #include "formats/host_matrix.hpp"
-#include "ops/linear/checks.hpp"
-#include "ops/moe/checks.hpp"
+#include "ops/linear/spec.hpp"
 #include "ops/moe/kernels/arguments.cuh"
-#include "runtime/cuda/launch.hpp"
+#include "ops/moe/spec.hpp"
+#include "plan/core.hpp"
 #include "runtime/vectors.hpp"
-#include "sluice/runtime/context.hpp"
 #include "weights/pack/packed_state.hpp"
 #include "weights/stored/kernels/pieces.cuh"
 #include "weights/stored/stored.hpp"
@@ -20,69 +19,46 @@ namespace {
 constexpr int64_t kLongSumBytes = 16 << 20;
 
 BuiltinKernel sum_kernel(const MoeSpec& spec, bool is_long) {
-  return {
-      "sluice_moe_sum",
-      concat(R"(#include "ops/moe/kernels/sum.cuh"
-using namespace sluice::device;
-extern "C" __global__ __launch_bounds__(kSumThreads)
-void sluice_moe_sum(const __grid_constant__ SumArguments arguments) {
-  sum_slots<)",
-             element_type(row_type(spec)), ", ", spec.top_k, ", ", !is_long, ">(arguments);\n}\n"),
-      is_long};
-}
-
-std::vector<BuiltinKernel> own_kernels(const MoeSpec& spec) {
-  return {sum_kernel(spec, false),
-          sum_kernel(spec, true),
-          {"sluice_moe_buckets", R"(#include "ops/moe/kernels/buckets.cuh"
-using namespace sluice::device;
-extern "C" __global__ __launch_bounds__(kBucketThreads)
-void sluice_moe_buckets(const __grid_constant__ BucketArguments arguments) {
-  bucket_slots(arguments);
-})"},
-          {"sluice_moe_spread", concat(R"(#include "ops/moe/kernels/spread.cuh"
-using namespace sluice::device;
-extern "C" __global__ __launch_bounds__(kSpreadThreads)
-void sluice_moe_spread(const __grid_constant__ SpreadArguments arguments) {
-  spread_rows<)",
-                                       spec.top_k, ">(arguments);\n}\n")}};
-}
-
-std::vector<BuiltinKernel> quantizer_kernels(const MoeSpec& spec, const BankSpec& bank) {
-  const std::optional<QuantizeSpec> rounding = rounding_of(spec, bank, 1);
-  return rounding ? InputRounder::kernels(*rounding) : std::vector<BuiltinKernel>{};
+  BuiltinKernel kernel =
+      entry_kernel("moe_sum", "ops/moe/kernels/sum.cuh", "SumArguments", "kSumThreads",
+                   concat("sum_slots<", element_type(row_type(spec)), ", ", spec.top_k, ", ",
+                          !is_long, ">(arguments)"));
+  kernel.wants_l1 = is_long;
+  return kernel;
 }
 
 }  // namespace
 
-MoeLauncher::MoeLauncher(const Stream& stream, const MoeSpec& spec)
-    : schedule_(spec, stream.context().properties()) {
-  BankGemm::load(stream, schedule_.products);
-  const auto kernels = load_builtins(cuda::StreamState::of(stream).state(), own_kernels(spec));
-  short_sum_ = kernels[0];
-  long_sum_ = kernels[1];
-  buckets_ = kernels[2];
-  spread_ = kernels[3];
+MoeLauncher::MoeLauncher(const MoeSpec& spec, KernelList& kernels)
+    : schedule_(spec, kernels.device), short_sum_(kernels.add(sum_kernel(spec, false))) {
+  for (BankGemm& product : schedule_.products) product.add_kernel(kernels);
+  long_sum_ = kernels.add(sum_kernel(spec, true));
+  buckets_ =
+      kernels.add(entry_kernel("moe_buckets", "ops/moe/kernels/buckets.cuh", "BucketArguments",
+                               "kBucketThreads", "bucket_slots(arguments)"));
+  spread_ = kernels.add(entry_kernel("moe_spread", "ops/moe/kernels/spread.cuh", "SpreadArguments",
+                                     "kSpreadThreads",
+                                     concat("spread_rows<", spec.top_k, ">(arguments)")));
   if (const auto rounding = rounding_of(spec, spec.gate_up, 1))
-    input_quantizer_.emplace(stream, *rounding);
+    input_quantizer_.emplace(*rounding, kernels);
   if (const auto rounding = rounding_of(spec, spec.down, 1))
-    inner_quantizer_.emplace(stream, *rounding);
+    inner_quantizer_.emplace(*rounding, kernels);
 }
 
-void MoeLauncher::precompile(const MoeSpec& spec, const DeviceProperties& device) {
-  precompile_builtins({BankGemm::kernels(MoeSchedule(spec, device).products), own_kernels(spec),
-                       quantizer_kernels(spec, spec.gate_up), quantizer_kernels(spec, spec.down),
-                       pack_kernels(spec.gate_up.weight), pack_kernels(spec.down.weight)},
-                      device);
+void MoeLauncher::prepare(const MoeSpec& spec, detail::PlanCore& plan) {
+  if (spec.gate_up.weight.activation == DType::E2M1 || spec.down.weight.activation == DType::E2M1)
+    one_ = plan.constant(1);
 }
 
-void MoeLauncher::launch(cuda::Submission& submission, const MoeOperands& operands,
-                         const MoeWorkspace& workspace, const Status& status) const {
-  for (const TensorView* view : {&operands.input, &operands.ids, &status.view(), &workspace.places,
-                                 &workspace.sources, &workspace.rows, &workspace.offsets}) {
-    submission.use(view->owner);
-  }
+std::string MoeLauncher::describe(const MoeSpec& /*spec*/, int64_t tokens) const {
+  const BankGemm* pair = &schedule_.products[2 * schedule_.range_of(tokens)];
+  return concat(gemm::describe(pair[0].tiling()), ", then ", gemm::describe(pair[1].tiling()));
+}
+
+void MoeLauncher::launch(const MoeSpec& spec, const MoeOperands& operands,
+                         Launches& launches) const {
   const int64_t tokens = operands.input.shape[0];
+  const MoeWorkspace workspace = this->workspace(spec, launches.workspace(), tokens);
   const size_t range = schedule_.range_of(tokens);
   const Bucketing bucketing = schedule_.ranges[range].bucketing;
   const device::Slots slots{
@@ -90,7 +66,7 @@ void MoeLauncher::launch(cuda::Submission& submission, const MoeOperands& operan
       bucketing == Bucketing::None ? nullptr : static_cast<int*>(workspace.places.data),
       static_cast<int>(operands.ids.size())};
   const auto routes = [&](bool gathers) {
-    device::Routes routes = workspace.sorted_routes(operands, record_of(status), gathers);
+    device::Routes routes = workspace.sorted_routes(operands, launches.faults(), gathers);
     if (bucketing != Bucketing::None) return routes;
     routes.indices = slots.ids;
     routes.rows = routes.offsets = routes.sources = nullptr;
@@ -101,34 +77,37 @@ void MoeLauncher::launch(cuda::Submission& submission, const MoeOperands& operan
   const bool is_ahead = bucketing == Bucketing::Ahead;
 
   GroupedOperands gate_up = workspace.gate_up(operands);
-  if (is_ahead) launch_buckets(submission, routes(true), slots);
+  if (is_ahead) launch_buckets(launches, routes(true), slots);
   if (is_ahead && input_quantizer_) {
-    input_quantizer_->launch(submission, workspace.quantized_input, tokens, status, gate_up);
+    input_quantizer_->launch(launches, workspace.quantized_input, tokens, gate_up);
   }
   const bool spreads = schedule_.ranges[range].spreads;
   if (spreads) {
     const GroupedOperands by_token = std::exchange(gate_up, workspace.with_spread_input(gate_up));
-    launch_spread(submission, by_token, gate_up, slots.places, tokens);
+    launch_spread(launches, by_token, gate_up, slots.places, tokens);
   }
-  schedule_.products[2 * range].launch(
-      submission, {.operands = gate_up, .routes = routes(!spreads), .slots = slots});
+  schedule_.products[2 * range].launch(launches, {.operands = gate_up,
+                                                  .routes = routes(!spreads),
+                                                  .slots = slots,
+                                                  .tickets = workspace.tickets[0]});
 
   GroupedOperands down = workspace.down(operands);
   const bool follows_quantizer = is_ahead && inner_quantizer_;
   if (follows_quantizer) {
-    inner_quantizer_->launch(submission, workspace.quantized_inner, slots.count, status, down);
+    inner_quantizer_->launch(launches, workspace.quantized_inner, slots.count, down);
   }
   // The scheduler of such a product reads its rows too, for their scales.
   const bool scales_rows = workspace.quantized_inner.format == WeightFormat::FP8;
-  schedule_.products[2 * range + 1].launch(
-      submission, {.operands = down,
-                   .routes = routes(false),
-                   .slots = slots,
-                   .routes_are_ready = !follows_quantizer && !scales_rows});
-  launch_sum(submission, operands, workspace, slots.places);
+  schedule_.products[2 * range + 1].launch(launches,
+                                           {.operands = down,
+                                            .routes = routes(false),
+                                            .slots = slots,
+                                            .routes_are_ready = !follows_quantizer && !scales_rows,
+                                            .tickets = workspace.tickets[1]});
+  launch_sum(launches, operands, workspace, slots.places);
 }
 
-void MoeLauncher::launch_buckets(cuda::Submission& submission, const device::Routes& routes,
+void MoeLauncher::launch_buckets(Launches& launches, const device::Routes& routes,
                                  const device::Slots& slots) const {
   device::BucketArguments arguments{.slots = slots,
                                     .rows = const_cast<int*>(routes.rows),
@@ -137,16 +116,16 @@ void MoeLauncher::launch_buckets(cuda::Submission& submission, const device::Rou
                                     .status = routes.status,
                                     .experts = routes.groups,
                                     .top_k = routes.top_k};
-  const int processors = submission.stream().state().properties().multiprocessors;
+  const int processors = launches.device().multiprocessors;
   const int blocks = std::min(device::divide_up(slots.count, 2 * device::kWarpSize), processors);
-  cuda::launch_with(submission, buckets_,
-                    {.grid = {static_cast<uint32_t>(blocks)},
-                     .block = {device::kBucketThreads},
-                     .dependent = true},
-                    arguments);
+  launches.add(buckets_,
+               {.grid = {static_cast<uint32_t>(blocks)},
+                .block = {device::kBucketThreads},
+                .dependent = true},
+               arguments);
 }
 
-void MoeLauncher::launch_spread(const cuda::Submission& submission, const GroupedOperands& by_token,
+void MoeLauncher::launch_spread(Launches& launches, const GroupedOperands& by_token,
                                 const GroupedOperands& by_slot, const int* places,
                                 int64_t tokens) const {
   const TensorView& source = input_rows(by_token);
@@ -166,19 +145,17 @@ void MoeLauncher::launch_spread(const cuda::Submission& submission, const Groupe
                         {scales.strides[0], scales.strides[1]},
                         static_cast<int>(grid.columns)};
   }
-  cuda::launch_with(submission, spread_,
-                    {.grid = {static_cast<uint32_t>(tokens)},
-                     .block = {device::kSpreadThreads},
-                     .dependent = true},
-                    arguments);
+  launches.add(spread_,
+               {.grid = {static_cast<uint32_t>(tokens)},
+                .block = {device::kSpreadThreads},
+                .dependent = true},
+               arguments);
 }
 
-void MoeLauncher::launch_sum(cuda::Submission& submission, const MoeOperands& operands,
+void MoeLauncher::launch_sum(Launches& launches, const MoeOperands& operands,
                              const MoeWorkspace& workspace, const int* places) const {
   const TensorView& residual = operands.residual;
   const TensorView& output = operands.output;
-  for (const TensorView* view : {&operands.weights, &residual, &output})
-    submission.use(view->owner);
   const int64_t blocks_per_token = ceil_div(output.shape[1], device::kSumThreads * device::kPiece);
   device::SumArguments arguments{.ids = indices_of(operands.ids),
                                  .places = places,
@@ -195,13 +172,11 @@ void MoeLauncher::launch_sum(cuda::Submission& submission, const MoeOperands& op
                                  .weight_type = float_type(operands.weights.dtype),
                                  .aligned = has_aligned_rows(output, 16) &&
                                             (!residual.is_set() || has_aligned_rows(residual, 16))};
-  cuda::launch_with(
-      submission,
-      output.size_bytes() * operands.ids.shape[1] < kLongSumBytes ? short_sum_ : long_sum_,
-      {.grid = {static_cast<uint32_t>(output.shape[0] * blocks_per_token)},
-       .block = {device::kSumThreads},
-       .dependent = true},
-      arguments);
+  launches.add(output.size_bytes() * operands.ids.shape[1] < kLongSumBytes ? short_sum_ : long_sum_,
+               {.grid = {static_cast<uint32_t>(output.shape[0] * blocks_per_token)},
+                .block = {device::kSumThreads},
+                .dependent = true},
+               arguments);
 }
 
 }  // namespace sluice

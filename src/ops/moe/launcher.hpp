@@ -6,34 +6,34 @@
 
 namespace sluice {
 
-/// A MoePlan's work on CUDA.
+/// A MoePlan's work on a GPU.
 class MoeLauncher {
  public:
-  /// For a valid spec.
-  MoeLauncher(const Stream& stream, const MoeSpec& spec);
-  static void precompile(const MoeSpec& spec, const DeviceProperties& device);
+  MoeLauncher(const MoeSpec& spec, KernelList& kernels);
 
-  /// For checked operands with at least one token.
-  void launch(cuda::Submission& submission, const MoeOperands& operands,
-              const MoeWorkspace& workspace, const Status& status) const;
-
-  [[nodiscard]] const MoeSchedule& schedule() const { return schedule_; }
+  void prepare(const MoeSpec& spec, detail::PlanCore& plan);
+  MoeWorkspace workspace(const MoeSpec& spec, Carver& carver, int64_t tokens) const {
+    return {spec, carver, tokens, one_};
+  }
+  [[nodiscard]] std::string describe(const MoeSpec& spec, int64_t tokens) const;
+  void launch(const MoeSpec& spec, const MoeOperands& operands, Launches& launches) const;
 
  private:
-  void launch_buckets(cuda::Submission& submission, const device::Routes& routes,
+  void launch_buckets(Launches& launches, const device::Routes& routes,
                       const device::Slots& slots) const;
-  void launch_spread(const cuda::Submission& submission, const GroupedOperands& by_token,
+  void launch_spread(Launches& launches, const GroupedOperands& by_token,
                      const GroupedOperands& by_slot, const int* places, int64_t tokens) const;
-  void launch_sum(cuda::Submission& submission, const MoeOperands& operands,
-                  const MoeWorkspace& workspace, const int* places) const;
+  void launch_sum(Launches& launches, const MoeOperands& operands, const MoeWorkspace& workspace,
+                  const int* places) const;
 
   MoeSchedule schedule_;
-  CUfunction short_sum_ = nullptr;
-  CUfunction long_sum_ = nullptr;
-  CUfunction buckets_ = nullptr;
-  CUfunction spread_ = nullptr;
+  KernelId short_sum_;
+  KernelId long_sum_;
+  KernelId buckets_;
+  KernelId spread_;
   std::optional<InputRounder> input_quantizer_;
   std::optional<InputRounder> inner_quantizer_;
+  const float* one_ = nullptr;
 };
 
 }  // namespace sluice

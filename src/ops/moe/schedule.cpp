@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "core/fail.hpp"
-#include "ops/moe/checks.hpp"
 #include "ops/moe/kernels/arguments.cuh"
+#include "ops/moe/spec.hpp"
 #include "weights/pack/weight_spec.hpp"
 
 namespace sluice {

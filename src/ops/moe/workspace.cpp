@@ -3,36 +3,28 @@
 #include "formats/host_matrix.hpp"
 #include "formats/matrix_parts.hpp"
 #include "formats/quantized_layout.hpp"
-#include "ops/moe/checks.hpp"
-#include "runtime/operands.hpp"
+#include "ops/moe/spec.hpp"
 #include "weights/pack/weight_spec.hpp"
 
 namespace sluice {
 namespace {
 
-/// Bulk copies that reach past the last row of a tensor are slow.
-constexpr int64_t kSpareRows = 64;
+/// TMA is slow where it reaches past the last row of a tensor, so there is a tile's worth to spare.
+int64_t with_spare_rows(int64_t rows, int64_t most) { return std::min(rows + 256, most); }
 
-TensorView allocate_rows(const Stream& stream, DType dtype, const Dims& shape) {
-  const int64_t pitch = round_up(shape[1], kInputAlignment / byte_size(dtype, 1));
-  return stream.allocate(dtype, {shape[0], pitch}).slice(1, 0, shape[1]);
-}
-
-MatrixView allocate_quantized(const Stream& stream, const std::optional<QuantizeSpec>& spec) {
+MatrixView take_quantized(Carver& carver, const std::optional<QuantizeSpec>& spec,
+                          const float* one) {
   if (!spec) return {};
   if (spec->format == WeightFormat::NVFP4) {
-    MatrixView widened;
-    widened.codes = stream.allocate(DType::BF16, {spec->max_rows, spec->k});
-    widened.global_scale = stream.allocate(DType::F32, {1});
-    stream.fill(widened.global_scale, 1);
-    return widened;
+    const TensorView rows = carver.tensor(DType::BF16, {spec->max_rows, spec->k});
+    return {.codes = rows,
+            .global_scale = TensorView::contiguous(one, DType::F32, {1}, rows.device)};
   }
   return QuantizedLayout{spec->format, spec->k, spec->span}.allocate(
       spec->max_rows, [&](DType dtype, const Dims& shape) {
-        if (shape.rank() == 1) return stream.allocate(dtype, shape);
-        if (dtype != DType::F32) return allocate_rows(stream, dtype, shape);
-        // By columns, since a product reads one chunk's scales of many rows.
-        TensorView scales = stream.allocate(dtype, shape);
+        if (dtype != DType::F32) return carver.aligned_rows(dtype, shape[0], shape[1]);
+        // By columns, since a GEMM reads one chunk's scales of many rows.
+        TensorView scales = carver.tensor(dtype, shape);
         scales.strides = {1, shape[0]};
         return scales;
       });
@@ -51,16 +43,19 @@ std::optional<QuantizeSpec> rounding_of(const MoeSpec& spec, const BankSpec& ban
       .format = weight.format, .k = weight.k, .max_rows = rows, .input = row_type(spec)};
 }
 
-MoeWorkspace::MoeWorkspace(const Stream& stream, const MoeSpec& spec, int64_t tokens)
-    : places(stream.allocate(DType::I32, {tokens * spec.top_k})),
-      sources(stream.allocate(DType::I32, places.shape)),
-      rows(stream.allocate(DType::I32, {spec.down.matrices})),
-      offsets(stream.allocate(DType::I32, rows.shape)),
-      inner(
-          allocate_rows(stream, row_type(spec), {places.size() + kSpareRows, spec.down.weight.k})),
-      partials(allocate_rows(stream, row_type(spec), {inner.shape[0], spec.down.weight.n})),
-      quantized_input(allocate_quantized(stream, rounding_of(spec, spec.gate_up, tokens))),
-      quantized_inner(allocate_quantized(stream, rounding_of(spec, spec.down, inner.shape[0]))) {}
+MoeWorkspace::MoeWorkspace(const MoeSpec& spec, Carver& carver, int64_t tokens, const float* one)
+    : places(carver.tensor(DType::I32, {tokens * spec.top_k})),
+      sources(carver.tensor(DType::I32, places.shape)),
+      rows(carver.tensor(DType::I32, {spec.down.matrices})),
+      offsets(carver.tensor(DType::I32, rows.shape)),
+      inner(carver.aligned_rows(row_type(spec),
+                                with_spare_rows(places.shape[0], spec.max_tokens * spec.top_k + 64),
+                                spec.down.weight.k)),
+      partials(carver.aligned_rows(row_type(spec), inner.shape[0], spec.down.weight.n)),
+      quantized_input(take_quantized(
+          carver, rounding_of(spec, spec.gate_up, with_spare_rows(tokens, spec.max_tokens)), one)),
+      quantized_inner(take_quantized(carver, rounding_of(spec, spec.down, inner.shape[0]), one)),
+      tickets{take_tickets(carver), take_tickets(carver)} {}
 
 GroupedOperands MoeWorkspace::gate_up(const MoeOperands& operands) const {
   return {.input = operands.input,

@@ -2,8 +2,7 @@
 
 #include <optional>
 
-#include "gemm/kernels/groups.cuh"
-#include "sluice/ops/grouped.hpp"
+#include "ops/grouped/bank_gemm.hpp"
 #include "sluice/ops/moe.hpp"
 #include "sluice/ops/quantize.hpp"
 
@@ -15,7 +14,8 @@ std::optional<QuantizeSpec> rounding_of(const MoeSpec& spec, const BankSpec& ban
 /// What passes between a layer's steps. A slot is one of a token's choices; the products have a row
 /// for each, sorted by expert.
 struct MoeWorkspace {
-  MoeWorkspace(const Stream& stream, const MoeSpec& spec, int64_t tokens);
+  /// `one` is a 1 that the GEMMs can read.
+  MoeWorkspace(const MoeSpec& spec, Carver& carver, int64_t tokens, const float* one);
 
   /// The operands of the two products, with inputs that are not yet quantised.
   [[nodiscard]] GroupedOperands gate_up(const MoeOperands& operands) const;
@@ -39,6 +39,7 @@ struct MoeWorkspace {
   /// of 1.
   MatrixView quantized_input;
   MatrixView quantized_inner;
+  std::array<unsigned long long*, 2> tickets;  ///< Of the two GEMMs.
 };
 
 }  // namespace sluice

@@ -7,7 +7,6 @@
 #include "formats/quantized_layout.hpp"
 #include "formats/rounding.hpp"
 #include "runtime/operands.hpp"
-#include "weights/stored/checks.hpp"
 
 namespace sluice {
 namespace {
@@ -33,13 +32,12 @@ void check_float_scales(const QuantizeSpec& spec, const MatrixView& output) {
           "scales: expected rows or columns that do not overlap, got strides ", scales.strides);
 }
 
-void check_parts(const QuantizeSpec& spec, const TensorView& input, const MatrixView& output) {
-  const Device device = input.device;
+void check_parts(const QuantizeSpec& spec, const MatrixView& output) {
+  const Device device = output.codes.device;
   require(output.scale_layout == spec.scale_layout, "scale_layout: expected ",
           spec.scale_layout == ScaleLayout::Swizzled ? "swizzled" : "row-major", " as in the spec");
   require_rows("codes", output.codes, device, 1);
   require_writable("codes", output.codes);
-  require_disjoint("codes", output.codes, "input", input);
 
   const bool reads_scales = spec.given_scale && spec.format == WeightFormat::FP8;
   if (!is_microscaled(spec.format)) {
@@ -48,8 +46,6 @@ void check_parts(const QuantizeSpec& spec, const TensorView& input, const Matrix
     require_rows("scales", output.scales, device, 1);
   }
   if (!reads_scales) require_writable("scales", output.scales);
-  require_disjoint("scales", output.scales, "input", input);
-  require_disjoint("scales", output.scales, "codes", output.codes);
 
   const TensorView& global = output.global_scale;
   require(global.is_set() == (spec.format == WeightFormat::NVFP4), "global_scale: expected ",
@@ -57,9 +53,6 @@ void check_parts(const QuantizeSpec& spec, const TensorView& input, const Matrix
   if (!global.is_set()) return;
   require_rows("global_scale", global.reshape({1}), device, sizeof(float));
   if (!spec.given_scale) require_writable("global_scale", global);
-  require_disjoint("global_scale", global, "input", input);
-  require_disjoint("global_scale", global, "codes", output.codes);
-  require_disjoint("global_scale", global, "scales", output.scales);
 }
 
 }  // namespace
@@ -76,13 +69,10 @@ void validate(const QuantizeSpec& spec) {
           "given_scale: expected nvfp4, or fp8 with the span Tensor, got ", spec.format);
 }
 
-void check_quantized_output(const char* operand, const QuantizeSpec& spec, const TensorView& input,
+void check_quantized_output(const char* operand, const QuantizeSpec& spec,
                             const MatrixView& output) {
-  require_matrix(operand, output, spec.format, input.device);
-  const Dims shape{output.n(), output.k()};
-  require(shape == input.shape, operand, ": expected shape ", input.shape, ", got ", shape);
   try {
-    check_parts(spec, input, output);
+    check_parts(spec, output);
   } catch (const Error& error) {
     fail(error.code(), operand, ".", error.what());
   }

@@ -9,8 +9,8 @@ namespace sluice {
 
 void validate(const QuantizeSpec& spec);
 
-/// `output` can take what `input`, which has been checked, rounds to. Messages name `operand`.
-void check_quantized_output(const char* operand, const QuantizeSpec& spec, const TensorView& input,
+/// What the operand table cannot say of a quantised output. Messages name `operand`.
+void check_quantized_output(const char* operand, const QuantizeSpec& spec,
                             const MatrixView& output);
 
 /// With scales of zero.

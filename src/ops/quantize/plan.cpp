@@ -1,73 +1,50 @@
-#include <optional>
-
-#include "core/fail.hpp"
+#include "plan/plan.hpp"
 #include "ops/quantize/output.hpp"
 #include "ops/quantize/quantizer.hpp"
-#include "runtime/host.hpp"
-#include "runtime/operands.hpp"
 
 namespace sluice {
 
-struct detail::QuantizeState {
-  Stream stream;
-  QuantizeSpec spec;
-  Status status;
-  std::optional<Quantizer> quantizer{};  ///< None on the host context.
+template <>
+struct Op<QuantizeSpec> {
+  using Spec = QuantizeSpec;
+  using Operands = QuantizeOperands;
+  static constexpr const char* kName = "QuantizePlan";
+
+  static void check(const Spec& spec) { validate(spec); }
+  static Symbols symbols(const Spec& spec) {
+    return {{"input", spec.input},
+            {"format", spec.format},
+            {"k", spec.k},
+            {"rows", size_up_to(spec.max_rows)}};
+  }
+  static OperandTable table(const Operands& o) {
+    return {reads("input", o.input, "input[rows, k]", "Rows are faster on 16-byte boundaries."),
+            writes("output", o.output, "format[rows, k]",
+                   "Float scales are f32, by rows or by columns. NVFP4 has a global scale, with "
+                   "either rule.")};
+  }
+  static void check(const Spec& spec, const Operands& o) {
+    check_quantized_output("output", spec, o.output);
+  }
+  static void reference(const Spec& spec, const Operands& o, device::FaultRecord* faults) {
+    quantize_on_host(spec, o.input, o.output, faults);
+  }
+
+  Op(const Spec& spec, KernelList& kernels) : quantizer(spec, kernels) {}
+  void workspace(const Spec& /*spec*/, Carver& carver, int64_t /*rows*/) const {
+    quantizer.workspace(carver);
+  }
+  void launch(const Spec& /*spec*/, const Operands& o, Launches& launches) const {
+    quantizer.launch(launches, o.input, o.output);
+  }
+
+  Quantizer quantizer;
 };
 
-namespace {
-
-std::shared_ptr<const detail::QuantizeState> make_state(const Stream& stream,
-                                                        const QuantizeSpec& spec) {
-  validate(spec);
-  require_not_capturing("making a QuantizePlan", stream);
-  auto state = std::make_shared<detail::QuantizeState>(
-      detail::QuantizeState{stream, spec, {stream, "QuantizePlan", spec.poll_faults}});
-  if (stream.device().is_host()) return state;
-  require_supported(cuda::StreamState::of(stream).state().properties());
-  state->quantizer.emplace(stream, spec);
-  return state;
-}
-
-}  // namespace
-
-QuantizePlan::QuantizePlan(const Stream& stream, const QuantizeSpec& spec)
-    : Handle(make_state(stream, spec)) {}
-
-void QuantizePlan::precompile(const QuantizeSpec& spec, const DeviceProperties& device) {
-  validate(spec);
-  precompile_builtins({quantize_kernels(spec)}, device);
-}
+template class Plan<QuantizeSpec, QuantizeOperands>;
 
 MatrixView QuantizePlan::allocate_output(int64_t rows) const {
-  return allocate_quantized(backend().stream, spec(), rows);
+  return allocate_quantized(backend().home(), spec(), rows);
 }
-
-void QuantizePlan::execute(const Stream& stream, const QuantizeOperands& operands) const {
-  const detail::QuantizeState& state = backend();
-  const QuantizeSpec& spec = state.spec;
-  const auto& [input, output] = operands;
-  require_plan_stream(state.stream, stream);
-  require(input.dtype == spec.input && input.rank() == 2 && input.shape[1] == spec.k,
-          "input: expected ", spec.input, "[M, ", spec.k, "], got ", input);
-  require(input.shape[0] <= spec.max_rows, "input: expected at most ", spec.max_rows, " rows, got ",
-          input);
-  require_rows("input", input, stream.device(), byte_size(input.dtype, 1));
-  check_quantized_output("output", spec, input, output);
-  if (input.shape[0] == 0) return;
-
-  if (state.quantizer) {
-    cuda::Submission submission(cuda::StreamState::of(stream));
-    state.quantizer->launch(submission, input, output, state.status);
-  } else {
-    host::enqueue(stream.backend(), state.status, [spec, operands](auto* faults) {
-      quantize_on_host(spec, operands.input, operands.output, faults);
-    });
-  }
-}
-
-const QuantizeSpec& QuantizePlan::spec() const { return backend().spec; }
-
-const Status& QuantizePlan::status() const { return backend().status; }
 
 }  // namespace sluice

@@ -1,34 +1,32 @@
 #pragma once
 
-#include "jit/builtin.hpp"
 #include "ops/quantize/kernels/arguments.cuh"
-#include "runtime/cuda/submission.hpp"
+#include "plan/launches.hpp"
 #include "sluice/ops/quantize.hpp"
 
 namespace sluice {
 
-/// The kernels of a valid spec, in the order that they run.
-std::vector<BuiltinKernel> quantize_kernels(const QuantizeSpec& spec);
+/// All but the survey, for checked operands.
+device::QuantizeArguments quantize_arguments(const QuantizeSpec& spec, const TensorView& input,
+                                             const MatrixView& output, device::FaultRecord* faults);
 
-/// All but the survey, for checked operands. It notes their use.
-device::QuantizeArguments quantize_arguments(cuda::Submission& submission, const QuantizeSpec& spec,
-                                             const TensorView& input, const MatrixView& output,
-                                             const Status& status);
+/// A kernel of QuantizeArguments that calls `function` once the previous kernel has ended.
+BuiltinKernel quantize_kernel(const char* name, const char* header, const char* threads,
+                              const std::string& function);
 
-/// A QuantizePlan's work on CUDA.
+/// The kernels that round rows as a valid spec says.
 class Quantizer {
  public:
-  /// For a valid spec. If that computes a tensor's scale, this takes a workspace on the stream.
-  Quantizer(const Stream& stream, const QuantizeSpec& spec);
+  Quantizer(const QuantizeSpec& spec, KernelList& kernels);
 
-  /// Dependent launches that note the use of their operands, and check none of them.
-  void launch(cuda::Submission& submission, const TensorView& input, const MatrixView& output,
-              const Status& status) const;
+  /// Null unless it computes a scale of the whole tensor.
+  device::TensorSurvey* workspace(Carver& carver) const;
+  void launch(Launches& launches, const TensorView& input, const MatrixView& output) const;
 
  private:
   QuantizeSpec spec_;
-  std::vector<CUfunction> kernels_;
-  TensorView survey_;
+  std::optional<KernelId> survey_;
+  KernelId round_;
 };
 
 }  // namespace sluice

@@ -1,5 +1,3 @@
-#include "runtime/cuda/launch.hpp"
-
 #include <bit>
 
 #include "ops/quantize/quantizer.hpp"
@@ -15,8 +13,7 @@ int64_t runs_per_thread(int64_t k) {
   return std::bit_ceil<uint32_t>(ceil_div(k, device::kRegionThreads * device::kRun));
 }
 
-device::QuantizeArguments input_only(cuda::Submission& submission, const TensorView& input) {
-  submission.use(input.owner);
+device::QuantizeArguments input_only(const TensorView& input) {
   return {.input = static_cast<const uint8_t*>(input.data),
           .input_pitch = byte_size(input.dtype, input.strides[0]),
           .rows = static_cast<int>(input.shape[0]),
@@ -28,30 +25,25 @@ device::QuantizeArguments input_only(cuda::Submission& submission, const TensorV
 
 BuiltinKernel rms_norm_kernel(const RmsNormSpec& spec) {
   const bool scales_rows = spec.format == WeightFormat::FP8 && spec.span == ScaleSpan::Row;
-  return {"sluice_rms_norm",
-          concat(R"(#include "ops/rms_norm/kernels/rms_norm.cuh"
-using namespace sluice::device;
-extern "C" __global__ __launch_bounds__(kRegionThreads)
-void sluice_rms_norm(const __grid_constant__ RmsNormArguments arguments) {
-  RmsNorm<)",
-                 element_type(spec.dtype), ", ", element_type(spec.weight.value_or(spec.dtype)),
-                 ", ", runs_per_thread(spec.k), ", StoredFormat{",
-                 static_cast<int>(quantizer_of(spec).format), "}, ", scales_rows,
-                 ">(arguments).run();\n}\n")};
+  return entry_kernel(
+      "rms_norm", "ops/rms_norm/kernels/rms_norm.cuh", "RmsNormArguments", "kRegionThreads",
+      concat("RmsNorm<", element_type(spec.dtype), ", ",
+             element_type(spec.weight.value_or(spec.dtype)), ", ", runs_per_thread(spec.k),
+             ", StoredFormat{", static_cast<int>(quantizer_of(spec).format), "}, ", scales_rows,
+             ">(arguments).run()"));
 }
 
-void launch_rms_norm(cuda::Submission& submission, CUfunction kernel, const RmsNormSpec& spec,
-                     const RmsNormOperands& operands, const Status& status) {
+void launch_rms_norm(Launches& launches, KernelId kernel, const RmsNormSpec& spec,
+                     const RmsNormOperands& operands) {
   device::RmsNormArguments arguments{
-      .common = spec.format ? quantize_arguments(submission, quantizer_of(spec), operands.input,
-                                                 operands.quantized_output, status)
-                            : input_only(submission, operands.input),
+      .common = spec.format ? quantize_arguments(quantizer_of(spec), operands.input,
+                                                 operands.quantized_output, launches.faults())
+                            : input_only(operands.input),
       .inverse_k = 1 / static_cast<float>(spec.k),
       .epsilon = operands.epsilon,
       .weight_offset = operands.weight_offset};
   const auto take = [&](const TensorView& view) -> device::PlainRows {
     if (!view.is_set()) return {};
-    submission.use(view.owner);
     const int64_t pitch = view.rank() == 2 ? byte_size(view.dtype, view.strides[0]) : 0;
     arguments.common.aligned &= (reinterpret_cast<uintptr_t>(view.data) | pitch) % 16 == 0;
     return {static_cast<uint8_t*>(view.data), pitch};
@@ -63,11 +55,11 @@ void launch_rms_norm(cuda::Submission& submission, CUfunction kernel, const RmsN
 
   const int64_t threads =
       round_up(ceil_div(spec.k, device::kRun * runs_per_thread(spec.k)), device::kWarpSize);
-  cuda::launch_with(submission, kernel,
-                    {.grid = {static_cast<uint32_t>(arguments.common.rows)},
-                     .block = {static_cast<uint32_t>(threads)},
-                     .dependent = true},
-                    arguments);
+  launches.add(kernel,
+               {.grid = {static_cast<uint32_t>(arguments.common.rows)},
+                .block = {static_cast<uint32_t>(threads)},
+                .dependent = true},
+               arguments);
 }
 
 }  // namespace sluice

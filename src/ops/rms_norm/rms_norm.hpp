@@ -2,8 +2,7 @@
 
 // The parts of an RmsNormPlan. Specs and operands have been checked.
 
-#include "jit/builtin.hpp"
-#include "runtime/cuda/submission.hpp"
+#include "plan/launches.hpp"
 #include "sluice/ops/quantize.hpp"
 #include "sluice/ops/rms_norm.hpp"
 
@@ -23,8 +22,8 @@ inline QuantizeSpec quantizer_of(const RmsNormSpec& spec) {
 
 BuiltinKernel rms_norm_kernel(const RmsNormSpec& spec);
 
-void launch_rms_norm(cuda::Submission& submission, CUfunction kernel, const RmsNormSpec& spec,
-                     const RmsNormOperands& operands, const Status& status);
+void launch_rms_norm(Launches& launches, KernelId kernel, const RmsNormSpec& spec,
+                     const RmsNormOperands& operands);
 
 /// In fp64, but for the rounding of the sum and of the output.
 void rms_norm_reference(const RmsNormSpec& spec, const RmsNormOperands& operands,

@@ -1,115 +1,74 @@
-#include "formats/matrix_parts.hpp"
-#include "jit/builtin.hpp"
+#include "plan/plan.hpp"
 #include "ops/routing/kernels/arguments.cuh"
 #include "ops/routing/reference.hpp"
-#include "runtime/cuda/launch.hpp"
-#include "runtime/host.hpp"
-#include "runtime/operands.hpp"
 #include "runtime/vectors.hpp"
 #include "weights/dequantizer.hpp"
 
 namespace sluice {
 
-struct detail::RoutingState {
-  Stream stream;
-  RoutingSpec spec;
-  CUfunction kernel;  ///< Null on the host context.
+template <>
+struct Op<RoutingSpec> {
+  using Spec = RoutingSpec;
+  using Operands = RoutingOperands;
+  static constexpr const char* kName = "RoutingPlan";
+
+  static void check(const Spec& spec) {
+    require_range("experts", spec.experts, 1, 1024);
+    require(spec.scoring <= Scoring::Sigmoid, "scoring: expected a Scoring, got the value ",
+            static_cast<int>(spec.scoring));
+    require(spec.groups >= 1 && spec.groups <= 32 && spec.experts % spec.groups == 0,
+            "groups: expected 1 to 32 that divide ", spec.experts, " experts, got ", spec.groups);
+    require_range("top_groups", spec.top_groups, 1, spec.groups);
+    require_range("top_k", spec.top_k, 1,
+                  std::min<int64_t>(spec.experts / spec.groups * spec.top_groups, 32));
+    require(is_plain_dtype(spec.logits), "logits: expected bf16, f16 or f32, got ", spec.logits);
+  }
+  static Symbols symbols(const Spec& spec) {
+    return {{"logits", spec.logits},
+            {"experts", spec.experts},
+            {"top_k", spec.top_k},
+            {"tokens", size_up_to(1 << 25)}};
+  }
+  static OperandTable table(const Operands& o) {
+    return {reads("logits", o.logits, "logits[tokens, experts]", "Up to 2^25 tokens."),
+            reads("selection_bias", o.selection_bias, "float[experts] | none",
+                  "Added to the scores for choosing. It is no part of the weights."),
+            writes("ids", o.ids, "index[tokens, top_k]", "The best first.").contiguous(),
+            writes("weights", o.weights, "f32[tokens, top_k]", "").contiguous(),
+            scalar("scale", o.scale, "Multiplies the weights, last.")};
+  }
+  static void reference(const Spec& spec, const Operands& o, device::FaultRecord* /*faults*/) {
+    routing_reference(spec, o);
+  }
+
+  Op(const Spec& spec, KernelList& kernels) {
+    static_assert(static_cast<int>(device::Scoring::Sigmoid) == static_cast<int>(Scoring::Sigmoid));
+    kernel = kernels.add(entry_kernel(
+        "route", "ops/routing/kernels/route.cuh", "RoutingArguments", "kRoutingWarps * kWarpSize",
+        concat("route<RoutingRule{", spec.experts, ", ", spec.top_k, ", ", spec.groups, ", ",
+               spec.top_groups, ", Scoring(", static_cast<int>(spec.scoring), "), ",
+               spec.renormalize, "}, ", element_type(spec.logits), ">(arguments)")));
+  }
+  void launch(const Spec& /*spec*/, const Operands& o, Launches& launches) const {
+    const device::RoutingArguments arguments{.logits = o.logits.data,
+                                             .selection_bias = o.selection_bias.data,
+                                             .ids = static_cast<int*>(o.ids.data),
+                                             .weights = static_cast<float*>(o.weights.data),
+                                             .logit_stride = o.logits.strides[0],
+                                             .tokens = static_cast<int>(o.logits.shape[0]),
+                                             .scale = o.scale,
+                                             .bias_type = float_type(o.selection_bias.dtype)};
+    launches.add(
+        kernel,
+        {.grid = {static_cast<uint32_t>(ceil_div(arguments.tokens, device::kRoutingWarps))},
+         .block = {device::kRoutingWarps * device::kWarpSize},
+         .dependent = true},
+        arguments);
+  }
+
+  KernelId kernel;
 };
 
-namespace {
-
-constexpr int64_t kMaxTokens = int64_t{1} << 25;
-
-static_assert(static_cast<int>(device::Scoring::Sigmoid) == static_cast<int>(Scoring::Sigmoid));
-
-void validate(const RoutingSpec& spec) {
-  require(spec.experts >= 1 && spec.experts <= 1024, "experts: expected 1 to 1024, got ",
-          spec.experts);
-  require(spec.scoring <= Scoring::Sigmoid, "scoring: expected a Scoring, got the value ",
-          static_cast<int>(spec.scoring));
-  require(spec.groups >= 1 && spec.groups <= 32 && spec.experts % spec.groups == 0,
-          "groups: expected 1 to 32 that divide ", spec.experts, " experts, got ", spec.groups);
-  require(spec.top_groups >= 1 && spec.top_groups <= spec.groups, "top_groups: expected 1 to ",
-          spec.groups, ", got ", spec.top_groups);
-  const int64_t most = std::min<int64_t>(spec.experts / spec.groups * spec.top_groups, 32);
-  require(spec.top_k >= 1 && spec.top_k <= most, "top_k: expected 1 to ", most, ", got ",
-          spec.top_k);
-  require(is_plain_dtype(spec.logits), "logits: expected bf16, f16 or f32, got ", spec.logits);
-}
-
-void validate(const RoutingSpec& spec, Device device, const RoutingOperands& operands) {
-  const auto& [logits, bias, ids, weights, scale] = operands;
-  require(logits.dtype == spec.logits && logits.rank() == 2 && logits.shape[1] == spec.experts,
-          "logits: expected ", spec.logits, "[tokens, ", spec.experts, "], got ", logits);
-  require(logits.shape[0] <= kMaxTokens, "logits: expected at most 2^25 tokens, got ", logits);
-  require_rows("logits", logits, device, byte_size(logits.dtype, 1));
-  if (bias.is_set()) {
-    require_contiguous("selection_bias", bias, {DType::BF16, DType::F16, DType::F32},
-                       {spec.experts}, device);
-  }
-  const Dims slots{logits.shape[0], spec.top_k};
-  require_contiguous("ids", ids, {DType::I32, DType::U32}, slots, device);
-  require_contiguous("weights", weights, {DType::F32}, slots, device);
-  for (const auto& [name, output] : {std::pair{"ids", &ids}, {"weights", &weights}}) {
-    require_writable(name, *output);
-    require_disjoint(name, *output, "logits", logits);
-    if (bias.is_set()) require_disjoint(name, *output, "selection_bias", bias);
-  }
-  require_disjoint("ids", ids, "weights", weights);
-}
-
-BuiltinKernel checked_kernel(const RoutingSpec& spec) {
-  validate(spec);
-  return {"sluice_route",
-          concat(R"(#include "ops/routing/kernels/route.cuh"
-using namespace sluice::device;
-extern "C" __global__ __launch_bounds__(kRoutingWarps * kWarpSize)
-void sluice_route(const __grid_constant__ RoutingArguments arguments) {
-  route<RoutingRule{)",
-                 spec.experts, ", ", spec.top_k, ", ", spec.groups, ", ", spec.top_groups,
-                 ", Scoring(", static_cast<int>(spec.scoring), "), ", spec.renormalize, "}, ",
-                 element_type(spec.logits), ">(arguments);\n}\n")};
-}
-
-}  // namespace
-
-RoutingPlan::RoutingPlan(const Stream& stream, const RoutingSpec& spec)
-    : Handle(std::make_shared<detail::RoutingState>(
-          detail::RoutingState{stream, spec, load_builtin(stream, checked_kernel(spec))})) {}
-
-void RoutingPlan::precompile(const RoutingSpec& spec, const DeviceProperties& device) {
-  precompile_builtins({{checked_kernel(spec)}}, device);
-}
-
-void RoutingPlan::execute(const Stream& stream, const RoutingOperands& operands) const {
-  const detail::RoutingState& state = backend();
-  require_plan_stream(state.stream, stream);
-  validate(state.spec, stream.device(), operands);
-  const auto& [logits, bias, ids, weights, scale] = operands;
-  if (logits.shape[0] == 0) return;
-  if (state.kernel == nullptr) {
-    host::enqueue(stream.backend(),
-                  [spec = state.spec, operands] { routing_reference(spec, operands); });
-    return;
-  }
-  cuda::Submission submission(cuda::StreamState::of(stream));
-  for (const TensorView* view : {&logits, &bias, &ids, &weights}) submission.use(view->owner);
-  device::RoutingArguments arguments{.logits = logits.data,
-                                     .selection_bias = bias.data,
-                                     .ids = static_cast<int*>(ids.data),
-                                     .weights = static_cast<float*>(weights.data),
-                                     .logit_stride = logits.strides[0],
-                                     .tokens = static_cast<int>(logits.shape[0]),
-                                     .scale = scale,
-                                     .bias_type = float_type(bias.dtype)};
-  cuda::launch_with(
-      submission, state.kernel,
-      {.grid = {static_cast<uint32_t>(ceil_div(arguments.tokens, device::kRoutingWarps))},
-       .block = {device::kRoutingWarps * device::kWarpSize},
-       .dependent = true},
-      arguments);
-}
-
-const RoutingSpec& RoutingPlan::spec() const { return backend().spec; }
+template class Plan<RoutingSpec, RoutingOperands>;
 
 }  // namespace sluice

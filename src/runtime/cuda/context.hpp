@@ -18,7 +18,7 @@ class ContextState final : public detail::ContextBackend {
   /// Never captures and runs no kernel: it allocates and frees when a user's stream cannot.
   [[nodiscard]] CUstream service_stream() const { return service_stream_.get(); }
   ReleaseQueue& releases() { return releases_; }
-  /// Those that were created or wrapped, and that a user still has.
+  /// Those that were created or wrapped, and that still exist.
   std::vector<std::shared_ptr<StreamState>> streams();
 
   std::shared_ptr<detail::StreamBackend> create_stream(const StreamOptions& options) override;

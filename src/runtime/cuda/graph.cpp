@@ -23,6 +23,15 @@ void introduce(const Range& owners, StreamState& stream) {
   }
 }
 
+/// Launches with each of these shared workspaces locked, and after the work that last used it.
+template <class Iterator>
+void launch_in_turn(Iterator next, Iterator end, CUgraphExec graph, StreamState& stream) {
+  if (next == end) return SLUICE_CU(cuGraphLaunch, graph, stream.raw());
+  Workspace::Turn turn = next->first->acquire();
+  turn.start(stream);
+  launch_in_turn(++next, end, graph, stream);
+}
+
 }  // namespace
 
 GraphState::GraphState(StreamState& stream)
@@ -63,6 +72,7 @@ void GraphState::launch(detail::StreamBackend& stream) {
   auto& state = static_cast<StreamState&>(stream);
   Submission submission(state);
   if (submission.recording() != nullptr) detail::fail_captured("a graph launch");
+  const auto& shared = recording_->shared_workspaces;
   std::shared_ptr<StreamState> previous;  // Dropped after the lock.
   const std::lock_guard lock(mutex_);
   for (const auto& owner : pinned_) submission.use(owner);
@@ -73,10 +83,9 @@ void GraphState::launch(detail::StreamBackend& stream) {
   }
   for (const size_t index : updated_) introduce(recording_->kernels[index].owners, state);
   if (!last_stream_) SLUICE_CU(cuStreamWaitEvent, state.raw(), start_.raw(), CU_EVENT_WAIT_DEFAULT);
-  SLUICE_CU(cuGraphLaunch, instance_.get(), state.raw());
+  launch_in_turn(shared.begin(), shared.end(), instance_.get(), state);
   updated_.clear();
-  if (last_stream_.get() != &state)
-    previous = std::exchange(last_stream_, state.shared_from_this());
+  if (last_stream_.get() != &state) previous = std::exchange(last_stream_, state.shared());
 }
 
 std::vector<detail::CapturedKernel> GraphState::kernels() {
@@ -110,7 +119,7 @@ void GraphState::update(size_t index, const CUDA_KERNEL_NODE_PARAMS& parameters,
 }
 
 CaptureState::CaptureState(StreamState& stream, CaptureMode mode)
-    : stream_(stream.shared_from_this()), graph_(std::make_shared<GraphState>(stream)) {
+    : stream_(stream.shared()), graph_(std::make_shared<GraphState>(stream)) {
   const CurrentContext scope(stream.state().raw());
   stream.start_capture(mode);
   try {

@@ -5,18 +5,18 @@
 namespace sluice::cuda {
 
 Allocation::Allocation(std::shared_ptr<StreamState> home, std::shared_ptr<PoolState> pool,
-                       int64_t bytes)
+                       int64_t bytes, detail::Contents contents)
     : home_(std::move(home)), pool_(std::move(pool)) {
   ContextState& context = home_->state();
   const Housekeeping scope(context.raw());
   context.releases().collect(ReleaseQueue::kNeverBlock);
   try {
     const bool could_fit = bytes <= context.properties().memory_bytes;
-    if (could_fit && take_from_pool(bytes)) return;
+    if (could_fit && take_from_pool(bytes, contents)) return;
     if (could_fit) {
       context.releases().drain();
       SLUICE_CU(cuStreamSynchronize, context.service_stream());
-      if (take_from_pool(bytes)) return;
+      if (take_from_pool(bytes, contents)) return;
     }
     fail(ErrorCode::OutOfMemory, "out of memory on ", context.device(), ": could not allocate ",
          bytes, " of its ", context.properties().memory_bytes,
@@ -29,22 +29,33 @@ Allocation::Allocation(std::shared_ptr<StreamState> home, std::shared_ptr<PoolSt
 
 Allocation::~Allocation() { release(); }
 
-bool Allocation::take_from_pool(int64_t bytes) {
+bool Allocation::take_from_pool(int64_t bytes, detail::Contents contents) {
   ContextState& context = home_->state();
   const auto take_on = [&](CUstream stream) {
     const CUresult status =
         driver().cuMemAllocFromPoolAsync(&address_, bytes, pool_->raw(), stream);
-    if (status != CUDA_ERROR_OUT_OF_MEMORY) check(status, "cuMemAllocFromPoolAsync");
-    return status == CUDA_SUCCESS;
+    if (status == CUDA_ERROR_OUT_OF_MEMORY) return false;
+    check(status, "cuMemAllocFromPoolAsync");
+    if (!contents) return true;
+    SLUICE_CU(cuMemsetD8Async, address_, 0, bytes, stream);
+    for (size_t i = 0; i < contents->size(); ++i) {
+      const uint32_t word = (*contents)[i];
+      if (word != 0) SLUICE_CU(cuMemsetD32Async, address_ + 4 * i, word, 1, stream);
+    }
+    return true;
   };
   const auto take_in_order = [&] {
-    if (take_on(home_->raw())) ready_ = std::make_unique<EventState>(context, home_->raw());
+    if (take_on(home_->raw())) mark_ready();
   };
   if (home_->unless_capturing(take_in_order)) return ready_ != nullptr;
   // A captured allocation would belong to the graph, and could not outlive it.
   if (!take_on(context.service_stream())) return false;
   SLUICE_CU(cuStreamSynchronize, context.service_stream());
   return true;
+}
+
+void Allocation::mark_ready() {
+  ready_ = std::make_unique<EventState>(home_->state(), home_->raw());
 }
 
 void Allocation::release() noexcept {

@@ -13,17 +13,20 @@ struct Recording;
 /// Pooled device memory. It is freed in the order of its own stream if no other has used it.
 class Allocation final : public Owner {
  public:
-  Allocation(std::shared_ptr<StreamState> home, std::shared_ptr<PoolState> pool, int64_t bytes);
+  Allocation(std::shared_ptr<StreamState> home, std::shared_ptr<PoolState> pool, int64_t bytes,
+             detail::Contents contents);
   ~Allocation() override;
 
   [[nodiscard]] void* data() const { return reinterpret_cast<void*>(address_); }
   bool orders_release_after(detail::StreamBackend& stream) override;
+  /// Before it is shared: other streams' first use then waits for the home stream's work so far.
+  void mark_ready();
   /// The streams that it was made or used on, by graphs too.
   std::vector<std::shared_ptr<StreamState>> users();
 
  private:
   /// False if the device has too little.
-  bool take_from_pool(int64_t bytes);
+  bool take_from_pool(int64_t bytes, detail::Contents contents);
   void release() noexcept;
 
   std::shared_ptr<StreamState> home_;

@@ -64,4 +64,21 @@ std::shared_ptr<Recording> Recording::of(StreamState& stream) {
   return find_or_create(stream, Holder::kDriver);
 }
 
+std::shared_ptr<Workspace> Recording::workspace_of(StreamState& stream) {
+  const std::lock_guard lock(mutex);
+  auto& workspace = workspaces[stream.raw()];
+  if (!workspace) workspace = std::make_shared<Workspace>(stream.shared(), true);
+  return workspace;
+}
+
+void Recording::share_workspace(StreamState& stream, std::shared_ptr<Workspace> workspace) {
+  const std::lock_guard lock(mutex);
+  if (shared_workspaces.try_emplace(workspace, stream.raw()).first->second != stream.raw()) {
+    fail(ErrorCode::StreamMismatch,
+         "owner: expected a stream for this branch alone, got one whose workspace another branch "
+         "of the graph shares");
+  }
+  std::swap(workspaces[stream.raw()], workspace);
+}
+
 }  // namespace sluice::cuda

@@ -1,11 +1,12 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <mutex>
 #include <unordered_set>
 #include <vector>
 
-#include "runtime/cuda/stream.hpp"
+#include "runtime/cuda/workspace.hpp"
 
 namespace sluice::cuda {
 
@@ -27,10 +28,17 @@ struct Recording {
   /// capture the driver holds it, for as long as the graph, an instance or a launch of it exists.
   static std::shared_ptr<Recording> of(StreamState& stream);
 
+  /// That of the branch which `stream` captures: the graph's own, unless it shares one.
+  std::shared_ptr<Workspace> workspace_of(StreamState& stream);
+  void share_workspace(StreamState& stream, std::shared_ptr<Workspace> workspace);
+
   bool is_foreign = false;
   std::mutex mutex;
   std::unordered_set<std::shared_ptr<Owner>> owners;
   std::vector<KernelRecord> kernels;
+  std::map<CUstream, std::shared_ptr<Workspace>> workspaces;
+  /// Those of streams, each with the branch that uses it. Launches lock them in this order.
+  std::map<std::shared_ptr<Workspace>, CUstream> shared_workspaces;
 };
 
 }  // namespace sluice::cuda

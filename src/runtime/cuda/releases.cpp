@@ -108,7 +108,7 @@ void StreamSet::insert(detail::StreamBackend& stream) {
   const std::lock_guard lock(mutex_);
   // Or a long-lived resource would keep every short-lived stream that ever used it.
   std::erase_if(streams_, [](const auto& known) { return known->is_retired(); });
-  streams_.push_back(static_cast<StreamState&>(stream).shared_from_this());
+  streams_.push_back(static_cast<StreamState&>(stream).shared());
 }
 
 }  // namespace sluice::cuda

@@ -37,12 +37,21 @@ std::shared_ptr<StreamState> StreamState::create(ContextState& context, int prio
   const Housekeeping scope(context.raw());
   auto stream = std::make_shared<Unique<CUstream, &Driver::cuStreamDestroy>>(context.raw());
   SLUICE_CU(cuStreamCreateWithPriority, stream->out(), CU_STREAM_NON_BLOCKING, priority);
-  // Users get a count of their own, apart from the resources that only remember the stream.
-  const auto state = std::make_shared<StreamState>(context, stream->get(), stream);
-  return {state.get(), [held = state](StreamState* self) mutable {
-            self->abandoned_ = true;
-            held.reset();
-          }};
+  return std::make_shared<StreamState>(context, stream->get(), stream);
+}
+
+std::shared_ptr<Workspace> StreamState::workspace() {
+  const std::lock_guard lock(workspace_mutex_);
+  auto workspace = workspace_.lock();
+  if (!workspace) workspace_ = workspace = std::make_shared<Workspace>(shared(), false);
+  return workspace;
+}
+
+void StreamState::share_workspace(StreamBackend& owner) {
+  const CurrentContext scope(state().raw());
+  if (const auto recording = Recording::of(*this)) {
+    recording->share_workspace(*this, static_cast<StreamState&>(owner).workspace());
+  }
 }
 
 void StreamState::adopt(const std::shared_ptr<Owner>& owner) {
@@ -50,7 +59,7 @@ void StreamState::adopt(const std::shared_ptr<Owner>& owner) {
 }
 
 bool StreamState::is_retired() {
-  if (!abandoned_) return false;
+  if (!is_ours_ || has_users()) return false;
   const Housekeeping scope(state().raw());
   bool idle = false;
   unless_capturing([&] { idle = driver().cuStreamQuery(raw()) == CUDA_SUCCESS; });
@@ -65,9 +74,10 @@ int StreamState::priority() {
 }
 
 detail::Memory StreamState::allocate(int64_t bytes,
-                                     const std::shared_ptr<detail::PoolBackend>& pool) {
-  auto owner = std::make_shared<Allocation>(shared_from_this(),
-                                            std::static_pointer_cast<PoolState>(pool), bytes);
+                                     const std::shared_ptr<detail::PoolBackend>& pool,
+                                     detail::Contents contents) {
+  auto owner = std::make_shared<Allocation>(shared(), std::static_pointer_cast<PoolState>(pool),
+                                            bytes, contents);
   return {owner->data(), owner};
 }
 
@@ -154,7 +164,7 @@ void StreamState::wait_for_users(const std::shared_ptr<Owner>& owner) {
 std::shared_ptr<Owner> StreamState::lend(std::shared_ptr<Owner> owner, Reuse reuse) {
   auto lent = std::make_shared<LentMemory>();
   lent->owner = std::move(owner);
-  lent->lender = shared_from_this();
+  lent->lender = shared();
   lent->reuse = reuse;
   if (reuse == Reuse::InStreamOrder) {
     const CurrentContext scope(state().raw());
@@ -164,7 +174,7 @@ std::shared_ptr<Owner> StreamState::lend(std::shared_ptr<Owner> owner, Reuse reu
 }
 
 void StreamState::release_after_work(std::shared_ptr<void> payload) noexcept {
-  state().releases().add_after(shared_from_this(), std::move(payload));
+  state().releases().add_after(shared(), std::move(payload));
 }
 
 void StreamState::synchronize() {

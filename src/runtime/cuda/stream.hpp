@@ -7,12 +7,13 @@
 
 namespace sluice::cuda {
 
-class StreamState final : public detail::StreamBackend,
-                          public std::enable_shared_from_this<StreamState> {
+class Workspace;
+
+class StreamState final : public detail::StreamBackend {
  public:
   /// `keep_alive` destroys the handle, if it is ours.
   StreamState(ContextState& context, CUstream stream, std::shared_ptr<void> keep_alive)
-      : StreamBackend(context, stream), keep_alive_(std::move(keep_alive)) {}
+      : StreamBackend(context, stream), is_ours_(keep_alive), keep_alive_(std::move(keep_alive)) {}
 
   static std::shared_ptr<StreamState> create(ContextState& context, int priority);
   /// The state of a stream that is known to be on a CUDA device.
@@ -22,6 +23,12 @@ class StreamState final : public detail::StreamBackend,
 
   [[nodiscard]] CUstream raw() const { return static_cast<CUstream>(handle()); }
   [[nodiscard]] ContextState& state() const { return static_cast<ContextState&>(context()); }
+
+  std::shared_ptr<StreamState> shared() {
+    return std::static_pointer_cast<StreamState>(shared_from_this());
+  }
+  /// That of its eager work. It lasts while a plan or a graph holds it.
+  std::shared_ptr<Workspace> workspace();
 
   /// Takes the owner of a foreign handle, unless it has one.
   void adopt(const std::shared_ptr<Owner>& owner);
@@ -49,7 +56,8 @@ class StreamState final : public detail::StreamBackend,
   bool follow(StreamState& other);
 
   int priority() override;
-  detail::Memory allocate(int64_t bytes, const std::shared_ptr<detail::PoolBackend>& pool) override;
+  detail::Memory allocate(int64_t bytes, const std::shared_ptr<detail::PoolBackend>& pool,
+                          detail::Contents contents) override;
   void copy(const TensorView& destination, detail::Rows to, const TensorView& source,
             detail::Rows from) override;
   void fill(const TensorView& destination, detail::Rows rows, uint64_t pattern) override;
@@ -62,11 +70,14 @@ class StreamState final : public detail::StreamBackend,
   void synchronize() override;
   bool is_capturing() override;
   std::unique_ptr<detail::CaptureBackend> begin_capture(CaptureMode mode) override;
+  void share_workspace(StreamBackend& owner) override;
 
  private:
+  bool is_ours_;
   std::shared_ptr<void> keep_alive_;
-  std::atomic<bool> abandoned_ = false;
   std::mutex capture_start_;
+  std::mutex workspace_mutex_;
+  std::weak_ptr<Workspace> workspace_;
 };
 
 }  // namespace sluice::cuda

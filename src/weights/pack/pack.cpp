@@ -3,6 +3,7 @@
 
 #include "core/sizes.hpp"
 #include "runtime/cuda/launch.hpp"
+#include "runtime/cuda/memory.hpp"
 #include "runtime/operands.hpp"
 #include "runtime/upload.hpp"
 #include "weights/pack/joining.hpp"
@@ -91,7 +92,7 @@ void pack_on_cuda(const Stream& stream, const std::vector<Joined>& weights,
                   detail::PackedState& state) {
   cuda::StreamState& queue = cuda::StreamState::of(stream);
   require_supported(queue.state().properties());
-  const auto kernels = load_builtins(queue.state(), pack_kernels(state.spec));
+  const KernelSet kernels(queue.state(), pack_kernels(state.spec));
   allocate(stream, weights, state);
   if (state.matrices == 0) note_what_cublaslt_needs(weights[0].matrices, state);
 
@@ -103,16 +104,20 @@ void pack_on_cuda(const Stream& stream, const std::vector<Joined>& weights,
     device::PackArguments arguments{.packed = matrix_of(state.packed, index, tile_bytes),
                                     .in_halves = state.spec.gating == Gating::Halves};
     for (size_t part = 0; part < matrices.size(); ++part) {
-      arguments.matrices[part] = stored_matrix(submission, matrices[part]);
+      for_each_part(matrices[part], [&](const char*, const TensorView& view) {
+        if (!view.device.is_host()) submission.use(view.owner);
+      });
+      arguments.matrices[part] = stored_matrix(matrices[part]);
     }
-    cuda::launch_with(submission, kernels[0],
+    cuda::launch_with(submission, kernels[0].function,
                       {.grid = {static_cast<uint32_t>(state.packed.tile_count())},
                        .block = {device::kPackThreads}},
                       arguments);
   }
   // Under PDL a GEMM reads weights before it waits for the previous kernel, so an empty kernel
   // follows the packer.
-  cuda::launch(cuda::Submission(queue), kernels[1], {}, nullptr);
+  cuda::launch(cuda::Submission(queue), kernels[1].function, {}, nullptr);
+  static_cast<cuda::Allocation&>(*state.owner).mark_ready();
 }
 
 std::shared_ptr<const detail::PackedState> pack_all(const Stream& stream,
@@ -148,6 +153,8 @@ const WeightSpec& PackedWeight::spec() const { return backend().spec; }
 
 Device PackedWeight::device() const { return backend().device; }
 
+const std::shared_ptr<Owner>& PackedWeight::owner() const { return backend().owner; }
+
 int64_t PackedWeight::size_bytes() const { return backend().size_bytes; }
 
 PackedWeight pack(const Stream& stream, const MatrixView& matrix, const PackOptions& options) {
@@ -163,6 +170,8 @@ PackedWeight pack(const Stream& stream, const std::vector<MatrixView>& matrices,
 BankSpec PackedBank::spec() const { return {backend().spec, backend().matrices}; }
 
 Device PackedBank::device() const { return backend().device; }
+
+const std::shared_ptr<Owner>& PackedBank::owner() const { return backend().owner; }
 
 int64_t PackedBank::size_bytes() const { return backend().size_bytes; }
 

@@ -77,10 +77,7 @@ MatrixView upload_unchecked(const Stream& stream, MatrixView matrix) {
   return matrix;
 }
 
-device::StoredMatrix stored_matrix(cuda::Submission& submission, const MatrixView& matrix) {
-  for_each_part(matrix, [&](const char*, const TensorView& part) {
-    if (!part.device.is_host()) submission.use(part.owner);
-  });
+device::StoredMatrix stored_matrix(const MatrixView& matrix) {
   const auto bytes = [](const TensorView& part) { return static_cast<const uint8_t*>(part.data); };
   const auto pitch = [](const TensorView& part) { return byte_size(part.dtype, part.strides[0]); };
   const TensorView& global = matrix.global_scale;

@@ -3,7 +3,6 @@
 // Matrices in their checkpoints' layouts, on their way to kernels.
 
 #include "formats/matrix_parts.hpp"
-#include "runtime/cuda/submission.hpp"
 #include "sluice/ops/upload.hpp"
 #include "weights/stored/kernels/stored_matrix.cuh"
 
@@ -13,9 +12,9 @@ namespace sluice {
 void require_uploadable(const Stream& stream, const MatrixView& matrix);
 MatrixView upload_unchecked(const Stream& stream, MatrixView matrix);
 
-/// A valid matrix of at most 2^30 rows and columns, for a kernel. Its parts are on the device, and
-/// their use is noted; only a global scale may be on the host, and goes by value.
-device::StoredMatrix stored_matrix(cuda::Submission& submission, const MatrixView& matrix);
+/// A valid matrix of at most 2^30 rows and columns, for a kernel. Its parts are on the device;
+/// only a global scale may be on the host, and goes by value.
+device::StoredMatrix stored_matrix(const MatrixView& matrix);
 
 /// A part that is contiguous, or has unit stride along its rows, as a matrix of bytes.
 TensorView as_bytes(const TensorView& part);

@@ -1,29 +1,62 @@
 #pragma once
 
+// Read by the host and by kernels.
+
+#include "device/faults.cuh"
+#ifdef __CUDACC_RTC__
 #include "device/sync.cuh"
-#include "ops/select_rows/kernels/arguments.cuh"
+#endif
 
 namespace sluice::device {
 
-/// A thread keeps to its bytes of the columns, and walks down the rows.
-inline void select_rows(const SelectRowsArguments& arguments) {
-  let_next_kernel_start();
-  wait_for_previous_kernel();
-  const int64_t first = int64_t{blockIdx.x * blockDim.x + threadIdx.x} * kSelectedBytes;
-  const int count = min(arguments.width - first, int64_t{kSelectedBytes});
-  if (count <= 0) return;
-  for (int row = blockIdx.y * blockDim.y + threadIdx.y; row < arguments.output_rows;
-       row += gridDim.y * blockDim.y) {
-    const uint8_t* from = arguments.source(row);
-    uint8_t* to = arguments.output + row * arguments.output_pitch;
-    const uint64_t addresses = reinterpret_cast<uint64_t>(from) | reinterpret_cast<uint64_t>(to);
-    if (count == kSelectedBytes && addresses % kSelectedBytes == 0) {
-      *reinterpret_cast<uint4*>(to + first) =
-          from != nullptr ? *reinterpret_cast<const uint4*>(from + first) : uint4{};
-    } else {
-      for (int i = 0; i < count; ++i) to[first + i] = from != nullptr ? from[first + i] : 0;
+struct SelectRows {
+  static constexpr int kThreads = 256;
+  static constexpr int kBytes = 16;  ///< That a thread moves from each row.
+
+  const uint8_t* input;
+  const void* indices;
+  uint8_t* output;
+  FaultRecord* status;
+  int64_t input_pitch, output_pitch, width;  ///< In bytes.
+  int input_rows, output_rows, index_offset;
+  bool is_i64, is_u32;
+
+  /// The input's row for this one of the output; null if there is none.
+  [[nodiscard]] const uint8_t* source(int row) const {
+    const int64_t given =
+        is_i64 ? static_cast<const int64_t*>(indices)[row] : static_cast<const int*>(indices)[row];
+    const uint64_t index =
+        (is_u32 ? given & 0xFFFFFFFF : given) + static_cast<uint64_t>(index_offset);
+    if (index < static_cast<uint64_t>(input_rows)) return input + index * input_pitch;
+    if (index + 1 != 0 && given != -1) report(status, Fault::RowIndex);
+    return nullptr;
+  }
+
+  void copy(int row, int64_t first, int64_t count) const {
+    const uint8_t* from = source(row);
+    uint8_t* to = output + row * output_pitch + first;
+#ifdef __CUDACC_RTC__
+    if (count == kBytes && (uint64_t(from) | uint64_t(to)) % kBytes == 0) {
+      *reinterpret_cast<uint4*>(to) =
+          from ? *reinterpret_cast<const uint4*>(from + first) : uint4{};
+      return;
+    }
+#endif
+    for (int64_t i = 0; i < count; ++i) to[i] = from != nullptr ? from[first + i] : 0;
+  }
+
+#ifdef __CUDACC_RTC__
+  /// A thread keeps to its bytes of the columns, and walks down the rows.
+  void run() const {
+    let_next_kernel_start();
+    wait_for_previous_kernel();
+    const int64_t first = int64_t{blockIdx.x * blockDim.x + threadIdx.x} * kBytes;
+    for (int row = blockIdx.y * blockDim.y + threadIdx.y; first < width && row < output_rows;
+         row += gridDim.y * blockDim.y) {
+      copy(row, first, min(width - first, int64_t{kBytes}));
     }
   }
-}
+#endif
+};
 
 }  // namespace sluice::device

@@ -1,17 +1,20 @@
 #pragma once
 
+// What dense and grouped GEMMs share of their specs and operands.
+
+#include "plan/operand_table.hpp"
 #include "sluice/ops/linear.hpp"
 
 namespace sluice {
 
 void validate(const LinearSpec& spec);
 
-/// Throws unless a plan of this spec, on this device, can run them.
-void validate(const LinearSpec& spec, Device device, const LinearOperands& operands);
+/// What the forms of a GEMM's operands name.
+Symbols gemm_symbols(const LinearSpec& spec);
 
-/// One of the two is given, as the weight asks, with any number of rows.
-void validate_input(const WeightSpec& weight, Device device, const TensorView& input,
-                    const MatrixView& quantized_input);
+/// What the operand table cannot say of a quantised input. Rows of microscaled codes start on a
+/// multiple of `alignment` bytes, and the others on one of 16.
+void check_quantized_input(const MatrixView& input, int64_t alignment);
 
 DType output_type(const LinearSpec& spec);
 

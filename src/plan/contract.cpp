@@ -1,0 +1,156 @@
+#include "plan/contract.hpp"
+
+#include "formats/matrix_parts.hpp"
+#include "plan/layout.hpp"
+#include "runtime/operands.hpp"
+#include "runtime/overlap.hpp"
+
+namespace sluice::detail {
+namespace {
+
+using Region = CheckedCall::Region;
+
+void add_region(CheckedCall& call, const OperandRow& row, const char* part, const TensorView& view,
+                bool is_written) {
+  int64_t last = 0;
+  bool is_empty = false;
+  for (int axis = 0; axis < view.rank(); ++axis) {
+    is_empty |= view.shape[axis] == 0;
+    if (view.shape[axis] > 1) {
+      last = checked_add(last, checked_mul(view.shape[axis] - 1, view.strides[axis]));
+    }
+  }
+  if (is_empty) return;
+  const auto begin = reinterpret_cast<uintptr_t>(view.data);
+  call.regions.at(call.region_count++) = {
+      &view, &row, part, begin, begin + byte_size(view.dtype, last + 1), is_written};
+  call.has_work |= is_written;
+}
+
+bool is_written(const OperandRow& row, const void* operands) {
+  if (row.output_field == nullptr) return row.is_written;
+  const auto distance =
+      static_cast<const char*>(row.output_field) - static_cast<const char*>(row.field);
+  return !row.in<TensorView>(static_cast<const char*>(operands) + distance).is_set();
+}
+
+/// All but the parts' alignment, and whether they may be written, which depend on the operation.
+void check_matrix(const OperandRow& row, const MatrixView& matrix, Device device) {
+  try {
+    validate(matrix);
+    for_each_part(matrix, [&](const char* name, const TensorView& part) {
+      const bool by_value = &part == &matrix.global_scale && part.device.is_host();
+      if (!by_value) require_device(name, part.device, device);
+    });
+  } catch (const Error& error) {
+    fail(error.code(), row.name, ".", error.what());
+  }
+}
+
+template <class Packed, class Spec>
+void check_packed(const OperandRow& row, const Packed& packed, const Spec& spec, Device device,
+                  CheckedCall& call) {
+  require(packed.shared_backend() != nullptr, row.name, ": expected ", spec, ", got none");
+  require(packed.spec() == spec, row.name, ": expected ", spec, ", got ", packed.spec());
+  require_device(row.name.c_str(), packed.device(), device);
+  call.weights.at(call.weight_count++) = &packed.owner();
+}
+
+template <class Number>
+void check_range(const OperandRow& row, std::optional<Number> value) {
+  if (!row.range || !value) return;
+  const auto number = static_cast<double>(*value);
+  require(number >= row.range->least && number <= row.range->most, row.name, ": expected ",
+          row.form, ", got ", *value);
+}
+
+void require_apart(const Region& written, const Region& other) {
+  const auto allows = [](const Region& one, const Region& twin) {
+    return std::ranges::count(one.row->twins, twin.row->name) > 0;
+  };
+  if ((allows(written, other) && is_same_view(*written.view, *other.view)) ||
+      !may_overlap(*written.view, *other.view)) {
+    return;
+  }
+  const auto name = [](const Region& region) {
+    return region.part != nullptr ? concat(region.row->name, ".", region.part) : region.row->name;
+  };
+  fail(ErrorCode::InvalidArgument, name(written),
+       ": expected memory of its own, got memory that overlaps ", name(other));
+}
+
+}  // namespace
+
+Contract::Contract(const OperandTable& table, const Symbols& symbols, Device device)
+    : table_(table), device_(device) {
+  forms_.reserve(table.size());
+  for (const OperandRow& row : table) forms_.emplace_back(row, symbols, extents_);
+}
+
+Extent Contract::size() const {
+  const auto found = std::ranges::find(extents_, true, &Extent::is_size);
+  return found != extents_.end() ? *found : Extent{{kMaxExtent}, "rows"};
+}
+
+void Contract::check(const void* operands, CheckedCall& call) const {
+  using enum OperandInfo::Kind;
+  ExtentValues values;
+  values.fill(-1);
+  for (size_t index = 0; index < forms_.size(); ++index) {
+    const OperandRow& row = table_[index];
+    const Form& form = forms_[index];
+    const auto is_given = [&](const TensorView& view) {
+      if (!view.is_set() && !form.may_be_absent()) form.refuse("none", extents_, values);
+      return view.is_set();
+    };
+    switch (row.kind) {
+      case Tensor: {
+        const auto& view = row.in<TensorView>(operands);
+        if (!is_given(view)) break;
+        form.match(static_cast<int>(view.dtype), view.shape, extents_, values);
+        const bool writes = is_written(row, operands);
+        check_layout(row, view, device_, writes);
+        add_region(call, row, nullptr, view, writes);
+        call.needs_narrowing |= row.is_narrowed && view.dtype == DType::I64;
+        break;
+      }
+      case Matrix: {
+        const auto& matrix = row.in<MatrixView>(operands);
+        if (!is_given(matrix.codes)) break;
+        check_matrix(row, matrix, device_);
+        form.match(static_cast<int>(matrix.format), {matrix.n(), matrix.k()}, extents_, values);
+        for_each_part(matrix, [&](const char* name, const TensorView& part) {
+          if (part.device == device_) add_region(call, row, name, part, row.is_written);
+        });
+        break;
+      }
+      case Weight:
+        check_packed(row, row.in<PackedWeight>(operands), form.bank().weight, device_, call);
+        break;
+      case Bank: check_packed(row, row.in<PackedBank>(operands), form.bank(), device_, call); break;
+      case Float: check_range(row, std::optional(row.in<float>(operands))); break;
+      case Int32: check_range(row, std::optional(row.in<int32_t>(operands))); break;
+      case MaybeFloat: check_range(row, row.in<std::optional<float>>(operands)); break;
+      case MaybeInt64: check_range(row, row.in<std::optional<int64_t>>(operands)); break;
+    }
+  }
+
+  for (size_t later = 1; later < call.region_count; ++later) {
+    const Region& second = call.regions[later];
+    for (const Region& first : std::span(call.regions).first(later)) {
+      if (first.begin >= second.end || second.begin >= first.end) continue;
+      if (second.is_written) {
+        require_apart(second, first);
+      } else if (first.is_written) {
+        require_apart(first, second);
+      }
+    }
+  }
+  for (size_t index = 0; index < extents_.size(); ++index) {
+    if (!extents_[index].is_size) continue;
+    call.size = values[index];
+    call.has_work = call.size > 0;
+  }
+}
+
+}  // namespace sluice::detail

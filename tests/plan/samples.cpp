@@ -1,0 +1,217 @@
+#include "plan/samples.hpp"
+
+#include "formats/matrix_parts.hpp"
+
+namespace sluice::test {
+namespace {
+
+using enum DType;
+
+class SampleMaker {
+ public:
+  SampleMaker(const Stream& stream, Target target) : stream_(stream), target_(target) {
+    add_rows();
+    add_attention();
+    add_gemms();
+    add_experts();
+  }
+
+  std::vector<Sample> samples;
+
+ private:
+  template <class Plan>
+  void add(const char* name, const typename Plan::Spec& spec,
+           const typename Plan::Operands& operands) {
+    using Operands = typename Plan::Operands;
+    const Plan plan(stream_, spec);
+    const auto copy = [](const void* from) {
+      return std::make_shared<Operands>(*static_cast<const Operands*>(from));
+    };
+    samples.push_back({name, &Plan::operands(), copy(&operands), copy,
+                       [plan](const Stream& stream, const Sample::Operands& given) {
+                         plan.execute(stream, *static_cast<const Operands*>(given.get()));
+                       },
+                       plan.describe()});
+  }
+
+  [[nodiscard]] int64_t sized(int64_t small, int64_t on_gpu) const {
+    return target_ == Target::kGpu ? on_gpu : small;
+  }
+  TensorView values(const Dims& shape, DType dtype = BF16) {
+    return to_device(stream_, random_.normal(dtype, shape));
+  }
+  TensorView ones(const Dims& shape) { return to_device(stream_, filled(F32, shape, 1)); }
+  TensorView ints(const Dims& shape, const std::function<int64_t(int64_t)>& value) {
+    TensorView tensor = host_tensor(I32, shape);
+    for (int64_t i = 0; i < tensor.size(); ++i)
+      static_cast<int*>(tensor.data)[i] = static_cast<int>(value(i));
+    return to_device(stream_, tensor);
+  }
+  TensorView steps(const Dims& shape, int64_t step = 1, int64_t first = 0) {
+    return ints(shape, [=](int64_t i) { return first + i * step; });
+  }
+  MatrixView matrix(WeightFormat format, int64_t n, int64_t k) {
+    MatrixView result = quantize({.codes = random_.normal(BF16, {n, k})}, {format});
+    for_each_part(result, [&](const char*, TensorView& part) { part = to_device(stream_, part); });
+    return result;
+  }
+  PackedBank bank(int64_t n, int64_t k, const PackOptions& options = {}) {
+    const auto one = [&] { return matrix(WeightFormat::NVFP4, n, k); };
+    return pack_bank(stream_, std::vector{one(), one(), one(), one()}, options);
+  }
+
+  void add_rows() {
+    using enum WeightFormat;
+    const int64_t rows = sized(4, 512);
+    add<SelectRowsPlan>("SelectRows", {}, {values({8, 32}), steps({4}), values({4, 32})});
+    add<DequantizePlan>("Dequantize", {NVFP4}, {matrix(NVFP4, 4, 32), values({4, 32})});
+    add<EmbeddingPlan>("Embedding", {NVFP4}, {matrix(NVFP4, 8, 32), steps({4}), values({4, 32})});
+    add<QuantizePlan>("Quantize", {NVFP4, 512, rows},
+                      {values({rows, 512}), matrix(NVFP4, rows, 512)});
+    add<RmsNormPlan>("RmsNorm", {.k = 32, .max_rows = 4, .format = MXFP8},
+                     {values({4, 32}), values({4, 32}), values({32}), values({4, 32}),
+                      values({4, 32}), matrix(MXFP8, 4, 32)});
+    add<RoutingPlan>("Routing", {8, 2}, {values({4, 8}), values({8}), steps({4, 2}), ones({4, 2})});
+    add<SamplePlan>("Sample", {64},
+                    {values({4, 64}), steps({8}).reinterpret(U64, {4}), ones({4}), steps({4}, 3),
+                     ones({4}), steps({4})});
+    add<AdvancePlan>("Advance", {1024},
+                     {steps({3}, 2), steps({2, 2}), steps({2}), steps({4}), steps({4})});
+  }
+
+  void add_attention() {
+    const int64_t pages = sized(2, 256);
+    const int64_t tokens = sized(4, 200);
+    const auto pool = [&] { return values({2 * pages, 16, 2, 64}); };
+    const auto queries = [&] { return values({tokens, 4, 64}); };
+    AttentionSpec spec{4, 2, 64, tokens, 2, 16 * pages, 16};
+    AttentionOperands operands{
+        .query = queries(),
+        .key = pool(),
+        .value = pool(),
+        .output = queries(),
+        .lse = ones({tokens, 4}),
+        .query_starts = ints({3}, [&](int64_t i) { return i < 2 ? i : tokens; }),
+        .page_table = steps({2, pages}),
+        .key_lengths = steps({2}, -1, 16 * pages),
+        .sinks = ones({4})};
+    add<AttentionPlan>("Attention", spec, operands);
+    spec.page_size = 0;
+    operands.key = operands.key.reshape({32 * pages, 2, 64});
+    operands.value = operands.value.reshape(operands.key.shape);
+    operands.page_table = operands.key_lengths = {};
+    operands.key_starts = steps({3}, 16 * pages);
+    add<AttentionPlan>("Attention", spec, operands);
+
+    const auto small_pool = [&] { return values({4, 16, 2, 64}); };
+    add<CacheWritePlan>("CacheWrite", {4, 2, 64},
+                        {values({3, 4, 64}), values({3, 2, 64}), values({3, 2, 64}),
+                         values({3, 4, 64}), small_pool(), small_pool(), steps({3}, 5), steps({3}),
+                         values({8, 64}), values({64}), values({64})});
+    add<PageCopyPlan>("PageCopy", {16, 2, 64},
+                      {small_pool(), small_pool(), steps({2}), steps({2}, 1, 2)});
+  }
+
+  void add_gemms() {
+    const int64_t rows = sized(1, 200);
+    const int64_t k = sized(64, 2048);
+    const PackedWeight plain = pack(stream_, {.codes = values({64, k})});
+    add<LinearPlan>("Linear", {.weight = plain.spec(), .max_rows = rows, .normalizes = true},
+                    {.input = values({rows, k}),
+                     .weight = plain,
+                     .bias = values({64}),
+                     .residual = values({rows, 64}),
+                     .output = values({rows, 64}),
+                     .norm_weight = values({k}),
+                     .normalized = values({rows, k})});
+    const PackedWeight staged = pack(stream_, matrix(WeightFormat::NVFP4, 64, k), {E2M1});
+    add<LinearPlan>("Linear", {staged.spec(), 1},
+                    {.quantized_input = matrix(WeightFormat::NVFP4, 1, k),
+                     .weight = staged,
+                     .output = values({1, 64})});
+    if (target_ == Target::kFake) return;
+    add<MatmulPlan>(
+        "Matmul", {.max_batch = 2, .max_rows = 8, .n = 16, .k = k},
+        {values({2, 8, k}), values({2, k, 16}), values({2, 8, 16}), values({2, 8, 16})});
+  }
+
+  void add_experts() {
+    const int64_t n = sized(32, 32768);
+    for (const DType activation : {BF16, E2M1}) {
+      GroupedOperands gemm{.bank = bank(n, 64, {activation}),
+                           .alphas = ones({4}),
+                           .bias = values({4, n}),
+                           .output = values({4, n})};
+      RowGroups groups{steps({4}), steps({4}, 0, 1), steps({4})};
+      if (activation == BF16) {
+        gemm.input = values({4, 64});
+      } else {
+        gemm.quantized_input = matrix(WeightFormat::NVFP4, 4, 64);
+        gemm.quantized_input.scales = to_device(stream_, filled(E4M3, {128, 4}, 1));
+        gemm.quantized_input.scale_layout = ScaleLayout::Swizzled;
+        groups.scale_offsets = steps({4});
+      }
+      add<IndexedPlan>("Indexed", {gemm.bank.spec(), 4}, {groups.indices, gemm});
+      add<VariablePlan>("Variable", {gemm.bank.spec(), 4, 1, 4}, {groups, gemm});
+    }
+    const int64_t tokens = sized(1, 4);
+    const int64_t hidden = sized(64, 8192);
+    const PackedBank gate_up = bank(128, hidden, {E2M1, Gating::Halves});
+    const PackedBank down = bank(hidden, 64, {E2M1});
+    MoeOperands layer{values({tokens, hidden}),
+                      ints({tokens, 2}, [](int64_t i) { return i % 4; }),
+                      ones({tokens, 2}),
+                      gate_up,
+                      down,
+                      ones({4}),
+                      ones({4}),
+                      values({4, 128}),
+                      values({4, hidden}),
+                      ones({1}),
+                      ones({1}),
+                      values({tokens, hidden}),
+                      values({tokens, hidden})};
+    add<MoePlan>("Moe", {gate_up.spec(), down.spec(), 2, tokens}, layer);
+  }
+
+  Stream stream_;
+  Target target_;
+  Random random_{1};
+};
+
+}  // namespace
+
+void Sample::for_each_view(
+    const Operands& given,
+    const std::function<void(const OperandInfo&, TensorView&)>& visit) const {
+  for (const OperandInfo& row : *table) {
+    if (row.kind == OperandInfo::Kind::Matrix) {
+      for_each_part(row.in<MatrixView>(given.get()),
+                    [&](const char*, TensorView& part) { visit(row, part); });
+    } else if (row.kind == OperandInfo::Kind::Tensor && row.in<TensorView>(given.get()).is_set()) {
+      visit(row, row.in<TensorView>(given.get()));
+    }
+  }
+}
+
+Sample::Operands Sample::with_own_outputs(const Stream& stream) const {
+  Operands own = copy();
+  for_each_view(own, [&](const OperandInfo& row, TensorView& view) {
+    if (row.is_written) view = to_device(stream, view);
+  });
+  return own;
+}
+
+std::vector<uint8_t> Sample::outputs(const Stream& stream, const Operands& given) const {
+  std::vector<uint8_t> all;
+  for_each_view(given, [&](const OperandInfo& row, const TensorView& view) {
+    if (row.is_written) std::ranges::copy(bytes_of(to_host(stream, view)), std::back_inserter(all));
+  });
+  return all;
+}
+
+std::vector<Sample> all_samples(const Stream& stream, Target target) {
+  return SampleMaker(stream, target).samples;
+}
+
+}  // namespace sluice::test
