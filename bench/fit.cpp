@@ -161,6 +161,7 @@ CostConstants fit_constants(const TilingSweep& sweep) {
   double least = fit_loss(sweep, best);
   for (double step = 1.25; step > 1.001;) {
     const double before = least;
+    const CostConstants start = best;
     for (const auto& [key, constant] : kFreeConstants) {
       for (const double factor : {step, 1 / step}) {
         CostConstants trial = best;
@@ -172,7 +173,17 @@ CostConstants fit_constants(const TilingSweep& sweep) {
         break;
       }
     }
-    if (least >= 0.99 * before) step = std::sqrt(step);
+    // Constants that trade off form valleys, so go on in the direction of the whole pass.
+    for (const CostConstants end = best; least < before;) {
+      CostConstants trial = best;
+      for (const auto& [key, constant] : kFreeConstants)
+        trial.*constant *= end.*constant / start.*constant;
+      const double loss = fit_loss(sweep, trial);
+      if (loss >= least) break;
+      least = loss;
+      best = trial;
+    }
+    if (least >= 0.995 * before) step = std::sqrt(step);
   }
   return best;
 }

@@ -87,7 +87,7 @@ TEST_P(Advance, RefusesWhatBreaksItsContract) {
   const AdvancePlan plan(stream(), {4});
   AdvanceOperands operands = operands_of({0, 1}, {0, 1}, {0, 0}, 2);
   const auto run = [&] { plan.execute(stream(), operands); };
-  EXPECT_THAT(run, refused("query_starts: expected i32[3], got i32[2]"));
+  EXPECT_THAT(run, refused("query_starts: expected i32, u32 or i64[3], got i32[2]"));
   operands = operands_of({0, 1, 2}, {0, 1}, {0, 0}, 2);
   operands.slots = operands.lengths;
   EXPECT_THAT(run, refused("slots: expected memory of its own, got memory that overlaps lengths"));

@@ -53,35 +53,35 @@ TEST_P(AttentionChecks, BadOperandsAreRefusedByName) {
   using Operands = AttentionOperands;
   using enum DType;
   EXPECT_THAT(with(&Operands::query, make(F16, {5, 8, 64})),
-              refuses("query: expected bf16[any, 8, 64], got f16[5, 8, 64]"));
+              refuses("query: expected bf16[tokens, 8, 64], got f16[5, 8, 64]"));
   EXPECT_THAT(with(&Operands::query, make(BF16, {9, 8, 64})), refuses("at most 8 tokens"));
   EXPECT_THAT(with(&Operands::query, make(BF16, {5, 8, 72}).slice(2, 4, 68)),
               refuses("query: expected an address that is a multiple of 16"));
   EXPECT_THAT(with(&Operands::query, make(BF16, {5, 8, 68}).slice(2, 0, 64)),
-              refuses("query: expected strides of a positive multiple of 16 bytes"));
+              refuses("query: expected strides that are multiples of 16 bytes"));
   EXPECT_THAT(with(&Operands::key, make(BF16, {64, 2, 64})),
-              refuses("key: expected bf16[any, 16, 2, 64]"));
+              refuses("key: expected bf16[pages, 16, 2, 64]"));
   EXPECT_THAT(with(&Operands::value, good.value.slice(0, 0, 1)),
-              refuses("value: expected the shape"));
+              refuses("value: expected bf16[4, 16, 2, 64]"));
   EXPECT_THAT(with(&Operands::output, TensorView{}),
-              refuses("output: expected bf16[any, 8, 64], got none"));
+              refuses("output: expected bf16[5, 8, 64], got none"));
   EXPECT_THAT(with(&Operands::output, good.output.slice(0, 0, 4)),
-              refuses("output: expected the shape"));
+              refuses("output: expected bf16[5, 8, 64]"));
   EXPECT_THAT(with(&Operands::output, good.query), refuses("overlaps query"));
   TensorView folded = good.output;
   folded.strides[0] = 64;
   EXPECT_THAT(with(&Operands::output, folded),
-              refuses("output: expected heads that do not overlap"));
+              refuses("output: expected elements that do not overlap"));
   EXPECT_THAT(with(&Operands::lse, make(F32, {8, 5})), refuses("lse: expected f32[5, 8]"));
-  EXPECT_THAT(with(&Operands::query_starts, make(I64, {3})),
-              refuses("query_starts: expected i32 or u32"));
+  EXPECT_THAT(with(&Operands::query_starts, make(F32, {3})),
+              refuses("query_starts: expected i32, u32 or i64"));
   EXPECT_THAT(with(&Operands::query_starts, TensorView{}),
               refuses("a multiple of the 2 sequences"));
   EXPECT_THAT(with(&Operands::key_starts, make(I32, {3})), refuses("key_starts: expected none"));
   EXPECT_THAT(with(&Operands::page_table, TensorView{}), refuses("page_table: expected"));
   EXPECT_THAT(with(&Operands::key_lengths, make(I32, {3})),
-              refuses("key_lengths: expected i32[2]"));
-  EXPECT_THAT(with(&Operands::sinks, make(F32, {2})), refuses("sinks: expected f32[8]"));
+              refuses("key_lengths: expected i32, u32 or i64[2]"));
+  EXPECT_THAT(with(&Operands::sinks, make(F32, {2})), refuses("sinks: expected f32 or bf16[8]"));
   EXPECT_THAT(with(&Operands::scale, 0.F), refuses("scale: expected 2^-40 to 2^40, got 0"));
   EXPECT_THAT(with(&Operands::value_scale, NAN), refuses("value_scale"));
   EXPECT_THAT(with(&Operands::max_query_length, 0), refuses("max_query_length"));
@@ -104,7 +104,7 @@ TEST_P(AttentionChecks, OneSequenceIsCheckedOnTheHost) {
       [&] {
         plan.execute(stream(), AttentionCase(spec, {{1, 1}, {1, 1}}).on(stream()));
       },
-      refuses("key_starts: expected at most 1 sequences, got 2"));
+      refuses("key_starts: expected at most 1 sequences, got i32[3]"));
 }
 
 TEST(AttentionBound, OneKeyTooFewIsOutsideIt) {

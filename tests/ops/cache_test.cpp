@@ -144,17 +144,17 @@ TEST_P(CacheWrite, BadInputIsRefusedByName) {
     return [&, operands] { write.plan.execute(stream(), operands); };
   };
   EXPECT_THAT(with(&Operands::query, TensorView{}),
-              refuses("query: expected bf16[any, 2, 64], got none"));
+              refuses("query: expected bf16[3, 2, 64], got none"));
   EXPECT_THAT(with(&Operands::value, good.value.slice(0, 0, 2)),
-              refuses("value: expected the 3 tokens"));
-  EXPECT_THAT(with(&Operands::query_output, write.fused.slice(1, 1, 3)), refuses("overlaps query"));
+              refuses("value: expected bf16[3, 2, 64]"));
+  EXPECT_THAT(with(&Operands::query_output, write.fused.slice(1, 1, 3)), refuses("overlaps key"));
   EXPECT_THAT(with(&Operands::query_output, good.key), refuses("overlaps key"));
   EXPECT_THAT(with(&Operands::value_cache, good.key_cache), refuses("overlaps key_cache"));
   EXPECT_THAT(with(&Operands::slots, good.slots.slice(0, 0, 2)),
               refuses("slots: expected i32, u32 or i64[3]"));
   EXPECT_THAT(with(&Operands::positions, TensorView{}), refuses("positions: expected"));
   EXPECT_THAT(with(&Operands::cos_sin, good.cos_sin.slice(1, 0, 32)),
-              refuses("cos_sin: expected f32[5, 64]"));
+              refuses("cos_sin: expected f32 or bf16[positions, 64]"));
   EXPECT_THAT(with(&Operands::key_norm, good.slots), refuses("key_norm: expected f32 or bf16[64]"));
   EXPECT_THAT(with(&Operands::epsilon, -1.F), refuses("epsilon"));
   EXPECT_THAT(with(&Operands::key_scale, 0.F), refuses("key_scale"));

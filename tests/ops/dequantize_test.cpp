@@ -94,7 +94,7 @@ TEST_P(Dequantize, RefusesBadOperands) {
     EXPECT_THAT([&] { plan.execute(stream(), operands); },
                 fails_with(ErrorCode::InvalidArgument, text));
   };
-  refuses({{WeightFormat::BF16, output}, output}, "input: expected fp8, got bf16");
+  refuses({{WeightFormat::BF16, output}, output}, "input: expected fp8[rows, k], got bf16");
   refuses({{WeightFormat::FP8, input.codes}, output}, "input.scales: expected one or 4");
   refuses({input, output.slice(0, 0, 3)}, "output: expected bf16[4, 8], got bf16[3, 8]");
   refuses({{WeightFormat::FP8, input.codes, output.reshape({32}).slice(0, 28, 32)}, output},
@@ -185,7 +185,7 @@ TEST_P(Embedding, RefusesBadIds) {
         },
         fails_with(ErrorCode::InvalidArgument, text));
   };
-  refuses({}, "ids: expected a vector of i32, u32 or i64, got nothing");
+  refuses({}, "ids: expected i32, u32 or i64[tokens], got none");
   refuses(stream().allocate(DType::F32, {2}), "got f32[2]");
   refuses(stream().allocate(DType::I32, {3}), "output: expected bf16[3, 8]");
   refuses(output.reinterpret(DType::I32, {8}).slice(0, 0, 2), "overlaps ids");

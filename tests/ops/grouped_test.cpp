@@ -332,14 +332,15 @@ TEST(GroupedChecks, BadOperandsAreRefusedByName) {
     EXPECT_THAT([&] { plan.execute(stream, groups, operands); },
                 fails_with(ErrorCode::InvalidArgument, text));
   };
-  refuses("rows: expected i32 or u32[2], got none", [](auto& groups, auto&) { groups.rows = {}; });
-  refuses("offsets: expected i32 or u32[2], got f32[2]",
+  refuses("rows: expected i32, u32 or i64[2], got none",
+          [](auto& groups, auto&) { groups.rows = {}; });
+  refuses("offsets: expected i32, u32 or i64[2], got f32[2]",
           [](auto& groups, auto&) { groups.offsets.dtype = DType::F32; });
-  refuses("indices: expected a vector of at most 2",
+  refuses("indices: expected at most 2 groups",
           [&](auto& groups, auto&) { groups.indices = stream.allocate(DType::I32, {3}); });
   refuses("scale_offsets: expected none",
           [](auto& groups, auto&) { groups.scale_offsets = groups.rows; });
-  refuses("input: expected the output's 6 rows",
+  refuses("input: expected bf16[6, 64]",
           [](auto&, auto& operands) { operands.input = operands.input.slice(0, 0, 5); });
   refuses("alphas: expected f32[3], got f32[2]",
           [](auto&, auto& operands) { operands.alphas = operands.alphas.slice(0, 0, 2); });
@@ -354,7 +355,7 @@ TEST(GroupedChecks, BadOperandsAreRefusedByName) {
               fails_with(ErrorCode::InvalidArgument, "up.output: expected memory of its own"));
   EXPECT_THAT(
       [&] {
-        IndexedPlan(stream, {good.bank.spec(), 4}).execute(stream, layout.on(stream).indices, good);
+        IndexedPlan(stream, {good.bank.spec(), 8}).execute(stream, layout.on(stream).indices, good);
       },
       fails_with(ErrorCode::InvalidArgument, "output: expected 2 groups of at most 1 rows"));
   EXPECT_THAT(

@@ -65,9 +65,9 @@ TEST_P(LinearContract, RefusesBadOperandsAndWritesNothing) {
   };
   const auto input = &LinearOperands::input;
   const auto output = &LinearOperands::output;
-  expect_refused(input, {}, "input: expected bf16[M, 64]");
-  expect_refused(input, tensor(DType::F16, {4, 64}), "expected bf16[M, 64], got f16[4, 64]");
-  expect_refused(input, tensor(DType::BF16, {4, 48}), "expected bf16[M, 64], got bf16[4, 48]");
+  expect_refused(input, {}, "input: expected bf16[rows, 64]");
+  expect_refused(input, tensor(DType::F16, {4, 64}), "expected bf16[rows, 64], got f16[4, 64]");
+  expect_refused(input, tensor(DType::BF16, {4, 48}), "expected bf16[rows, 64], got bf16[4, 48]");
   expect_refused(input, tensor(DType::BF16, {5, 64}), "input: expected at most 4 rows");
   expect_refused(input, tensor(DType::BF16, {4, 72}).slice(1, 1, 65), "a multiple of 16, got");
   expect_refused(input, tensor(DType::BF16, {4, 68}).slice(1, 0, 64), "of 16 bytes, got 136");
@@ -81,7 +81,7 @@ TEST_P(LinearContract, RefusesBadOperandsAndWritesNothing) {
   changed.strides = {1, 4};
   expect_refused(output, changed, "output: expected consecutive elements in a row");
   changed.strides = {0, 1};
-  expect_refused(output, changed, "output: expected a row stride of at least 64, got 0");
+  expect_refused(output, changed, "output: expected a stride of at least 64 on axis 0");
   changed = good.output;
   changed.read_only = true;
   expect_refused(output, changed, "output: expected writable memory");
@@ -111,17 +111,17 @@ TEST_P(LinearContract, RefusesBadQuantisedInputs) {
                 fails_with(ErrorCode::InvalidArgument, text));
   };
   const TensorView codes = tensor(DType::E4M3, {4, 256});
-  expect_refused({}, "expected quantized_input");
+  expect_refused({}, "quantized_input: expected fp8-block[rows, 256], got none");
   expect_refused({WeightFormat::FP8Block, codes}, "quantized_input.scales");
   expect_refused({WeightFormat::FP8Block, codes, tensor(DType::BF16, {4, 2})},
                  "expected f32, got bf16");
   expect_refused({WeightFormat::FP8Block, codes, tensor(DType::F32, {1, 2})},
                  "a row for each of the 4");
   expect_refused({WeightFormat::FP8, codes, tensor(DType::F32, {4})},
-                 "quantized_input: expected fp8-block, got fp8");
+                 "quantized_input: expected fp8-block[rows, 256], got fp8");
   expect_refused(
       {WeightFormat::FP8Block, tensor(DType::E4M3, {4, 128}), tensor(DType::F32, {4, 1})},
-      "expected fp8-block[M, 256], got fp8-block[4, 128]");
+      "expected fp8-block[rows, 256], got fp8-block[4, 128]");
 }
 
 TEST_P(LinearContract, BlockScalesOfTheInputMayBeColumnMajor) {

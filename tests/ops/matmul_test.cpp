@@ -101,12 +101,13 @@ TEST_P(Matmul, RefusesBadSpecsAndOperands) {
     EXPECT_THAT([&] { plan.execute(stream(), operands); },
                 fails_with(ErrorCode::InvalidArgument, text));
   };
-  expect_refused(good, tensor({3, 8, 8}), "output: expected at most [2, 8, 8], got bf16[3, 8, 8]");
-  expect_refused(tensor({2, 8, 4}), good, "a: expected bf16[2, 8, 8] or [8, 8], got bf16[2, 8, 4]");
+  expect_refused(good, tensor({3, 8, 8}), "output: expected at most 2 matrices, got bf16[3, 8, 8]");
+  expect_refused(tensor({2, 8, 4}), good,
+                 "a: expected bf16[2, 8, 8] or bf16[8, 8], got bf16[2, 8, 4]");
   expect_refused(good, good, "overlaps a");
   TensorView folded = tensor({2, 8, 8});
   folded.strides[0] = 8;
-  expect_refused(good, folded, "matrices that do not overlap");
+  expect_refused(good, folded, "elements that do not overlap");
 }
 
 }  // namespace

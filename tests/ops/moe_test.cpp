@@ -534,7 +534,7 @@ TEST(MoeChecks, BadOperandsAreRefusedByName) {
   refuses("ids: expected i32, u32 or i64[2, 2], got f32", &MoeOperands::ids, good.weights);
   refuses("ids: expected no gaps", &MoeOperands::ids,
           stream.allocate(DType::I32, {2, 3}).slice(1, 0, 2));
-  refuses("weights: expected f32, bf16 or f16[2, 2], got none", &MoeOperands::weights, {});
+  refuses("weights: expected bf16, f16 or f32[2, 2], got none", &MoeOperands::weights, {});
   refuses("down_bias: expected bf16, f16 or f32[4, 64]", &MoeOperands::down_bias, good.output);
   refuses("down_input_scale: expected none", &MoeOperands::down_input_scale, good.down_alphas);
   refuses("output: expected bf16[2, 64]", &MoeOperands::output, good.output.slice(0, 0, 1));

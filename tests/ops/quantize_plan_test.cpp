@@ -277,14 +277,15 @@ TEST_P(QuantizePlans, RefusesBadOperands) {
     EXPECT_THAT([&] { plan.execute(stream(), operands); },
                 fails_with(ErrorCode::InvalidArgument, text));
   };
-  refuses(kKinds[0], "input: expected bf16[M, 256]",
+  refuses(kKinds[0], "input: expected bf16[rows, 256]",
           [](auto& in, auto&) { in.dtype = DType::F16; });
   refuses(kKinds[0], "input: expected at most 4 rows", [](auto& in, auto&) { in.shape[0] = 5; });
-  refuses(kKinds[0], "output: expected shape [3, 256]", [](auto& in, auto&) { in.shape[0] = 3; });
+  refuses(kKinds[0], "output: expected fp8[3, 256]", [](auto& in, auto&) { in.shape[0] = 3; });
   refuses(kKinds[0], "output.scales: expected f32[4, 1]",
           [](auto&, auto& out) { out.scales.shape[0] = 1; });
   refuses(kKinds[0], "overlaps input", [](auto& in, auto& out) { out.codes.data = in.data; });
-  refuses(kKinds[0], "overlaps codes", [](auto&, auto& out) { out.scales.data = out.codes.data; });
+  refuses(kKinds[0], "overlaps output.codes",
+          [](auto&, auto& out) { out.scales.data = out.codes.data; });
   refuses(kKinds[2], "do not overlap", [](auto&, auto& out) { out.scales.strides = {1, 3}; });
   refuses(kKinds[4], "output.scales: expected writable",
           [](auto&, auto& out) { out.scales.read_only = true; });

@@ -131,7 +131,7 @@ TEST(RoutingChecks, BadSpecsAndOperandsAreRefusedByName) {
   refuses({.experts = 8, .top_k = 3, .groups = 4}, {}, "top_k: expected 1 to 2, got 3");
   refuses({.experts = 8, .top_k = 1, .groups = 3}, {}, "groups: expected 1 to 32 that divide 8");
   refuses({2, 1}, row_of({1, 2}), "logits: expected bf16[tokens, 2], got f32[1, 2]");
-  refuses({2, 1}, row_of({1, 2}, DType::BF16), "ids: expected i32 or u32[1, 1], got none");
+  refuses({2, 1}, row_of({1, 2}, DType::BF16), "ids: expected i32, u32 or i64[1, 1], got none");
 }
 
 }  // namespace

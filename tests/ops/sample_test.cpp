@@ -167,8 +167,8 @@ TEST_P(Sample, RefusesWhatBreaksItsContract) {
     return [=, this] { plan.execute(stream(), operands); };
   };
   EXPECT_THAT(with(&SampleOperands::logits, good.logits.reshape({3, 2})),
-              refused("logits: expected f32[M, 3], got f32[3, 2]"));
-  EXPECT_THAT(with(&SampleOperands::seeds, {}), refused("seeds: expected u64[2], got none"));
+              refused("logits: expected f32[rows, 3], got f32[3, 2]"));
+  EXPECT_THAT(with(&SampleOperands::seeds, {}), refused("seeds: expected u64 or i64[2], got none"));
   EXPECT_THAT(with(&SampleOperands::top_p, good.top_k), refused("top_p: expected f32[2], got i32"));
   EXPECT_THAT(with(&SampleOperands::tokens, good.top_k), refused("overlaps top_k"));
   EXPECT_THAT(fetch_vector<uint64_t>(stream(), good.seeds), ElementsAre(0, 1));

@@ -72,9 +72,9 @@ TEST_P(SelectRows, RefusesWhatBreaksItsContract) {
   const auto run = [&](const SelectRowsOperands& operands) {
     return [=, this] { plan.execute(stream(), operands); };
   };
-  EXPECT_THAT(run({two, two, rows}), refused("input: expected bf16[N, K] or [N], got i32[2]"));
+  EXPECT_THAT(run({two, two, rows}), refused("input: expected bf16[n, k] or bf16[n], got i32[2]"));
   EXPECT_THAT(run({rows, two.reinterpret(DType::F32, {2}), rows}),
-              refused("indices: expected i32 or u32[2], got f32[2]"));
+              refused("indices: expected i32, u32 or i64[picks], got f32[2]"));
   EXPECT_THAT(run({rows, two.slice(0, 0, 1), rows}), refused("output: expected bf16[1, 8]"));
   EXPECT_THAT(run({rows, two, rows}), refused("overlaps input"));
 }

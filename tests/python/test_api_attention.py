@@ -38,7 +38,7 @@ def test_one_sequence_from_a_fused_tensor_with_its_lse(stream, device):
     hidden = torch.ones(200, 200, dtype=torch.bool, device=device).triu(1)
     expected = logits.masked_fill(hidden, -torch.inf).logsumexp(-1).T
     torch.testing.assert_close(lse.double(), expected, rtol=0, atol=1e-4)
-    with refused("query: expected bf16[any, 6, 64], got bf16[200, 2, 64]"):
+    with refused("query: expected bf16[tokens, 6, 64], got bf16[200, 2, 64]"):
         plan.execute(stream, query=key, key=key, value=value, output=output)
 
 

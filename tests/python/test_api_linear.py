@@ -71,9 +71,9 @@ def test_bad_operands_are_named_and_nothing_is_written(stream, device):
     x, y = random(4, K, device=device), torch.zeros(4, N, dtype=torch.bfloat16, device=device)
     good = {"input": x, "weight": layer.weight, "output": y}
     for change, text in [
-        ({"input": x.float()}, f"input: expected bf16[M, {K}], got f32[4, {K}]"),
+        ({"input": x.float()}, f"input: expected bf16[rows, {K}], got f32[4, {K}]"),
         ({"input": x.T.contiguous().T}, "input: expected consecutive elements"),
-        ({"input": x[:1].expand(4, K)}, "input: expected a row stride"),
+        ({"input": x[:1].expand(4, K)}, "input: expected a stride of at least"),
         ({"bias": 1.0}, "bias: expected a DLPack tensor, got float"),
         ({"output": y[:3]}, f"output: expected bf16[4, {N}], got bf16[3, {N}]"),
     ]:

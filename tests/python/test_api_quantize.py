@@ -51,7 +51,7 @@ def test_a_given_scale_and_pytorchs_tensors_as_the_output(stream, device):
     )
     plan = sluice.QuantizePlan(stream, spec)
     assert plan.spec() == spec
-    with refused(f"output: expected shape [5, {K}]"):
+    with refused(f"output: expected fp8[5, {K}]"):
         plan.execute(stream, input=x.to(device), output=output)
     plan.execute(stream, input=x.to(device), output=sluice.slice_rows(output, 0, 5))
     assert_codes(codes[:5], x.float() / scale.cpu())
