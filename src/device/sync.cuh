@@ -1,9 +1,8 @@
 #pragma once
 
-// Ordering within a block, within a cluster and between kernels. Shared memory is addressed by
-// 32-bit offsets in its own state space.
+// Ordering within a block, within a cluster and between kernels.
 
-#include "device/integers.cuh"
+#include "device/shared_memory.cuh"
 
 namespace sluice::device {
 
@@ -20,15 +19,6 @@ inline bool elect_one_lane() {
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.b32 %0, 1, 0, p; }"
                : "=r"(elected));
   return elected;
-}
-
-inline uint32_t shared_address(const void* pointer) {
-  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
-}
-
-template <class T>
-T* shared_pointer(uint32_t address) {
-  return static_cast<T*>(__cvta_shared_to_generic(address));
 }
 
 /// An mbarrier: a phase ends when its arrivals, and any bytes announced, have come.

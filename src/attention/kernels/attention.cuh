@@ -15,7 +15,7 @@ struct Attention {
   template <int kSide>
   using Loader =
       Choose<kTiling.tma, BulkLoader<kTiling, kSide>, PortableLoader<kTiling, kSide, Element>>;
-  using Shared = Pipeline<kTiling>;
+  using Shared = SharedMemory<kTiling>;
   static constexpr int kConsumers = kTiling.consumer_warps();
   static constexpr int kWarps = kTiling.threads() / kWarpSize;
 
@@ -51,7 +51,7 @@ struct Attention {
         Loader<1> loader{arguments};
         follow([&](const Work& work) SLUICE_INLINE { loader.load(work); });
       } else if (warp == kConsumers + 2) {
-        auto queries = Shared::queries();
+        typename Shared::Queries queries{};
         follow([&](const Work& work) { load_queries<kTiling>(arguments, work, queries); });
       }
       if constexpr (!kTiling.tma) wait_for_copies();
@@ -59,7 +59,7 @@ struct Attention {
   }
 
   static __forceinline__ void lead(const Arguments& arguments) {
-    auto works = Shared::works();
+    typename Shared::Works works{};
     Loader<0> loader{arguments};
     const auto place = [&](int lane, const Work& work) -> const Work& {
       Work& slot = *shared_pointer<Work>(works.buffer());
@@ -68,7 +68,7 @@ struct Attention {
       return slot;
     };
     const auto start = [&](const Work& placed) SLUICE_INLINE {
-      works.publish();
+      works.push();
       loader.load(placed);
     };
     if constexpr (kTiling.decodes) {
@@ -82,7 +82,7 @@ struct Attention {
     // Only now, or its early reads would take bandwidth from ours.
     let_next_kernel_start();
     place(0, {});
-    works.publish();
+    works.push();
     if constexpr (!kTiling.decodes) leave_dealer(*arguments.dealer);
   }
 
@@ -127,7 +127,7 @@ struct Attention {
       return follow([&](const Work& work) SLUICE_INLINE { loader.load(work); });
     }
     Loader<1> loader{arguments, producer - 1};
-    auto queries = Shared::queries();
+    typename Shared::Queries queries{};
     follow([&](const Work& work) SLUICE_INLINE {
       if (producer == 2) load_queries<kTiling>(arguments, work, queries);
       loader.load(work);
@@ -137,7 +137,7 @@ struct Attention {
   template <class Load>
   static __forceinline__ void follow(const Load& load) {
 #pragma unroll 1
-    for (auto works = Shared::works();; works.release()) {
+    for (typename Shared::Works works{};; works.pop()) {
       const Work& work = Shared::next_work(works);
       if (work.tiles == 0) return;
       load(work);

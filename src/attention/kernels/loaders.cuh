@@ -23,7 +23,7 @@ inline uint32_t read_page(const uint32_t* entry) { return entry != nullptr ? *en
 /// Brings tiles by cp.async, for any page size and head size. Keys that are not live become zeros.
 template <Tiling kTiling, int kSide, class Element>
 struct PortableLoader {
-  using Shared = Pipeline<kTiling>;
+  using Shared = SharedMemory<kTiling>;
   static constexpr bool kPaged = kTiling.piece_keys > 0;
   static constexpr bool kWidens = kTiling.widens();
   static constexpr int kKeys = kTiling.keys / kTiling.loader_warps();
@@ -35,7 +35,7 @@ struct PortableLoader {
 
   const Arguments& arguments;
   int share = 0;  ///< This warp's of a tile.
-  typename Shared::TileQueue queue = Shared::tiles(kSide);
+  typename Shared::template Tiles<kSide> pipeline{};
 
   static constexpr int kPrefetchedTiles = 0;
   void prefetch(const Work& /*work*/) {}
@@ -63,7 +63,7 @@ struct PortableLoader {
       }
       first_key += kTiling.keys;
       look_up();
-      queue.wait_until_empty();
+      pipeline.wait_until_empty();
 #pragma unroll
       for (int round = 0; round < kRounds; ++round) {
         copy_keys(cache.data + work.kv_head * cache.head_pitch, offsets[round], round * kWarpSize);
@@ -71,10 +71,10 @@ struct PortableLoader {
       if constexpr (kWidens) {
         wait_for_copies();
         widen();
-        queue.publish();
+        pipeline.push();
       } else {
-        arrive_after_copies(queue.full());
-        ++queue.count;
+        arrive_after_copies(pipeline.full());
+        pipeline.advance();
       }
     }
   }
@@ -115,7 +115,7 @@ struct PortableLoader {
     const uint32_t lane = lane_index();
     const uint32_t column = kWidens ? lane % kLanes * 2 + lane % kLanes / 4 : lane % kLanes;
     // In two terms, of which the first is the same for most calls and the second a constant.
-    return queue.buffer() +
+    return pipeline.buffer() +
            Shared::key_offset(share * kKeys + first_row % 8 + lane / kLanes, column) +
            Shared::key_offset(first_row / 8 * 8, first_column << kWidens);
   }
@@ -156,12 +156,12 @@ struct PortableLoader {
 /// which cannot mask its operand.
 template <Tiling kTiling, int kSide>
 struct BulkLoader {
-  using Shared = Pipeline<kTiling>;
+  using Shared = SharedMemory<kTiling>;
   static constexpr int kPiece = kTiling.piece_keys;
   static constexpr int kPrefetchedTiles = 2;
 
   const Arguments& arguments;
-  typename Shared::TileQueue queue = Shared::tiles(kSide);
+  typename Shared::template Tiles<kSide> pipeline{};
   uint32_t landings = 0;
   uint64_t policy = cache_policy(kTiling.decodes && arguments.packs_per_group == 1);
   /// This lane's first entry of the page table, if the work is what prefetch() was given.
@@ -206,7 +206,7 @@ struct BulkLoader {
         const int key = work.first_key + tile * kTiling.keys;
         fill(work, key, Shared::kTileBytes, [&](Barrier barrier) {
           if (!elect_one_lane()) return;
-          copy_box(queue.buffer(), map, head, work.origin + key, 0, barrier, policy);
+          copy_box(pipeline.buffer(), map, head, work.origin + key, 0, barrier, policy);
         });
       }
     } else {
@@ -237,7 +237,7 @@ struct BulkLoader {
         fill(work, work.first_key + (first + tile) * kTiling.keys, bytes, [&](Barrier barrier) {
           if (!copies) return;
           // A page outside the pool arrives as zeros.
-          copy_box(queue.buffer() + lane % kPieces * kPieceBytes, map,
+          copy_box(pipeline.buffer() + lane % kPieces * kPieceBytes, map,
                    {head, 0, 0, group,
                     static_cast<int>(page < arguments.pages ? page : arguments.pages + 1)},
                    barrier, policy);
@@ -252,27 +252,28 @@ struct BulkLoader {
     const int begin = max(work.live.begin - first_key, 0);
     const int end = min(work.live.end - first_key, kTiling.keys);
     const bool clears = kTiling.warpgroups && kSide == 1 && end - begin < kTiling.keys;
-    const Barrier barrier = clears ? Shared::landing() : queue.full();
-    queue.wait_until_empty();
+    const Barrier barrier = clears ? Shared::landing() : pipeline.full();
+    pipeline.wait_until_empty();
     if (lane_index() == 0) barrier.arrive_expecting(bytes);
     __syncwarp();
     copy(barrier);
     if (!clears) {
-      ++queue.count;
+      pipeline.advance();
       return;
     }
     barrier.wait(landings++ % 2);
     clear(0, begin);
     clear(end, kTiling.keys);
     publish_to_async_units();
-    queue.publish_as_one();
+    pipeline.push_once();
   }
 
   void clear(int begin, int end) const {
     constexpr int kColumns = 8 * kTiling.key_chunks();
 #pragma unroll 2
     for (uint32_t i = begin * kColumns + lane_index(); i < end * kColumns; i += kWarpSize) {
-      *shared_pointer<uint4>(queue.buffer() + Shared::key_offset(i / kColumns, i % kColumns)) = {};
+      *shared_pointer<uint4>(pipeline.buffer() +
+                             Shared::key_offset(i / kColumns, i % kColumns)) = {};
     }
   }
 };
@@ -280,26 +281,26 @@ struct BulkLoader {
 /// Rows that are not in the work hold anything.
 template <Tiling kTiling>
 void load_queries(const Arguments& arguments, const Work& work,
-                  typename Pipeline<kTiling>::QueryQueue& queue) {
-  using Shared = Pipeline<kTiling>;
+                  typename SharedMemory<kTiling>::Queries& pipeline) {
+  using Shared = SharedMemory<kTiling>;
   const int lane = lane_index();
   if (arguments.sinks != nullptr && lane < work.heads) {
     prefetch_to_l1(static_cast<const uint8_t*>(arguments.sinks) +
                    (work.first_head + lane) * (arguments.sinks_are_f32 ? 4 : 2));
   }
-  queue.wait_until_empty();
+  pipeline.wait_until_empty();
   if constexpr (kTiling.warpgroups) {
     if (elect_one_lane()) {
-      queue.full().arrive_expecting(arguments.tile_tokens * arguments.pack *
-                                    kTiling.query_chunks() * kChunkBytes);
+      pipeline.full().arrive_expecting(arguments.tile_tokens * arguments.pack *
+                                       kTiling.query_chunks() * kChunkBytes);
 #pragma unroll
       for (int chunk = 0; chunk < kTiling.query_chunks(); ++chunk) {
-        copy_box(queue.buffer() + chunk * Shared::kQueryChunkPitch, arguments.query_map,
-                 chunk * kChunkBytes / 2, work.first_head, work.first_token, queue.full(),
+        copy_box(pipeline.buffer() + chunk * Shared::kQueryChunkPitch, arguments.query_map,
+                 chunk * kChunkBytes / 2, work.first_head, work.first_token, pipeline.full(),
                  cache_policy(true));
       }
     }
-    ++queue.count;
+    pipeline.advance();
   } else {
 #pragma unroll 1
     for (int index = lane / 8; index < work.tokens * arguments.pack; index += kWarpSize / 8) {
@@ -312,12 +313,12 @@ void load_queries(const Arguments& arguments, const Work& work,
       for (int chunk = 0; chunk < kTiling.query_chunks(); ++chunk) {
         const int column = 8 * chunk + lane % 8;
         if (column >= kTiling.head_dim / 8) continue;
-        copy_bytes<16>(queue.buffer() + Shared::query_offset(index, column), source + 8 * column,
+        copy_bytes<16>(pipeline.buffer() + Shared::query_offset(index, column), source + 8 * column,
                        16);
       }
     }
     wait_for_copies();
-    queue.publish();
+    pipeline.push();
   }
 }
 

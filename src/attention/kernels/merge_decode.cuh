@@ -55,7 +55,7 @@ class DecodeMerger : Rows<kTiling, Element, kAdjacent> {
       before = add_unordered(count, 1 + (stays << 16));
     }
 
-    RowStatistics* statistics = Pipeline<kTiling>::statistics();
+    RowStatistics* statistics = SharedMemory<kTiling>::statistics();
     meet();
     this->leave(sums, rows, scratch + place.along_keys * kPartialFloats,
                 statistics + place.along_keys * kWarpRows);
@@ -74,7 +74,7 @@ class DecodeMerger : Rows<kTiling, Element, kAdjacent> {
     if (parts == 1) return;
 
     // The last to arrive knows that the others are about to send, and takes what is left.
-    int2& share = *Pipeline<kTiling>::merge_share();
+    int2& share = *SharedMemory<kTiling>::merge_share();
     if (threadIdx.x == 0) {
       const int each = divide_up(units, parts);
       const int begin = before / 0x10000 * each;

@@ -4,10 +4,9 @@
 
 #include "attention/kernels/arguments.cuh"
 #include "device/copy.cuh"
+#include "device/pipeline.cuh"
 
 namespace sluice::device::attention {
-
-extern __shared__ __align__(1024) uint8_t shared_memory[];
 
 /// One tile of rows, against some tiles of keys.
 struct alignas(16) Work {
@@ -28,7 +27,6 @@ struct alignas(16) Work {
   int first_slot;
   int is_last;  ///< Of its block, in decode.
 };
-static_assert(sizeof(Work) == Tiling::kWorkBytes);
 
 struct Row {
   int token;  ///< Both count from the work's first.
@@ -42,55 +40,36 @@ struct Row {
   }
 };
 
-/// One warp's place in a ring of buffers.
-template <int kDepth, int kPitch>
-struct Queue {
-  static constexpr int kBarrierBytes = 2 * kDepth * Barrier::kBytes;
-
-  uint32_t buffers;
-  uint32_t barriers;
-  uint32_t count = 0;
-
-  [[nodiscard]] uint32_t buffer() const { return buffers + count % kDepth * kPitch; }
-  [[nodiscard]] Barrier full() const { return {barriers + count % kDepth * Barrier::kBytes}; }
-  [[nodiscard]] Barrier empty() const { return {full().address + kDepth * Barrier::kBytes}; }
-
-  /// By a whole warp.
-  void init(int producer_arrivals, int consumer_warps) const {
-    const int lane = lane_index();
-    if (lane < 2 * kDepth) {
-      Barrier{barriers + lane * Barrier::kBytes}.init(lane < kDepth ? producer_arrivals
-                                                                    : consumer_warps);
-    }
-  }
-
-  void wait_until_full() const { full().wait(count / kDepth % 2); }
-  void wait_until_empty() const { empty().wait(count / kDepth % 2 ^ 1); }
-
-  /// Each is called by a whole warp, hands the buffer over, and goes on to the next.
-  void publish() {
-    __syncwarp();
-    full().arrive();
-    ++count;
-  }
-  void publish_as_one() { arrive_as_one(full()); }
-  void release() { arrive_as_one(empty()); }
-
- private:
-  void arrive_as_one(Barrier barrier) {
-    __syncwarp();
-    barrier.arrive_if(lane_index() == 0);
-    ++count;
-  }
+template <Tiling kTiling>
+struct SharedStorage {
+  uint8_t queries[kTiling.query_stages][kTiling.query_bytes()];
+  uint8_t tiles[kTiling.stages][2][kTiling.tile_bytes()];  ///< Keys, then values.
+  RowStatistics statistics[kTiling.warps_keys][kWarpRows];
+  Work works[Tiling::kWorkStages];
+  PipelineBarriers<Tiling::kWorkStages> work_barriers;
+  PipelineBarriers<kTiling.query_stages> query_barriers;
+  PipelineBarriers<kTiling.stages> tile_barriers[2];
+  uint64_t landing;  ///< The mbarrier of a tile that its producer must touch before it is pushed.
+  int2 merge_share;  ///< The units of the split-KV merge that fall to this block.
 };
 
+/// The way to the members of SharedStorage.
 template <Tiling kTiling>
-struct Pipeline {
+struct SharedMemory {
+  using Storage = SharedStorage<kTiling>;
+  static_assert(sizeof(Storage) <= kTiling.shared_bytes());
   static constexpr int kTileBytes = kTiling.tile_bytes();
-  using WorkQueue = Queue<Tiling::kWorkStages, Tiling::kWorkBytes>;
-  using QueryQueue = Queue<kTiling.query_stages, kTiling.query_bytes()>;
-  /// Each tile of values follows its tile of keys.
-  using TileQueue = Queue<kTiling.stages, 2 * kTileBytes>;
+  using Works = Pipeline<PipelineLayout{Tiling::kWorkStages, SLUICE_OFFSET(Storage, works),
+                                        sizeof(Work), SLUICE_OFFSET(Storage, work_barriers)}>;
+  using Queries =
+      Pipeline<PipelineLayout{kTiling.query_stages, SLUICE_OFFSET(Storage, queries),
+                              kTiling.query_bytes(), SLUICE_OFFSET(Storage, query_barriers)}>;
+  template <int kSide>
+  using Tiles =
+      Pipeline<PipelineLayout{kTiling.stages, SLUICE_OFFSET(Storage, tiles[0][kSide]),
+                              2 * kTileBytes, SLUICE_OFFSET(Storage, tile_barriers[kSide])}>;
+  using Keys = Tiles<0>;
+  using Values = Tiles<1>;
 
   /// A tile is made of blocks of 8 keys by one chunk. A bulk copy writes consecutive blocks, so a
   /// page's chunks stay together.
@@ -98,27 +77,13 @@ struct Pipeline {
   static constexpr int kChunkPitch = kTiling.piece_keys > 0 ? 1024 : kTiling.keys* kChunkBytes;
   static constexpr int kQueryChunkPitch = kTiling.rows() * kChunkBytes;
 
-  static constexpr int kTiles = kTiling.query_stages * kTiling.query_bytes();
-  static constexpr int kStatistics = kTiles + 2 * kTiling.stages * kTileBytes;
-  static constexpr int kWorks = kStatistics + kTiling.statistics_bytes();
-  static constexpr int kWorkBarriers = kWorks + Tiling::kWorkStages * Tiling::kWorkBytes;
-  static constexpr int kQueryBarriers = kWorkBarriers + WorkQueue::kBarrierBytes;
-  static constexpr int kTileBarriers = kQueryBarriers + QueryQueue::kBarrierBytes;
-  static constexpr int kLanding = kTileBarriers + 2 * TileQueue::kBarrierBytes;
-  static_assert(kLanding + Barrier::kBytes + sizeof(int2) <= kTiling.shared_bytes());
-
-  static uint32_t base() { return shared_address(shared_memory); }
-  static WorkQueue works() { return {base() + kWorks, base() + kWorkBarriers}; }
-  static QueryQueue queries() { return {base(), base() + kQueryBarriers}; }
-  /// 0 for keys, 1 for values.
-  static TileQueue tiles(int side) {
-    return {base() + kTiles + side * kTileBytes,
-            base() + kTileBarriers + side * TileQueue::kBarrierBytes};
+  static Barrier landing() { return {shared_base() + SLUICE_OFFSET(Storage, landing)}; }
+  static auto* statistics() {
+    return shared_pointer<RowStatistics>(shared_base() + SLUICE_OFFSET(Storage, statistics));
   }
-  /// For a tile that its producer must touch before it is published.
-  static Barrier landing() { return {base() + kLanding}; }
-  static RowStatistics* statistics() { return shared_pointer<RowStatistics>(base() + kStatistics); }
-  static int2* merge_share() { return shared_pointer<int2>(base() + kLanding + Barrier::kBytes); }
+  static int2* merge_share() {
+    return shared_pointer<int2>(shared_base() + SLUICE_OFFSET(Storage, merge_share));
+  }
 
   /// Columns are 16 bytes wide.
   static uint32_t key_offset(uint32_t key, uint32_t column) {
@@ -133,20 +98,20 @@ struct Pipeline {
     constexpr int kConsumers = kTiling.consumer_warps();
     constexpr int kLoaders = kTiling.tma ? 1 : kTiling.loader_warps() * kWarpSize;
     if (threadIdx.x < kWarpSize) {
-      works().init(kWarpSize, kConsumers + 1 + kTiling.loader_warps());
-      queries().init(kTiling.warpgroups ? 1 : kWarpSize, kConsumers);
-      tiles(0).init(kLoaders, kConsumers);
-      tiles(1).init(kLoaders, kConsumers);
+      Works{}.init_by_warp(kWarpSize, kConsumers + 1 + kTiling.loader_warps());
+      Queries{}.init_by_warp(kTiling.warpgroups ? 1 : kWarpSize, kConsumers);
+      Keys{}.init_by_warp(kLoaders, kConsumers);
+      Values{}.init_by_warp(kLoaders, kConsumers);
       if (threadIdx.x == 0) landing().init(1);
       publish_barriers();
     }
     __syncthreads();
   }
 
-  /// Waits for it. It stays in place until the queue is released.
-  static const Work& next_work(const WorkQueue& queue) {
-    queue.wait_until_full();
-    return *shared_pointer<Work>(queue.buffer());
+  /// Waits for it. It stays in place until it is popped.
+  static const Work& next_work(const Works& pipeline) {
+    pipeline.wait_until_full();
+    return *shared_pointer<Work>(pipeline.buffer());
   }
 };
 

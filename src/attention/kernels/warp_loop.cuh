@@ -10,7 +10,7 @@ namespace sluice::device::attention {
 
 template <Tiling kTiling, class Element>
 struct WarpLoop {
-  using Shared = Pipeline<kTiling>;
+  using Shared = SharedMemory<kTiling>;
   static constexpr bool kIsFp8 = kTiling.cache_bytes == 1;
   static constexpr int kKeys = kTiling.keys / kTiling.warps_keys;
   static constexpr int kColumns = kTiling.head_dim / kTiling.warps_columns;
@@ -24,15 +24,15 @@ struct WarpLoop {
 
   static __forceinline__ void run(const Arguments& arguments, int warp) {
     const Place<kTiling> place(warp);
-    auto works = Shared::works();
-    auto queries = Shared::queries();
-    auto keys = Shared::tiles(0);
-    auto values = Shared::tiles(1);
+    typename Shared::Works works{};
+    typename Shared::Queries queries{};
+    typename Shared::Keys keys{};
+    typename Shared::Values values{};
     const uint32_t own_keys = Shared::key_offset(place.along_keys * kKeys, 0);
     Attendance attendance(*arguments.dealer);
     if constexpr (kTiling.decodes) attendance.sign_in();
 #pragma unroll 1
-    for (;; works.release()) {
+    for (;; works.pop()) {
       const Work& work = Shared::next_work(works);
       if (work.tiles == 0) return;
       const KeyRange common = common_keys(arguments, work);
@@ -48,16 +48,16 @@ struct WarpLoop {
         float scores[kKeys / 2] = {};
         keys.wait_until_full();
         multiply_keys(scores, queries.buffer(), place.first_row(), keys.buffer() + own_keys);
-        if (!is_scratch) keys.release();
+        if (!is_scratch) keys.pop();
         softmax.weigh(arguments, work, common, place.first_row(), first_key, scores).apply(sums);
         uint32_t weights[kKeys / 4];
         WarpSoftmax::template round<Choose<kIsFp8, F16, Element>>(scores, weights);
         values.wait_until_full();
         multiply_values(sums, weights, values.buffer() + own_keys, place.along_columns,
                         {live.begin - first_key, live.end - first_key});
-        if (!is_scratch || !kScratchHasValues) values.release();
+        if (!is_scratch || !kScratchHasValues) values.pop();
       }
-      queries.release();
+      queries.pop();
 
       if constexpr (kIsFp8) interleave(sums);
       if constexpr (!kTiling.decodes) {
@@ -66,8 +66,8 @@ struct WarpLoop {
         const DecodeMerger<kTiling, Element, kIsFp8> merger(arguments, work, place);
         merger.finish(sums, softmax.rows, attendance, shared_pointer<float>(keys.buffer()), [&] {
           if constexpr (kTiling.tma) publish_to_async_units();
-          keys.release();
-          if (kScratchHasValues) values.release();
+          keys.pop();
+          if (kScratchHasValues) values.pop();
         });
       }
     }

@@ -17,17 +17,17 @@ __forceinline__ void values_mma(float* sums, const uint32_t* weights, uint64_t v
 
 template <Tiling kTiling, class Element>
 struct WarpgroupLoop {
-  using Shared = Pipeline<kTiling>;
+  using Shared = SharedMemory<kTiling>;
   using TileSoftmax = Softmax<kTiling, kTiling.keys>;
   using Value = Choose<kTiling.widens(), F16, Element>;
   static constexpr int kWarpgroups = kTiling.warps_rows / 4;
 
   const Arguments& arguments;
   int warp;
-  typename Shared::WorkQueue works = Shared::works();
-  typename Shared::QueryQueue queries = Shared::queries();
-  typename Shared::TileQueue keys = Shared::tiles(0);
-  typename Shared::TileQueue values = Shared::tiles(1);
+  typename Shared::Works works{};
+  typename Shared::Queries queries{};
+  typename Shared::Keys keys{};
+  typename Shared::Values values{};
   const Work* work;
   KeyRange common;
   int first_key;
@@ -57,7 +57,7 @@ struct WarpgroupLoop {
       const PrefillMerger<kTiling, Element, false> merger{arguments, *work, Place<kTiling>(warp)};
       const RowStatistics rows[] = {softmax.rows[0], softmax.rows[1]};
       auto later = works;
-      ++later.count;
+      later.advance();
       // With one buffer, the next queries have only just been asked for.
       const bool overlaps = kTiling.query_stages > 1 && take_work(later);
       if (overlaps) {
@@ -74,7 +74,7 @@ struct WarpgroupLoop {
         end_values();
       }
       merger.finish(sums, rows);
-      works.release();
+      works.pop();
       has_sums = false;
       if (overlaps) continue;
       if (kTiling.query_stages > 1 || !take_work(works)) return;
@@ -82,8 +82,8 @@ struct WarpgroupLoop {
     }
   }
 
-  __forceinline__ bool take_work(const typename Shared::WorkQueue& queue) {
-    work = &Shared::next_work(queue);
+  __forceinline__ bool take_work(const typename Shared::Works& pipeline) {
+    work = &Shared::next_work(pipeline);
     tiles_left = __shfl_sync(kAllLanes, work->tiles, 0);
     first_key = work->first_key;
     common = common_keys(arguments, *work);
@@ -138,8 +138,8 @@ struct WarpgroupLoop {
   __forceinline__ auto weigh() {
     warpgroup_wait<kStillRunning>();
     pin(scores);
-    keys.release();
-    if (--tiles_left == 0) queries.release();
+    keys.pop();
+    if (--tiles_left == 0) queries.pop();
     const auto correction =
         softmax.weigh(arguments, *work, common, warp * kWarpRows, first_key, scores);
     first_key += kTiling.keys;
@@ -152,7 +152,7 @@ struct WarpgroupLoop {
   __forceinline__ void end_values() {
     warpgroup_wait<0>();
     pin(sums);
-    values.release();
+    values.pop();
   }
 };
 

@@ -40,8 +40,7 @@ __forceinline__ void exchange_and_store(const float (&sums)[kTiles][kSums],
   constexpr int kAfterBlock = divide_up(kFragments, kWarps);
   constexpr int kAfterCluster = divide_up(kFragments, kParts);
   constexpr int kConsumers = kTiling.consumer_threads();
-  constexpr int kClusterOffset = kTiling.block_exchange_bytes();
-  constexpr int kOffset = kTiling.exchange_offset();
+  using Storage = SharedStorage<kTiling>;
   const int rank = blockIdx.x % kCluster;
   float totals[kAfterBlock * 4] = {};
 
@@ -49,7 +48,7 @@ __forceinline__ void exchange_and_store(const float (&sums)[kTiles][kSums],
   sync_leading_threads<kConsumers>();
   if constexpr (kWarps > 1) {
     const auto slot = [&](int fragment, int from_warp) {
-      return fragment_slot(ring.base + kOffset,
+      return fragment_slot(ring.base + SLUICE_OFFSET(Storage, epilogue.block_partials),
                            (place.along_n * kFragments + fragment) * kWarps + from_warp);
     };
     unroll<kFragments>([&](auto i) {
@@ -68,10 +67,10 @@ __forceinline__ void exchange_and_store(const float (&sums)[kTiles][kSums],
   }
 
   if constexpr (kCluster > 1) {
-    const Barrier received = ring.exchange_barrier();
+    const Barrier received = ring.partials_received();
     const int warp = place.along_k * kTiling.warps_n + place.along_n;
     const auto slot = [&](int round, int from_rank) {
-      return fragment_slot(ring.base + kClusterOffset,
+      return fragment_slot(ring.base + SLUICE_OFFSET(Storage, epilogue.cluster_partials),
                            (warp * kAfterCluster + round) * kCluster + from_rank);
     };
     if (threadIdx.x == 0) {

@@ -61,7 +61,7 @@ struct Gemm {
     int early = min(arguments.pacing.early, tile.stages);
 #pragma unroll 1
     for (int stage = 0; stage < early; ++stage) {
-      loader.load_weights({ring.base, stage}, tile, tile.first_chunk + stage * kChunks);
+      loader.load_weights({{ring.base, stage}}, tile, tile.first_chunk + stage * kChunks);
     }
     wait_for_previous_kernel();
     do {

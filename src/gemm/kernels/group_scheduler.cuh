@@ -14,7 +14,7 @@ template <Tiling kTiling, class Terms, class Inputs>
 class GroupScheduler {
  public:
   GroupScheduler(const GemmArguments& arguments, const Routes& routes, uint32_t base)
-      : arguments_(arguments), routes_(routes), queue_(base) {}
+      : arguments_(arguments), routes_(routes), queue_{{base}} {}
 
   /// A block's first tile has its own number. Later ones come from `tickets`, unless that is null.
   __forceinline__ void run(unsigned long long* tickets) {

@@ -34,7 +34,9 @@ struct GroupedGemm {
 
   static __forceinline__ void run(const GroupedArguments& all) {
     const int warp = warp_index();
-    if (threadIdx.x == 0) TileQueue<kTiling>::create(kConsumerWarps + Loader::kWarps);
+    if (threadIdx.x == 0) {
+      TileQueue<kTiling>{}.init(kWarpSize, kConsumerWarps + Loader::kWarps);
+    }
     const auto ring = Ring<kTiling>::create(Loader::kArrivals);
     if (warp >= kWarps) return weigh_down();
     const int side = kMayPair ? blockIdx.y : 0;
@@ -69,13 +71,13 @@ struct GroupedGemm {
     const Loader loader(arguments, warp);
     const int stages = divide_up(arguments.weight.chunks, kChunks);
     const int team = warp % Loader::kTeams;
-    TileQueue<kTiling> queue(ring.base);
+    TileQueue<kTiling> queue{{ring.base}};
     Tile tile;
     bool has_tile = queue.peek(tile, stages);
     int early = has_tile ? min(arguments.pacing.early, stages) : 0;
 #pragma unroll 1
     for (int stage = team; stage < early; stage += Loader::kTeams) {
-      loader.load_weights({ring.base, stage}, tile, stage * kChunks);
+      loader.load_weights({{ring.base, stage}}, tile, stage * kChunks);
     }
     wait_for_previous_kernel();
     for (int turn = 0; has_tile; has_tile = queue.peek(tile, stages)) {
@@ -101,7 +103,7 @@ struct GroupedGemm {
     const int stages = divide_up(arguments.weight.chunks, kChunks);
     const WarpPlace<kTiling> place(warp);
     const OutputStaging<kTiling> staging(ring.base, warp);
-    TileQueue<kTiling> queue(ring.base);
+    TileQueue<kTiling> queue{{ring.base}};
     wait_for_previous_kernel();
     for (Tile tile; queue.peek(tile, stages); queue.pop()) {
       if constexpr (kStagesOutput) staging.attach(tile);

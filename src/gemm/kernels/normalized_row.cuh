@@ -84,7 +84,8 @@ class NormalizedRow {
       const float scaled = value(inputs_[i / 8], i % 8) * unit;
       sums[i % 2] = fmaf(scaled, scaled, sums[i % 2]);
     });
-    float* by_warp = shared_pointer<float>(ring_.barrier(2 * kTiling.stages + 2).address);
+    float* by_warp = shared_pointer<float>(
+        ring_.base + SLUICE_OFFSET(SharedStorage<kTiling>, control.warp_squares));
     const float of_warp = sum_over_lanes<kWarpSize>(sums[0] + sums[1]);
     if (lane_index() == 0) by_warp[threadIdx.x / kWarpSize] = of_warp;
     sync_leading_threads<kThreads>();

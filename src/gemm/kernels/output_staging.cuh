@@ -5,6 +5,7 @@
 
 #include "device/copy.cuh"
 #include "gemm/kernels/arguments.cuh"
+#include "gemm/kernels/shared_storage.cuh"
 #include "gemm/kernels/tile.cuh"
 
 namespace sluice::device {
@@ -58,7 +59,7 @@ class OutputStaging {
   static constexpr int kWarps = kTiling.consumer_warps();
   static constexpr int kThreads = kTiling.consumer_threads();
   static constexpr int kChannels = kTiling.channels();
-  static constexpr int kOffset = kTiling.exchange_offset();
+  static constexpr int kOffset = SLUICE_OFFSET(SharedStorage<kTiling>, epilogue.staged_output);
   static constexpr int kPitch = kTiling.staged_pitch();
 
   uint32_t base_;

@@ -1,88 +1,66 @@
 #pragma once
 
-#include "device/sync.cuh"
-#include "gemm/kernels/tiling.cuh"
+#include "gemm/kernels/shared_storage.cuh"
 
 namespace sluice::device {
 
-extern __shared__ __align__(1024) uint8_t shared_memory[];
+template <Tiling kTiling, class Storage = SharedStorage<kTiling>>
+constexpr PipelineLayout kStageLayout{kTiling.stages, SLUICE_OFFSET(Storage, main_loop.stages),
+                                      kTiling.stage_bytes(), SLUICE_OFFSET(Storage, control.stages),
+                                      Addressing::Direct};
 
-/// A thread's place in the ring of stages that the producer fills and the consumers empty.
+/// The main loop's pipeline, whose stages hold inputs, weights and their block scales.
 template <Tiling kTiling>
-struct Ring {
-  static constexpr int kStages = kTiling.stages;
-  static constexpr int kStageBytes = kTiling.stage_bytes();
-  static constexpr int kWeightOffset = kTiling.weight_offset();
+struct Ring : Pipeline<kStageLayout<kTiling>> {
+  using Storage = SharedStorage<kTiling>;
+  using Stage = typename Storage::Stage;
+  using ChunkScales = typename Storage::ChunkScales;
   static constexpr int kChunks = kTiling.chunks();
-  static constexpr int kScaleRows = kTiling.scale_rows();
-  static constexpr int kChunkScaleBytes = kTiling.chunk_scale_bytes();
-  static constexpr int kDataBytes = kTiling.data_bytes();
-  static constexpr int kConsumerWarps = kTiling.consumer_warps();
-  static_assert((2 * kStages + 1) * Barrier::kBytes <= Tiling::kBarrierBytes);
+  static_assert(sizeof(Storage) == kTiling.shared_bytes());
 
-  uint32_t base;
-  int stage = 0;
-  uint32_t parity = 0;
-  int along_k = 0;  ///< The stage's first chunk. It is kept only for a row that lies whole.
+  int along_k = 0;  ///< The stage's first chunk. Only a normalised row needs it.
 
   /// By the whole block. It also publishes the barriers that thread 0 has made before.
   static Ring create(int producer_arrivals) {
     // Through a shuffle, or the compiler would work the address out again in every loop.
-    const Ring ring{__shfl_sync(kAllLanes, shared_address(shared_memory), 0)};
+    const Ring ring{{__shfl_sync(kAllLanes, shared_base(), 0)}};
     if (threadIdx.x == 0) {
-#pragma unroll
-      for (int stage = 0; stage < kStages; ++stage) {
-        ring.barrier(stage).init(producer_arrivals);
-        ring.barrier(kStages + stage).init(kConsumerWarps);
-      }
-      ring.exchange_barrier().init(1);
+      ring.init(producer_arrivals, kTiling.consumer_warps());
+      ring.partials_received().init(1);
       publish_barriers();
     }
     __syncthreads();
     return ring;
   }
 
-  [[nodiscard]] Barrier barrier(int index) const {
-    return {base + kDataBytes + index * Barrier::kBytes};
+  [[nodiscard]] Barrier partials_received() const {
+    return {this->base + SLUICE_OFFSET(Storage, control.partials_received)};
   }
-  [[nodiscard]] Barrier full() const { return barrier(stage); }
-  [[nodiscard]] Barrier empty() const { return barrier(kStages + stage); }
-  [[nodiscard]] Barrier exchange_barrier() const { return barrier(2 * kStages); }
   [[nodiscard]] uint32_t row_at(int first_chunk) const {
-    return base + kDataBytes + Tiling::kBarrierBytes + first_chunk * kChunkBytes;
+    return this->base + SLUICE_OFFSET(Storage, normalized_row) + first_chunk * kChunkBytes;
   }
   [[nodiscard]] uint32_t inputs() const {
-    return kTiling.row_bytes > 0 ? row_at(along_k) : base + stage * kStageBytes;
+    return kTiling.row_bytes > 0 ? row_at(along_k) : this->buffer();
   }
-  [[nodiscard]] uint32_t weights() const { return base + stage * kStageBytes + kWeightOffset; }
+  [[nodiscard]] uint32_t weights() const { return this->buffer() + SLUICE_OFFSET(Stage, weights); }
   [[nodiscard]] uint32_t row_scale(int chunk, int row) const {
-    return base + kStages * kStageBytes + (stage * kChunks + chunk) * kChunkScaleBytes + 4 * row;
+    return this->base + SLUICE_OFFSET(Storage, main_loop.scales) +
+           (this->stage() * kChunks + chunk) * int{sizeof(ChunkScales)} + 4 * row;
   }
   [[nodiscard]] uint32_t tile_scales(int chunk, int tile) const {
-    return row_scale(chunk, kScaleRows + 2 * tile);
+    return row_scale(chunk, SLUICE_OFFSET(ChunkScales, tiles) / 4 + 2 * tile);
   }
 
   void wait_until_full() const {
-    full().wait(parity);
+    Ring::Pipeline::wait_until_full();
     if constexpr (kTiling.feed == Feed::Gathered && kTiling.engine == Engine::Warpgroup) {
       publish_to_async_units();
     }
   }
-  /// Passes at once on the first round.
-  void wait_until_empty() const { empty().wait(parity ^ 1); }
-
-  /// By a whole consumer warp.
-  void release(bool condition = true) const {
-    __syncwarp();
-    empty().arrive_if(condition && lane_index() == 0);
-  }
 
   void advance() {
     along_k += kChunks;
-    if (++stage == kStages) {
-      stage = 0;
-      parity ^= 1;
-    }
+    Ring::Pipeline::advance();
   }
 };
 

@@ -124,8 +124,7 @@ struct Tiling {
   [[nodiscard]] constexpr int parts() const { return warps_k * cluster; }
   [[nodiscard]] constexpr int fragments() const { return tiles_per_warp * divide_up(rows, 8); }
 
-  /// A stage is [chunk][row] of the input, then [chunk][tile] of the weight. Any block scales
-  /// follow the last stage: for each chunk, one for each row and two for each tile.
+  // The sizes of SharedStorage's members.
   [[nodiscard]] constexpr int input_bytes() const { return chunks() * rows * kChunkBytes; }
   [[nodiscard]] constexpr int weight_bytes() const { return chunks() * tiles() * tile.bytes; }
   [[nodiscard]] constexpr int weight_offset() const {
@@ -162,9 +161,12 @@ struct Tiling {
                          cluster_exchange_bytes();
     return exchange > ring_bytes() ? exchange : ring_bytes();
   }
-  /// A queued tile, the input row of each of its rows, and perhaps their scales.
+  /// The scales of a queued tile's rows, if the epilogue applies any.
+  [[nodiscard]] constexpr int queued_scales() const {
+    return tile.promotes && !tile.has_block_scales ? scale_rows() : 0;
+  }
   [[nodiscard]] constexpr int queue_slot_bytes() const {
-    return kQueuedTileBytes + scale_rows() * (tile.promotes && !tile.has_block_scales ? 8 : 4);
+    return kQueuedTileBytes + 4 * (scale_rows() + queued_scales());
   }
   [[nodiscard]] constexpr int shared_bytes() const {
     return data_bytes() + kBarrierBytes + row_bytes + queue * queue_slot_bytes();

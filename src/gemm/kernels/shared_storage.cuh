@@ -1,0 +1,53 @@
+#pragma once
+
+#include "device/pipeline.cuh"
+#include "gemm/kernels/tiling.cuh"
+
+namespace sluice::device {
+
+/// A GEMM block's shared memory. The sizes are Tiling's, since the host picks tilings by them.
+template <Tiling kTiling>
+struct SharedStorage {
+  struct Stage {
+    SLUICE_OPTIONAL(uint8_t, kTiling.weight_offset()) inputs;          ///< [chunk][row]
+    uint8_t weights[kTiling.stage_bytes() - kTiling.weight_offset()];  ///< [chunk][tile]
+  };
+  struct ChunkScales {
+    float rows[kTiling.scale_rows()];
+    float tiles[kTiling.tiles()][2];
+  };
+  struct MainLoop {
+    Stage stages[kTiling.stages];
+    SLUICE_OPTIONAL(ChunkScales, kTiling.tile.has_block_scales* kTiling.stages* kTiling.chunks())
+    scales;
+  };
+  struct Epilogue {
+    SLUICE_OPTIONAL(uint8_t, kTiling.exchange_offset()) next_main_loop;
+    SLUICE_OPTIONAL(uint8_t, kTiling.block_exchange_bytes()) block_partials;
+    SLUICE_OPTIONAL(uint8_t, kTiling.cluster_exchange_bytes()) cluster_partials;
+    SLUICE_OPTIONAL(uint8_t, kTiling.rows* kTiling.staged_pitch()) staged_output;
+  };
+  struct Control {
+    PipelineBarriers<kTiling.stages> stages;
+    uint64_t partials_received;  ///< An mbarrier.
+    uint64_t padding;
+    float warp_squares[kTiling.consumer_warps()];  ///< For the fused RMSNorm.
+  };
+  struct QueuedTile {
+    int words[Tiling::kQueuedTileBytes / 4];
+    int sources[kTiling.scale_rows()];
+    SLUICE_OPTIONAL(float, kTiling.queued_scales()) row_scales;
+  };
+
+  union {
+    MainLoop main_loop;
+    Epilogue epilogue;
+  };
+  Control control;
+  SLUICE_OPTIONAL(uint8_t, Tiling::kBarrierBytes / 2 - sizeof(Control)) unused;
+  uint64_t queue_barriers[Tiling::kBarrierBytes / 2 / Barrier::kBytes];
+  SLUICE_OPTIONAL(uint8_t, kTiling.row_bytes) normalized_row;
+  SLUICE_OPTIONAL(QueuedTile, kTiling.queue) queue;
+};
+
+}  // namespace sluice::device
