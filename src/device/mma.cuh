@@ -81,17 +81,20 @@ inline void warp_mma<F32>(float* sums, const uint32_t* a, const uint32_t* b) {
   }
 }
 
-/// sums[64 x kColumns] += a b, by four warps, asynchronously, over 32 bytes of K. A is four
-/// registers or a descriptor. Inline assembly cannot take a pack of operands, so the host writes
-/// the forms that a kernel uses.
-template <int kColumns, class A>
-void warpgroup_mma(float* sums, A a, uint64_t b_descriptor, bool accumulate = true);
+/// accumulators[64 x kColumns] += a b, by four warps, asynchronously, over 32 bytes of K. A is in
+/// shared memory (ss) or in four registers (rs). Inline assembly cannot take a pack of operands, so
+/// the host's Wgmma writes the forms that a kernel uses.
+template <int kColumns>
+void wgmma_ss(float* accumulators, uint64_t a, uint64_t b, bool accumulate = true);
+template <int kColumns, bool kTransposesB = false>
+void wgmma_rs(float* accumulators, const uint32_t* a, uint64_t b, bool accumulate = true);
 
-/// Describes an A whose rows, or a B whose columns, are swizzled 128-byte rows in shared memory.
-inline uint64_t swizzled_descriptor(uint32_t address) {
-  constexpr uint64_t kEightRowsApart = uint64_t{1024 / 16} << 32;
+/// Describes swizzled 128-byte rows in shared memory, in groups of eight. A transposed B also needs
+/// the pitch from one 128 bytes of its columns to the next.
+inline uint64_t swizzled_descriptor(uint32_t address, uint64_t group_pitch = 1024,
+                                    uint64_t chunk_pitch = 0) {
   constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
-  return (address & 0x3FFFF) / 16 | kEightRowsApart | kSwizzle128;
+  return (address & 0x3FFFF) / 16 | chunk_pitch / 16 << 16 | group_pitch / 16 << 32 | kSwizzle128;
 }
 
 /// Comes between writing registers and the products that read them.

@@ -10,11 +10,6 @@
 
 namespace sluice::device::attention {
 
-/// One wgmma each, which the host writes. Values are transposed: their rows are along K.
-__forceinline__ void scores_mma(float* scores, uint64_t queries, uint64_t keys, bool accumulate);
-__forceinline__ void values_mma(float* sums, const uint32_t* weights, uint64_t values,
-                                bool accumulate);
-
 template <Tiling kTiling, class Element>
 struct WarpgroupLoop {
   using Shared = SharedMemory<kTiling>;
@@ -100,33 +95,30 @@ struct WarpgroupLoop {
     has_sums = false;
   }
 
-  static uint64_t descriptor(uint32_t address, uint64_t group_pitch, uint64_t chunk_pitch) {
-    constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
-    return address % 0x40000 / 16 | chunk_pitch / 16 << 16 | group_pitch / 16 << 32 | kSwizzle128;
-  }
-
   __forceinline__ void start_scores() {
-    const uint64_t a = descriptor(queries.buffer() + warp / 4 * 64 * kChunkBytes, 1024, 0);
-    const uint64_t b = descriptor(keys.buffer(), Shared::kGroupPitch, 0);
+    const uint64_t a = swizzled_descriptor(queries.buffer() + warp / 4 * 64 * kChunkBytes);
+    const uint64_t b = swizzled_descriptor(keys.buffer(), Shared::kGroupPitch);
     keys.wait_until_full();
     if constexpr (!kTiling.tma) publish_to_async_units();
     sync_threads<256>(1 + warp / 4);
     warpgroup_fence();
     unroll<kTiling.head_dim / 16>([&](auto step) SLUICE_INLINE {
-      scores_mma(scores, a + (step / 4 * Shared::kQueryChunkPitch + step % 4 * 32) / 16,
-                 b + (step / 4 * Shared::kChunkPitch + step % 4 * 32) / 16, step > 0);
+      wgmma_ss<kTiling.keys>(scores, a + (step / 4 * Shared::kQueryChunkPitch + step % 4 * 32) / 16,
+                             b + (step / 4 * Shared::kChunkPitch + step % 4 * 32) / 16, step > 0);
     });
     warpgroup_commit();
   }
 
+  /// Values are transposed: their rows are along K.
   __forceinline__ void start_values() {
-    const uint64_t b = descriptor(values.buffer(), Shared::kGroupPitch, Shared::kChunkPitch);
+    const uint64_t b =
+        swizzled_descriptor(values.buffer(), Shared::kGroupPitch, Shared::kChunkPitch);
     values.wait_until_full();
     if constexpr (!kTiling.tma) publish_to_async_units();
     warpgroup_fence();
     unroll<kTiling.keys / 16>([&](auto step) SLUICE_INLINE {
-      values_mma(sums, weights + 4 * step, b + step * 2 * Shared::kGroupPitch / 16,
-                 step > 0 || has_sums);
+      wgmma_rs<kTiling.head_dim, true>(
+          sums, weights + 4 * step, b + step * 2 * Shared::kGroupPitch / 16, step > 0 || has_sums);
     });
     warpgroup_commit();
     has_sums = true;

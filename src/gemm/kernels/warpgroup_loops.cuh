@@ -43,8 +43,7 @@ __forceinline__ void multiply_dequantized(float (&sums)[kTiles][kSums], Ring<kTi
       warpgroup_fence();
       unroll<kBatchSteps * kTiles>([&](auto i) {
         const int offset = chunk * kTiling.rows * kChunkBytes + (first_step + i / kTiles) * 32;
-        warpgroup_mma<2 * kSums, const uint32_t*>(sums[i % kTiles], set[i / kTiles][i % kTiles],
-                                                  inputs + offset / 16);
+        wgmma_rs<2 * kSums>(sums[i % kTiles], set[i / kTiles][i % kTiles], inputs + offset / 16);
       });
       warpgroup_commit();
       warpgroup_wait<1>();
@@ -67,7 +66,7 @@ template <int kSums>
 __forceinline__ void multiply_chunk(float (&fresh)[kSums], uint64_t a, uint64_t b) {
   warpgroup_fence();
   unroll<kStepsPerChunk>(
-      [&](auto step) { warpgroup_mma<2 * kSums>(fresh, a + 2 * step, b + 2 * step, step > 0); });
+      [&](auto step) { wgmma_ss<2 * kSums>(fresh, a + 2 * step, b + 2 * step, step > 0); });
   warpgroup_commit();
 }
 
@@ -97,7 +96,7 @@ __forceinline__ void multiply_plain(float (&sums)[kTiles][kSums], Ring<kTiling>&
       } else {
         if (index == 0) warpgroup_fence();
         unroll<kStepsPerChunk>(
-            [&](auto step) { warpgroup_mma<2 * kSums>(sums[tile], a + 2 * step, b + 2 * step); });
+            [&](auto step) { wgmma_ss<2 * kSums>(sums[tile], a + 2 * step, b + 2 * step); });
       }
     });
     if constexpr (kPromotes) {
