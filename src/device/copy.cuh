@@ -35,6 +35,9 @@ inline uint64_t cache_policy(bool read_once) {
   return read_once ? first : normal;
 }
 
+inline void prefetch_to_l1(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
 inline void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
@@ -43,34 +46,33 @@ inline void prefetch_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
-/// Copies the box that starts at (x, y, z), x innermost. What lies outside the tensor becomes zero.
-inline void copy_box(uint32_t destination, const TensorMap& map, int x, int y, int z,
-                     Barrier barrier, uint64_t policy) {
-  asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(destination),
-      "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier.address), "l"(policy)
-      : "memory");
+/// Copies the box that starts at `corner`, whose first axis is the innermost. What lies outside the
+/// tensor becomes zero.
+template <int kRank>
+void copy_box(uint32_t destination, const TensorMap& map, const int (&corner)[kRank],
+              Barrier barrier, uint64_t policy) {
+#define SLUICE_TMA_LOAD(rank, axes)                                                               \
+  asm volatile("cp.async.bulk.tensor." rank                                                       \
+               ".shared::cluster.global.mbarrier::complete_tx::bytes"                             \
+               ".L2::cache_hint [%0], [%1, {%2, %3, %4" axes "}], [%7], %8;" ::"r"(destination),  \
+               "l"(&map), "r"(corner[0]), "r"(corner[1]), "r"(corner[2]), "r"(corner[3 % kRank]), \
+               "r"(corner[4 % kRank]), "r"(barrier.address), "l"(policy)                          \
+               : "memory")
+  static_assert(kRank >= 3 && kRank <= 5);
+  if constexpr (kRank == 3) SLUICE_TMA_LOAD("3d", "");
+  if constexpr (kRank == 4) SLUICE_TMA_LOAD("4d", ", %5");
+  if constexpr (kRank == 5) SLUICE_TMA_LOAD("5d", ", %5, %6");
+#undef SLUICE_TMA_LOAD
 }
 
-/// The same with four axes, from (0, x, y, z).
-inline void copy_box_4d(uint32_t destination, const TensorMap& map, int x, int y, int z,
-                        Barrier barrier, uint64_t policy) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {0, %2, %3, %4}], [%5], %6;" ::"r"(destination),
-      "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier.address), "l"(policy)
-      : "memory");
+/// Asks L2 for what a copy_box would read.
+inline void prefetch_box(const TensorMap& map, const int (&corner)[3]) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map),
+               "r"(corner[0]), "r"(corner[1]), "r"(corner[2]));
 }
-
-/// The same with five axes, from (0, 0, 0, y, z).
-inline void copy_box_5d(uint32_t destination, const TensorMap& map, int y, int z, Barrier barrier,
-                        uint64_t policy) {
-  asm volatile(
-      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {0, 0, 0, %2, %3}], [%4], %5;" ::"r"(destination),
-      "l"(&map), "r"(y), "r"(z), "r"(barrier.address), "l"(policy)
-      : "memory");
+inline void prefetch_box(const TensorMap& map, const int (&corner)[5]) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map),
+               "r"(corner[0]), "r"(corner[1]), "r"(corner[2]), "r"(corner[3]), "r"(corner[4]));
 }
 
 /// From shared to global memory. Both addresses and the size are multiples of 16.
@@ -86,32 +88,6 @@ inline void wait_until_bulk_stores_have_read() {
   asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 inline void wait_for_bulk_stores() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
-
-/// The same from any corner.
-inline void copy_box(uint32_t destination, const TensorMap& map, const int (&corner)[5],
-                     Barrier barrier, uint64_t policy) {
-  asm volatile(
-      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;" ::"r"(destination),
-      "l"(&map), "r"(corner[0]), "r"(corner[1]), "r"(corner[2]), "r"(corner[3]), "r"(corner[4]),
-      "r"(barrier.address), "l"(policy)
-      : "memory");
-}
-
-/// Asks L2 for what a copy_box would read.
-inline void prefetch_box(const TensorMap& map, const int (&corner)[5]) {
-  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map),
-               "r"(corner[0]), "r"(corner[1]), "r"(corner[2]), "r"(corner[3]), "r"(corner[4]));
-}
-
-inline void prefetch_box(const TensorMap& map, int x, int y, int z) {
-  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(x),
-               "r"(y), "r"(z));
-}
-
-inline void prefetch_to_l1(const void* address) {
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
-}
 
 /// The offset of a 16-byte column in 128-byte rows that are swizzled as the copy engine and wgmma
 /// have them. Row 0 is on a 1024-byte boundary.

@@ -1,36 +1,11 @@
 #pragma once
 
-// Meetings of warps, and of blocks.
+// Counters of the whole grid. Only arrives_last() orders memory, and no result is waited for until
+// it is used.
 
-#include "device/warp.cuh"
+#include "device/integers.cuh"
 
 namespace sluice::device {
-
-/// Barriers 1 to 15 of a block, at which kThreads threads meet.
-template <int kThreads>
-void sync_threads(int barrier) {
-  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(kThreads) : "memory");
-}
-
-template <int kThreads>
-void arrive_without_waiting(int barrier) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(kThreads) : "memory");
-}
-
-/// True if any of them gave true.
-template <int kThreads>
-bool sync_and_vote(int barrier, bool flag) {
-  uint32_t any = flag;
-  asm volatile(
-      "{ .reg .pred p; setp.ne.b32 p, %0, 0; bar.red.or.pred p, %1, %2, p; selp.b32 %0, 1, 0, p; }"
-      : "+r"(any)
-      : "r"(barrier), "n"(kThreads)
-      : "memory");
-  return any;
-}
-
-// Counters of the whole grid. These three order nothing, and no result is waited for until it is
-// used.
 
 /// The counter is back at zero once `count` threads have.
 inline void count_in(uint32_t* counter, uint32_t count) {

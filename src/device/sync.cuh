@@ -75,10 +75,36 @@ inline void publish_to_async_units() {
 #endif
 }
 
-/// Like __syncthreads, for the first `kThreads` threads of the block.
+/// A block's named barriers; __syncthreads has 0. A kernel uses only one of these families, whose
+/// members an index tells apart.
+enum class NamedBarrier {
+  Consumers = 1,  ///< The GEMM's, or those of decode attention.
+  PingPong = 1,   ///< Prefill with wgmma: a warpgroup's turn at the tensor cores.
+  RowGroup = 1,   ///< Prefill with mma.sync: the warps that have the same rows.
+};
+
+/// kThreads counts those that sync and those that only arrive.
 template <int kThreads>
-void sync_leading_threads() {
-  asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
+void sync_threads(NamedBarrier name, int index = 0) {
+  asm volatile("bar.sync %0, %1;" ::"r"(static_cast<int>(name) + index), "n"(kThreads) : "memory");
+}
+
+template <int kThreads>
+void arrive_without_waiting(NamedBarrier name, int index) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(static_cast<int>(name) + index), "n"(kThreads)
+               : "memory");
+}
+
+/// True if any of them gave true.
+template <int kThreads>
+bool sync_and_vote(NamedBarrier name, int index, bool flag) {
+  uint32_t any = flag;
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %0, 0; bar.red.or.pred p, %1, %2, p; selp.b32 %0, 1, 0, p; }"
+      : "+r"(any)
+      : "r"(static_cast<int>(name) + index), "n"(kThreads)
+      : "memory");
+  return any;
 }
 
 /// Every thread of the cluster arrives, then waits. This orders execution, not memory.

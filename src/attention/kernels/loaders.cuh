@@ -4,7 +4,6 @@
 
 #include "attention/kernels/pipeline.cuh"
 #include "device/faults.cuh"
-#include "device/meetings.cuh"
 #include "device/unroll.cuh"
 #include "weights/stored/kernels/small_floats.cuh"
 
@@ -181,7 +180,7 @@ struct BulkLoader {
     for (int which = 0; which < 2; ++which) {
       const TensorMap& map = arguments.cache_maps[which];
       if constexpr (kPiece == 0) {
-        prefetch_box(map, head_of(work, which), work.origin + key, 0);
+        prefetch_box(map, {head_of(work, which), work.origin + key, 0});
       } else if (page < arguments.pages) {
         prefetch_box(map, {head_of(work, which), 0, 0, group_of(key), static_cast<int>(page)});
       }
@@ -206,7 +205,7 @@ struct BulkLoader {
         const int key = work.first_key + tile * kTiling.keys;
         fill(work, key, Shared::kTileBytes, [&](Barrier barrier) {
           if (!elect_one_lane()) return;
-          copy_box(pipeline.buffer(), map, head, work.origin + key, 0, barrier, policy);
+          copy_box(pipeline.buffer(), map, {head, work.origin + key, 0}, barrier, policy);
         });
       }
     } else {
@@ -296,7 +295,7 @@ void load_queries(const Arguments& arguments, const Work& work,
 #pragma unroll
       for (int chunk = 0; chunk < kTiling.query_chunks(); ++chunk) {
         copy_box(pipeline.buffer() + chunk * Shared::kQueryChunkPitch, arguments.query_map,
-                 chunk * kChunkBytes / 2, work.first_head, work.first_token, pipeline.full(),
+                 {chunk * kChunkBytes / 2, work.first_head, work.first_token}, pipeline.full(),
                  cache_policy(true));
       }
     }

@@ -48,7 +48,7 @@ class PrefillMerger : Rows<kTiling, Element, kAdjacent> {
   /// A barrier for the team. True if any thread gave true.
   bool meet(bool flag) const {
     if constexpr (kTeamThreads > kWarpSize)
-      return sync_and_vote<kTeamThreads>(1 + place.team, flag);
+      return sync_and_vote<kTeamThreads>(NamedBarrier::RowGroup, place.team, flag);
     __syncwarp();
     return __any_sync(kAllLanes, flag);
   }

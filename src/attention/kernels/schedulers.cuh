@@ -5,8 +5,8 @@
 // gives false.
 
 #include "attention/kernels/pipeline.cuh"
-#include "device/faults.cuh"
 #include "device/meetings.cuh"
+#include "device/warp.cuh"
 
 namespace sluice::device::attention {
 

@@ -4,9 +4,9 @@
 // has rows g and g + 8, and keys 2t and 2t + 1 of each 8.
 
 #include "attention/kernels/pipeline.cuh"
-#include "device/meetings.cuh"
 #include "device/mma.cuh"
 #include "device/unroll.cuh"
+#include "device/warp.cuh"
 
 namespace sluice::device::attention {
 

@@ -100,7 +100,7 @@ struct WarpgroupLoop {
     const uint64_t b = swizzled_descriptor(keys.buffer(), Shared::kGroupPitch);
     keys.wait_until_full();
     if constexpr (!kTiling.tma) publish_to_async_units();
-    sync_threads<256>(1 + warp / 4);
+    sync_threads<256>(NamedBarrier::PingPong, warp / 4);
     warpgroup_fence();
     unroll<kTiling.head_dim / 16>([&](auto step) SLUICE_INLINE {
       wgmma_ss<kTiling.keys>(scores, a + (step / 4 * Shared::kQueryChunkPitch + step % 4 * 32) / 16,
@@ -124,7 +124,9 @@ struct WarpgroupLoop {
     has_sums = true;
   }
 
-  void pass_turn() const { arrive_without_waiting<256>(1 + (warp / 4 + 1) % kWarpgroups); }
+  void pass_turn() const {
+    arrive_without_waiting<256>(NamedBarrier::PingPong, (warp / 4 + 1) % kWarpgroups);
+  }
 
   template <int kStillRunning>
   __forceinline__ auto weigh() {

@@ -35,7 +35,7 @@ class NormalizedRow {
     float mean = mean_square(1);
     if (mean > 0x1p100f || mean < 0x1p-100f) {
       unit = mean > 1 ? 0x1p-80f : 0x1p90f;
-      sync_leading_threads<kThreads>();
+      sync_threads<kThreads>(NamedBarrier::Consumers);
       mean = mean_square(unit);
     }
     const float factor = rsqrtf(mean);
@@ -50,7 +50,7 @@ class NormalizedRow {
         reinterpret_cast<uint4*>(norm_.output)[own(i)] = piece;
       }
     });
-    sync_leading_threads<kThreads>();
+    sync_threads<kThreads>(NamedBarrier::Consumers);
   }
 
   /// The bits of one value.
@@ -88,7 +88,7 @@ class NormalizedRow {
         ring_.base + SLUICE_OFFSET(SharedStorage<kTiling>, control.warp_squares));
     const float of_warp = sum_over_lanes<kWarpSize>(sums[0] + sums[1]);
     if (lane_index() == 0) by_warp[threadIdx.x / kWarpSize] = of_warp;
-    sync_leading_threads<kThreads>();
+    sync_threads<kThreads>(NamedBarrier::Consumers);
     float sum = 0;
     unroll<kWarps>([&](auto warp) { sum += by_warp[warp]; });
     return sum * norm_.inverse_k + norm_.epsilon * unit * unit;
