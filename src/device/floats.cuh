@@ -6,6 +6,20 @@
 
 namespace sluice::device {
 
+inline float minus_infinity() { return __uint_as_float(0xFF800000); }
+
+/// Subnormal results become zero.
+inline float fast_exp2(float exponent) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(exponent));
+  return exponent;
+}
+
+/// Bits that order as the numbers do, with one zero. Not for NaN.
+inline uint32_t ordered(float value) {
+  const int bits = __float_as_int(__fadd_rn(value, 0));
+  return bits ^ (bits >> 31 | 0x80000000);
+}
+
 struct BF16 {
   using Storage = uint16_t;
   static constexpr bool kIsBF16 = true;

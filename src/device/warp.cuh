@@ -24,11 +24,11 @@ float sum_over_lanes(float value) {
   return value;
 }
 
-template <int kLanes>
-float max_over_lanes(float value) {
+template <int kLanes, class Value>
+Value max_over_lanes(Value value) {
 #pragma unroll
   for (int bit = 1; bit < kLanes; bit *= 2) {
-    value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, bit));
+    value = max(value, __shfl_xor_sync(kAllLanes, value, bit));
   }
   return value;
 }

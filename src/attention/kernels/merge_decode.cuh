@@ -11,23 +11,18 @@
 namespace sluice::device::attention {
 
 /// A block may wait for others only once they all run. By thread 0 of each, after the wait.
-class Attendance {
- public:
-  explicit Attendance(Dealer& dealer) : count_(&dealer.blocks_started) {}
+struct Attendance {
+  uint32_t* count;
+  uint32_t missing = 1;
 
   void sign_in() const {
-    if (threadIdx.x == 0) count_in(count_, gridDim.x * gridDim.y);
+    if (threadIdx.x == 0) count_in(count, gridDim.x * gridDim.y);
   }
-
   /// Its answer need not be waited for until is_complete().
   void ask() {
-    if (threadIdx.x == 0) missing_ = poll(count_);
+    if (threadIdx.x == 0) missing = poll(count);
   }
-  bool is_complete() const { return missing_ == 0 || poll(count_) == 0; }
-
- private:
-  uint32_t* count_;
-  uint32_t missing_ = 1;
+  bool is_complete() const { return missing == 0 || poll(count) == 0; }
 };
 
 template <Tiling kTiling, class Element, bool kAdjacent>
@@ -119,7 +114,7 @@ class DecodeMerger : Rows<kTiling, Element, kAdjacent> {
   static __forceinline__ Unit add(const Unit (&units)[kCount], float reference) {
     Unit total{{}, {reference, 0}};
     unroll<kCount>([&](auto i) {
-      const float weight = power_of_two(units[i].statistics.x - reference);
+      const float weight = fast_exp2(units[i].statistics.x - reference);
       total.statistics.y = fmaf(weight, units[i].statistics.y, total.statistics.y);
       add_weighted(total.sums, weight, units[i].sums);
     });

@@ -82,7 +82,7 @@ class PrefillMerger : Rows<kTiling, Element, kAdjacent> {
 #pragma unroll
       for (int i = 0; i < kFanIn; ++i) {
         if (i >= count) continue;
-        const float weight = power_of_two(rows[i].reference - total.reference);
+        const float weight = fast_exp2(rows[i].reference - total.reference);
         total.sum = fmaf(weight, rows[i].sum, total.sum);
 #pragma unroll
         for (int quad = 0; quad < kQuads; ++quad) add_weighted(sums[quad], weight, values[i][quad]);

@@ -68,8 +68,8 @@ struct Rows {
                : Element::to_float(static_cast<const uint16_t*>(arguments.sinks)[head])) *
           (1 / kLn2);
       const float reference = fmaxf(total.reference, sink);
-      share = power_of_two(total.reference - reference);
-      total = {reference, fmaf(total.sum, share, power_of_two(sink - reference))};
+      share = fast_exp2(total.reference - reference);
+      total = {reference, fmaf(total.sum, share, fast_exp2(sink - reference))};
     }
     if (writes_lse && arguments.lse != nullptr) {
       arguments

@@ -10,13 +10,6 @@
 
 namespace sluice::device::attention {
 
-inline float minus_infinity() { return __uint_as_float(0xFF800000); }
-
-inline float power_of_two(float exponent) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(exponent));
-  return exponent;
-}
-
 /// The reference of a row that has seen no key. It is finite, so that differences are not NaN.
 constexpr float kNoReference = -3e38f;
 
@@ -53,7 +46,7 @@ struct Softmax {
     if constexpr (kTiling.soft_cap) {
       // tanh.approx would be off by a part in 2^11 of the cap.
       unroll<kScores>([&](auto i) SLUICE_INLINE {
-        scores[i] = 1 - __fdividef(2, power_of_two(scores[i] * arguments.cap_factor) + 1);
+        scores[i] = 1 - __fdividef(2, fast_exp2(scores[i] * arguments.cap_factor) + 1);
       });
     }
     if (first_key + kKeys > common.end) mask<false>(arguments, work, first_row, first_key, scores);
@@ -70,14 +63,14 @@ struct Softmax {
         RowStatistics& row = rows[half];
         const float top = max_over_lanes<4>(tops[half]);
         const float reference = top > row.reference + kHeadroom ? top : row.reference;
-        correction.factors[half] = power_of_two(row.reference - reference);
+        correction.factors[half] = fast_exp2(row.reference - reference);
         row = {reference, row.sum * correction.factors[half]};
       }
     }
 #pragma unroll
     for (int i = 0; i < kScores; ++i) {
       RowStatistics& row = rows[i / 2 % 2];
-      scores[i] = power_of_two(fmaf(scores[i], factor, -row.reference));
+      scores[i] = fast_exp2(fmaf(scores[i], factor, -row.reference));
       row.sum += scores[i];
     }
     return correction;

@@ -29,7 +29,7 @@ struct WarpLoop {
     typename Shared::Keys keys{};
     typename Shared::Values values{};
     const uint32_t own_keys = Shared::key_offset(place.along_keys * kKeys, 0);
-    Attendance attendance(*arguments.dealer);
+    Attendance attendance{&arguments.dealer->blocks_started};
     if constexpr (kTiling.decodes) attendance.sign_in();
 #pragma unroll 1
     for (;; works.pop()) {

@@ -57,41 +57,43 @@ __forceinline__ void multiply_by_rows(float (&sums)[kSlots][kSums], Ring<kTiling
 }
 
 template <class Terms, int kStagedPitch>
-class RowEpilogue {
- public:
-  RowEpilogue(const GemmArguments& arguments, const Tile& tile, int first_channel, int warp)
-      : arguments_(arguments),
-        tile_(tile),
-        first_channel_(first_channel + lane_index() % 4 * 4),
-        warp_(warp),
-        alpha_(Terms::alpha(arguments, tile)) {}
+struct RowEpilogue {
+  using Output = typename Terms::Output;
+  using Storage = typename Output::Storage;
+  static constexpr int kStep = Terms::kGated ? 2 : 1;  ///< Channels to an output.
+
+  const GemmArguments& arguments;
+  const Tile tile;
+  const int first_channel;  ///< Of this lane.
+  const int warp;
+  const float alpha = Terms::alpha(arguments, tile);
 
   /// Stores kTiles fragments of one slot, kSpacing tiles apart.
   template <int kTiles, int kSpacing = 1>
   __forceinline__ void store(int slot, int first_tile, const float* sums) const {
-    const int n = arguments_.weight.n;
-    const int row = tile_.first_row + row_of_slot(warp_, slot);
-    const int first = first_channel_ + first_tile * kTileChannels;
+    const int n = arguments.weight.n;
+    const int row = tile.first_row + row_of_slot(warp, slot);
+    const int first = first_channel + first_tile * kTileChannels;
     const auto offset = [](int i) { return i / 4 * kSpacing * kTileChannels + i % 4; };
-    const auto exists = [&](int i) { return row < tile_.end_row && first + offset(i) < n; };
+    const auto exists = [&](int i) { return row < tile.end_row && first + offset(i) < n; };
 
     float values[4 * kTiles];
 #pragma unroll
-    for (int i = 0; i < 4 * kTiles; ++i) values[i] = sums[i] * alpha_;
-    if (arguments_.bias != nullptr) {
+    for (int i = 0; i < 4 * kTiles; ++i) values[i] = sums[i] * alpha;
+    if (arguments.bias != nullptr) {
 #pragma unroll
       for (int i = 0; i < 4 * kTiles; ++i) {
         values[i] += Terms::bias_value(
-            arguments_, Terms::bias_bits(arguments_, tile_, min(first + offset(i), n - 1)));
+            arguments, Terms::bias_bits(arguments, tile, min(first + offset(i), n - 1)));
       }
     }
     if constexpr (Terms::kGated) {
 #pragma unroll
       for (int i = 0; i < 4 * kTiles; i += 2)
-        values[i] = Terms::combine(arguments_, values[i], values[i + 1]);
+        values[i] = Terms::combine(arguments, values[i], values[i + 1]);
     }
     if constexpr (kStagedPitch > 0) {
-      const uint32_t staged = tile_.staged_at<kStagedPitch>(row, first);
+      const uint32_t staged = tile.staged_at<kStagedPitch>(row, first);
 #pragma unroll
       for (int i = 0; i < 4 * kTiles; i += 4) {
         *shared_pointer<uint2>(staged + 2 * offset(i)) = {
@@ -99,19 +101,19 @@ class RowEpilogue {
       }
       return;
     }
-    if (Terms::has_residual(arguments_)) {
-      const auto* residual = static_cast<const Storage*>(arguments_.residual) +
-                             row * arguments_.residual_stride + first / kStep;
+    if (Terms::has_residual(arguments)) {
+      const auto* residual = static_cast<const Storage*>(arguments.residual) +
+                             row * arguments.residual_stride + first / kStep;
 #pragma unroll
       for (int i = 0; i < 4 * kTiles; i += kStep) {
         values[i] +=
-            arguments_.beta * Output::to_float(load_if(exists(i), residual + offset(i) / kStep));
+            arguments.beta * Output::to_float(load_if(exists(i), residual + offset(i) / kStep));
       }
     }
 
     auto* output =
-        static_cast<Storage*>(arguments_.output) + row * arguments_.output_stride + first / kStep;
-    if (arguments_.output_run >= 4 / kStep && n % 4 == 0) {
+        static_cast<Storage*>(arguments.output) + row * arguments.output_stride + first / kStep;
+    if (arguments.output_run >= 4 / kStep && n % 4 == 0) {
 #pragma unroll
       for (int i = 0; i < 4 * kTiles; i += 4) {
         if constexpr (Terms::kGated) {
@@ -128,17 +130,6 @@ class RowEpilogue {
       }
     }
   }
-
- private:
-  using Output = typename Terms::Output;
-  using Storage = typename Output::Storage;
-  static constexpr int kStep = Terms::kGated ? 2 : 1;  ///< Channels to an output.
-
-  const GemmArguments& arguments_;
-  const Tile tile_;
-  const int first_channel_;
-  const int warp_;
-  const float alpha_;
 };
 
 }  // namespace sluice::device

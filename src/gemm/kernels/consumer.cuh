@@ -26,8 +26,10 @@ struct Consumer {
                                        const Tile& tile) {
     const int first_tile = place.tile_in_block(0);
     if constexpr (kByRows) {
-      return RowEpilogue<Terms, kStagedPitch>(
-          arguments, tile, tile.first_channel + first_tile / 4 * 4 * kTileChannels, place.along_n);
+      return RowEpilogue<Terms, kStagedPitch>{
+          arguments, tile,
+          tile.first_channel + first_tile / 4 * 4 * kTileChannels + lane_index() % 4 * 4,
+          place.along_n};
     } else {
       return Epilogue<Format, Terms, kTiles, place.kTileSpacing, kWidth, kStagedPitch>(
           arguments, tile, tile.first_channel + first_tile * kTileChannels);

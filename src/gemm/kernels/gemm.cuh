@@ -24,8 +24,7 @@ struct Gemm {
   static constexpr int kChunks = kTiling.chunks();
   static constexpr int kConsumerWarps = kTiling.consumer_warps();
   static constexpr int kWarps = kTiling.threads() / kWarpSize;
-  static constexpr int kConsumerRegisters = kTiling.consumer_registers();
-  static constexpr bool kMovesRegisters = kConsumerRegisters > kTiling.launch_registers();
+  static constexpr bool kMovesRegisters = kTiling.consumer_registers() > kTiling.launch_registers();
 
   static __forceinline__ void run(const GemmArguments& arguments) {
     const int warp = warp_index();
@@ -33,16 +32,16 @@ struct Gemm {
                                             kScaleThreads);
     if (warp >= kWarps) return weigh_down();
     if (warp < kConsumerWarps) {
-      if constexpr (kMovesRegisters) grow_registers<kConsumerRegisters>();
+      if constexpr (kMovesRegisters) grow_registers<kTiling.consumer_registers()>();
       consume(arguments, ring, warp);
     } else {
       if constexpr (kMovesRegisters) shrink_registers<kTiling.producer_registers()>();
       if (warp < kConsumerWarps + kLoaderWarps) {
-        produce(arguments, ring, Loader(arguments, threadIdx.x - kConsumerWarps * kWarpSize));
+        produce(arguments, ring, Loader{arguments, int(threadIdx.x - kConsumerWarps * kWarpSize)});
       }
       if constexpr (kTiling.tile.has_block_scales) {
         if (warp == kConsumerWarps + kLoaderWarps) {
-          produce(arguments, ring, ScaleLoader<kTiling, kWarpSize>(arguments, lane_index()));
+          produce(arguments, ring, ScaleLoader<kTiling, kWarpSize>{arguments, lane_index()});
         }
       }
       if constexpr (kTiling.cluster > 1) {
@@ -55,7 +54,7 @@ struct Gemm {
   template <class AnyLoader>
   static __forceinline__ void produce(const GemmArguments& arguments, Ring<kTiling> ring,
                                       const AnyLoader& loader) {
-    DenseScheduler<kTiling> scheduler(arguments);
+    DenseScheduler<kTiling> scheduler{arguments};
     Tile tile;
     scheduler.next(tile);
     int early = min(arguments.pacing.early, tile.stages);
@@ -84,12 +83,12 @@ struct Gemm {
                                       int warp) {
     const int wide_pairs = Format::kHasWideChannels ? *arguments.weight.wide : 0;
     const WarpPlace<kTiling> place(warp);
-    DenseScheduler<kTiling> scheduler(arguments);
+    DenseScheduler<kTiling> scheduler{arguments};
     Tile tile;
     scheduler.next(tile);
-    if constexpr (kNormalizes) NormalizedRow<kTiling, Element>(arguments, ring).prefetch();
+    if constexpr (kNormalizes) NormalizedRow<kTiling, Element>{arguments, ring}.prefetch();
     wait_for_previous_kernel();
-    if constexpr (kNormalizes) NormalizedRow<kTiling, Element>(arguments, ring).fill();
+    if constexpr (kNormalizes) NormalizedRow<kTiling, Element>{arguments, ring}.fill();
     do {
       ring.along_k = tile.first_chunk;
       compute<kTiling.rows>(arguments, ring, place, tile);
@@ -98,7 +97,7 @@ struct Gemm {
     if constexpr (Format::kHasWideChannels) {
       const auto row_of = [&](int row) {
         if constexpr (kNormalizes) {
-          return NormalizedRow<kTiling, Element>(arguments, ring);
+          return NormalizedRow<kTiling, Element>{arguments, ring};
         } else {
           return stored_row(arguments, row);
         }

@@ -51,7 +51,7 @@ class GroupLoader {
       : arguments_(arguments),
         leads_(kConverts || warp == 0),
         thread_((kConverts ? 0 : warp * kWarpSize) + lane_index()),
-        weights_(arguments, thread_) {
+        weights_{arguments, thread_} {
     if (!kIsPortable && warp == 0) prefetch_map(arguments.weight_map);
   }
   ~GroupLoader() {

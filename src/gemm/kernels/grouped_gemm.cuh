@@ -23,14 +23,10 @@ struct GroupedGemm {
   using Loader = GroupLoader<kTiling, typename Format::Element, Inputs>;
   static constexpr int kRows = kTiling.rows;
   static constexpr int kChunks = kTiling.chunks();
-  static constexpr int kChannels = kTiling.channels();
   static constexpr int kConsumerWarps = kTiling.consumer_warps();
   static constexpr bool kStagesOutput = kTiling.stages_output;
   static constexpr int kWarps = kTiling.threads() / kWarpSize;
-  static constexpr int kSharedBytes = kTiling.shared_bytes();
-  static constexpr int kConsumerRegisters = kTiling.consumer_registers();
-  static constexpr int kProducerRegisters = kTiling.producer_registers();
-  static constexpr bool kMovesRegisters = kConsumerRegisters > kTiling.launch_registers();
+  static constexpr bool kMovesRegisters = kTiling.consumer_registers() > kTiling.launch_registers();
 
   static __forceinline__ void run(const GroupedArguments& all) {
     const int warp = warp_index();
@@ -42,10 +38,10 @@ struct GroupedGemm {
     const int side = kMayPair ? blockIdx.y : 0;
     const GemmArguments& arguments = all.sides[side];
     if (warp < kConsumerWarps) {
-      if constexpr (kMovesRegisters) grow_registers<kConsumerRegisters>();
+      if constexpr (kMovesRegisters) grow_registers<kTiling.consumer_registers()>();
       consume(arguments, ring, warp);
     } else {
-      if constexpr (kMovesRegisters) shrink_registers<kProducerRegisters>();
+      if constexpr (kMovesRegisters) shrink_registers<kTiling.producer_registers()>();
       if (warp == kWarps - 1) {
         schedule(all, side, ring.base);
       } else if (warp < kConsumerWarps + Loader::kWarps) {
@@ -60,9 +56,9 @@ struct GroupedGemm {
     } else {
       wait_for_previous_kernel();
     }
-    const Routes& routes = Router::find(all, base + kSharedBytes);
-    GroupScheduler<kTiling, Terms, Inputs>(all.sides[side], routes, base)
-        .run(all.tickets != nullptr ? all.tickets + side : nullptr);
+    const Routes& routes = Router::find(all, base + kTiling.shared_bytes());
+    GroupScheduler<kTiling, Terms, Inputs>{all.sides[side], routes, {{base}}}.run(
+        all.tickets != nullptr ? all.tickets + side : nullptr);
     wait_for_previous_kernel();
     let_next_kernel_start();
   }
@@ -141,7 +137,7 @@ struct GroupedGemm {
 
   static __forceinline__ void compute_wide(const GemmArguments& arguments, const Tile& tile,
                                            int warp) {
-    const int end = min(tile.first_channel + kChannels, arguments.weight.n);
+    const int end = min(tile.first_channel + kTiling.channels(), arguments.weight.n);
     for (int first = tile.first_channel; first < end; first += 2) {
       if (__float_as_int(Terms::factor(arguments, tile, first)) >= 0) continue;
       for (int row = warp; row < tile.end_row - tile.first_row; row += kConsumerWarps) {

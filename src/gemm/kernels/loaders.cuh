@@ -26,7 +26,7 @@ class BulkLoader {
 
   void load_weights(const Ring<kTiling>& ring, const Tile& tile, int chunk) const {
     if (!elect_one_lane()) return;
-    ring.full().arrive_expecting(kWeightBytes);
+    ring.full().arrive_expecting(kTiling.weight_bytes());
     const int first_tile = tile.first_channel / kTileChannels;
     const TensorMap& map = arguments_.weight_map;
     const uint64_t policy = cache_policy(tile.is_only);
@@ -70,7 +70,6 @@ class BulkLoader {
   static constexpr int kBoxRows = kRows / kTiling.pieces;
   static constexpr int kChunks = kTiling.chunks();
   static constexpr int kChunkValues = kChunkBytes / sizeof(typename Element::Storage);
-  static constexpr int kWeightBytes = kTiling.weight_bytes();
 
   const GemmArguments& arguments_;
   const uint64_t input_policy_ = cache_policy(false);
@@ -78,20 +77,22 @@ class BulkLoader {
 
 /// With cp.async, by several warps.
 template <Tiling kTiling, class Element, int kLoaderThreads>
-class PortableLoader {
- public:
+struct PortableLoader {
   static constexpr int kThreads = kLoaderThreads;
   static constexpr bool kCopies = true;
+  static constexpr int kRows = kTiling.rows;
+  static constexpr int kTiles = kTiling.tiles();
+  static constexpr int kChunks = kTiling.chunks();
 
-  PortableLoader(const GemmArguments& arguments, int thread)
-      : arguments_(arguments), thread_(thread) {}
+  const GemmArguments& arguments;
+  const int thread;
 
   void load_weights(const Ring<kTiling>& ring, const Tile& tile, int chunk) const {
     constexpr int kPerTile = kTiling.tile.bytes / 16;
-    const PackedMatrix& weight = arguments_.weight;
+    const PackedMatrix& weight = arguments.weight;
     const uint8_t* data = weight.data + weight.tile_index(0, 0, tile.matrix) * kPerTile * 16;
 #pragma unroll 4
-    for (int index = thread_; index < kChunks * kTiles * kPerTile; index += kThreads) {
+    for (int index = thread; index < kChunks * kTiles * kPerTile; index += kThreads) {
       const int along_k = chunk + index / (kTiles * kPerTile);
       const int along_n = tile.first_channel / kTileChannels + index / kPerTile % kTiles;
       int64_t from = (weight.tile_index(along_n, along_k) * kPerTile + index % kPerTile) * 16;
@@ -109,39 +110,33 @@ class PortableLoader {
   void load_inputs(const Ring<kTiling>& ring, const Tile& tile, int chunk) const {
     constexpr int kSize = sizeof(typename Element::Storage);
 #pragma unroll 4
-    for (int index = thread_; index < kChunks * kRows * 8; index += kThreads) {
+    for (int index = thread; index < kChunks * kRows * 8; index += kThreads) {
       const int row = tile.first_row + index / 8 % kRows;
       const int k = ((chunk + index / 8 / kRows) * 8 + index % 8) * (16 / kSize);
-      const bool valid = row < arguments_.rows && k < arguments_.weight.k;
-      const int64_t from = row * arguments_.input_pitch + int64_t{k} * kSize;
+      const bool valid = row < arguments.rows && k < arguments.weight.k;
+      const int64_t from = row * arguments.input_pitch + int64_t{k} * kSize;
       copy_bytes<16>(ring.inputs() + swizzled_offset(index / 8, index % 8),
-                     arguments_.input + (valid ? from : 0),
-                     valid ? min(arguments_.weight.k - k, 16 / kSize) * kSize : 0);
+                     arguments.input + (valid ? from : 0),
+                     valid ? min(arguments.weight.k - k, 16 / kSize) * kSize : 0);
     }
   }
-
- private:
-  static constexpr int kRows = kTiling.rows;
-  static constexpr int kTiles = kTiling.tiles();
-  static constexpr int kChunks = kTiling.chunks();
-
-  const GemmArguments& arguments_;
-  const int thread_;
 };
 
 /// Block scales, beside either of those. The input's may have any strides.
 template <Tiling kTiling, int kThreads>
-class ScaleLoader {
- public:
+struct ScaleLoader {
   static constexpr bool kCopies = true;
+  static constexpr int kRows = kTiling.scale_rows();
+  static constexpr int kTiles = kTiling.tiles();
+  static constexpr int kChunks = kTiling.chunks();
 
-  ScaleLoader(const GemmArguments& arguments, int thread)
-      : arguments_(arguments), thread_(thread) {}
+  const GemmArguments& arguments;
+  const int thread;
 
   void load_weights(const Ring<kTiling>& ring, const Tile& tile, int chunk) const {
-    const PackedMatrix& weight = arguments_.weight;
+    const PackedMatrix& weight = arguments.weight;
 #pragma unroll 1
-    for (int index = thread_; index < kChunks * kTiles; index += kThreads) {
+    for (int index = thread; index < kChunks * kTiles; index += kThreads) {
       const int along_k = chunk + index / kTiles;
       const int along_n = tile.first_channel / kTileChannels + index % kTiles;
       const bool valid = along_k < weight.chunks && along_n < weight.tile_count();
@@ -153,26 +148,18 @@ class ScaleLoader {
   }
 
   void load_inputs(const Ring<kTiling>& ring, const Tile& tile, int chunk) const {
-    const InputScales& scales = arguments_.input_scales;
+    const InputScales& scales = arguments.input_scales;
 #pragma unroll 2
-    for (int index = thread_; index < kChunks * kRows; index += kThreads) {
+    for (int index = thread; index < kChunks * kRows; index += kThreads) {
       const int along_k = chunk + index % kChunks;
       const int row = tile.first_row + index / kChunks;
-      const bool valid = along_k < arguments_.weight.chunks && row < tile.end_row;
+      const bool valid = along_k < arguments.weight.chunks && row < tile.end_row;
       const int source = kTiling.feed == Feed::Gathered ? tile.source(index / kChunks) : row;
       const int64_t from = source * scales.row_stride + along_k * scales.chunk_stride;
       copy_bytes<4>(ring.row_scale(index % kChunks, index / kChunks),
                     static_cast<const float*>(scales.data) + (valid ? from : 0), valid ? 4 : 0);
     }
   }
-
- private:
-  static constexpr int kRows = kTiling.scale_rows();
-  static constexpr int kTiles = kTiling.tiles();
-  static constexpr int kChunks = kTiling.chunks();
-
-  const GemmArguments& arguments_;
-  const int thread_;
 };
 
 }  // namespace sluice::device

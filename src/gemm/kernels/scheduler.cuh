@@ -7,53 +7,46 @@ namespace sluice::device {
 
 /// Producer and consumers each walk the same tiles with one of these.
 template <Tiling kTiling>
-class DenseScheduler {
- public:
-  explicit DenseScheduler(const GemmArguments& arguments) : arguments_(arguments) {}
-
-  /// The first call always gives a tile: the grid is no larger than the work.
-  __forceinline__ bool next(Tile& tile) {
-    const DenseWork& work = arguments_.work;
-    // Partial sums are exchanged over the ring, so a block that has them ends there.
-    if (started_ && (kTiling.parts() > 1 || index_ >= work.count)) return false;
-    started_ = true;
-    if (kPieces == 1 || index_ < work.whole) {
-      place(tile, index_);
-      tile.width = kRows;
-    } else if (index_ < work.first_narrow) {
-      place(tile, work.whole + (index_ - work.whole) / work.pieces);
-      tile.width = kRows / work.pieces;
-      tile.first_row += (index_ - work.whole) % work.pieces * tile.width;
-    } else {
-      tile.first_channel = (index_ - work.first_narrow) * kChannels;
-      tile.first_row = work.row_tiles * kRows;
-      tile.width =
-          arguments_.rows - tile.first_row <= kRows / kPieces ? kRows / kPieces : kRows / 2;
-    }
-    const int stages = divide_up(arguments_.weight.chunks, kChunks);
-    const int rank = blockIdx.x % kCluster;
-    tile.first_chunk = stages * rank / kCluster * kChunks;
-    tile.stages = stages * (rank + 1) / kCluster - stages * rank / kCluster;
-    tile.end_row = arguments_.rows;
-    tile.is_only = arguments_.rows <= kRows;
-    index_ += gridDim.x;
-    return true;
-  }
-
- private:
+struct DenseScheduler {
   static constexpr int kRows = kTiling.rows;
-  static constexpr int kChannels = kTiling.channels();
-  static constexpr int kChunks = kTiling.chunks();
   static constexpr int kCluster = kTiling.cluster;
   static constexpr int kPieces = kTiling.pieces;
 
-  void place(Tile& tile, int index) const {
-    place_in_bands<kTiling>(tile, index, arguments_.work.channel_tiles, arguments_.work.row_tiles);
+  const GemmArguments& arguments;
+  int index = blockIdx.x / kCluster;
+  bool started = false;
+
+  /// The first call always gives a tile: the grid is no larger than the work.
+  __forceinline__ bool next(Tile& tile) {
+    const DenseWork& work = arguments.work;
+    // Partial sums are exchanged over the ring, so a block that has them ends there.
+    if (started && (kTiling.parts() > 1 || index >= work.count)) return false;
+    started = true;
+    if (kPieces == 1 || index < work.whole) {
+      place(tile, index);
+      tile.width = kRows;
+    } else if (index < work.first_narrow) {
+      place(tile, work.whole + (index - work.whole) / work.pieces);
+      tile.width = kRows / work.pieces;
+      tile.first_row += (index - work.whole) % work.pieces * tile.width;
+    } else {
+      tile.first_channel = (index - work.first_narrow) * kTiling.channels();
+      tile.first_row = work.row_tiles * kRows;
+      tile.width = arguments.rows - tile.first_row <= kRows / kPieces ? kRows / kPieces : kRows / 2;
+    }
+    const int stages = divide_up(arguments.weight.chunks, kTiling.chunks());
+    const int rank = blockIdx.x % kCluster;
+    tile.first_chunk = stages * rank / kCluster * kTiling.chunks();
+    tile.stages = stages * (rank + 1) / kCluster - stages * rank / kCluster;
+    tile.end_row = arguments.rows;
+    tile.is_only = arguments.rows <= kRows;
+    index += gridDim.x;
+    return true;
   }
 
-  const GemmArguments& arguments_;
-  int index_ = blockIdx.x / kCluster;
-  bool started_ = false;
+  void place(Tile& tile, int number) const {
+    place_in_bands<kTiling>(tile, number, arguments.work.channel_tiles, arguments.work.row_tiles);
+  }
 };
 
 }  // namespace sluice::device

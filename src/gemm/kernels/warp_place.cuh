@@ -10,8 +10,6 @@ namespace sluice::device {
 /// to rows 8 * group and up.
 template <Tiling kTiling>
 struct WarpPlace {
-  static constexpr int kTiles = kTiling.tiles_per_warp;
-  static constexpr int kChunks = kTiling.chunks_per_warp;
   static constexpr int kBlockTiles = kTiling.tiles();
   /// A warpgroup that reads its tiles from shared memory needs four in a row.
   static constexpr int kTileSpacing =
@@ -21,9 +19,11 @@ struct WarpPlace {
       : along_n(warp % kTiling.warps_n),
         along_k(kTiling.warps_k > 1 ? warp / kTiling.warps_n : 0) {}
 
-  [[nodiscard]] int chunk_in_stage(int chunk) const { return along_k * kChunks + chunk; }
+  [[nodiscard]] int chunk_in_stage(int chunk) const {
+    return along_k * kTiling.chunks_per_warp + chunk;
+  }
   [[nodiscard]] int tile_in_block(int tile) const {
-    return along_n / kTileSpacing * kTileSpacing * kTiles + along_n % kTileSpacing +
+    return along_n / kTileSpacing * kTileSpacing * kTiling.tiles_per_warp + along_n % kTileSpacing +
            tile * kTileSpacing;
   }
   [[nodiscard]] int first_input_row(int chunk) const {

@@ -2,7 +2,7 @@
 
 // Each kernel reads its input once, but for rows too long for a block's registers.
 
-#include "device/sync.cuh"
+#include "device/warp.cuh"
 #include "ops/quantize/kernels/run.cuh"
 
 namespace sluice::device {
@@ -17,16 +17,6 @@ inline uint32_t block_max(uint32_t value) {
   __syncthreads();
   return __reduce_max_sync(kAllLanes,
                            lane * kWarpSize < blockDim.x * blockDim.y ? by_warp[lane] : 0);
-}
-
-/// The largest value among each `kLanes` neighbours.
-template <int kLanes>
-uint32_t neighbours_max(uint32_t value) {
-#pragma unroll
-  for (int distance = 1; distance < kLanes; distance *= 2) {
-    value = max(value, __shfl_xor_sync(kAllLanes, value, distance));
-  }
-  return value;
 }
 
 template <class T>
@@ -82,7 +72,7 @@ void quantize_run(const QuantizeArguments& arguments, const Run<Input>& run, flo
   float step = is_usable_scale(given) ? given : quiet_nan();
   if constexpr (!format_has<Scaling::Row>(kFormat)) {
     const uint32_t largest =
-        neighbours_max<kBlock / kRun>(kCodeBits == 4 ? run.largest() : run.largest_finite());
+        max_over_lanes<kBlock / kRun>(kCodeBits == 4 ? run.largest() : run.largest_finite());
     const bool leads = run.exists() && run.k() % kBlock == 0;
     const int column = run.k() / kBlock;
     if constexpr (format_has<Scaling::Block>(kFormat)) {

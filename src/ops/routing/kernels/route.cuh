@@ -10,8 +10,8 @@ namespace sluice::device {
 
 /// Keys order as their numbers do, with NaN below all. 0 stands for an expert that is out.
 inline uint32_t key_of(float value) {
-  const int bits = __float_as_int(__fadd_rn(value, 0));  // -0 ties with 0.
-  return isnan(value) ? 1 : bits ^ (bits >> 31 | 0x80000000);
+  const uint32_t key = ordered(value);
+  return isnan(value) ? 1 : key;
 }
 
 inline float value_of(uint32_t key) {

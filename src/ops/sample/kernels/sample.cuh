@@ -12,24 +12,13 @@ namespace sluice::device {
 
 constexpr float kLowestFloat = -0x1.FFFFFEp127f;
 
-inline float minus_infinity() { return __uint_as_float(0xFF800000); }
-
-/// Bits that order as the numbers do, with one zero. Not for NaN.
-inline uint32_t ordered(float value) {
-  const int bits = __float_as_int(__fadd_rn(value, 0));
-  return bits ^ (bits >> 31 | 0x80000000);
-}
 inline float from_ordered(uint32_t key) {
   return __uint_as_float(key >> 31 != 0 ? key ^ 0x80000000 : ~key);
 }
 
-// Neither meets a subnormal number that matters.
+/// It meets no subnormal number that matters.
 inline float fast_log2(float value) {
   asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(value));
-  return value;
-}
-inline float fast_exp2(float value) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
   return value;
 }
 
