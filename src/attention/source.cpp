@@ -32,7 +32,7 @@ BuiltinKernel kernel(const Tiling& tiling, DType dtype) {
       concat("namespace sluice::device::attention {\nconstexpr Tiling kTiling", initializer(tiling),
              ";\nextern \"C\" __global__ __maxnreg__(", tiling.registers(), ")\nvoid ", name,
              "(const __grid_constant__ Arguments arguments) {\n  Attention<kTiling, ",
-             element_type(dtype), ">::run(arguments);\n}\n}\n");
+             element_type(dtype), ", WindowMask>::run(arguments);\n}\n}\n");
   return {name, text};
 }
 

@@ -4,13 +4,14 @@
 // and loads its keys, and the others follow it with the values and the queries.
 
 #include "attention/kernels/loaders.cuh"
+#include "attention/kernels/masks.cuh"
 #include "attention/kernels/schedulers.cuh"
 #include "attention/kernels/warp_loop.cuh"
 #include "attention/kernels/warpgroup_loop.cuh"
 
 namespace sluice::device::attention {
 
-template <Tiling kTiling, class Element>
+template <Tiling kTiling, class Element, class Mask>
 struct Attention {
   template <int kSide>
   using Loader =
@@ -35,10 +36,10 @@ struct Attention {
       if constexpr (kTiling.moves_registers()) grow_registers<kTiling.consumer_registers()>();
       wait_for_previous_kernel();
       if constexpr (kTiling.warpgroups) {
-        WarpgroupLoop<kTiling, Element> loop{arguments, warp};
+        WarpgroupLoop<kTiling, Element, Mask> loop{arguments, warp};
         loop.run();
       } else {
-        WarpLoop<kTiling, Element>::run(arguments, warp);
+        WarpLoop<kTiling, Element, Mask>::run(arguments, warp);
       }
     } else {
       if constexpr (kTiling.moves_registers()) shrink_registers<kTiling.producer_registers()>();
@@ -75,9 +76,9 @@ struct Attention {
       lead_decode(arguments, loader, place, start);
     } else {
       wait_for_previous_kernel();
-      schedule_prefill<kTiling>(arguments, Lengths(arguments.batch),
-                                [&](int lane, const Work& work)
-                                    SLUICE_INLINE { start(place(lane, work)); });
+      schedule_prefill<kTiling, Mask>(arguments, Lengths(arguments.batch),
+                                      [&](int lane, const Work& work)
+                                          SLUICE_INLINE { start(place(lane, work)); });
     }
     // Only now, or its early reads would take bandwidth from ours.
     let_next_kernel_start();
@@ -109,8 +110,8 @@ struct Attention {
     };
 #pragma unroll 1
     for (;; rehearses = false) {
-      const int tiles = schedule_decode<kTiling>(arguments, lengths,
-                                                 rehearses ? nullptr : arguments.status, take);
+      const int tiles = schedule_decode<kTiling, Mask>(
+          arguments, lengths, rehearses ? nullptr : arguments.status, take);
       if (!rehearses) return;
       wait_for_previous_kernel();
       if (tiles <= Loader<0>::kPrefetchedTiles) let_next_kernel_start();

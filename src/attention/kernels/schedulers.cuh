@@ -12,19 +12,19 @@ namespace sluice::device::attention {
 
 /// All tiles for the queries from `token` on, and one pack of heads. There is at least one, so
 /// that rows with no keys need no path of their own.
-template <Tiling kTiling>
+template <Tiling kTiling, class Mask>
 Work whole_work(const Arguments& arguments, const Sequence& sequence, int token, int pack) {
   const Batch& batch = arguments.batch;
   const int tokens = min(sequence.tokens - token, arguments.tile_tokens);
   const int first_position = sequence.keys - sequence.tokens;
   const int position = first_position + token;
-  const KeyRange seen = batch.visible(position, position + tokens - 1, sequence.keys);
+  const KeyRange seen = Mask::visible(batch, position, position + tokens - 1, sequence.keys);
   const int first_key = kTiling.piece_keys > 1 ? seen.begin & -kTiling.piece_keys : seen.begin;
   const int kv_head = arguments.packs_per_group > 1 ? pack / arguments.packs_per_group : pack;
   const int head = (pack - kv_head * arguments.packs_per_group) * arguments.pack;
   return {.tiles = max(divide_up(seen.end - first_key, kTiling.keys), 1),
           .first_key = first_key,
-          .live = batch.visible(first_position, sequence.keys - 1, sequence.keys),
+          .live = Mask::visible(batch, first_position, sequence.keys - 1, sequence.keys),
           .origin = sequence.origin,
           .kv_head = kv_head,
           .first_token = sequence.first_token + token,
@@ -73,14 +73,14 @@ auto survey(const Lengths& lengths, FaultRecord* status, const Cost& cost) {
 /// Lays the tiles of all sequences end to end, and gives each block of a column of the grid an
 /// equal stretch. Columns are packs of heads, which so read a page at about the same time.
 /// Returns the tiles in a stretch.
-template <Tiling kTiling, class Start>
+template <Tiling kTiling, class Mask, class Start>
 int schedule_decode(const Arguments& arguments, const Lengths& lengths, FaultRecord* status,
                     const Start& start) {
   constexpr int kFinishCost = 1;  // In tiles.
   constexpr int kWorthSplitting = 4;
   const auto cost = [&](const Sequence& sequence) {
     const bool is_ours = sequence.tokens > 0 && sequence.tokens <= arguments.decode_tokens;
-    return is_ours ? whole_work<kTiling>(arguments, sequence, 0, 0).tiles + kFinishCost : 0;
+    return is_ours ? whole_work<kTiling, Mask>(arguments, sequence, 0, 0).tiles + kFinishCost : 0;
   };
   const int total = __reduce_add_sync(kAllLanes, survey(lengths, status, cost)) - kFinishCost;
   // Merging takes as long as a few tiles.
@@ -98,7 +98,7 @@ int schedule_decode(const Arguments& arguments, const Lengths& lengths, FaultRec
     passed += __reduce_add_sync(kAllLanes, own);
     if (passed <= begin) continue;
 
-    Work work = whole_work<kTiling>(arguments, sequence, 0, blockIdx.x);
+    Work work = whole_work<kTiling, Mask>(arguments, sequence, 0, blockIdx.x);
     const int offset = before + inclusive_sum(own) - own;
     const int first_block = offset / quota;
     const int skipped = max(begin - offset, 0);
@@ -120,7 +120,7 @@ int schedule_decode(const Arguments& arguments, const Lengths& lengths, FaultRec
 
 /// The items of one sequence's prefill: a tile of rows, for a pack of heads, for a part of its
 /// keys.
-template <Tiling kTiling>
+template <Tiling kTiling, class Mask>
 struct PrefillItems {
   /// Packs are taken a few at a time, so that their keys and values stay in L2.
   static constexpr int kKeysInL2 = (16 << 20) / (2 * kTiling.head_dim * kTiling.cache_bytes);
@@ -133,8 +133,7 @@ struct PrefillItems {
       : row_tiles(sequence.tokens > arguments.decode_tokens
                       ? divide_up(sequence.tokens, arguments.tile_tokens)
                       : 0),
-        span(min(sequence.keys, arguments.batch.behind + arguments.batch.ahead) / kTiling.keys +
-             1) {}
+        span(min(sequence.keys, Mask::reach(arguments.batch)) / kTiling.keys + 1) {}
 
   [[nodiscard]] int count(const Arguments& arguments) const {
     return row_tiles * arguments.packs * parts;
@@ -162,7 +161,7 @@ struct PrefillItems {
     const uint32_t packs = min(most, arguments.packs - first_pack);
     const uint32_t index = whole - first_pack * row_tiles;
     const int token = (row_tiles - 1 - index / packs) * arguments.tile_tokens;
-    Work work = whole_work<kTiling>(arguments, sequence, token, first_pack + index % packs);
+    Work work = whole_work<kTiling, Mask>(arguments, sequence, token, first_pack + index % packs);
     if (parts == 1) return work;
     const int each = divide_up(work.tiles, parts);
     work.part = item % parts;
@@ -175,11 +174,11 @@ struct PrefillItems {
 
 /// Blocks draw items from a counter as they become free. The sequences that are split come first:
 /// they are the longest, and an item's number can then serve as its slot.
-template <Tiling kTiling, class Start>
+template <Tiling kTiling, class Mask, class Start>
 void schedule_prefill(const Arguments& arguments, const Lengths& lengths, const Start& start) {
   const float total =
       sum_over_lanes<kWarpSize>(survey(lengths, arguments.status, [&](const Sequence& sequence) {
-        const PrefillItems<kTiling> items(arguments, sequence);
+        const PrefillItems<kTiling, Mask> items(arguments, sequence);
         return static_cast<float>(items.count(arguments)) * items.span;
       }));
   // The half keeps a whole quotient from being rounded down.
@@ -192,7 +191,7 @@ void schedule_prefill(const Arguments& arguments, const Lengths& lengths, const 
 #pragma unroll 1
     for (int first = 0; first < arguments.batch.size; first += kWarpSize) {
       const Sequence sequence = lengths.from(first);
-      PrefillItems<kTiling> items(arguments, sequence);
+      PrefillItems<kTiling, Mask> items(arguments, sequence);
       items.split(blocks_per_tile);
       const uint32_t own = (items.parts == 1) == pass ? items.count(arguments) : 0;
       const uint32_t before = passed;

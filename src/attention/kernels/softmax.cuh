@@ -13,11 +13,6 @@ namespace sluice::device::attention {
 /// The reference of a row that has seen no key. It is finite, so that differences are not NaN.
 constexpr float kNoReference = -3e38f;
 
-/// The keys that every row of the work sees, which need no mask.
-inline KeyRange common_keys(const Arguments& arguments, const Work& work) {
-  return arguments.batch.visible(work.position + work.tokens - 1, work.position, work.live.end);
-}
-
 template <Tiling kTiling, int kKeys>
 struct Softmax {
   static constexpr int kScores = kKeys / 2;
@@ -40,8 +35,8 @@ struct Softmax {
     }
   };
 
-  /// Turns scores into weights. `first_row` is the warp's, and `common` from common_keys().
-  __forceinline__ Correction weigh(const Arguments& arguments, const Work& work, KeyRange common,
+  /// Turns scores into weights. `first_row` is the warp's.
+  __forceinline__ Correction weigh(const Arguments& arguments, const Work& work, auto mask,
                                    int first_row, int first_key, float (&scores)[kScores]) {
     if constexpr (kTiling.soft_cap) {
       // tanh.approx would be off by a part in 2^11 of the cap.
@@ -49,8 +44,7 @@ struct Softmax {
         scores[i] = 1 - __fdividef(2, fast_exp2(scores[i] * arguments.cap_factor) + 1);
       });
     }
-    if (first_key + kKeys > common.end) mask<false>(arguments, work, first_row, first_key, scores);
-    if (first_key < common.begin) mask<true>(arguments, work, first_row, first_key, scores);
+    mask.apply(arguments, work, first_row, first_key, scores);
 
     const float factor = arguments.logit_factor;
     const float tops[] = {factor * largest(scores, 0), factor * largest(scores, 1)};
@@ -94,24 +88,6 @@ struct Softmax {
       tops[i % 2] = fmaxf(tops[i % 2], scores[i / 2 * 4 + 2 * half + i % 2]);
     }
     return fmaxf(tops[0], tops[1]);
-  }
-
-  template <bool kBehind>
-  static __forceinline__ void mask(const Arguments& arguments, const Work& work, int first_row,
-                                   int first_key, float (&scores)[kScores]) {
-    const int lane = lane_index();
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int position = work.position + Row(arguments, first_row + lane / 4 + 8 * half).token;
-      const KeyRange seen = arguments.batch.visible(position, position, work.live.end);
-      const int edge = (kBehind ? seen.begin : seen.end) - first_key - lane % 4 * 2;
-#pragma unroll
-      for (int i = 0; i < kScores / 2; ++i) {
-        if ((i / 2 * 8 + i % 2 < edge) == kBehind) {
-          scores[i / 2 * 4 + 2 * half + i % 2] = minus_infinity();
-        }
-      }
-    }
   }
 };
 

@@ -8,7 +8,7 @@
 
 namespace sluice::device::attention {
 
-template <Tiling kTiling, class Element>
+template <Tiling kTiling, class Element, class Mask>
 struct WarpLoop {
   using Shared = SharedMemory<kTiling>;
   static constexpr bool kIsFp8 = kTiling.cache_bytes == 1;
@@ -35,7 +35,7 @@ struct WarpLoop {
     for (;; works.pop()) {
       const Work& work = Shared::next_work(works);
       if (work.tiles == 0) return;
-      const KeyRange common = common_keys(arguments, work);
+      const Mask mask = Mask::of(arguments, work);
       const KeyRange live = work.live;
       int first_key = work.first_key + place.along_keys * kKeys;
       WarpSoftmax softmax;
@@ -49,7 +49,7 @@ struct WarpLoop {
         keys.wait_until_full();
         multiply_keys(scores, queries.buffer(), place.first_row(), keys.buffer() + own_keys);
         if (!is_scratch) keys.pop();
-        softmax.weigh(arguments, work, common, place.first_row(), first_key, scores).apply(sums);
+        softmax.weigh(arguments, work, mask, place.first_row(), first_key, scores).apply(sums);
         uint32_t weights[kKeys / 4];
         WarpSoftmax::template round<Choose<kIsFp8, F16, Element>>(scores, weights);
         values.wait_until_full();

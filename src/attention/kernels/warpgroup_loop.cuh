@@ -10,7 +10,7 @@
 
 namespace sluice::device::attention {
 
-template <Tiling kTiling, class Element>
+template <Tiling kTiling, class Element, class Mask>
 struct WarpgroupLoop {
   using Shared = SharedMemory<kTiling>;
   using TileSoftmax = Softmax<kTiling, kTiling.keys>;
@@ -24,7 +24,7 @@ struct WarpgroupLoop {
   typename Shared::Keys keys{};
   typename Shared::Values values{};
   const Work* work;
-  KeyRange common;
+  Mask mask;
   int first_key;
   int tiles_left;  ///< Whose scores are not started.
   bool has_sums;
@@ -81,7 +81,7 @@ struct WarpgroupLoop {
     work = &Shared::next_work(pipeline);
     tiles_left = __shfl_sync(kAllLanes, work->tiles, 0);
     first_key = work->first_key;
-    common = common_keys(arguments, *work);
+    mask = Mask::of(arguments, *work);
     return tiles_left > 0;
   }
 
@@ -135,7 +135,7 @@ struct WarpgroupLoop {
     keys.pop();
     if (--tiles_left == 0) queries.pop();
     const auto correction =
-        softmax.weigh(arguments, *work, common, warp * kWarpRows, first_key, scores);
+        softmax.weigh(arguments, *work, mask, warp * kWarpRows, first_key, scores);
     first_key += kTiling.keys;
     pin(scores);
     // This passes at once. Its loop keeps ptxas from moving the next wait above the exponentials.
