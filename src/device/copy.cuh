@@ -46,33 +46,41 @@ inline void prefetch_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
-/// Copies the box that starts at `corner`, whose first axis is the innermost. What lies outside the
-/// tensor becomes zero.
-template <int kRank>
-void copy_box(uint32_t destination, const TensorMap& map, const int (&corner)[kRank],
-              Barrier barrier, uint64_t policy) {
-#define SLUICE_TMA_LOAD(rank, axes)                                                               \
-  asm volatile("cp.async.bulk.tensor." rank                                                       \
-               ".shared::cluster.global.mbarrier::complete_tx::bytes"                             \
-               ".L2::cache_hint [%0], [%1, {%2, %3, %4" axes "}], [%7], %8;" ::"r"(destination),  \
-               "l"(&map), "r"(corner[0]), "r"(corner[1]), "r"(corner[2]), "r"(corner[3 % kRank]), \
-               "r"(corner[4 % kRank]), "r"(barrier.address), "l"(policy)                          \
+#define SLUICE_TMA_LOAD(rank, corner, ...)                                               \
+  asm volatile("cp.async.bulk.tensor." rank                                              \
+               ".shared::cluster.global.mbarrier::complete_tx::bytes"                    \
+               ".L2::cache_hint [%0], [%1, {" corner "}], [%2], %3;" ::"r"(destination), \
+               "l"(&map), "r"(barrier.address), "l"(policy), __VA_ARGS__                 \
                : "memory")
-  static_assert(kRank >= 3 && kRank <= 5);
-  if constexpr (kRank == 3) SLUICE_TMA_LOAD("3d", "");
-  if constexpr (kRank == 4) SLUICE_TMA_LOAD("4d", ", %5");
-  if constexpr (kRank == 5) SLUICE_TMA_LOAD("5d", ", %5, %6");
-#undef SLUICE_TMA_LOAD
+
+/// Copies the box that starts at (x, y, z), x innermost. What lies outside the tensor becomes zero.
+inline void copy_box(uint32_t destination, const TensorMap& map, int x, int y, int z,
+                     Barrier barrier, uint64_t policy) {
+  SLUICE_TMA_LOAD("3d", "%4, %5, %6", "r"(x), "r"(y), "r"(z));
 }
+inline void copy_box_4d(uint32_t destination, const TensorMap& map, int x, int y, int z,
+                        Barrier barrier, uint64_t policy) {
+  SLUICE_TMA_LOAD("4d", "0, %4, %5, %6", "r"(x), "r"(y), "r"(z));
+}
+inline void copy_box_5d(uint32_t destination, const TensorMap& map, int y, int z, Barrier barrier,
+                        uint64_t policy) {
+  SLUICE_TMA_LOAD("5d", "0, 0, 0, %4, %5", "r"(y), "r"(z));
+}
+inline void copy_box(uint32_t destination, const TensorMap& map, const int (&at)[5],
+                     Barrier barrier, uint64_t policy) {
+  SLUICE_TMA_LOAD("5d", "%4, %5, %6, %7, %8", "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]),
+                  "r"(at[4]));
+}
+#undef SLUICE_TMA_LOAD
 
 /// Asks L2 for what a copy_box would read.
-inline void prefetch_box(const TensorMap& map, const int (&corner)[3]) {
-  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map),
-               "r"(corner[0]), "r"(corner[1]), "r"(corner[2]));
+inline void prefetch_box(const TensorMap& map, int x, int y, int z) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(x),
+               "r"(y), "r"(z));
 }
-inline void prefetch_box(const TensorMap& map, const int (&corner)[5]) {
+inline void prefetch_box(const TensorMap& map, const int (&at)[5]) {
   asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map),
-               "r"(corner[0]), "r"(corner[1]), "r"(corner[2]), "r"(corner[3]), "r"(corner[4]));
+               "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]));
 }
 
 /// From shared to global memory. Both addresses and the size are multiples of 16.

@@ -38,9 +38,11 @@ struct Pipeline {
   static constexpr int kStages = kLayout.stages;
   static constexpr bool kCounts = kLayout.addressing == Addressing::Counted;
 
-  uint32_t base = shared_base();
+  uint32_t base;  ///< The address of the shared storage.
   Choose<kCounts, uint32_t, int> index = 0;
   uint32_t phase = 0;
+
+  static Pipeline start() { return {shared_base()}; }
 
   /// By one thread.
   void init(int producer_arrivals, int consumer_warps) const {
@@ -57,7 +59,7 @@ struct Pipeline {
   }
 
   [[nodiscard]] auto stage() const { return kCounts ? index % kStages : index; }
-  [[nodiscard]] uint32_t parity() const { return kCounts ? index / kStages % 2 : phase; }
+  [[nodiscard]] uint32_t parity() const { return (kCounts ? index / kStages % 2 : 0) ^ phase; }
   [[nodiscard]] uint32_t buffer() const { return base + kLayout.buffers + stage() * kLayout.pitch; }
   [[nodiscard]] Barrier full() const { return barrier(stage()); }
   [[nodiscard]] Barrier empty() const {
@@ -70,7 +72,9 @@ struct Pipeline {
   void wait_until_empty() const { empty().wait(parity() ^ 1); }
 
   void advance() {
-    if (++index == kStages && !kCounts) {
+    if constexpr (kCounts) {
+      ++index;
+    } else if (++index == kStages) {
       index = 0;
       phase ^= 1;
     }

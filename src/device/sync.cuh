@@ -83,9 +83,15 @@ enum class NamedBarrier {
   RowGroup = 1,   ///< Prefill with mma.sync: the warps that have the same rows.
 };
 
+template <int kThreads>
+void sync_consumers() {
+  asm volatile("bar.sync %0, %1;" ::"n"(static_cast<int>(NamedBarrier::Consumers)), "n"(kThreads)
+               : "memory");
+}
+
 /// kThreads counts those that sync and those that only arrive.
 template <int kThreads>
-void sync_threads(NamedBarrier name, int index = 0) {
+void sync_threads(NamedBarrier name, int index) {
   asm volatile("bar.sync %0, %1;" ::"r"(static_cast<int>(name) + index), "n"(kThreads) : "memory");
 }
 

@@ -52,7 +52,7 @@ struct Attention {
         Loader<1> loader{arguments};
         follow([&](const Work& work) SLUICE_INLINE { loader.load(work); });
       } else if (warp == kConsumers + 2) {
-        typename Shared::Queries queries{};
+        auto queries = Shared::Queries::start();
         follow([&](const Work& work) { load_queries<kTiling>(arguments, work, queries); });
       }
       if constexpr (!kTiling.tma) wait_for_copies();
@@ -60,7 +60,7 @@ struct Attention {
   }
 
   static __forceinline__ void lead(const Arguments& arguments) {
-    typename Shared::Works works{};
+    auto works = Shared::Works::start();
     Loader<0> loader{arguments};
     const auto place = [&](int lane, const Work& work) -> const Work& {
       Work& slot = *shared_pointer<Work>(works.buffer());
@@ -128,7 +128,7 @@ struct Attention {
       return follow([&](const Work& work) SLUICE_INLINE { loader.load(work); });
     }
     Loader<1> loader{arguments, producer - 1};
-    typename Shared::Queries queries{};
+    auto queries = Shared::Queries::start();
     follow([&](const Work& work) SLUICE_INLINE {
       if (producer == 2) load_queries<kTiling>(arguments, work, queries);
       loader.load(work);
@@ -138,7 +138,7 @@ struct Attention {
   template <class Load>
   static __forceinline__ void follow(const Load& load) {
 #pragma unroll 1
-    for (typename Shared::Works works{};; works.pop()) {
+    for (auto works = Shared::Works::start();; works.pop()) {
       const Work& work = Shared::next_work(works);
       if (work.tiles == 0) return;
       load(work);

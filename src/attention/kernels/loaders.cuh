@@ -34,7 +34,7 @@ struct PortableLoader {
 
   const Arguments& arguments;
   int share = 0;  ///< This warp's of a tile.
-  typename Shared::template Tiles<kSide> pipeline{};
+  typename Shared::template Tiles<kSide> pipeline = Shared::template Tiles<kSide>::start();
 
   static constexpr int kPrefetchedTiles = 0;
   void prefetch(const Work& /*work*/) {}
@@ -160,7 +160,7 @@ struct BulkLoader {
   static constexpr int kPrefetchedTiles = 2;
 
   const Arguments& arguments;
-  typename Shared::template Tiles<kSide> pipeline{};
+  typename Shared::template Tiles<kSide> pipeline = Shared::template Tiles<kSide>::start();
   uint32_t landings = 0;
   uint64_t policy = cache_policy(kTiling.decodes && arguments.packs_per_group == 1);
   /// This lane's first entry of the page table, if the work is what prefetch() was given.
@@ -180,7 +180,7 @@ struct BulkLoader {
     for (int which = 0; which < 2; ++which) {
       const TensorMap& map = arguments.cache_maps[which];
       if constexpr (kPiece == 0) {
-        prefetch_box(map, {head_of(work, which), work.origin + key, 0});
+        prefetch_box(map, head_of(work, which), work.origin + key, 0);
       } else if (page < arguments.pages) {
         prefetch_box(map, {head_of(work, which), 0, 0, group_of(key), static_cast<int>(page)});
       }
@@ -205,7 +205,7 @@ struct BulkLoader {
         const int key = work.first_key + tile * kTiling.keys;
         fill(work, key, Shared::kTileBytes, [&](Barrier barrier) {
           if (!elect_one_lane()) return;
-          copy_box(pipeline.buffer(), map, {head, work.origin + key, 0}, barrier, policy);
+          copy_box(pipeline.buffer(), map, head, work.origin + key, 0, barrier, policy);
         });
       }
     } else {
@@ -295,7 +295,7 @@ void load_queries(const Arguments& arguments, const Work& work,
 #pragma unroll
       for (int chunk = 0; chunk < kTiling.query_chunks(); ++chunk) {
         copy_box(pipeline.buffer() + chunk * Shared::kQueryChunkPitch, arguments.query_map,
-                 {chunk * kChunkBytes / 2, work.first_head, work.first_token}, pipeline.full(),
+                 chunk * kChunkBytes / 2, work.first_head, work.first_token, pipeline.full(),
                  cache_policy(true));
       }
     }

@@ -93,7 +93,7 @@ class DecodeMerger : Rows<kTiling, Element, kAdjacent> {
     float2 statistics;
   };
 
-  static void meet() { sync_threads<kThreads>(NamedBarrier::Consumers); }
+  static void meet() { sync_consumers<kThreads>(); }
 
   [[nodiscard]] float4* sums_of(int part) const {
     return reinterpret_cast<float4*>(arguments.partial_sums +

@@ -98,10 +98,10 @@ struct SharedMemory {
     constexpr int kConsumers = kTiling.consumer_warps();
     constexpr int kLoaders = kTiling.tma ? 1 : kTiling.loader_warps() * kWarpSize;
     if (threadIdx.x < kWarpSize) {
-      Works{}.init_by_warp(kWarpSize, kConsumers + 1 + kTiling.loader_warps());
-      Queries{}.init_by_warp(kTiling.warpgroups ? 1 : kWarpSize, kConsumers);
-      Keys{}.init_by_warp(kLoaders, kConsumers);
-      Values{}.init_by_warp(kLoaders, kConsumers);
+      Works::start().init_by_warp(kWarpSize, kConsumers + 1 + kTiling.loader_warps());
+      Queries::start().init_by_warp(kTiling.warpgroups ? 1 : kWarpSize, kConsumers);
+      Keys::start().init_by_warp(kLoaders, kConsumers);
+      Values::start().init_by_warp(kLoaders, kConsumers);
       if (threadIdx.x == 0) landing().init(1);
       publish_barriers();
     }

@@ -24,10 +24,10 @@ struct WarpLoop {
 
   static __forceinline__ void run(const Arguments& arguments, int warp) {
     const Place<kTiling> place(warp);
-    typename Shared::Works works{};
-    typename Shared::Queries queries{};
-    typename Shared::Keys keys{};
-    typename Shared::Values values{};
+    auto works = Shared::Works::start();
+    auto queries = Shared::Queries::start();
+    auto keys = Shared::Keys::start();
+    auto values = Shared::Values::start();
     const uint32_t own_keys = Shared::key_offset(place.along_keys * kKeys, 0);
     Attendance attendance{&arguments.dealer->blocks_started};
     if constexpr (kTiling.decodes) attendance.sign_in();

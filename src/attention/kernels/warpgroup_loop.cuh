@@ -19,10 +19,10 @@ struct WarpgroupLoop {
 
   const Arguments& arguments;
   int warp;
-  typename Shared::Works works{};
-  typename Shared::Queries queries{};
-  typename Shared::Keys keys{};
-  typename Shared::Values values{};
+  typename Shared::Works works = Shared::Works::start();
+  typename Shared::Queries queries = Shared::Queries::start();
+  typename Shared::Keys keys = Shared::Keys::start();
+  typename Shared::Values values = Shared::Values::start();
   const Work* work;
   Mask mask;
   int first_key;

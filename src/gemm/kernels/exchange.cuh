@@ -45,7 +45,7 @@ __forceinline__ void exchange_and_store(const float (&sums)[kTiles][kSums],
   float totals[kAfterBlock * 4] = {};
 
   if constexpr (kCluster > 1) arrive_at_cluster();
-  sync_threads<kConsumers>(NamedBarrier::Consumers);
+  sync_consumers<kConsumers>();
   if constexpr (kWarps > 1) {
     const auto slot = [&](int fragment, int from_warp) {
       return fragment_slot(ring.base + SLUICE_OFFSET(Storage, epilogue.block_partials),
@@ -54,7 +54,7 @@ __forceinline__ void exchange_and_store(const float (&sums)[kTiles][kSums],
     unroll<kFragments>([&](auto i) {
       write_fragment(slot(i, place.along_k), sums[i / kGroups] + i % kGroups * 4);
     });
-    sync_threads<kConsumers>(NamedBarrier::Consumers);
+    sync_consumers<kConsumers>();
     unroll<kAfterBlock>([&](auto i) {
       const int fragment = i * kWarps + place.along_k;
       if (fragment < kFragments) sum_fragments<kWarps>(slot(fragment, 0), totals + 4 * i);

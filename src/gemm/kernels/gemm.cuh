@@ -86,9 +86,9 @@ struct Gemm {
     DenseScheduler<kTiling> scheduler{arguments};
     Tile tile;
     scheduler.next(tile);
-    if constexpr (kNormalizes) NormalizedRow<kTiling, Element>{arguments, ring}.prefetch();
+    if constexpr (kNormalizes) NormalizedRow<kTiling, Element>(arguments, ring).prefetch();
     wait_for_previous_kernel();
-    if constexpr (kNormalizes) NormalizedRow<kTiling, Element>{arguments, ring}.fill();
+    if constexpr (kNormalizes) NormalizedRow<kTiling, Element>(arguments, ring).fill();
     do {
       ring.along_k = tile.first_chunk;
       compute<kTiling.rows>(arguments, ring, place, tile);
@@ -97,7 +97,7 @@ struct Gemm {
     if constexpr (Format::kHasWideChannels) {
       const auto row_of = [&](int row) {
         if constexpr (kNormalizes) {
-          return NormalizedRow<kTiling, Element>{arguments, ring};
+          return NormalizedRow<kTiling, Element>(arguments, ring);
         } else {
           return stored_row(arguments, row);
         }

@@ -31,7 +31,7 @@ struct GroupedGemm {
   static __forceinline__ void run(const GroupedArguments& all) {
     const int warp = warp_index();
     if (threadIdx.x == 0) {
-      TileQueue<kTiling>{}.init(kWarpSize, kConsumerWarps + Loader::kWarps);
+      TileQueue<kTiling>::start().init(kWarpSize, kConsumerWarps + Loader::kWarps);
     }
     const auto ring = Ring<kTiling>::create(Loader::kArrivals);
     if (warp >= kWarps) return weigh_down();

@@ -31,11 +31,10 @@ class BulkLoader {
     const TensorMap& map = arguments_.weight_map;
     const uint64_t policy = cache_policy(tile.is_only);
     if constexpr (kTiling.tile.is_plain()) {
-      copy_box(ring.weights(), map,
-               {0, 0, 0, arguments_.weight.tile_count() * tile.matrix + first_tile, chunk},
-               ring.full(), policy);
+      copy_box_5d(ring.weights(), map, arguments_.weight.tile_count() * tile.matrix + first_tile,
+                  chunk, ring.full(), policy);
     } else {
-      copy_box(ring.weights(), map, {0, first_tile, chunk, tile.matrix}, ring.full(), policy);
+      copy_box_4d(ring.weights(), map, first_tile, chunk, tile.matrix, ring.full(), policy);
     }
   }
 
@@ -48,7 +47,7 @@ class BulkLoader {
     const int rows = kIsDense && kRows > 1 ? min(tile.end_row - first, tile.width) : tile.width;
     ring.full().arrive_expecting(kChunks * rows * kChunkBytes);
     if (kTiling.pieces == 1 && arguments_.input_by_stage && rows == kRows) {
-      copy_box(ring.inputs(), arguments_.input_map, {0, first, chunk}, ring.full(), input_policy_);
+      copy_box(ring.inputs(), arguments_.input_map, 0, first, chunk, ring.full(), input_policy_);
       return;
     }
 #pragma unroll
@@ -59,7 +58,7 @@ class BulkLoader {
 #pragma unroll
       for (int index = 0; index < kChunks; ++index) {
         copy_box(ring.inputs() + (index * kRows + row) * kChunkBytes, map,
-                 {(chunk + index) * kChunkValues, first + row, 0}, ring.full(), input_policy_);
+                 (chunk + index) * kChunkValues, first + row, 0, ring.full(), input_policy_);
       }
     }
   }

@@ -13,56 +13,58 @@ namespace sluice::device {
 
 /// By all consumer threads. K is a multiple of 8, and every operand is aligned to 16 bytes.
 template <Tiling kTiling, class Element>
-struct NormalizedRow {
-  static constexpr int kThreads = kTiling.consumer_threads();
-  static constexpr int kPieces = kTiling.row_bytes / 16;
-  static constexpr int kEach = divide_up(kPieces, kThreads);
-
-  const GemmArguments& arguments;
-  const Ring<kTiling> ring;
-  const InputNorm& norm = arguments.norm;
-  uint4 inputs[kEach] = {};
+class NormalizedRow {
+ public:
+  NormalizedRow(const GemmArguments& arguments, const Ring<kTiling>& ring)
+      : arguments_(arguments), norm_(arguments.norm), ring_(ring) {}
 
   /// The weight was last used a whole step ago. Asking L2 for it reads nothing, so need not wait.
   void prefetch() const {
     const int piece = 2 * (blockIdx.x * kThreads + threadIdx.x);
-    if (exists(piece)) prefetch_to_l2(norm.weight + 8 * piece);
+    if (exists(piece)) prefetch_to_l2(norm_.weight + 8 * piece);
   }
 
   __forceinline__ void fill() {
     uint4 weights[kEach] = {};
     unroll<kEach>([&](auto i) {
       if (!exists(own(i))) return;
-      inputs[i] = reinterpret_cast<const uint4*>(arguments.input)[own(i)];
-      weights[i] = reinterpret_cast<const uint4*>(norm.weight)[own(i)];
+      inputs_[i] = reinterpret_cast<const uint4*>(arguments_.input)[own(i)];
+      weights[i] = reinterpret_cast<const uint4*>(norm_.weight)[own(i)];
     });
     float unit = 1;
     float mean = mean_square(1);
     if (mean > 0x1p100f || mean < 0x1p-100f) {
       unit = mean > 1 ? 0x1p-80f : 0x1p90f;
-      sync_threads<kThreads>(NamedBarrier::Consumers);
+      sync_consumers<kThreads>();
       mean = mean_square(unit);
     }
     const float factor = rsqrtf(mean);
     unroll<kEach>([&](auto i) SLUICE_INLINE {
       const auto scaled = [&](int j) {
-        return value(inputs[i], j) * unit * factor * (value(weights[i], j) + norm.weight_offset);
+        return value(inputs_[i], j) * unit * factor * (value(weights[i], j) + norm_.weight_offset);
       };
       const auto pair = [&](int j) { return Element::pair(scaled(j), scaled(j + 1)); };
       const uint4 piece = exists(own(i)) ? uint4{pair(0), pair(2), pair(4), pair(6)} : uint4{};
       if (own(i) < kPieces) *shared_pointer<uint4>(address(own(i))) = piece;
-      if (norm.output != nullptr && blockIdx.x == 0 && exists(own(i))) {
-        reinterpret_cast<uint4*>(norm.output)[own(i)] = piece;
+      if (norm_.output != nullptr && blockIdx.x == 0 && exists(own(i))) {
+        reinterpret_cast<uint4*>(norm_.output)[own(i)] = piece;
       }
     });
-    sync_threads<kThreads>(NamedBarrier::Consumers);
+    sync_consumers<kThreads>();
   }
 
   /// The bits of one value.
   uint16_t operator()(int k) const { return shared_pointer<uint16_t>(address(k / 8))[k % 8]; }
 
+ private:
+  static constexpr int kThreads = kTiling.consumer_threads();
+  static constexpr int kWarps = kTiling.consumer_warps();
+  static constexpr int kPieces = kTiling.row_bytes / 16;
+  static constexpr int kEach = divide_up(kPieces, kThreads);
+  static constexpr int kChunks = kTiling.chunks();
+
   static int own(int index) { return index * kThreads + threadIdx.x; }
-  [[nodiscard]] bool exists(int piece) const { return 8 * piece < arguments.weight.k; }
+  [[nodiscard]] bool exists(int piece) const { return 8 * piece < arguments_.weight.k; }
 
   static float value(const uint4& piece, int index) {
     const uint32_t words[] = {piece.x, piece.y, piece.z, piece.w};
@@ -71,26 +73,31 @@ struct NormalizedRow {
 
   /// As if the stages' inputs lay end to end.
   [[nodiscard]] uint32_t address(uint32_t piece) const {
-    const uint32_t within = piece / 8 % kTiling.chunks();
-    return ring.row_at(piece / 8 - within) + swizzled_offset(within, piece % 8);
+    const uint32_t within = piece / 8 % kChunks;
+    return ring_.row_at(piece / 8 - within) + swizzled_offset(within, piece % 8);
   }
 
   /// Of the row times `unit`, which brings squares that have left fp32's range back into it.
   __forceinline__ float mean_square(float unit) const {
     float sums[2] = {};
     unroll<8 * kEach>([&](auto i) {
-      const float scaled = value(inputs[i / 8], i % 8) * unit;
+      const float scaled = value(inputs_[i / 8], i % 8) * unit;
       sums[i % 2] = fmaf(scaled, scaled, sums[i % 2]);
     });
     float* by_warp = shared_pointer<float>(
-        ring.base + SLUICE_OFFSET(SharedStorage<kTiling>, control.warp_squares));
+        ring_.base + SLUICE_OFFSET(SharedStorage<kTiling>, control.warp_squares));
     const float of_warp = sum_over_lanes<kWarpSize>(sums[0] + sums[1]);
     if (lane_index() == 0) by_warp[threadIdx.x / kWarpSize] = of_warp;
-    sync_threads<kThreads>(NamedBarrier::Consumers);
+    sync_consumers<kThreads>();
     float sum = 0;
-    unroll<kTiling.consumer_warps()>([&](auto warp) { sum += by_warp[warp]; });
-    return sum * norm.inverse_k + norm.epsilon * unit * unit;
+    unroll<kWarps>([&](auto warp) { sum += by_warp[warp]; });
+    return sum * norm_.inverse_k + norm_.epsilon * unit * unit;
   }
+
+  const GemmArguments& arguments_;
+  const InputNorm& norm_;
+  const Ring<kTiling> ring_;
+  uint4 inputs_[kEach] = {};
 };
 
 }  // namespace sluice::device

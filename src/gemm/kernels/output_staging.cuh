@@ -21,12 +21,12 @@ class OutputStaging {
   /// Before the epilogue writes.
   void claim() const {
     wait_until_bulk_stores_have_read();
-    sync_threads<kThreads>(NamedBarrier::Consumers);
+    sync_consumers<kThreads>();
   }
 
   __forceinline__ void send(const GemmArguments& arguments, const Tile& tile) const {
     publish_to_async_units();
-    sync_threads<kThreads>(NamedBarrier::Consumers);
+    sync_consumers<kThreads>();
     const int rows = tile.end_row - tile.first_row;
     const int columns = min(arguments.weight.n - tile.first_channel, kChannels);
     const int bulk = arguments.output_run == 8 ? columns / 8 * 8 : 0;
@@ -52,7 +52,7 @@ class OutputStaging {
 
   void wait_until_sent() const {
     wait_for_bulk_stores();
-    sync_threads<kThreads>(NamedBarrier::Consumers);
+    sync_consumers<kThreads>();
   }
 
  private:
