@@ -2,7 +2,7 @@
 
 // The producers of keys, values and queries.
 
-#include "attention/kernels/pipeline.cuh"
+#include "attention/kernels/shared_storage.cuh"
 #include "device/faults.cuh"
 #include "device/unroll.cuh"
 #include "weights/stored/kernels/small_floats.cuh"

@@ -3,7 +3,7 @@
 // A mask is a policy of the attention kernel, with WindowMask's members. The schedulers ask which
 // keys need loading, and the softmax has it hide scores in the tiles that it does not see whole.
 
-#include "attention/kernels/pipeline.cuh"
+#include "attention/kernels/shared_storage.cuh"
 #include "device/floats.cuh"
 
 namespace sluice::device::attention {

@@ -4,9 +4,8 @@
 // in shared memory. If other blocks share the sequence, each sends its total with no fence, and
 // those that have nothing else to do stay to add a slice of the rows each.
 
-#include "attention/kernels/marked.cuh"
 #include "attention/kernels/rows.cuh"
-#include "device/meetings.cuh"
+#include "device/grid_sync.cuh"
 
 namespace sluice::device::attention {
 

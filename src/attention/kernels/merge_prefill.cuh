@@ -4,7 +4,7 @@
 // and the last of each few to arrive adds those in a fixed order, until one is left.
 
 #include "attention/kernels/rows.cuh"
-#include "device/meetings.cuh"
+#include "device/grid_sync.cuh"
 
 namespace sluice::device::attention {
 

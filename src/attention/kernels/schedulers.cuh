@@ -4,8 +4,8 @@
 // calls `start(lane, work)` with the lane that holds each piece. Decode stops if that
 // gives false.
 
-#include "attention/kernels/pipeline.cuh"
-#include "device/meetings.cuh"
+#include "attention/kernels/shared_storage.cuh"
+#include "device/grid_sync.cuh"
 #include "device/warp.cuh"
 
 namespace sluice::device::attention {

@@ -3,7 +3,7 @@
 // The running softmax of a warp's 16 rows, on scores as the tensor cores leave them: lane 4g + t
 // has rows g and g + 8, and keys 2t and 2t + 1 of each 8.
 
-#include "attention/kernels/pipeline.cuh"
+#include "attention/kernels/shared_storage.cuh"
 #include "device/mma.cuh"
 #include "device/unroll.cuh"
 #include "device/warp.cuh"

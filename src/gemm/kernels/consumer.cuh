@@ -4,7 +4,7 @@
 
 #include "gemm/kernels/by_rows.cuh"
 #include "gemm/kernels/epilogue.cuh"
-#include "gemm/kernels/exchange.cuh"
+#include "gemm/kernels/split_k.cuh"
 #include "gemm/kernels/warp_loop.cuh"
 
 namespace sluice::device {

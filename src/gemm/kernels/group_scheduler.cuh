@@ -6,7 +6,7 @@
 #include "device/copy.cuh"
 #include "device/warp.cuh"
 #include "gemm/kernels/groups.cuh"
-#include "gemm/kernels/tile_queue.cuh"
+#include "gemm/kernels/pipelines.cuh"
 
 namespace sluice::device {
 

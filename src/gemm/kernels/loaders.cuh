@@ -6,7 +6,7 @@
 
 #include "device/copy.cuh"
 #include "gemm/kernels/arguments.cuh"
-#include "gemm/kernels/ring.cuh"
+#include "gemm/kernels/pipelines.cuh"
 #include "gemm/kernels/tile.cuh"
 
 namespace sluice::device {

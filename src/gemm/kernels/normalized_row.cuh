@@ -7,7 +7,7 @@
 #include "device/unroll.cuh"
 #include "device/warp.cuh"
 #include "gemm/kernels/arguments.cuh"
-#include "gemm/kernels/ring.cuh"
+#include "gemm/kernels/pipelines.cuh"
 
 namespace sluice::device {
 

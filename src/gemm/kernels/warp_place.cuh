@@ -1,7 +1,7 @@
 #pragma once
 
 #include "device/mma.cuh"
-#include "gemm/kernels/ring.cuh"
+#include "gemm/kernels/pipelines.cuh"
 
 namespace sluice::device {
 

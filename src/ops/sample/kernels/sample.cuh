@@ -5,7 +5,7 @@
 // Top-p drops a winner that lies outside it, with all that are no larger, and looks again.
 
 #include "device/floats.cuh"
-#include "ops/sample/kernels/team.cuh"
+#include "ops/sample/kernels/cluster.cuh"
 #include "weights/stored/kernels/pieces.cuh"
 
 namespace sluice::device {
