@@ -37,7 +37,7 @@ Tiling completed(Tiling tiling, int64_t page_size, int shared_bytes, int most_st
   return tiling;
 }
 
-Launch decode_launch(const AttentionSpec& spec, bool is_hopper, int processors, int packs) {
+Launch decode_launch(const AttentionSpec& spec, bool is_hopper, int sms, int packs) {
   Tiling tiling = plain_tiling(spec, is_hopper);
   tiling.decodes = true;
   tiling.warps_columns = divide_up(tiling.head_dim, 128);
@@ -49,14 +49,13 @@ Launch decode_launch(const AttentionSpec& spec, bool is_hopper, int processors, 
   // One block can use its multiprocessor's share of the bandwidth and a little more. Where that
   // would leave too many idle, some get two. Nor can one widen e4m3 as fast as it comes, but twice
   // the blocks take longer to merge, which only many keys repay.
-  const bool widens_much = tiling.cache_bytes == 1 &&
-                           spec.max_batch * spec.max_context >= int64_t{2048} * processors / packs;
-  const bool doubles =
-      is_hopper && (widens_much || processors / packs * packs < processors * 7 / 8);
-  const int parts =
-      std::clamp((doubles ? 2 : 1) * processors / packs, 1, device::attention::kMostDecodeParts);
+  const bool widens_much =
+      tiling.cache_bytes == 1 && spec.max_batch * spec.max_context >= int64_t{2048} * sms / packs;
+  const bool doubles = is_hopper && (widens_much || sms / packs * packs < sms * 7 / 8);
+  const int splits =
+      std::clamp((doubles ? 2 : 1) * sms / packs, 1, device::attention::kMostDecodeParts);
   return {tiling,
-          {static_cast<uint32_t>(packs), static_cast<uint32_t>(parts)},
+          {static_cast<uint32_t>(packs), static_cast<uint32_t>(splits)},
           is_hopper && !doubles ? (tiling.tma ? 11 : 9) * device::kWarpSize : tiling.threads()};
 }
 

@@ -8,7 +8,7 @@ namespace sluice::device {
 
 /// Writes kBytes: the first `present` from the source, which is not read further, then zeros.
 template <int kBytes>
-void copy_bytes(uint32_t destination, const void* source, int present) {
+void cp_async(uint32_t destination, const void* source, int present) {
   if constexpr (kBytes == 16) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
                  "r"(present)
@@ -20,12 +20,12 @@ void copy_bytes(uint32_t destination, const void* source, int present) {
   }
 }
 
-/// This thread arrives once all its copy_bytes so far have landed.
-inline void arrive_after_copies(Barrier barrier) {
+/// This thread arrives once all its cp_async so far have landed.
+inline void cp_async_arrive(Barrier barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier.address) : "memory");
 }
 
-inline void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+inline void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 /// An L2 policy. Data that is read once should leave first, so that it pushes nothing else out.
 inline uint64_t cache_policy(bool read_once) {
@@ -42,7 +42,7 @@ inline void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-inline void prefetch_map(const TensorMap& map) {
+inline void prefetch_tensor_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
@@ -54,48 +54,46 @@ inline void prefetch_map(const TensorMap& map) {
                : "memory")
 
 /// Copies the box that starts at (x, y, z), x innermost. What lies outside the tensor becomes zero.
-inline void copy_box(uint32_t destination, const TensorMap& map, int x, int y, int z,
+inline void tma_load(uint32_t destination, const TensorMap& map, int x, int y, int z,
                      Barrier barrier, uint64_t policy) {
   SLUICE_TMA_LOAD("3d", "%4, %5, %6", "r"(x), "r"(y), "r"(z));
 }
-inline void copy_box_4d(uint32_t destination, const TensorMap& map, int x, int y, int z,
+inline void tma_load_4d(uint32_t destination, const TensorMap& map, int x, int y, int z,
                         Barrier barrier, uint64_t policy) {
   SLUICE_TMA_LOAD("4d", "0, %4, %5, %6", "r"(x), "r"(y), "r"(z));
 }
-inline void copy_box_5d(uint32_t destination, const TensorMap& map, int y, int z, Barrier barrier,
+inline void tma_load_5d(uint32_t destination, const TensorMap& map, int y, int z, Barrier barrier,
                         uint64_t policy) {
   SLUICE_TMA_LOAD("5d", "0, 0, 0, %4, %5", "r"(y), "r"(z));
 }
-inline void copy_box(uint32_t destination, const TensorMap& map, const int (&at)[5],
+inline void tma_load(uint32_t destination, const TensorMap& map, const int (&at)[5],
                      Barrier barrier, uint64_t policy) {
   SLUICE_TMA_LOAD("5d", "%4, %5, %6, %7, %8", "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]),
                   "r"(at[4]));
 }
 #undef SLUICE_TMA_LOAD
 
-/// Asks L2 for what a copy_box would read.
-inline void prefetch_box(const TensorMap& map, int x, int y, int z) {
+/// Asks L2 for what a tma_load would read.
+inline void tma_prefetch(const TensorMap& map, int x, int y, int z) {
   asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(x),
                "r"(y), "r"(z));
 }
-inline void prefetch_box(const TensorMap& map, const int (&at)[5]) {
+inline void tma_prefetch(const TensorMap& map, const int (&at)[5]) {
   asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map),
                "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]));
 }
 
 /// From shared to global memory. Both addresses and the size are multiples of 16.
-inline void store_bulk(void* destination, uint32_t source, int bytes) {
+inline void tma_store(void* destination, uint32_t source, int bytes) {
   asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(destination),
                "r"(source), "r"(bytes)
                : "memory");
 }
 
 /// The two waits are for the stores that this thread has committed.
-inline void commit_bulk_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
-inline void wait_until_bulk_stores_have_read() {
-  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
-}
-inline void wait_for_bulk_stores() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+inline void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+inline void tma_store_wait_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+inline void tma_store_wait() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
 
 /// The offset of a 16-byte column in 128-byte rows that are swizzled as the copy engine and wgmma
 /// have them. Row 0 is on a 1024-byte boundary.

@@ -40,18 +40,18 @@ inline bool arrives_last(uint32_t* counter, uint32_t count) {
 // Floats that pass between blocks with no fence, because each shows that it has come: none is
 // written with all bits zero, and its reader leaves zeros behind.
 
-inline float marked(float value) { return value == 0 ? -0.0f : value; }
+inline float flagged(float value) { return value == 0 ? -0.0f : value; }
 
 inline void send(float4* place, float4 values) {
   asm volatile("st.relaxed.gpu.global.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(place),
-               "f"(marked(values.x)), "f"(marked(values.y)), "f"(marked(values.z)),
-               "f"(marked(values.w))
+               "f"(flagged(values.x)), "f"(flagged(values.y)), "f"(flagged(values.z)),
+               "f"(flagged(values.w))
                : "memory");
 }
 
 inline void send(float2* place, float2 values) {
-  asm volatile("st.relaxed.gpu.global.v2.f32 [%0], {%1, %2};" ::"l"(place), "f"(marked(values.x)),
-               "f"(marked(values.y))
+  asm volatile("st.relaxed.gpu.global.v2.f32 [%0], {%1, %2};" ::"l"(place), "f"(flagged(values.x)),
+               "f"(flagged(values.y))
                : "memory");
 }
 

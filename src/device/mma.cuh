@@ -24,15 +24,15 @@ inline void load_transposed_matrices(uint32_t* words, uint32_t row_address) {
 
 /// sums[16x8] += a b, by one warp, over 32 bytes of K.
 template <class Element>
-void warp_mma(float* sums, const uint32_t* a, const uint32_t* b);
+void warp_mma(float* accum, const uint32_t* a, const uint32_t* b);
 
-#define SLUICE_WARP_MMA(Element, shape, type)                                        \
-  template <>                                                                        \
-  inline void warp_mma<Element>(float* sums, const uint32_t* a, const uint32_t* b) { \
-    asm("mma.sync.aligned." shape ".row.col.f32." type "." type                      \
-        ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"       \
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                 \
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));         \
+#define SLUICE_WARP_MMA(Element, shape, type)                                         \
+  template <>                                                                         \
+  inline void warp_mma<Element>(float* accum, const uint32_t* a, const uint32_t* b) { \
+    asm("mma.sync.aligned." shape ".row.col.f32." type "." type                       \
+        ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"        \
+        : "+f"(accum[0]), "+f"(accum[1]), "+f"(accum[2]), "+f"(accum[3])              \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));          \
   }
 SLUICE_WARP_MMA(BF16, "m16n8k16", "bf16")
 SLUICE_WARP_MMA(F16, "m16n8k16", "f16")
@@ -45,13 +45,13 @@ SLUICE_WARP_MMA(E4M3, "m16n8k32", "e4m3")
 struct WidenedE4M3 : E4M3 {};
 
 template <>
-inline void warp_mma<WidenedE4M3>(float* sums, const uint32_t* a, const uint32_t* b) {
+inline void warp_mma<WidenedE4M3>(float* accum, const uint32_t* a, const uint32_t* b) {
 #pragma unroll
   for (int odd = 0; odd < 2; ++odd) {
     const uint32_t wide_a[] = {E4M3::widen(a[0], odd), E4M3::widen(a[1], odd),
                                E4M3::widen(a[2], odd), E4M3::widen(a[3], odd)};
     const uint32_t wide_b[] = {E4M3::widen(b[0], odd), E4M3::widen(b[1], odd)};
-    warp_mma<F16>(sums, wide_a, wide_b);
+    warp_mma<F16>(accum, wide_a, wide_b);
   }
 }
 
@@ -65,7 +65,7 @@ using PortableE4M3 = E4M3;
 /// Tensor cores would round f32 to 11 bits, so lanes exchange operands and multiply them
 /// themselves.
 template <>
-inline void warp_mma<F32>(float* sums, const uint32_t* a, const uint32_t* b) {
+inline void warp_mma<F32>(float* accum, const uint32_t* a, const uint32_t* b) {
   const int lane = threadIdx.x % kWarpSize;
   const auto from = [](uint32_t word, int source) {
     return __uint_as_float(__shfl_sync(0xFFFFFFFF, word, source));
@@ -77,7 +77,7 @@ inline void warp_mma<F32>(float* sums, const uint32_t* a, const uint32_t* b) {
     const float columns[] = {from(b[k / 4], lane % 4 * 8 + k % 4),
                              from(b[k / 4], lane % 4 * 8 + 4 + k % 4)};
 #pragma unroll
-    for (int i = 0; i < 4; ++i) sums[i] = fmaf(rows[i / 2], columns[i % 2], sums[i]);
+    for (int i = 0; i < 4; ++i) accum[i] = fmaf(rows[i / 2], columns[i % 2], accum[i]);
   }
 }
 

@@ -62,14 +62,14 @@ struct Barrier {
 };
 
 /// Shows initialised barriers to the copy engine and the cluster, at the next synchronisation.
-inline void publish_barriers() {
+inline void fence_barrier_init() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 #endif
 }
 
 /// Comes between ordinary writes of shared memory, cp.async's too, and a wgmma that reads them.
-inline void publish_to_async_units() {
+inline void fence_proxy_async() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 #endif
@@ -91,19 +91,19 @@ void sync_consumers() {
 
 /// kThreads counts those that sync and those that only arrive.
 template <int kThreads>
-void sync_threads(NamedBarrier name, int index) {
+void named_barrier_sync(NamedBarrier name, int index) {
   asm volatile("bar.sync %0, %1;" ::"r"(static_cast<int>(name) + index), "n"(kThreads) : "memory");
 }
 
 template <int kThreads>
-void arrive_without_waiting(NamedBarrier name, int index) {
+void named_barrier_arrive(NamedBarrier name, int index) {
   asm volatile("bar.arrive %0, %1;" ::"r"(static_cast<int>(name) + index), "n"(kThreads)
                : "memory");
 }
 
 /// True if any of them gave true.
 template <int kThreads>
-bool sync_and_vote(NamedBarrier name, int index, bool flag) {
+bool named_barrier_vote(NamedBarrier name, int index, bool flag) {
   uint32_t any = flag;
   asm volatile(
       "{ .reg .pred p; setp.ne.b32 p, %0, 0; bar.red.or.pred p, %1, %2, p; selp.b32 %0, 1, 0, p; }"
@@ -118,7 +118,8 @@ inline void arrive_at_cluster() { asm volatile("barrier.cluster.arrive.relaxed;"
 inline void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
 /// Writes to the same offsets in the block of that rank, and counts 16 bytes on its barrier.
-inline void send_to_block(int rank, uint32_t address, Barrier barrier, const float* values) {
+inline void store_to_cluster_block(int rank, uint32_t address, Barrier barrier,
+                                   const float* values) {
   asm volatile(
       "{ .reg .b32 data, flag;\n"
       "mapa.shared::cluster.u32 data, %1, %0;\n"
@@ -140,7 +141,7 @@ inline void wait_for_previous_kernel() {
 /// All that a warp of ballast does, after the block's first barrier. Ballast makes a block too
 /// large for two to share a multiprocessor. It stays until the kernel before has made room on every
 /// one.
-inline void weigh_down() { wait_for_previous_kernel(); }
+inline void idle_as_padding() { wait_for_previous_kernel(); }
 
 inline void let_next_kernel_start() {
 #if __CUDA_ARCH__ >= 900

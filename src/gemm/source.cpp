@@ -27,10 +27,10 @@ BuiltinKernel kernel(const Tiling& tiling, const GemmTypes& types,
   const bool is_grouped = tiling.is_grouped();
   std::string text = concat("#include \"weights/formats/", dequantizer.header, "\"\n");
   for (const std::string& header : headers) text += concat("#include \"", header, "\"\n");
-  const int pieces = tiling.is_by_rows() ? 1 : tiling.pieces;
-  for (int piece = 1; tiling.engine == Engine::Warpgroup && piece <= pieces;
-       piece += is_grouped ? 1 : piece) {
-    device::Wgmma wgmma{dequantizer.operand, tiling.columns() / pieces * piece,
+  const int slices = tiling.is_by_rows() ? 1 : tiling.pieces;
+  for (int slice = 1; tiling.engine == Engine::Warpgroup && slice <= slices;
+       slice += is_grouped ? 1 : slice) {
+    device::Wgmma wgmma{dequantizer.operand, tiling.columns() / slices * slice,
                         !dequantizer.tile.is_plain()};
     // ptxas wants an instruction to fit the registers that a thread starts with, plus 30.
     if (wgmma.columns / 2 + 30 > tiling.launch_registers()) wgmma.instructions = 2;

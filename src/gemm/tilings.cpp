@@ -86,7 +86,7 @@ void add_with_stages(std::vector<Tiling>& tilings, Tiling tiling, const Problem&
       const int pipeline_chunks = std::min(room / stage_bytes, kMaxStages) * tiling.chunks();
       tiling.queue =
           std::min(2 + 2 * pipeline_chunks / std::max(problem.chunks, tiling.chunks()), 6);
-      others += tiling.queue * tiling.queue_slot_bytes() + tiling.block_exchange_bytes() +
+      others += tiling.queue * tiling.queue_slot_bytes() + tiling.block_partial_bytes() +
                 tiling.rows * tiling.staged_pitch() + 16;
     }
     const int fit = (room - others) / stage_bytes;

@@ -8,7 +8,7 @@ namespace sluice::device::attention {
 
 constexpr int kMostDecodeParts = 128;
 /// A piece of prefill has at most so many parts, which are added a few at a time, in rounds.
-constexpr int kMostParts = 256;
+constexpr int kMostSplits = 256;
 constexpr int kFanIn = 4;
 constexpr int kMergeLevels = 4;
 /// Prefill may cut long work into about so many parts for each block.

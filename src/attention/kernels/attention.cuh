@@ -15,7 +15,7 @@ template <Tiling kTiling, class Element, class Mask>
 struct Attention {
   template <int kSide>
   using Loader =
-      Choose<kTiling.tma, BulkLoader<kTiling, kSide>, PortableLoader<kTiling, kSide, Element>>;
+      Choose<kTiling.tma, TmaLoader<kTiling, kSide>, PortableLoader<kTiling, kSide, Element>>;
   using Shared = SharedMemory<kTiling>;
   static constexpr int kConsumers = kTiling.consumer_warps();
   static constexpr int kWarps = kTiling.threads() / kWarpSize;
@@ -24,14 +24,14 @@ struct Attention {
     const int warp = warp_index();
     if constexpr (kTiling.tma) {
       if (warp == kConsumers || warp == kConsumers + 1) {
-        prefetch_map(arguments.cache_maps[warp - kConsumers]);
+        prefetch_tensor_map(arguments.cache_maps[warp - kConsumers]);
       }
     }
     if constexpr (kTiling.warpgroups) {
-      if (warp == kConsumers + 2) prefetch_map(arguments.query_map);
+      if (warp == kConsumers + 2) prefetch_tensor_map(arguments.query_map);
     }
     Shared::create();
-    if (warp >= kWarps) return weigh_down();
+    if (warp >= kWarps) return idle_as_padding();
     if (warp < kConsumers) {
       if constexpr (kTiling.moves_registers()) grow_registers<kTiling.consumer_registers()>();
       wait_for_previous_kernel();
@@ -55,7 +55,7 @@ struct Attention {
         auto queries = Shared::Queries::start();
         follow([&](const Work& work) { load_queries<kTiling>(arguments, work, queries); });
       }
-      if constexpr (!kTiling.tma) wait_for_copies();
+      if constexpr (!kTiling.tma) cp_async_wait_all();
     }
   }
 

@@ -68,11 +68,11 @@ struct PortableLoader {
         copy_keys(cache.data + work.kv_head * cache.head_pitch, offsets[round], round * kWarpSize);
       }
       if constexpr (kWidens) {
-        wait_for_copies();
+        cp_async_wait_all();
         widen();
         pipeline.push();
       } else {
-        arrive_after_copies(pipeline.full());
+        cp_async_arrive(pipeline.full());
         pipeline.advance();
       }
     }
@@ -102,8 +102,8 @@ struct PortableLoader {
       for (int first_column = 0; first_column < kColumns; first_column += kLanes) {
         const int column = first_column + lane % kLanes;
         if (kColumns % kLanes != 0 && column >= kColumns) continue;
-        copy_bytes<16>(place_of(first_row + first, first_column), source + 16 * column,
-                       live >> first & 1 ? 16 : 0);
+        cp_async<16>(place_of(first_row + first, first_column), source + 16 * column,
+                     live >> first & 1 ? 16 : 0);
       }
     }
   }
@@ -154,9 +154,9 @@ struct PortableLoader {
 /// Brings tiles by bulk copies. Keys that are not live hold anything, except in values for wgmma,
 /// which cannot mask its operand.
 template <Tiling kTiling, int kSide>
-struct BulkLoader {
+struct TmaLoader {
   using Shared = SharedMemory<kTiling>;
-  static constexpr int kPiece = kTiling.piece_keys;
+  static constexpr int kBoxKeys = kTiling.piece_keys;
   static constexpr int kPrefetchedTiles = 2;
 
   const Arguments& arguments;
@@ -169,9 +169,9 @@ struct BulkLoader {
 
   /// Asks L2 for the keys and values of the first tiles.
   void prefetch(const Work& work) {
-    constexpr int kKeys = kPiece > 0 ? kPiece : kTiling.keys;
+    constexpr int kKeys = kBoxKeys > 0 ? kBoxKeys : kTiling.keys;
     const int key = work.first_key + lane_index() * kKeys;
-    if constexpr (kPiece > 0) likely_entry = page_entry(arguments, work, key, kPiece);
+    if constexpr (kBoxKeys > 0) likely_entry = page_entry(arguments, work, key, kBoxKeys);
     if (lane_index() * kKeys >= min(work.tiles, kPrefetchedTiles) * kTiling.keys ||
         key >= work.live.end)
       return;
@@ -179,10 +179,10 @@ struct BulkLoader {
 #pragma unroll
     for (int which = 0; which < 2; ++which) {
       const TensorMap& map = arguments.cache_maps[which];
-      if constexpr (kPiece == 0) {
-        prefetch_box(map, head_of(work, which), work.origin + key, 0);
+      if constexpr (kBoxKeys == 0) {
+        tma_prefetch(map, head_of(work, which), work.origin + key, 0);
       } else if (page < arguments.pages) {
-        prefetch_box(map, {head_of(work, which), 0, 0, group_of(key), static_cast<int>(page)});
+        tma_prefetch(map, {head_of(work, which), 0, 0, group_of(key), static_cast<int>(page)});
       }
     }
   }
@@ -199,13 +199,13 @@ struct BulkLoader {
   void load(const Work& work) {
     const TensorMap& map = arguments.cache_maps[kSide];
     const int head = head_of(work, kSide);
-    if constexpr (kPiece == 0) {
+    if constexpr (kBoxKeys == 0) {
 #pragma unroll 1
       for (int tile = 0; tile < work.tiles; ++tile) {
         const int key = work.first_key + tile * kTiling.keys;
         fill(work, key, Shared::kTileBytes, [&](Barrier barrier) {
           if (!elect_one_lane()) return;
-          copy_box(pipeline.buffer(), map, head, work.origin + key, 0, barrier, policy);
+          tma_load(pipeline.buffer(), map, head, work.origin + key, 0, barrier, policy);
         });
       }
     } else {
@@ -215,28 +215,28 @@ struct BulkLoader {
 
   /// Each lane looks up and copies one piece of the next few tiles.
   void load_pages(const Work& work, const TensorMap& map, int head) {
-    constexpr int kPieces = kTiling.keys / kPiece;
-    constexpr int kPieceBytes = Shared::kTileBytes / kPieces;
-    constexpr int kTilesAtOnce = kWarpSize / kPieces;
+    constexpr int kBoxes = kTiling.keys / kBoxKeys;
+    constexpr int kBoxBytes = Shared::kTileBytes / kBoxes;
+    constexpr int kTilesAtOnce = kWarpSize / kBoxes;
     const int lane = lane_index();
-    int key = work.first_key + lane * kPiece;
-    const uint32_t* entry = page_entry(arguments, work, key, kPiece);
+    int key = work.first_key + lane * kBoxKeys;
+    const uint32_t* entry = page_entry(arguments, work, key, kBoxKeys);
     uint32_t next_page = entry == likely_entry ? likely_page : read_page(entry);
 #pragma unroll 1
     for (int first = 0; first < work.tiles; first += kTilesAtOnce) {
       const uint32_t page = next_page;
-      const bool is_live = key < work.live.end && key + kPiece > work.live.begin;
+      const bool is_live = key < work.live.end && key + kBoxKeys > work.live.begin;
       const int group = group_of(key);
       key += kTilesAtOnce * kTiling.keys;
-      next_page = read_page(page_entry(arguments, work, key, kPiece));
+      next_page = read_page(page_entry(arguments, work, key, kBoxKeys));
 #pragma unroll 1
       for (int tile = 0; tile < min(kTilesAtOnce, work.tiles - first); ++tile) {
-        const bool copies = is_live && lane / kPieces == tile;
-        const int bytes = __popc(__ballot_sync(kAllLanes, copies)) * kPieceBytes;
+        const bool copies = is_live && lane / kBoxes == tile;
+        const int bytes = __popc(__ballot_sync(kAllLanes, copies)) * kBoxBytes;
         fill(work, work.first_key + (first + tile) * kTiling.keys, bytes, [&](Barrier barrier) {
           if (!copies) return;
           // A page outside the pool arrives as zeros.
-          copy_box(pipeline.buffer() + lane % kPieces * kPieceBytes, map,
+          tma_load(pipeline.buffer() + lane % kBoxes * kBoxBytes, map,
                    {head, 0, 0, group,
                     static_cast<int>(page < arguments.pages ? page : arguments.pages + 1)},
                    barrier, policy);
@@ -263,7 +263,7 @@ struct BulkLoader {
     barrier.wait(landings++ % 2);
     clear(0, begin);
     clear(end, kTiling.keys);
-    publish_to_async_units();
+    fence_proxy_async();
     pipeline.push_once();
   }
 
@@ -294,7 +294,7 @@ void load_queries(const Arguments& arguments, const Work& work,
                                        kTiling.query_chunks() * kChunkBytes);
 #pragma unroll
       for (int chunk = 0; chunk < kTiling.query_chunks(); ++chunk) {
-        copy_box(pipeline.buffer() + chunk * Shared::kQueryChunkPitch, arguments.query_map,
+        tma_load(pipeline.buffer() + chunk * Shared::kQueryChunkPitch, arguments.query_map,
                  chunk * kChunkBytes / 2, work.first_head, work.first_token, pipeline.full(),
                  cache_policy(true));
       }
@@ -312,11 +312,11 @@ void load_queries(const Arguments& arguments, const Work& work,
       for (int chunk = 0; chunk < kTiling.query_chunks(); ++chunk) {
         const int column = 8 * chunk + lane % 8;
         if (column >= kTiling.head_dim / 8) continue;
-        copy_bytes<16>(pipeline.buffer() + Shared::query_offset(index, column), source + 8 * column,
-                       16);
+        cp_async<16>(pipeline.buffer() + Shared::query_offset(index, column), source + 8 * column,
+                     16);
       }
     }
-    wait_for_copies();
+    cp_async_wait_all();
     pipeline.push();
   }
 }

@@ -34,72 +34,72 @@ class DecodeMerger : Rows<kTiling, Element, kAdjacent> {
 
   /// `scratch` is a stage that all warps have done with.
   template <class Release>
-  __forceinline__ void finish(const typename Base::Sums& sums, const RowStatistics (&rows)[2],
-                              const Attendance& attendance, float* scratch,
-                              const Release& release_scratch) const {
+  __forceinline__ void finish(const typename Base::Accumulators& accum,
+                              const RowStatistics (&rows)[2], const Attendance& attendance,
+                              float* scratch, const Release& release_scratch) const {
     static_assert(kWarps * kPartialFloats * 4 <= 2 * kTiling.tile_bytes());
-    const int parts = work.parts;
+    const int splits = work.splits;
     const int units = this->row_count() * kRowUnits;
     // The count is of arrivals and, in its upper half, of those that stay.
     uint32_t* count = arguments.arrivals + work.first_slot;
     uint32_t before = 0;
     bool stays = false;
-    if (parts > 1 && threadIdx.x == 0) {
+    if (splits > 1 && threadIdx.x == 0) {
       stays = work.is_last && attendance.is_complete();
       before = add_unordered(count, 1 + (stays << 16));
     }
 
     RowStatistics* statistics = SharedMemory<kTiling>::statistics();
-    meet();
-    this->leave(sums, rows, scratch + place.along_keys * kPartialFloats,
+    sync();
+    this->leave(accum, rows, scratch + place.along_keys * kPartialFloats,
                 statistics + place.along_keys * kWarpRows);
-    meet();
+    sync();
 #pragma unroll 1
     for (uint32_t unit = threadIdx.x; unit < units; unit += kThreads) {
       const Unit total = add_warps(scratch, statistics, unit);
-      if (parts == 1) {
+      if (splits == 1) {
         store(unit, total, true);
       } else {
-        send(sums_of(work.part) + unit, total.sums);
-        send(statistics_of(work.part) + unit, total.statistics);
+        send(accum_of(work.split) + unit, total.accum);
+        send(statistics_of(work.split) + unit, total.statistics);
       }
     }
     release_scratch();
-    if (parts == 1) return;
+    if (splits == 1) return;
 
     // The last to arrive knows that the others are about to send, and takes what is left.
     int2& share = *SharedMemory<kTiling>::merge_share();
     if (threadIdx.x == 0) {
-      const int each = divide_up(units, parts);
+      const int each = divide_up(units, splits);
       const int begin = before / 0x10000 * each;
-      const bool is_last = before % 0x10000 == parts - 1;
+      const bool is_last = before % 0x10000 == splits - 1;
       if (is_last) *count = 0;
       share = {begin, min(is_last ? units : stays ? begin + each : 0, units)};
     }
-    meet();
-    add_parts(share.x, share.y);
+    sync();
+    add_splits(share.x, share.y);
   }
 
  private:
   static constexpr int kWarps = kTiling.warps_keys;
   static constexpr int kThreads = kTiling.consumer_threads();
   static constexpr uint32_t kRowUnits = kDim / 4;
-  static constexpr int kPartsPerLane = kMostDecodeParts / kWarpSize;
+  static constexpr int kSplitsPerLane = kMostDecodeParts / kWarpSize;
 
   /// Four columns of a row, with that row's reference and sum.
   struct Unit {
-    float4 sums;
+    float4 accum;
     float2 statistics;
   };
 
-  static void meet() { sync_consumers<kThreads>(); }
+  static void sync() { sync_consumers<kThreads>(); }
 
-  [[nodiscard]] float4* sums_of(int part) const {
+  [[nodiscard]] float4* accum_of(int split) const {
     return reinterpret_cast<float4*>(arguments.partial_sums +
-                                     int64_t{work.first_slot + part} * kTiling.slot_floats());
+                                     int64_t{work.first_slot + split} * kTiling.slot_floats());
   }
-  [[nodiscard]] float2* statistics_of(int part) const {
-    return reinterpret_cast<float2*>(sums_of(part) + kPartialFloats / 4);
+  [[nodiscard]] float2* statistics_of(int split) const {
+    return reinterpret_cast<float2*>(accum_of(split) + kPartialFloats / 4);
   }
 
   template <int kCount>
@@ -115,7 +115,7 @@ class DecodeMerger : Rows<kTiling, Element, kAdjacent> {
     unroll<kCount>([&](auto i) {
       const float weight = fast_exp2(units[i].statistics.x - reference);
       total.statistics.y = fmaf(weight, units[i].statistics.y, total.statistics.y);
-      add_weighted(total.sums, weight, units[i].sums);
+      add_weighted(total.accum, weight, units[i].accum);
     });
     return total;
   }
@@ -136,29 +136,29 @@ class DecodeMerger : Rows<kTiling, Element, kAdjacent> {
 
   /// A few neighbouring lanes take a unit, each from a few parts. The order of the sum depends only
   /// on the number of parts.
-  __forceinline__ void add_parts(int begin, int end) const {
-    const int shift = 32 - __clz((work.parts - 1) / kPartsPerLane);
-    const int first_part = (threadIdx.x & (1 << shift) - 1) * kPartsPerLane;
+  __forceinline__ void add_splits(int begin, int end) const {
+    const int shift = 32 - __clz((work.splits - 1) / kSplitsPerLane);
+    const int first_split = (threadIdx.x & (1 << shift) - 1) * kSplitsPerLane;
 #pragma unroll 1
     for (int first = begin + (threadIdx.x / kWarpSize * kWarpSize >> shift); first < end;
          first += kThreads >> shift) {
       const int unit = first + (lane_index() >> shift);
-      const int count = unit < end ? work.parts - first_part : 0;
-      float4* sums = sums_of(first_part) + unit;
-      float2* statistics = statistics_of(first_part) + unit;
+      const int count = unit < end ? work.splits - first_split : 0;
+      float4* accum = accum_of(first_split) + unit;
+      float2* statistics = statistics_of(first_split) + unit;
       constexpr int kSlot = kTiling.slot_floats();
-      Unit units[kPartsPerLane];
-      unroll<kPartsPerLane>([&](auto i) {
+      Unit units[kSplitsPerLane];
+      unroll<kSplitsPerLane>([&](auto i) {
         units[i] = {{-0.0f, -0.0f, -0.0f, -0.0f}, {kNoReference, -0.0f}};
       });
       for (uint32_t least = 0; least == 0;) {
-        unroll<kPartsPerLane>([&](auto i) {
-          poll_if(i < count, sums + i * (kSlot / 4), units[i].sums);
+        unroll<kSplitsPerLane>([&](auto i) {
+          poll_if(i < count, accum + i * (kSlot / 4), units[i].accum);
           poll_if(i < count, statistics + i * (kSlot / 2), units[i].statistics);
         });
         least = 1;
-        unroll<kPartsPerLane>([&](auto i) {
-          least = min(least, min(least_bits(units[i].sums), least_bits(units[i].statistics)));
+        unroll<kSplitsPerLane>([&](auto i) {
+          least = min(least, min(least_bits(units[i].accum), least_bits(units[i].statistics)));
         });
       }
 
@@ -171,20 +171,20 @@ class DecodeMerger : Rows<kTiling, Element, kAdjacent> {
 #pragma unroll 1
       for (int bit = 1; bit < 1 << shift; bit *= 2) {
         const auto join = [&](float& value) { value += __shfl_xor_sync(kAllLanes, value, bit); };
-        join(total.sums.x), join(total.sums.y), join(total.sums.z), join(total.sums.w),
+        join(total.accum.x), join(total.accum.y), join(total.accum.z), join(total.accum.w),
             join(total.statistics.y);
       }
-      store(min(unit, end - 1), total, unit < end && first_part == 0);
-      unroll<kPartsPerLane>([&](auto i) {
-        store_if(i < count, sums + i * (kSlot / 4), float2{}, float2{});
+      store(min(unit, end - 1), total, unit < end && first_split == 0);
+      unroll<kSplitsPerLane>([&](auto i) {
+        store_if(i < count, accum + i * (kSlot / 4), float2{}, float2{});
         store_if(i < count, statistics + i * (kSlot / 2), float2{});
       });
     }
   }
 
   __forceinline__ void store(uint32_t unit, const Unit& total, bool is_own) const {
-    const float4 sums[] = {total.sums};
-    this->store_columns(unit / kRowUnits, unit % kRowUnits * 4, sums,
+    const float4 accum[] = {total.accum};
+    this->store_columns(unit / kRowUnits, unit % kRowUnits * 4, accum,
                         {total.statistics.x, total.statistics.y}, is_own);
   }
 };

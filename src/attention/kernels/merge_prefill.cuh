@@ -16,39 +16,41 @@ class PrefillMerger : Rows<kTiling, Element, kAdjacent> {
  public:
   using Base::Base;
 
-  __forceinline__ void finish(const typename Base::Sums& sums,
+  __forceinline__ void finish(const typename Base::Accumulators& accum,
                               const RowStatistics (&rows)[2]) const {
-    const int parts = work.parts;
-    if (parts == 1) return this->store(sums, rows);
+    const int splits = work.splits;
+    if (splits == 1) return this->store(accum, rows);
     if (this->row_count() <= 0) return;
-    this->leave(sums, rows, partial(work.part), meeting(work.part).rows[0]);
+    this->leave(accum, rows, partial(work.split), merge_slot(work.split).rows[0]);
 #pragma unroll 1
-    for (int level = 0, step = 1; step < parts; ++level, step *= kFanIn) {
-      const int first = work.part & -(step * kFanIn);
-      const int count = min((parts - first - 1 >> __ffs(step) - 1) + 1, kFanIn);
-      meet(false);
-      if (!meet(threadIdx.x % kTeamThreads == 0 &&
-                arrives_last(&meeting(first).arrivals[level], count)))
+    for (int level = 0, step = 1; step < splits; ++level, step *= kFanIn) {
+      const int first = work.split & -(step * kFanIn);
+      const int count = min((splits - first - 1 >> __ffs(step) - 1) + 1, kFanIn);
+      sync(false);
+      if (!sync(threadIdx.x % kGroupThreads == 0 &&
+                arrives_last(&merge_slot(first).arrivals[level], count)))
         return;
-      combine(first, step, count, level, step * kFanIn >= parts);
+      combine(first, step, count, level, step * kFanIn >= splits);
     }
   }
 
  private:
-  static constexpr int kTeamThreads = kTiling.team_warps() * kWarpSize;
+  static constexpr int kGroupThreads = kTiling.row_group_warps() * kWarpSize;
 
-  [[nodiscard]] int slot(int part) const {
-    return (work.first_slot + part) * kTiling.warps_rows + place.team;
+  [[nodiscard]] int slot(int split) const {
+    return (work.first_slot + split) * kTiling.warps_rows + place.row_group;
   }
-  [[nodiscard]] float* partial(int part) const {
-    return arguments.partial_sums + int64_t{slot(part)} * kPartialFloats;
+  [[nodiscard]] float* partial(int split) const {
+    return arguments.partial_sums + int64_t{slot(split)} * kPartialFloats;
   }
-  [[nodiscard]] MergeSlot& meeting(int part) const { return arguments.merge_slots[slot(part)]; }
+  [[nodiscard]] MergeSlot& merge_slot(int split) const {
+    return arguments.merge_slots[slot(split)];
+  }
 
   /// A barrier for the team. True if any thread gave true.
-  bool meet(bool flag) const {
-    if constexpr (kTeamThreads > kWarpSize)
-      return sync_and_vote<kTeamThreads>(NamedBarrier::RowGroup, place.team, flag);
+  bool sync(bool flag) const {
+    if constexpr (kGroupThreads > kWarpSize)
+      return named_barrier_vote<kGroupThreads>(NamedBarrier::RowGroup, place.row_group, flag);
     __syncwarp();
     return __any_sync(kAllLanes, flag);
   }
@@ -59,10 +61,10 @@ class PrefillMerger : Rows<kTiling, Element, kAdjacent> {
     constexpr int kQuads = kDim >= 128 ? 4 : 2;
     constexpr uint32_t kUnits = kDim / 4 / kQuads;
     float* const partials = partial(first);
-    MergeSlot* const merge_slots = &meeting(first);
+    MergeSlot* const merge_slots = &merge_slot(first);
     const uint32_t units = this->row_count() * kUnits;
 #pragma unroll 1
-    for (uint32_t unit = threadIdx.x % kTeamThreads; unit < units; unit += kTeamThreads) {
+    for (uint32_t unit = threadIdx.x % kGroupThreads; unit < units; unit += kGroupThreads) {
       const int row = unit / kUnits;
       const int column = unit % kUnits * 4 * kQuads;
       auto* own = reinterpret_cast<float4*>(partials + Base::partial_offset(row, column));
@@ -78,23 +80,24 @@ class PrefillMerger : Rows<kTiling, Element, kAdjacent> {
           values[i][quad] = own[slots * (kPartialFloats / 4) + quad];
         total.reference = fmaxf(total.reference, rows[i].reference);
       }
-      float4 sums[kQuads] = {};
+      float4 accum[kQuads] = {};
 #pragma unroll
       for (int i = 0; i < kFanIn; ++i) {
         if (i >= count) continue;
         const float weight = fast_exp2(rows[i].reference - total.reference);
         total.sum = fmaf(weight, rows[i].sum, total.sum);
 #pragma unroll
-        for (int quad = 0; quad < kQuads; ++quad) add_weighted(sums[quad], weight, values[i][quad]);
+        for (int quad = 0; quad < kQuads; ++quad)
+          add_weighted(accum[quad], weight, values[i][quad]);
       }
 
       if (is_final) {
-        this->store_columns(row, column, sums, total, true);
+        this->store_columns(row, column, accum, total, true);
         continue;
       }
       if (column == 0) merge_slots->rows[level + 1][row] = total;
 #pragma unroll
-      for (int quad = 0; quad < kQuads; ++quad) own[quad] = sums[quad];
+      for (int quad = 0; quad < kQuads; ++quad) own[quad] = accum[quad];
     }
   }
 };

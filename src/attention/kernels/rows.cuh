@@ -15,16 +15,16 @@ inline void add_weighted(float4& sum, float weight, float4 more) {
 
 template <Tiling kTiling>
 struct Place {
-  int team;
+  int row_group;
   int along_keys;
   int along_columns;
 
   explicit Place(uint32_t warp)
-      : team(kTiling.warps_rows > 1 ? warp / kTiling.team_warps() : 0),
+      : row_group(kTiling.warps_rows > 1 ? warp / kTiling.row_group_warps() : 0),
         along_keys(warp % kTiling.warps_keys),
         along_columns(warp / kTiling.warps_keys % kTiling.warps_columns) {}
 
-  [[nodiscard]] int first_row() const { return team * kWarpRows; }
+  [[nodiscard]] int first_row() const { return row_group * kWarpRows; }
 };
 
 /// Of each 16 columns, a lane's sums are 2t, 2t + 1, 2t + 8 and 2t + 9; or with kAdjacent, 4t to
@@ -34,7 +34,7 @@ struct Rows {
   static constexpr int kDim = kTiling.head_dim;
   static constexpr int kGroups = kDim / 16 / kTiling.warps_columns;
   static constexpr int kPartialFloats = kWarpRows * kDim;
-  using Sums = float[8 * kGroups];
+  using Accumulators = float[8 * kGroups];
 
   Rows(const Arguments& arguments, const Work& work, Place<kTiling> place)
       : arguments(arguments), work(work), place(place) {}
@@ -79,7 +79,7 @@ struct Rows {
     return total.sum == 0 ? 0 : __fdividef(share * arguments.value_scale, total.sum);
   }
 
-  __forceinline__ void store(const Sums& sums, const RowStatistics (&rows)[2]) const {
+  __forceinline__ void store(const Accumulators& accum, const RowStatistics (&rows)[2]) const {
     const int lane = lane_index();
     const bool odd = lane % 2 == 1;
 #pragma unroll
@@ -92,7 +92,7 @@ struct Rows {
                           (kAdjacent ? lane % 4 * 4 : lane % 2 * 8 + lane / 2 % 2 * 4);
 #pragma unroll
       for (int group = 0; group < kGroups; ++group) {
-        const float* own = sums + 8 * group + 2 * half;
+        const float* own = accum + 8 * group + 2 * half;
         uint32_t first = Element::pair(own[0] * factor, own[1] * factor);
         uint32_t second = Element::pair(own[4] * factor, own[5] * factor);
         if constexpr (!kAdjacent) {
@@ -106,8 +106,8 @@ struct Rows {
     }
   }
 
-  __forceinline__ void leave(const Sums& sums, const RowStatistics (&rows)[2], float* partial,
-                             RowStatistics* statistics) const {
+  __forceinline__ void leave(const Accumulators& accum, const RowStatistics (&rows)[2],
+                             float* partial, RowStatistics* statistics) const {
     const int lane = lane_index();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -120,22 +120,22 @@ struct Rows {
 #pragma unroll
       for (int i = 0; i < 2 * kGroups; ++i) {
         *reinterpret_cast<float2*>(columns + i / 2 * kWarpRows * 16 +
-                                   i % 2 * (kAdjacent ? 2 : 8)) = {sums[4 * i + 2 * half],
-                                                                   sums[4 * i + 2 * half + 1]};
+                                   i % 2 * (kAdjacent ? 2 : 8)) = {accum[4 * i + 2 * half],
+                                                                   accum[4 * i + 2 * half + 1]};
       }
     }
   }
 
   /// Consecutive columns of one of the team's rows.
   template <int kQuads>
-  __forceinline__ void store_columns(int index, int column, const float4 (&sums)[kQuads],
+  __forceinline__ void store_columns(int index, int column, const float4 (&accum)[kQuads],
                                      RowStatistics total, bool is_own) const {
     const Row row(arguments, place.first_row() + index);
     const bool exists = is_own && row.is_in(work);
     const float factor = conclude(row, total, exists && column == 0);
 #pragma unroll
     for (int quad = 0; quad < kQuads; ++quad) {
-      const auto [x, y, z, w] = sums[quad];
+      const auto [x, y, z, w] = accum[quad];
       store_if(exists, output(row) + column + 4 * quad, Element::pair(x * factor, y * factor),
                Element::pair(z * factor, w * factor));
     }

@@ -32,7 +32,7 @@ Work whole_work(const Arguments& arguments, const Sequence& sequence, int token,
           .first_head = kv_head * arguments.group + head,
           .heads = min(arguments.group - head, arguments.pack),
           .position = position,
-          .parts = 1};
+          .splits = 1};
 }
 
 /// The batch, a sequence to a lane. The first 32 are read once.
@@ -102,8 +102,8 @@ int schedule_decode(const Arguments& arguments, const Lengths& lengths, FaultRec
     const int offset = before + inclusive_sum(own) - own;
     const int first_block = offset / quota;
     const int skipped = max(begin - offset, 0);
-    work.part = blockIdx.y - first_block;
-    work.parts = (offset + work.tiles - 1) / quota - first_block + 1;
+    work.split = blockIdx.y - first_block;
+    work.splits = (offset + work.tiles - 1) / quota - first_block + 1;
     // A block has at most two split sequences, its first and its last.
     work.first_slot = 2 * (blockIdx.x * gridDim.y + first_block);
     work.first_key += skipped * kTiling.keys;
@@ -127,7 +127,7 @@ struct PrefillItems {
 
   int row_tiles;
   int span;  ///< About the most tiles of keys that a tile of rows sees.
-  int parts = 1;
+  int splits = 1;
 
   PrefillItems(const Arguments& arguments, const Sequence& sequence)
       : row_tiles(sequence.tokens > arguments.decode_tokens
@@ -136,23 +136,23 @@ struct PrefillItems {
         span(min(sequence.keys, Mask::reach(arguments.batch)) / kTiling.keys + 1) {}
 
   [[nodiscard]] int count(const Arguments& arguments) const {
-    return row_tiles * arguments.packs * parts;
+    return row_tiles * arguments.packs * splits;
   }
 
   /// Enough parts to occupy every block and, where they stay long, to even out the last round.
-  void split(float blocks_per_tile) {
+  void choose_splits(float blocks_per_tile) {
     const float blocks = span * blocks_per_tile;
-    constexpr int kShortestPart =
+    constexpr int kShortestSplit =
         kTiling.head_dim > 96 ? kTiling.head_dim / 16 : 6;  // It repays its merging.
-    const int to_fill = min(static_cast<int>(blocks), span / kShortestPart);
+    const int to_fill = min(static_cast<int>(blocks), span / kShortestSplit);
     const int to_even = min(static_cast<int>(kPartsPerBlock * blocks), span / 64);
-    parts = min(max(max(to_fill, to_even), 1), kMostParts);
+    splits = min(max(max(to_fill, to_even), 1), kMostSplits);
   }
 
   /// The last rows come first, as they see the most keys. It may have no tiles.
   [[nodiscard]] Work work(const Arguments& arguments, const Sequence& sequence,
                           uint32_t item) const {
-    const uint32_t whole = item / parts;
+    const uint32_t whole = item / splits;
     const int heads_in_l2 = max(kKeysInL2 / (span * kTiling.keys), 1);
     // Each turn starts with long items, which are evened out only if it has enough short ones.
     const int wanted = max(heads_in_l2 * arguments.packs_per_group, int(gridDim.x) / row_tiles);
@@ -162,12 +162,12 @@ struct PrefillItems {
     const uint32_t index = whole - first_pack * row_tiles;
     const int token = (row_tiles - 1 - index / packs) * arguments.tile_tokens;
     Work work = whole_work<kTiling, Mask>(arguments, sequence, token, first_pack + index % packs);
-    if (parts == 1) return work;
-    const int each = divide_up(work.tiles, parts);
-    work.part = item % parts;
-    work.parts = divide_up(work.tiles, each);
-    work.first_key += work.part * each * kTiling.keys;
-    work.tiles = min(each, work.tiles - work.part * each);
+    if (splits == 1) return work;
+    const int each = divide_up(work.tiles, splits);
+    work.split = item % splits;
+    work.splits = divide_up(work.tiles, each);
+    work.first_key += work.split * each * kTiling.keys;
+    work.tiles = min(each, work.tiles - work.split * each);
     return work;
   }
 };
@@ -192,8 +192,8 @@ void schedule_prefill(const Arguments& arguments, const Lengths& lengths, const 
     for (int first = 0; first < arguments.batch.size; first += kWarpSize) {
       const Sequence sequence = lengths.from(first);
       PrefillItems<kTiling, Mask> items(arguments, sequence);
-      items.split(blocks_per_tile);
-      const uint32_t own = (items.parts == 1) == pass ? items.count(arguments) : 0;
+      items.choose_splits(blocks_per_tile);
+      const uint32_t own = (items.splits == 1) == pass ? items.count(arguments) : 0;
       const uint32_t before = passed;
       passed += __reduce_add_sync(kAllLanes, own);
       if (item >= passed) continue;
@@ -203,7 +203,7 @@ void schedule_prefill(const Arguments& arguments, const Lengths& lengths, const 
       while (item < passed) {
         Work work{};
         if (item - offset < own) work = items.work(arguments, sequence, item - offset);
-        work.first_slot = item - work.part;
+        work.first_slot = item - work.split;
         const uint32_t lanes = __ballot_sync(kAllLanes, work.tiles > 0);
         if (lanes != 0) start(__ffs(lanes) - 1, work);
         if (lane_index() == 0) item = gridDim.x + atomicAdd(&arguments.dealer->dealt, 1);

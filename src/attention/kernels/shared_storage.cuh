@@ -22,8 +22,8 @@ struct alignas(16) Work {
   int heads;
   int position;  ///< The key that the first token is aligned with.
   /// If keys are split, each part leaves partial sums in its slot.
-  int part;
-  int parts;
+  int split;
+  int splits;
   int first_slot;
   int is_last;  ///< Of its block, in decode.
 };
@@ -103,7 +103,7 @@ struct SharedMemory {
       Keys::start().init_by_warp(kLoaders, kConsumers);
       Values::start().init_by_warp(kLoaders, kConsumers);
       if (threadIdx.x == 0) landing().init(1);
-      publish_barriers();
+      fence_barrier_init();
     }
     __syncthreads();
   }

@@ -27,11 +27,11 @@ struct Softmax {
     bool needed = false;
     float factors[2] = {1, 1};
 
-    template <int kSums>
-    __forceinline__ void apply(float (&sums)[kSums]) const {
+    template <int kAccums>
+    __forceinline__ void apply(float (&accum)[kAccums]) const {
       if (!needed) return;
 #pragma unroll
-      for (int i = 0; i < kSums; ++i) sums[i] *= factors[i / 2 % 2];
+      for (int i = 0; i < kAccums; ++i) accum[i] *= factors[i / 2 % 2];
     }
   };
 

@@ -40,8 +40,8 @@ struct Tiling {
 
   [[nodiscard]] constexpr int rows() const { return kWarpRows * warps_rows; }
   /// A team is the warps that have the same rows.
-  [[nodiscard]] constexpr int team_warps() const { return warps_keys * warps_columns; }
-  [[nodiscard]] constexpr int consumer_warps() const { return warps_rows * team_warps(); }
+  [[nodiscard]] constexpr int row_group_warps() const { return warps_keys * warps_columns; }
+  [[nodiscard]] constexpr int consumer_warps() const { return warps_rows * row_group_warps(); }
   [[nodiscard]] constexpr int consumer_threads() const { return kWarpSize * consumer_warps(); }
   /// Producers are a whole warpgroup, which hands most of its registers to the consumers.
   [[nodiscard]] constexpr bool moves_registers() const { return warpgroups || (decodes && tma); }

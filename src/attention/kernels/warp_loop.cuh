@@ -39,7 +39,7 @@ struct WarpLoop {
       const KeyRange live = work.live;
       int first_key = work.first_key + place.along_keys * kKeys;
       WarpSoftmax softmax;
-      float sums[kColumns / 2] = {};
+      float accum[kColumns / 2] = {};
       queries.wait_until_full();
       if constexpr (kTiling.decodes) attendance.ask();
 #pragma unroll 1
@@ -49,23 +49,23 @@ struct WarpLoop {
         keys.wait_until_full();
         multiply_keys(scores, queries.buffer(), place.first_row(), keys.buffer() + own_keys);
         if (!is_scratch) keys.pop();
-        softmax.weigh(arguments, work, mask, place.first_row(), first_key, scores).apply(sums);
+        softmax.weigh(arguments, work, mask, place.first_row(), first_key, scores).apply(accum);
         uint32_t weights[kKeys / 4];
         WarpSoftmax::template round<Choose<kIsFp8, F16, Element>>(scores, weights);
         values.wait_until_full();
-        multiply_values(sums, weights, values.buffer() + own_keys, place.along_columns,
+        multiply_values(accum, weights, values.buffer() + own_keys, place.along_columns,
                         {live.begin - first_key, live.end - first_key});
         if (!is_scratch || !kScratchHasValues) values.pop();
       }
       queries.pop();
 
-      if constexpr (kIsFp8) interleave(sums);
+      if constexpr (kIsFp8) interleave(accum);
       if constexpr (!kTiling.decodes) {
-        PrefillMerger<kTiling, Element, kIsFp8>(arguments, work, place).finish(sums, softmax.rows);
+        PrefillMerger<kTiling, Element, kIsFp8>(arguments, work, place).finish(accum, softmax.rows);
       } else {
         const DecodeMerger<kTiling, Element, kIsFp8> merger(arguments, work, place);
-        merger.finish(sums, softmax.rows, attendance, shared_pointer<float>(keys.buffer()), [&] {
-          if constexpr (kTiling.tma) publish_to_async_units();
+        merger.finish(accum, softmax.rows, attendance, shared_pointer<float>(keys.buffer()), [&] {
+          if constexpr (kTiling.tma) fence_proxy_async();
           keys.pop();
           if (kScratchHasValues) values.pop();
         });
@@ -120,7 +120,7 @@ struct WarpLoop {
 
   /// `live` counts from the warp's first key. E4M3 is multiplied as f16, to which it widens
   /// fastest.
-  static __forceinline__ void multiply_values(float (&sums)[kColumns / 2],
+  static __forceinline__ void multiply_values(float (&accum)[kColumns / 2],
                                               const uint32_t (&weights)[kKeys / 4], uint32_t values,
                                               int along_columns, KeyRange live) {
     constexpr int kLoads = divide_up(kColumns, kLoadWidth);
@@ -138,7 +138,7 @@ struct WarpLoop {
         for (int i = 0; i < 4; ++i) b[i] &= masks[i % 2];
 #pragma unroll
         for (int i = 0; i < min(kLoadWidth, kColumns - load * kLoadWidth) / 8; ++i) {
-          float* columns = sums + load * kLoadWidth / 2 + 4 * i;
+          float* columns = accum + load * kLoadWidth / 2 + 4 * i;
           if constexpr (kIsFp8) {
             // A word has two columns of two keys. Even columns make one product, odd ones the next.
             const uint32_t* words = b + i / 2 * 2;
@@ -162,10 +162,10 @@ struct WarpLoop {
   }
 
   /// Puts the even and the odd columns of each 16 back in order.
-  static __forceinline__ void interleave(float (&sums)[kColumns / 2]) {
+  static __forceinline__ void interleave(float (&accum)[kColumns / 2]) {
 #pragma unroll
     for (int i = 0; i < kColumns / 8; ++i) {
-      float* row = sums + i / 2 * 8 + i % 2 * 2;
+      float* row = accum + i / 2 * 8 + i % 2 * 2;
       const float even = row[1];
       row[1] = row[4];
       row[4] = even;

@@ -27,11 +27,11 @@ struct WarpgroupLoop {
   Mask mask;
   int first_key;
   int tiles_left;  ///< Whose scores are not started.
-  bool has_sums;
+  bool has_accum;
   TileSoftmax softmax;
   float scores[kTiling.keys / 2];
   uint32_t weights[kTiling.keys / 4];
-  float sums[kTiling.head_dim / 2];
+  float accum[kTiling.head_dim / 2];
 
   __forceinline__ void run() {
     if (!take_work(works)) return;
@@ -45,7 +45,7 @@ struct WarpgroupLoop {
         pass_turn();
         const auto correction = weigh<1>();
         end_values();
-        correction.apply(sums);
+        correction.apply(accum);
         TileSoftmax::template round<Value>(scores, weights);
       }
 
@@ -68,9 +68,9 @@ struct WarpgroupLoop {
         start_values();
         end_values();
       }
-      merger.finish(sums, rows);
+      merger.finish(accum, rows);
       works.pop();
-      has_sums = false;
+      has_accum = false;
       if (overlaps) continue;
       if (kTiling.query_stages > 1 || !take_work(works)) return;
       start_first_scores();
@@ -92,15 +92,15 @@ struct WarpgroupLoop {
     softmax = {};
     weigh<0>();
     TileSoftmax::template round<Value>(scores, weights);
-    has_sums = false;
+    has_accum = false;
   }
 
   __forceinline__ void start_scores() {
     const uint64_t a = swizzled_descriptor(queries.buffer() + warp / 4 * 64 * kChunkBytes);
     const uint64_t b = swizzled_descriptor(keys.buffer(), Shared::kGroupPitch);
     keys.wait_until_full();
-    if constexpr (!kTiling.tma) publish_to_async_units();
-    sync_threads<256>(NamedBarrier::PingPong, warp / 4);
+    if constexpr (!kTiling.tma) fence_proxy_async();
+    named_barrier_sync<256>(NamedBarrier::PingPong, warp / 4);
     warpgroup_fence();
     unroll<kTiling.head_dim / 16>([&](auto step) SLUICE_INLINE {
       wgmma_ss<kTiling.keys>(scores, a + (step / 4 * Shared::kQueryChunkPitch + step % 4 * 32) / 16,
@@ -114,18 +114,19 @@ struct WarpgroupLoop {
     const uint64_t b =
         swizzled_descriptor(values.buffer(), Shared::kGroupPitch, Shared::kChunkPitch);
     values.wait_until_full();
-    if constexpr (!kTiling.tma) publish_to_async_units();
+    if constexpr (!kTiling.tma) fence_proxy_async();
     warpgroup_fence();
     unroll<kTiling.keys / 16>([&](auto step) SLUICE_INLINE {
-      wgmma_rs<kTiling.head_dim, true>(
-          sums, weights + 4 * step, b + step * 2 * Shared::kGroupPitch / 16, step > 0 || has_sums);
+      wgmma_rs<kTiling.head_dim, true>(accum, weights + 4 * step,
+                                       b + step * 2 * Shared::kGroupPitch / 16,
+                                       step > 0 || has_accum);
     });
     warpgroup_commit();
-    has_sums = true;
+    has_accum = true;
   }
 
   void pass_turn() const {
-    arrive_without_waiting<256>(NamedBarrier::PingPong, (warp / 4 + 1) % kWarpgroups);
+    named_barrier_arrive<256>(NamedBarrier::PingPong, (warp / 4 + 1) % kWarpgroups);
   }
 
   template <int kStillRunning>
@@ -145,7 +146,7 @@ struct WarpgroupLoop {
 
   __forceinline__ void end_values() {
     warpgroup_wait<0>();
-    pin(sums);
+    pin(accum);
     values.pop();
   }
 };

@@ -14,30 +14,31 @@ inline int row_of_slot(int warp, int slot) {
   return slot / 2 * 64 + warp % 4 * 16 + slot % 2 * 8 + lane_index() / 4;
 }
 
-template <bool kGated, Tiling kTiling, int kSlots, int kSums>
-__forceinline__ void multiply_by_rows(float (&sums)[kSlots][kSums], Ring<kTiling>& ring,
-                                      WarpPlace<kTiling> place, int stages) {
+template <bool kGated, Tiling kTiling, int kSlots, int kAccums>
+__forceinline__ void multiply_by_rows(float (&accum)[kSlots][kAccums],
+                                      StagePipeline<kTiling>& pipeline, WarpPlace<kTiling> place,
+                                      int stages) {
   constexpr int kBlocks = kTiling.tiles_per_warp;  // Of 64 channels, which share their scales.
   const int first_tile = place.tile_in_block(0) / 4 * 4;
 #pragma unroll 1
   for (int stage = 0; stage < stages; ++stage) {
-    ring.wait_until_full();
-    const uint64_t inputs = place.input_descriptor(ring);
-    const uint64_t weights = place.weight_descriptor(ring);
+    pipeline.wait_until_full();
+    const uint64_t inputs = place.input_descriptor(pipeline);
+    const uint64_t weights = place.weight_descriptor(pipeline);
     unroll<kTiling.chunks_per_warp * kSlots / 2>([&](auto index) SLUICE_INLINE {
       const int chunk = index / (kSlots / 2);
       const int slot = index % (kSlots / 2) * 2;
-      float fresh[2 * kSums];
+      float fresh[2 * kAccums];
       multiply_chunk(fresh, inputs + (chunk * kTiling.rows + slot * 32) * kChunkBytes / 16,
                      weights + chunk * place.kBlockTiles * kPlainTileBytes / 16);
 
       const int at = place.chunk_in_stage(chunk);
       float scales[2][kBlocks][2];
       unroll<2 * kBlocks>([&](auto i) {
-        const float row =
-            *shared_pointer<float>(ring.row_scale(at, row_of_slot(place.along_n, slot + i % 2)));
+        const float row = *shared_pointer<float>(
+            pipeline.row_scale(at, row_of_slot(place.along_n, slot + i % 2)));
         const float2 channels =
-            *shared_pointer<float2>(ring.tile_scales(at, first_tile + i / 2 * 4));
+            *shared_pointer<float2>(pipeline.tile_scales(at, first_tile + i / 2 * 4));
         scales[i % 2][i / 2][0] = row * channels.x;
         scales[i % 2][i / 2][1] = row * (kGated ? channels.y : channels.x);
       });
@@ -45,14 +46,14 @@ __forceinline__ void multiply_by_rows(float (&sums)[kSlots][kSums], Ring<kTiling
       pin(fresh);
       // Eight columns of B are the even channels of a tile, and the next eight its odd ones.
 #pragma unroll
-      for (int i = 0; i < 2 * kSums; ++i) {
+      for (int i = 0; i < 2 * kAccums; ++i) {
         const int odd = i / 4 % 2;
         const int lower = i / 2 % 2;
-        sums[slot + lower][i / 8 * 4 + i % 2 * 2 + odd] += fresh[i] * scales[lower][i / 32][odd];
+        accum[slot + lower][i / 8 * 4 + i % 2 * 2 + odd] += fresh[i] * scales[lower][i / 32][odd];
       }
     });
-    ring.release();
-    ring.advance();
+    pipeline.release();
+    pipeline.advance();
   }
 }
 
@@ -70,7 +71,7 @@ struct RowEpilogue {
 
   /// Stores kTiles fragments of one slot, kSpacing tiles apart.
   template <int kTiles, int kSpacing = 1>
-  __forceinline__ void store(int slot, int first_tile, const float* sums) const {
+  __forceinline__ void store(int slot, int first_tile, const float* accum) const {
     const int n = arguments.weight.n;
     const int row = tile.first_row + row_of_slot(warp, slot);
     const int first = first_channel + first_tile * kTileChannels;
@@ -79,7 +80,7 @@ struct RowEpilogue {
 
     float values[4 * kTiles];
 #pragma unroll
-    for (int i = 0; i < 4 * kTiles; ++i) values[i] = sums[i] * alpha;
+    for (int i = 0; i < 4 * kTiles; ++i) values[i] = accum[i] * alpha;
     if (arguments.bias != nullptr) {
 #pragma unroll
       for (int i = 0; i < 4 * kTiles; ++i) {

@@ -18,9 +18,9 @@ struct Consumer {
   static constexpr bool kByRows = kTiling.is_by_rows();
   static constexpr int kTiles = kTiling.tiles_per_warp;
   static constexpr int kRuns = kByRows ? kWidth / 32 : kTiles;
-  static constexpr int kSums = kByRows ? 16 * kTiles : 4 * divide_up(kWidth, 8);
+  static constexpr int kAccums = kByRows ? 16 * kTiles : 4 * divide_up(kWidth, 8);
   static constexpr int kStagedPitch = kTiling.staged_pitch();
-  using Sums = float[kRuns][kSums];
+  using Accumulators = float[kRuns][kAccums];
 
   static __forceinline__ auto epilogue(const GemmArguments& arguments, WarpPlace<kTiling> place,
                                        const Tile& tile) {
@@ -36,35 +36,36 @@ struct Consumer {
     }
   }
 
-  static __forceinline__ void multiply(Sums& sums, Ring<kTiling>& ring, WarpPlace<kTiling> place,
-                                       int stages) {
+  static __forceinline__ void multiply(Accumulators& accum, StagePipeline<kTiling>& pipeline,
+                                       WarpPlace<kTiling> place, int stages) {
     if constexpr (kByRows) {
-      multiply_by_rows<Terms::kGated>(sums, ring, place, stages);
+      multiply_by_rows<Terms::kGated>(accum, pipeline, place, stages);
     } else if constexpr (kTiling.engine != Engine::Warpgroup) {
-      multiply_by_warps<Format, Terms::kGated>(sums, ring, place, stages);
+      multiply_by_warps<Format, Terms::kGated>(accum, pipeline, place, stages);
     } else if constexpr (kTiling.tile.is_plain()) {
-      multiply_plain<Terms::kGated>(sums, ring, place, stages);
+      multiply_plain<Terms::kGated>(accum, pipeline, place, stages);
     } else {
-      multiply_dequantized<Format>(sums, ring, place, stages);
+      multiply_dequantized<Format>(accum, pipeline, place, stages);
     }
   }
 
   /// Stores in kPieces pieces of rows, and leaves out those past `width`.
-  template <int kPieces, class AnyEpilogue>
-  static __forceinline__ void finish(const Sums& sums, const Ring<kTiling>& ring,
+  template <int kSlices, class AnyEpilogue>
+  static __forceinline__ void finish(const Accumulators& accum,
+                                     const StagePipeline<kTiling>& pipeline,
                                      WarpPlace<kTiling> place, const AnyEpilogue& epilogue,
                                      int width) {
     if constexpr (kTiling.parts() > 1) {
-      exchange_and_store(sums, ring, place, epilogue);
+      reduce_split_k_and_store(accum, pipeline, place, epilogue);
     } else {
-      constexpr int kPieceRuns = kByRows ? kRuns / kPieces : kRuns;
-      constexpr int kGroups = kByRows ? kSums / 4 : kSums / 4 / kPieces;
-      unroll<kPieces>([&](auto piece) SLUICE_INLINE {
-        if (piece > 0 && piece * (kWidth / kPieces) >= width) return;
-        const int group = kByRows ? 0 : piece * kGroups;
-        unroll<kPieceRuns>([&](auto i) SLUICE_INLINE {
-          const int run = kByRows ? piece * kPieceRuns + i : i;
-          epilogue.template store<kGroups>(run, group, sums[run] + 4 * group);
+      constexpr int kSliceRuns = kByRows ? kRuns / kSlices : kRuns;
+      constexpr int kGroups = kByRows ? kAccums / 4 : kAccums / 4 / kSlices;
+      unroll<kSlices>([&](auto slice) SLUICE_INLINE {
+        if (slice > 0 && slice * (kWidth / kSlices) >= width) return;
+        const int group = kByRows ? 0 : slice * kGroups;
+        unroll<kSliceRuns>([&](auto i) SLUICE_INLINE {
+          const int run = kByRows ? slice * kSliceRuns + i : i;
+          epilogue.template store<kGroups>(run, group, accum[run] + 4 * group);
         });
       });
     }

@@ -37,7 +37,7 @@ class Epilogue {
 
   /// Stores kGroups fragments of one tile, kSpacing groups apart. By the whole warp.
   template <int kGroups, int kSpacing = 1>
-  __forceinline__ void store(int tile, int first_group, const float* sums) const {
+  __forceinline__ void store(int tile, int first_group, const float* accum) const {
     const int lane = lane_index();
     const int channel = channel_of(tile, lane / 4 * 2);
     const Column columns[2] = {column(tile, lane / 4 * 2), column(tile, lane / 4 * 2 + 1)};
@@ -60,8 +60,8 @@ class Epilogue {
 #pragma unroll
     for (int i = 0; i < 2 * kGroups; ++i) {
       const float scale = Terms::row_scale(arguments_, tile_, row + row_offset(i));
-      values[i][0] = columns[0].apply(sums[i / 2 * 4 + i % 2] * scale);
-      values[i][1] = columns[1].apply(sums[i / 2 * 4 + i % 2 + 2] * scale);
+      values[i][0] = columns[0].apply(accum[i / 2 * 4 + i % 2] * scale);
+      values[i][1] = columns[1].apply(accum[i / 2 * 4 + i % 2 + 2] * scale);
       if constexpr (kGated) values[i][0] = Terms::combine(arguments_, values[i][0], values[i][1]);
     }
     if constexpr (kStagedPitch > 0) {

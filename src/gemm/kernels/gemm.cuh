@@ -18,7 +18,7 @@ struct Gemm {
   using Loader =
       Choose<kTiling.engine == Engine::Portable,
              PortableLoader<kTiling, Element, kTiling.producer_threads() - kScaleThreads>,
-             BulkLoader<kTiling, Element>>;
+             TmaLoader<kTiling, Element>>;
   static constexpr int kLoaderWarps = Loader::kThreads / kWarpSize;
   static constexpr bool kNormalizes = kTiling.row_bytes > 0;
   static constexpr int kChunks = kTiling.chunks();
@@ -28,20 +28,21 @@ struct Gemm {
 
   static __forceinline__ void run(const GemmArguments& arguments) {
     const int warp = warp_index();
-    const auto ring = Ring<kTiling>::create((Loader::kCopies ? Loader::kThreads : 2 - kNormalizes) +
-                                            kScaleThreads);
-    if (warp >= kWarps) return weigh_down();
+    const auto pipeline = StagePipeline<kTiling>::create(
+        (Loader::kCopies ? Loader::kThreads : 2 - kNormalizes) + kScaleThreads);
+    if (warp >= kWarps) return idle_as_padding();
     if (warp < kConsumerWarps) {
       if constexpr (kMovesRegisters) grow_registers<kTiling.consumer_registers()>();
-      consume(arguments, ring, warp);
+      consume(arguments, pipeline, warp);
     } else {
       if constexpr (kMovesRegisters) shrink_registers<kTiling.producer_registers()>();
       if (warp < kConsumerWarps + kLoaderWarps) {
-        produce(arguments, ring, Loader{arguments, int(threadIdx.x - kConsumerWarps * kWarpSize)});
+        produce(arguments, pipeline,
+                Loader{arguments, int(threadIdx.x - kConsumerWarps * kWarpSize)});
       }
       if constexpr (kTiling.tile.has_block_scales) {
         if (warp == kConsumerWarps + kLoaderWarps) {
-          produce(arguments, ring, ScaleLoader<kTiling, kWarpSize>{arguments, lane_index()});
+          produce(arguments, pipeline, ScaleLoader<kTiling, kWarpSize>{arguments, lane_index()});
         }
       }
       if constexpr (kTiling.cluster > 1) {
@@ -52,15 +53,15 @@ struct Gemm {
   }
 
   template <class AnyLoader>
-  static __forceinline__ void produce(const GemmArguments& arguments, Ring<kTiling> ring,
-                                      const AnyLoader& loader) {
+  static __forceinline__ void produce(const GemmArguments& arguments,
+                                      StagePipeline<kTiling> pipeline, const AnyLoader& loader) {
     DenseScheduler<kTiling> scheduler{arguments};
     Tile tile;
     scheduler.next(tile);
     int early = min(arguments.pacing.early, tile.stages);
 #pragma unroll 1
     for (int stage = 0; stage < early; ++stage) {
-      loader.load_weights({{ring.base, stage}}, tile, tile.first_chunk + stage * kChunks);
+      loader.load_weights({{pipeline.base, stage}}, tile, tile.first_chunk + stage * kChunks);
     }
     wait_for_previous_kernel();
     do {
@@ -68,36 +69,36 @@ struct Gemm {
 #pragma unroll 1
       for (int stage = 0; stage < tile.stages; ++stage) {
         if (stage == handover) let_next_kernel_start();
-        ring.wait_until_empty();
-        if (stage >= early) loader.load_weights(ring, tile, tile.first_chunk + stage * kChunks);
-        if (!kNormalizes) loader.load_inputs(ring, tile, tile.first_chunk + stage * kChunks);
-        if (AnyLoader::kCopies) arrive_after_copies(ring.full());
-        ring.advance();
+        pipeline.wait_until_empty();
+        if (stage >= early) loader.load_weights(pipeline, tile, tile.first_chunk + stage * kChunks);
+        if (!kNormalizes) loader.load_inputs(pipeline, tile, tile.first_chunk + stage * kChunks);
+        if (AnyLoader::kCopies) cp_async_arrive(pipeline.full());
+        pipeline.advance();
       }
       early = 0;
     } while (scheduler.next(tile));
-    if (AnyLoader::kCopies) wait_for_copies();
+    if (AnyLoader::kCopies) cp_async_wait_all();
   }
 
-  static __forceinline__ void consume(const GemmArguments& arguments, Ring<kTiling> ring,
-                                      int warp) {
+  static __forceinline__ void consume(const GemmArguments& arguments,
+                                      StagePipeline<kTiling> pipeline, int warp) {
     const int wide_pairs = Format::kHasWideChannels ? *arguments.weight.wide : 0;
     const WarpPlace<kTiling> place(warp);
     DenseScheduler<kTiling> scheduler{arguments};
     Tile tile;
     scheduler.next(tile);
-    if constexpr (kNormalizes) NormalizedRow<kTiling, Element>(arguments, ring).prefetch();
+    if constexpr (kNormalizes) NormalizedRow<kTiling, Element>(arguments, pipeline).prefetch();
     wait_for_previous_kernel();
-    if constexpr (kNormalizes) NormalizedRow<kTiling, Element>(arguments, ring).fill();
+    if constexpr (kNormalizes) NormalizedRow<kTiling, Element>(arguments, pipeline).fill();
     do {
-      ring.along_k = tile.first_chunk;
-      compute<kTiling.rows>(arguments, ring, place, tile);
+      pipeline.along_k = tile.first_chunk;
+      compute<kTiling.rows>(arguments, pipeline, place, tile);
     } while (scheduler.next(tile));
 
     if constexpr (Format::kHasWideChannels) {
       const auto row_of = [&](int row) {
         if constexpr (kNormalizes) {
-          return NormalizedRow<kTiling, Element>(arguments, ring);
+          return NormalizedRow<kTiling, Element>(arguments, pipeline);
         } else {
           return stored_row(arguments, row);
         }
@@ -108,16 +109,17 @@ struct Gemm {
   }
 
   template <int kWidth>
-  static __forceinline__ void compute(const GemmArguments& arguments, Ring<kTiling>& ring,
-                                      WarpPlace<kTiling> place, const Tile& tile) {
+  static __forceinline__ void compute(const GemmArguments& arguments,
+                                      StagePipeline<kTiling>& pipeline, WarpPlace<kTiling> place,
+                                      const Tile& tile) {
     if constexpr (kWidth > kTiling.rows / kTiling.pieces) {
-      if (tile.width < kWidth) return compute<kWidth / 2>(arguments, ring, place, tile);
+      if (tile.width < kWidth) return compute<kWidth / 2>(arguments, pipeline, place, tile);
     }
     using Work = Consumer<kTiling, Format, Terms, kWidth>;
     const auto epilogue = Work::epilogue(arguments, place, tile);
-    typename Work::Sums sums = {};
-    Work::multiply(sums, ring, place, tile.stages);
-    Work::template finish<1>(sums, ring, place, epilogue, kWidth);
+    typename Work::Accumulators accum = {};
+    Work::multiply(accum, pipeline, place, tile.stages);
+    Work::template finish<1>(accum, pipeline, place, epilogue, kWidth);
   }
 };
 

@@ -36,45 +36,46 @@ template <Tiling kTiling, class Element, class Inputs>
 class GroupLoader {
   static constexpr bool kIsPortable = kTiling.engine == Engine::Portable;
   static constexpr bool kConverts = kTiling.feed == Feed::Converted;
-  static constexpr bool kBulkInputs = kTiling.feed == Feed::Contiguous && !kIsPortable;
+  static constexpr bool kTmaInputs = kTiling.feed == Feed::Contiguous && !kIsPortable;
   static constexpr bool kHasScales = kTiling.tile.has_block_scales;
-  static constexpr bool kCopies = kIsPortable || kHasScales || (!kBulkInputs && !kConverts);
+  static constexpr bool kCopies = kIsPortable || kHasScales || (!kTmaInputs && !kConverts);
 
  public:
   static constexpr int kWarps = kCopies || kConverts ? 3 : 1;
-  static constexpr int kTeams = kConverts ? kWarps : 1;
-  static constexpr int kThreads = kWarps / kTeams * kWarpSize;
-  static constexpr int kArrivals = !kIsPortable + kBulkInputs + (kConverts + kCopies) * kThreads;
-  static_assert(kTeams <= kTiling.stages, "a team would mistake one round for the one before");
+  static constexpr int kTurns = kConverts ? kWarps : 1;
+  static constexpr int kThreads = kWarps / kTurns * kWarpSize;
+  static constexpr int kArrivals = !kIsPortable + kTmaInputs + (kConverts + kCopies) * kThreads;
+  static_assert(kTurns <= kTiling.stages, "a own_turn would mistake one round for the one before");
 
   GroupLoader(const GemmArguments& arguments, int warp)
       : arguments_(arguments),
         leads_(kConverts || warp == 0),
         thread_((kConverts ? 0 : warp * kWarpSize) + lane_index()),
         weights_{arguments, thread_} {
-    if (!kIsPortable && warp == 0) prefetch_map(arguments.weight_map);
+    if (!kIsPortable && warp == 0) prefetch_tensor_map(arguments.weight_map);
   }
   ~GroupLoader() {
-    if (kCopies) wait_for_copies();
+    if (kCopies) cp_async_wait_all();
   }
 
-  void load_weights(const Ring<kTiling>& ring, const Tile& tile, int chunk) const {
-    if (kIsPortable || leads_) weights_.load_weights(ring, tile, chunk);
-    if (kHasScales) scales().load_weights(ring, tile, chunk);
+  void load_weights(const StagePipeline<kTiling>& pipeline, const Tile& tile, int chunk) const {
+    if (kIsPortable || leads_) weights_.load_weights(pipeline, tile, chunk);
+    if (kHasScales) scales().load_weights(pipeline, tile, chunk);
   }
 
-  __forceinline__ void load_inputs(const Ring<kTiling>& ring, const Tile& tile, int chunk) const {
+  __forceinline__ void load_inputs(const StagePipeline<kTiling>& pipeline, const Tile& tile,
+                                   int chunk) const {
     if constexpr (kConverts) {
-      convert_rows(ring, tile, chunk);
-    } else if constexpr (kBulkInputs) {
-      if (leads_) weights_.load_inputs(ring, tile, chunk);
+      convert_rows(pipeline, tile, chunk);
+    } else if constexpr (kTmaInputs) {
+      if (leads_) weights_.load_inputs(pipeline, tile, chunk);
     } else if ((chunk + kChunks) * (kChunkBytes / kSize) <= arguments_.weight.k) {
-      copy_rows<true>(ring, tile, chunk);
+      copy_rows<true>(pipeline, tile, chunk);
     } else {
-      copy_rows<false>(ring, tile, chunk);
+      copy_rows<false>(pipeline, tile, chunk);
     }
-    if (kHasScales && !kConverts) scales().load_inputs(ring, tile, chunk);
-    if (kCopies) arrive_after_copies(ring.full());
+    if (kHasScales && !kConverts) scales().load_inputs(pipeline, tile, chunk);
+    if (kCopies) cp_async_arrive(pipeline.full());
   }
 
  private:
@@ -86,7 +87,8 @@ class GroupLoader {
 
   /// Eight lanes take a chunk of a row. Only a stage that reaches past K has to count its bytes.
   template <bool kIsWhole>
-  __forceinline__ void copy_rows(const Ring<kTiling>& ring, const Tile& tile, int chunk) const {
+  __forceinline__ void copy_rows(const StagePipeline<kTiling>& pipeline, const Tile& tile,
+                                 int chunk) const {
     constexpr int kSpacing = kThreads / 8;
     constexpr int kEach = divide_up(kRows, kSpacing);
     // A copy orders shared memory, so rows are looked up ahead of it, or each would be waited for.
@@ -115,14 +117,15 @@ class GroupLoader {
         const int row = first + i / kChunks * kSpacing + own;
         const int offset = i % kChunks * kChunkBytes;
         if (row >= rows) continue;
-        copy_bytes<16>(ring.inputs() + swizzled_offset(i % kChunks * kRows + row, column),
-                       start + uint64_t{sources[i / kChunks]} * pitch + offset,
-                       kIsWhole ? 16 : min(max(bytes_left - offset, 0), 16));
+        cp_async<16>(pipeline.inputs() + swizzled_offset(i % kChunks * kRows + row, column),
+                     start + uint64_t{sources[i / kChunks]} * pitch + offset,
+                     kIsWhole ? 16 : min(max(bytes_left - offset, 0), 16));
       }
     }
   }
 
-  __forceinline__ void convert_rows(const Ring<kTiling>& ring, const Tile& tile, int chunk) const {
+  __forceinline__ void convert_rows(const StagePipeline<kTiling>& pipeline, const Tile& tile,
+                                    int chunk) const {
     constexpr int kPerChunk = kChunkBytes / kSize / ConvertedRun::kValues;
     constexpr uint32_t kPerRow = kChunks * kPerChunk;
     constexpr int kDepth = kRows * kPerRow > kWarpSize ? Inputs::kDepth : 1;
@@ -143,27 +146,26 @@ class GroupLoader {
         const int within = index % kPerRow / kPerChunk;
         if (row >= rows) return;
 #pragma unroll
-        for (int piece = 0; piece < kSize; ++piece) {
-          const uint32_t* words = run.words + 4 * piece;
+        for (int half = 0; half < kSize; ++half) {
+          const uint32_t* words = run.words + 4 * half;
           *shared_pointer<uint4>(
-              ring.inputs() +
-              swizzled_offset(within * kRows + row, index % kPerChunk * kSize + piece)) = {
+              pipeline.inputs() +
+              swizzled_offset(within * kRows + row, index % kPerChunk * kSize + half)) = {
               words[0], words[1], words[2], words[3]};
         }
         if (kHasScales && index % kPerChunk == 0) {
-          *shared_pointer<float>(ring.row_scale(within, row)) = run.chunk_scale;
+          *shared_pointer<float>(pipeline.row_scale(within, row)) = run.chunk_scale;
         }
       });
     }
-    if (kTiling.engine == Engine::Warpgroup) publish_to_async_units();
-    ring.full().arrive();
+    if (kTiling.engine == Engine::Warpgroup) fence_proxy_async();
+    pipeline.full().arrive();
   }
 
   const GemmArguments& arguments_;
   const bool leads_;
   const int thread_;
-  const Choose<kIsPortable, PortableLoader<kTiling, Element, kThreads>,
-               BulkLoader<kTiling, Element>>
+  const Choose<kIsPortable, PortableLoader<kTiling, Element, kThreads>, TmaLoader<kTiling, Element>>
       weights_;
 };
 

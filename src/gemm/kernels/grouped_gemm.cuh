@@ -33,19 +33,19 @@ struct GroupedGemm {
     if (threadIdx.x == 0) {
       TileQueue<kTiling>::start().init(kWarpSize, kConsumerWarps + Loader::kWarps);
     }
-    const auto ring = Ring<kTiling>::create(Loader::kArrivals);
-    if (warp >= kWarps) return weigh_down();
+    const auto pipeline = StagePipeline<kTiling>::create(Loader::kArrivals);
+    if (warp >= kWarps) return idle_as_padding();
     const int side = kMayPair ? blockIdx.y : 0;
     const GemmArguments& arguments = all.sides[side];
     if (warp < kConsumerWarps) {
       if constexpr (kMovesRegisters) grow_registers<kTiling.consumer_registers()>();
-      consume(arguments, ring, warp);
+      consume(arguments, pipeline, warp);
     } else {
       if constexpr (kMovesRegisters) shrink_registers<kTiling.producer_registers()>();
       if (warp == kWarps - 1) {
-        schedule(all, side, ring.base);
+        schedule(all, side, pipeline.base);
       } else if (warp < kConsumerWarps + Loader::kWarps) {
-        load(arguments, ring, warp - kConsumerWarps);
+        load(arguments, pipeline, warp - kConsumerWarps);
       }
     }
   }
@@ -63,51 +63,52 @@ struct GroupedGemm {
     let_next_kernel_start();
   }
 
-  static __forceinline__ void load(const GemmArguments& arguments, Ring<kTiling> ring, int warp) {
+  static __forceinline__ void load(const GemmArguments& arguments, StagePipeline<kTiling> pipeline,
+                                   int warp) {
     const Loader loader(arguments, warp);
     const int stages = divide_up(arguments.weight.chunks, kChunks);
-    const int team = warp % Loader::kTeams;
-    TileQueue<kTiling> queue{{ring.base}};
+    const int own_turn = warp % Loader::kTurns;
+    TileQueue<kTiling> queue{{pipeline.base}};
     Tile tile;
     bool has_tile = queue.peek(tile, stages);
     int early = has_tile ? min(arguments.pacing.early, stages) : 0;
 #pragma unroll 1
-    for (int stage = team; stage < early; stage += Loader::kTeams) {
-      loader.load_weights({{ring.base, stage}}, tile, stage * kChunks);
+    for (int stage = own_turn; stage < early; stage += Loader::kTurns) {
+      loader.load_weights({{pipeline.base, stage}}, tile, stage * kChunks);
     }
     wait_for_previous_kernel();
     for (int turn = 0; has_tile; has_tile = queue.peek(tile, stages)) {
 #pragma unroll 1
       for (int stage = 0; stage < stages; ++stage) {
-        if (turn == team) {
-          ring.wait_until_empty();
-          if (stage >= early) loader.load_weights(ring, tile, stage * kChunks);
-          loader.load_inputs(ring, tile, stage * kChunks);
+        if (turn == own_turn) {
+          pipeline.wait_until_empty();
+          if (stage >= early) loader.load_weights(pipeline, tile, stage * kChunks);
+          loader.load_inputs(pipeline, tile, stage * kChunks);
         }
-        turn = turn == Loader::kTeams - 1 ? 0 : turn + 1;
-        ring.advance();
+        turn = turn == Loader::kTurns - 1 ? 0 : turn + 1;
+        pipeline.advance();
       }
       early = 0;
       queue.pop();
     }
   }
 
-  static __forceinline__ void consume(const GemmArguments& arguments, Ring<kTiling> ring,
-                                      int warp) {
+  static __forceinline__ void consume(const GemmArguments& arguments,
+                                      StagePipeline<kTiling> pipeline, int warp) {
     using Work = Consumer<kTiling, Format, Terms, kRows>;
     const bool has_wide = Format::kHasWideChannels && *arguments.weight.wide > 0;
     const int stages = divide_up(arguments.weight.chunks, kChunks);
     const WarpPlace<kTiling> place(warp);
-    const OutputStaging<kTiling> staging(ring.base, warp);
-    TileQueue<kTiling> queue{{ring.base}};
+    const OutputStaging<kTiling> staging(pipeline.base, warp);
+    TileQueue<kTiling> queue{{pipeline.base}};
     wait_for_previous_kernel();
     for (Tile tile; queue.peek(tile, stages); queue.pop()) {
       if constexpr (kStagesOutput) staging.attach(tile);
       const auto epilogue = Work::epilogue(arguments, place, tile);
-      typename Work::Sums sums = {};
-      multiply<kRows / kTiling.pieces>(sums, ring, place, tile);
+      typename Work::Accumulators accum = {};
+      multiply<kRows / kTiling.pieces>(accum, pipeline, place, tile);
       if constexpr (kStagesOutput) staging.claim();
-      Work::template finish<kTiling.pieces>(sums, ring, place, epilogue, tile.width);
+      Work::template finish<kTiling.pieces>(accum, pipeline, place, epilogue, tile.width);
       if constexpr (kStagesOutput) staging.send(arguments, tile);
       if (Format::kHasWideChannels && has_wide) {
         if constexpr (kStagesOutput) staging.wait_until_sent();
@@ -118,20 +119,20 @@ struct GroupedGemm {
   }
 
   /// Each width has a main loop of its own, and all share the epilogue.
-  template <int kWidth, class Sums>
-  static __forceinline__ void multiply(Sums& sums, Ring<kTiling>& ring, WarpPlace<kTiling> place,
-                                       const Tile& tile) {
+  template <int kWidth, class Accumulators>
+  static __forceinline__ void multiply(Accumulators& accum, StagePipeline<kTiling>& pipeline,
+                                       WarpPlace<kTiling> place, const Tile& tile) {
     if constexpr (kWidth < kRows) {
       if (tile.width > kWidth) {
-        return multiply<kWidth + kRows / kTiling.pieces>(sums, ring, place, tile);
+        return multiply<kWidth + kRows / kTiling.pieces>(accum, pipeline, place, tile);
       }
     }
     using Work = Consumer<kTiling, Format, Terms, kWidth>;
-    typename Work::Sums narrow = {};
-    Work::multiply(narrow, ring, place, tile.stages);
+    typename Work::Accumulators narrow = {};
+    Work::multiply(narrow, pipeline, place, tile.stages);
     unroll<Work::kRuns>([&](auto run) {
 #pragma unroll
-      for (int i = 0; i < Work::kSums; ++i) sums[run][i] = narrow[run][i];
+      for (int i = 0; i < Work::kAccums; ++i) accum[run][i] = narrow[run][i];
     });
   }
 

@@ -13,41 +13,43 @@ namespace sluice::device {
 
 /// With the copy engine, by one warp.
 template <Tiling kTiling, class Element>
-class BulkLoader {
+class TmaLoader {
  public:
   static constexpr int kThreads = kWarpSize;
   static constexpr bool kCopies = false;
 
-  BulkLoader(const GemmArguments& arguments, int /*thread*/) : arguments_(arguments) {
+  TmaLoader(const GemmArguments& arguments, int /*thread*/) : arguments_(arguments) {
     if (!kTiling.copies_input_boxes()) return;
-    if (!kIsDense || arguments.rows >= kBoxRows) prefetch_map(arguments.input_map);
-    if (kIsDense && arguments.rows % kBoxRows > 0) prefetch_map(arguments.last_rows_map);
+    if (!kIsDense || arguments.rows >= kBoxRows) prefetch_tensor_map(arguments.input_map);
+    if (kIsDense && arguments.rows % kBoxRows > 0) prefetch_tensor_map(arguments.last_rows_map);
   }
 
-  void load_weights(const Ring<kTiling>& ring, const Tile& tile, int chunk) const {
+  void load_weights(const StagePipeline<kTiling>& pipeline, const Tile& tile, int chunk) const {
     if (!elect_one_lane()) return;
-    ring.full().arrive_expecting(kTiling.weight_bytes());
+    pipeline.full().arrive_expecting(kTiling.weight_bytes());
     const int first_tile = tile.first_channel / kTileChannels;
     const TensorMap& map = arguments_.weight_map;
     const uint64_t policy = cache_policy(tile.is_only);
     if constexpr (kTiling.tile.is_plain()) {
-      copy_box_5d(ring.weights(), map, arguments_.weight.tile_count() * tile.matrix + first_tile,
-                  chunk, ring.full(), policy);
+      tma_load_5d(pipeline.weights(), map,
+                  arguments_.weight.tile_count() * tile.matrix + first_tile, chunk, pipeline.full(),
+                  policy);
     } else {
-      copy_box_4d(ring.weights(), map, first_tile, chunk, tile.matrix, ring.full(), policy);
+      tma_load_4d(pipeline.weights(), map, first_tile, chunk, tile.matrix, pipeline.full(), policy);
     }
   }
 
-  void load_inputs(const Ring<kTiling>& ring, const Tile& tile, int chunk) const {
+  void load_inputs(const StagePipeline<kTiling>& pipeline, const Tile& tile, int chunk) const {
     if (!elect_one_lane()) return;
     // A piece past the end takes the last box. If it took none, ptxas would spill in the epilogue.
     const int first = kIsDense && kTiling.pieces > 1
                           ? min(tile.first_row, (tile.end_row - 1) / kBoxRows * kBoxRows)
                           : tile.first_row;
     const int rows = kIsDense && kRows > 1 ? min(tile.end_row - first, tile.width) : tile.width;
-    ring.full().arrive_expecting(kChunks * rows * kChunkBytes);
+    pipeline.full().arrive_expecting(kChunks * rows * kChunkBytes);
     if (kTiling.pieces == 1 && arguments_.input_by_stage && rows == kRows) {
-      copy_box(ring.inputs(), arguments_.input_map, 0, first, chunk, ring.full(), input_policy_);
+      tma_load(pipeline.inputs(), arguments_.input_map, 0, first, chunk, pipeline.full(),
+               input_policy_);
       return;
     }
 #pragma unroll
@@ -57,8 +59,8 @@ class BulkLoader {
           kIsDense && row + kBoxRows > rows ? arguments_.last_rows_map : arguments_.input_map;
 #pragma unroll
       for (int index = 0; index < kChunks; ++index) {
-        copy_box(ring.inputs() + (index * kRows + row) * kChunkBytes, map,
-                 (chunk + index) * kChunkValues, first + row, 0, ring.full(), input_policy_);
+        tma_load(pipeline.inputs() + (index * kRows + row) * kChunkBytes, map,
+                 (chunk + index) * kChunkValues, first + row, 0, pipeline.full(), input_policy_);
       }
     }
   }
@@ -86,7 +88,7 @@ struct PortableLoader {
   const GemmArguments& arguments;
   const int thread;
 
-  void load_weights(const Ring<kTiling>& ring, const Tile& tile, int chunk) const {
+  void load_weights(const StagePipeline<kTiling>& pipeline, const Tile& tile, int chunk) const {
     constexpr int kPerTile = kTiling.tile.bytes / 16;
     const PackedMatrix& weight = arguments.weight;
     const uint8_t* data = weight.data + weight.tile_index(0, 0, tile.matrix) * kPerTile * 16;
@@ -102,11 +104,11 @@ struct PortableLoader {
         to = swizzled_offset(index / 8, index % 8);
       }
       const bool valid = along_k < weight.chunks && along_n < weight.tile_count();
-      copy_bytes<16>(ring.weights() + to, data + (valid ? from : 0), valid ? 16 : 0);
+      cp_async<16>(pipeline.weights() + to, data + (valid ? from : 0), valid ? 16 : 0);
     }
   }
 
-  void load_inputs(const Ring<kTiling>& ring, const Tile& tile, int chunk) const {
+  void load_inputs(const StagePipeline<kTiling>& pipeline, const Tile& tile, int chunk) const {
     constexpr int kSize = sizeof(typename Element::Storage);
 #pragma unroll 4
     for (int index = thread; index < kChunks * kRows * 8; index += kThreads) {
@@ -114,9 +116,9 @@ struct PortableLoader {
       const int k = ((chunk + index / 8 / kRows) * 8 + index % 8) * (16 / kSize);
       const bool valid = row < arguments.rows && k < arguments.weight.k;
       const int64_t from = row * arguments.input_pitch + int64_t{k} * kSize;
-      copy_bytes<16>(ring.inputs() + swizzled_offset(index / 8, index % 8),
-                     arguments.input + (valid ? from : 0),
-                     valid ? min(arguments.weight.k - k, 16 / kSize) * kSize : 0);
+      cp_async<16>(pipeline.inputs() + swizzled_offset(index / 8, index % 8),
+                   arguments.input + (valid ? from : 0),
+                   valid ? min(arguments.weight.k - k, 16 / kSize) * kSize : 0);
     }
   }
 };
@@ -132,21 +134,21 @@ struct ScaleLoader {
   const GemmArguments& arguments;
   const int thread;
 
-  void load_weights(const Ring<kTiling>& ring, const Tile& tile, int chunk) const {
+  void load_weights(const StagePipeline<kTiling>& pipeline, const Tile& tile, int chunk) const {
     const PackedMatrix& weight = arguments.weight;
 #pragma unroll 1
     for (int index = thread; index < kChunks * kTiles; index += kThreads) {
       const int along_k = chunk + index / kTiles;
       const int along_n = tile.first_channel / kTileChannels + index % kTiles;
       const bool valid = along_k < weight.chunks && along_n < weight.tile_count();
-      copy_bytes<8>(
-          ring.tile_scales(index / kTiles, index % kTiles),
+      cp_async<8>(
+          pipeline.tile_scales(index / kTiles, index % kTiles),
           weight.block_scales + (valid ? 2 * weight.tile_index(along_n, along_k, tile.matrix) : 0),
           valid ? 8 : 0);
     }
   }
 
-  void load_inputs(const Ring<kTiling>& ring, const Tile& tile, int chunk) const {
+  void load_inputs(const StagePipeline<kTiling>& pipeline, const Tile& tile, int chunk) const {
     const InputScales& scales = arguments.input_scales;
 #pragma unroll 2
     for (int index = thread; index < kChunks * kRows; index += kThreads) {
@@ -155,8 +157,8 @@ struct ScaleLoader {
       const bool valid = along_k < arguments.weight.chunks && row < tile.end_row;
       const int source = kTiling.feed == Feed::Gathered ? tile.source(index / kChunks) : row;
       const int64_t from = source * scales.row_stride + along_k * scales.chunk_stride;
-      copy_bytes<4>(ring.row_scale(index % kChunks, index / kChunks),
-                    static_cast<const float*>(scales.data) + (valid ? from : 0), valid ? 4 : 0);
+      cp_async<4>(pipeline.row_scale(index % kChunks, index / kChunks),
+                  static_cast<const float*>(scales.data) + (valid ? from : 0), valid ? 4 : 0);
     }
   }
 };

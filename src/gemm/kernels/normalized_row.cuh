@@ -15,13 +15,13 @@ namespace sluice::device {
 template <Tiling kTiling, class Element>
 class NormalizedRow {
  public:
-  NormalizedRow(const GemmArguments& arguments, const Ring<kTiling>& ring)
-      : arguments_(arguments), norm_(arguments.norm), ring_(ring) {}
+  NormalizedRow(const GemmArguments& arguments, const StagePipeline<kTiling>& pipeline)
+      : arguments_(arguments), norm_(arguments.norm), pipeline_(pipeline) {}
 
   /// The weight was last used a whole step ago. Asking L2 for it reads nothing, so need not wait.
   void prefetch() const {
-    const int piece = 2 * (blockIdx.x * kThreads + threadIdx.x);
-    if (exists(piece)) prefetch_to_l2(norm_.weight + 8 * piece);
+    const int fragment = 2 * (blockIdx.x * kThreads + threadIdx.x);
+    if (exists(fragment)) prefetch_to_l2(norm_.weight + 8 * fragment);
   }
 
   __forceinline__ void fill() {
@@ -44,10 +44,10 @@ class NormalizedRow {
         return value(inputs_[i], j) * unit * factor * (value(weights[i], j) + norm_.weight_offset);
       };
       const auto pair = [&](int j) { return Element::pair(scaled(j), scaled(j + 1)); };
-      const uint4 piece = exists(own(i)) ? uint4{pair(0), pair(2), pair(4), pair(6)} : uint4{};
-      if (own(i) < kPieces) *shared_pointer<uint4>(address(own(i))) = piece;
+      const uint4 fragment = exists(own(i)) ? uint4{pair(0), pair(2), pair(4), pair(6)} : uint4{};
+      if (own(i) < kFragments) *shared_pointer<uint4>(address(own(i))) = fragment;
       if (norm_.output != nullptr && blockIdx.x == 0 && exists(own(i))) {
-        reinterpret_cast<uint4*>(norm_.output)[own(i)] = piece;
+        reinterpret_cast<uint4*>(norm_.output)[own(i)] = fragment;
       }
     });
     sync_consumers<kThreads>();
@@ -59,22 +59,22 @@ class NormalizedRow {
  private:
   static constexpr int kThreads = kTiling.consumer_threads();
   static constexpr int kWarps = kTiling.consumer_warps();
-  static constexpr int kPieces = kTiling.row_bytes / 16;
-  static constexpr int kEach = divide_up(kPieces, kThreads);
+  static constexpr int kFragments = kTiling.row_bytes / 16;
+  static constexpr int kEach = divide_up(kFragments, kThreads);
   static constexpr int kChunks = kTiling.chunks();
 
   static int own(int index) { return index * kThreads + threadIdx.x; }
-  [[nodiscard]] bool exists(int piece) const { return 8 * piece < arguments_.weight.k; }
+  [[nodiscard]] bool exists(int fragment) const { return 8 * fragment < arguments_.weight.k; }
 
-  static float value(const uint4& piece, int index) {
-    const uint32_t words[] = {piece.x, piece.y, piece.z, piece.w};
+  static float value(const uint4& fragment, int index) {
+    const uint32_t words[] = {fragment.x, fragment.y, fragment.z, fragment.w};
     return Element::to_float(words[index / 2] >> index % 2 * 16);
   }
 
   /// As if the stages' inputs lay end to end.
-  [[nodiscard]] uint32_t address(uint32_t piece) const {
-    const uint32_t within = piece / 8 % kChunks;
-    return ring_.row_at(piece / 8 - within) + swizzled_offset(within, piece % 8);
+  [[nodiscard]] uint32_t address(uint32_t fragment) const {
+    const uint32_t within = fragment / 8 % kChunks;
+    return pipeline_.row_at(fragment / 8 - within) + swizzled_offset(within, fragment % 8);
   }
 
   /// Of the row times `unit`, which brings squares that have left fp32's range back into it.
@@ -85,7 +85,7 @@ class NormalizedRow {
       sums[i % 2] = fmaf(scaled, scaled, sums[i % 2]);
     });
     float* by_warp = shared_pointer<float>(
-        ring_.base + SLUICE_OFFSET(SharedStorage<kTiling>, control.warp_squares));
+        pipeline_.base + SLUICE_OFFSET(SharedStorage<kTiling>, control.warp_squares));
     const float of_warp = sum_over_lanes<kWarpSize>(sums[0] + sums[1]);
     if (lane_index() == 0) by_warp[threadIdx.x / kWarpSize] = of_warp;
     sync_consumers<kThreads>();
@@ -96,7 +96,7 @@ class NormalizedRow {
 
   const GemmArguments& arguments_;
   const InputNorm& norm_;
-  const Ring<kTiling> ring_;
+  const StagePipeline<kTiling> pipeline_;
   uint4 inputs_[kEach] = {};
 };
 

@@ -20,38 +20,38 @@ class OutputStaging {
 
   /// Before the epilogue writes.
   void claim() const {
-    wait_until_bulk_stores_have_read();
+    tma_store_wait_read();
     sync_consumers<kThreads>();
   }
 
   __forceinline__ void send(const GemmArguments& arguments, const Tile& tile) const {
-    publish_to_async_units();
+    fence_proxy_async();
     sync_consumers<kThreads>();
     const int rows = tile.end_row - tile.first_row;
     const int columns = min(arguments.weight.n - tile.first_channel, kChannels);
-    const int bulk = arguments.output_run == 8 ? columns / 8 * 8 : 0;
+    const int by_tma = arguments.output_run == 8 ? columns / 8 * 8 : 0;
     const auto output = [&](int row) {
       return static_cast<uint16_t*>(arguments.output) +
              (tile.first_row + row) * arguments.output_stride + tile.first_channel;
     };
-    if (bulk > 0 && elect_one_lane()) {
+    if (by_tma > 0 && elect_one_lane()) {
 #pragma unroll 2
       for (int row = warp_; row < rows; row += kWarps) {
-        store_bulk(output(row), tile.staged + row * kPitch, 2 * bulk);
+        tma_store(output(row), tile.staged + row * kPitch, 2 * by_tma);
       }
-      commit_bulk_stores();
+      tma_store_commit();
     }
 #pragma unroll 1
-    for (int row = warp_; bulk < columns && row < rows; row += kWarps) {
+    for (int row = warp_; by_tma < columns && row < rows; row += kWarps) {
 #pragma unroll 1
-      for (int column = bulk + lane_index(); column < columns; column += kWarpSize) {
+      for (int column = by_tma + lane_index(); column < columns; column += kWarpSize) {
         output(row)[column] = shared_pointer<uint16_t>(tile.staged + row * kPitch)[column];
       }
     }
   }
 
   void wait_until_sent() const {
-    wait_for_bulk_stores();
+    tma_store_wait();
     sync_consumers<kThreads>();
   }
 

@@ -12,7 +12,7 @@ constexpr PipelineLayout kStageLayout{kTiling.stages, SLUICE_OFFSET(Storage, mai
 
 /// The main loop's pipeline, whose stages hold inputs, weights and their block scales.
 template <Tiling kTiling>
-struct Ring : Pipeline<kStageLayout<kTiling>> {
+struct StagePipeline : Pipeline<kStageLayout<kTiling>> {
   using Storage = SharedStorage<kTiling>;
   using Stage = typename Storage::Stage;
   using ChunkScales = typename Storage::ChunkScales;
@@ -22,16 +22,16 @@ struct Ring : Pipeline<kStageLayout<kTiling>> {
   int along_k = 0;  ///< The stage's first chunk. Only a normalised row needs it.
 
   /// By the whole block. It also publishes the barriers that thread 0 has made before.
-  static Ring create(int producer_arrivals) {
+  static StagePipeline create(int producer_arrivals) {
     // Through a shuffle, or the compiler would work the address out again in every loop.
-    const Ring ring{{__shfl_sync(kAllLanes, shared_base(), 0)}};
+    const StagePipeline pipeline{{__shfl_sync(kAllLanes, shared_base(), 0)}};
     if (threadIdx.x == 0) {
-      ring.init(producer_arrivals, kTiling.consumer_warps());
-      ring.partials_received().init(1);
-      publish_barriers();
+      pipeline.init(producer_arrivals, kTiling.consumer_warps());
+      pipeline.partials_received().init(1);
+      fence_barrier_init();
     }
     __syncthreads();
-    return ring;
+    return pipeline;
   }
 
   [[nodiscard]] Barrier partials_received() const {
@@ -53,15 +53,15 @@ struct Ring : Pipeline<kStageLayout<kTiling>> {
   }
 
   void wait_until_full() const {
-    Ring::Pipeline::wait_until_full();
+    StagePipeline::Pipeline::wait_until_full();
     if constexpr (kTiling.feed == Feed::Gathered && kTiling.engine == Engine::Warpgroup) {
-      publish_to_async_units();
+      fence_proxy_async();
     }
   }
 
   void advance() {
     along_k += kChunks;
-    Ring::Pipeline::advance();
+    StagePipeline::Pipeline::advance();
   }
 };
 

@@ -5,20 +5,20 @@
 namespace sluice::device {
 
 /// Adds one chunk's sums of a tile to the running ones.
-template <bool kGated, Tiling kTiling, int kSums>
-__forceinline__ void promote(float (&sums)[kSums], const float (&fresh)[kSums],
-                             const Ring<kTiling>& ring, WarpPlace<kTiling> place, int chunk,
-                             int tile) {
+template <bool kGated, Tiling kTiling, int kAccums>
+__forceinline__ void promote(float (&accum)[kAccums], const float (&fresh)[kAccums],
+                             const StagePipeline<kTiling>& pipeline, WarpPlace<kTiling> place,
+                             int chunk, int tile) {
   const auto scales = [](uint32_t address) {
     return kTiling.tile.has_block_scales ? *shared_pointer<float2>(address) : float2{1, 1};
   };
   const int at = place.chunk_in_stage(chunk);
-  const float2 channels = scales(ring.tile_scales(at, place.tile_in_block(tile)));
+  const float2 channels = scales(pipeline.tile_scales(at, place.tile_in_block(tile)));
 #pragma unroll
-  for (int i = 0; i < kSums; ++i) {
-    const float2 rows = scales(ring.row_scale(at, i / 4 * 8 + lane_index() % 4 * 2));
+  for (int i = 0; i < kAccums; ++i) {
+    const float2 rows = scales(pipeline.row_scale(at, i / 4 * 8 + lane_index() % 4 * 2));
     const float channel = kGated && i % 4 >= 2 ? channels.y : channels.x;
-    sums[i] = fmaf(fresh[i], channel * (i % 2 == 0 ? rows.x : rows.y), sums[i]);
+    accum[i] = fmaf(fresh[i], channel * (i % 2 == 0 ? rows.x : rows.y), accum[i]);
   }
 }
 

@@ -10,7 +10,7 @@ template <Tiling kTiling>
 struct DenseScheduler {
   static constexpr int kRows = kTiling.rows;
   static constexpr int kCluster = kTiling.cluster;
-  static constexpr int kPieces = kTiling.pieces;
+  static constexpr int kSlices = kTiling.pieces;
 
   const GemmArguments& arguments;
   int index = blockIdx.x / kCluster;
@@ -22,7 +22,7 @@ struct DenseScheduler {
     // Partial sums are exchanged over the ring, so a block that has them ends there.
     if (started && (kTiling.parts() > 1 || index >= work.count)) return false;
     started = true;
-    if (kPieces == 1 || index < work.whole) {
+    if (kSlices == 1 || index < work.whole) {
       place(tile, index);
       tile.width = kRows;
     } else if (index < work.first_narrow) {
@@ -32,7 +32,7 @@ struct DenseScheduler {
     } else {
       tile.first_channel = (index - work.first_narrow) * kTiling.channels();
       tile.first_row = work.row_tiles * kRows;
-      tile.width = arguments.rows - tile.first_row <= kRows / kPieces ? kRows / kPieces : kRows / 2;
+      tile.width = arguments.rows - tile.first_row <= kRows / kSlices ? kRows / kSlices : kRows / 2;
     }
     const int stages = divide_up(arguments.weight.chunks, kTiling.chunks());
     const int rank = blockIdx.x % kCluster;

@@ -22,9 +22,9 @@ struct SharedStorage {
     scales;
   };
   struct Epilogue {
-    SLUICE_OPTIONAL(uint8_t, kTiling.exchange_offset()) next_main_loop;
-    SLUICE_OPTIONAL(uint8_t, kTiling.block_exchange_bytes()) block_partials;
-    SLUICE_OPTIONAL(uint8_t, kTiling.cluster_exchange_bytes()) cluster_partials;
+    SLUICE_OPTIONAL(uint8_t, kTiling.epilogue_offset()) next_main_loop;
+    SLUICE_OPTIONAL(uint8_t, kTiling.block_partial_bytes()) block_partials;
+    SLUICE_OPTIONAL(uint8_t, kTiling.cluster_partial_bytes()) cluster_partials;
     SLUICE_OPTIONAL(uint8_t, kTiling.rows* kTiling.staged_pitch()) staged_output;
   };
   struct Control {

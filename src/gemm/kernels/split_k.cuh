@@ -28,17 +28,17 @@ void sum_fragments(uint32_t first_slot, float* totals) {
   totals[0] = sum.x, totals[1] = sum.y, totals[2] = sum.z, totals[3] = sum.w;
 }
 
-template <Tiling kTiling, class Epilogue, int kTiles, int kSums>
-__forceinline__ void exchange_and_store(const float (&sums)[kTiles][kSums],
-                                        const Ring<kTiling>& ring, WarpPlace<kTiling> place,
-                                        const Epilogue& epilogue) {
+template <Tiling kTiling, class Epilogue, int kTiles, int kAccums>
+__forceinline__ void reduce_split_k_and_store(const float (&accum)[kTiles][kAccums],
+                                              const StagePipeline<kTiling>& pipeline,
+                                              WarpPlace<kTiling> place, const Epilogue& epilogue) {
   constexpr int kWarps = kTiling.warps_k;
   constexpr int kCluster = kTiling.cluster;
-  constexpr int kParts = kWarps * kCluster;
-  constexpr int kGroups = kSums / 4;
+  constexpr int kSplits = kWarps * kCluster;
+  constexpr int kGroups = kAccums / 4;
   constexpr int kFragments = kTiles * kGroups;
   constexpr int kAfterBlock = divide_up(kFragments, kWarps);
-  constexpr int kAfterCluster = divide_up(kFragments, kParts);
+  constexpr int kAfterCluster = divide_up(kFragments, kSplits);
   constexpr int kConsumers = kTiling.consumer_threads();
   using Storage = SharedStorage<kTiling>;
   const int rank = blockIdx.x % kCluster;
@@ -48,11 +48,11 @@ __forceinline__ void exchange_and_store(const float (&sums)[kTiles][kSums],
   sync_consumers<kConsumers>();
   if constexpr (kWarps > 1) {
     const auto slot = [&](int fragment, int from_warp) {
-      return fragment_slot(ring.base + SLUICE_OFFSET(Storage, epilogue.block_partials),
+      return fragment_slot(pipeline.base + SLUICE_OFFSET(Storage, epilogue.block_partials),
                            (place.along_n * kFragments + fragment) * kWarps + from_warp);
     };
     unroll<kFragments>([&](auto i) {
-      write_fragment(slot(i, place.along_k), sums[i / kGroups] + i % kGroups * 4);
+      write_fragment(slot(i, place.along_k), accum[i / kGroups] + i % kGroups * 4);
     });
     sync_consumers<kConsumers>();
     unroll<kAfterBlock>([&](auto i) {
@@ -62,15 +62,15 @@ __forceinline__ void exchange_and_store(const float (&sums)[kTiles][kSums],
   } else {
     unroll<kTiles>([&](auto tile) {
 #pragma unroll
-      for (int i = 0; i < kSums; ++i) totals[tile * kSums + i] = sums[tile][i];
+      for (int i = 0; i < kAccums; ++i) totals[tile * kAccums + i] = accum[tile][i];
     });
   }
 
   if constexpr (kCluster > 1) {
-    const Barrier received = ring.partials_received();
+    const Barrier received = pipeline.partials_received();
     const int warp = place.along_k * kTiling.warps_n + place.along_n;
     const auto slot = [&](int round, int from_rank) {
-      return fragment_slot(ring.base + SLUICE_OFFSET(Storage, epilogue.cluster_partials),
+      return fragment_slot(pipeline.base + SLUICE_OFFSET(Storage, epilogue.cluster_partials),
                            (warp * kAfterCluster + round) * kCluster + from_rank);
     };
     if (threadIdx.x == 0) {
@@ -82,7 +82,7 @@ __forceinline__ void exchange_and_store(const float (&sums)[kTiles][kSums],
       if (i % kCluster == rank) {
         write_fragment(slot(i / kCluster, rank), totals + 4 * i);
       } else {
-        send_to_block(i % kCluster, slot(i / kCluster, rank), received, totals + 4 * i);
+        store_to_cluster_block(i % kCluster, slot(i / kCluster, rank), received, totals + 4 * i);
       }
     });
     received.wait(0);
@@ -92,12 +92,12 @@ __forceinline__ void exchange_and_store(const float (&sums)[kTiles][kSums],
   }
 
   // Where it can, a warp stores all its fragments of a tile with one call.
-  constexpr int kRun = kGroups % kParts == 0 ? kGroups / kParts : 1;
+  constexpr int kRun = kGroups % kSplits == 0 ? kGroups / kSplits : 1;
   unroll<kAfterCluster / kRun>([&](auto run) SLUICE_INLINE {
-    const uint32_t first = run * kRun * kParts + rank * kWarps + place.along_k;
+    const uint32_t first = run * kRun * kSplits + rank * kWarps + place.along_k;
     if (first < kFragments) {
-      epilogue.template store<kRun, kParts>(first / kGroups, first % kGroups,
-                                            totals + 4 * kRun * run);
+      epilogue.template store<kRun, kSplits>(first / kGroups, first % kGroups,
+                                             totals + 4 * kRun * run);
     }
   });
 }

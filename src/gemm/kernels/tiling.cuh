@@ -101,10 +101,11 @@ struct Tiling {
 
   /// By a consumer that holds so many decoded steps of each tile, beside sums and addresses.
   [[nodiscard]] constexpr int registers_needed(int steps) const {
-    const int decoded = tile.is_plain() ? 0 : 4 * (steps + tile.has_wide_codes()) * tiles_per_warp;
+    const int dequantized =
+        tile.is_plain() ? 0 : 4 * (steps + tile.has_wide_codes()) * tiles_per_warp;
     const int promoted = tile.promotes ? 4 * divide_up(columns(), 8) + 8 : 0;
-    const int operands = engine == Engine::Warpgroup ? decoded : 8 * divide_up(rows, 8) + 6;
-    const int others = pieces > 1 && decoded > 0 && !is_grouped() ? 56 : 28;
+    const int operands = engine == Engine::Warpgroup ? dequantized : 8 * divide_up(rows, 8) + 6;
+    const int others = pieces > 1 && dequantized > 0 && !is_grouped() ? 56 : 28;
     return 4 * fragments() + promoted + operands + others;
   }
   /// With wgmma a batch of steps is decoded while the one before runs. ptxas then needs registers
@@ -138,17 +139,17 @@ struct Tiling {
   [[nodiscard]] constexpr int chunk_scale_bytes() const {
     return tile.has_block_scales ? 4 * scale_rows() + 8 * tiles() : 0;
   }
-  [[nodiscard]] constexpr int ring_bytes() const {
+  [[nodiscard]] constexpr int pipeline_bytes() const {
     return stages * (stage_bytes() + chunks() * chunk_scale_bytes());
   }
   /// Partial sums are exchanged where the stages were, unless the block goes on to another tile.
-  [[nodiscard]] constexpr int exchange_offset() const {
-    return is_grouped() ? divide_up(ring_bytes(), 16) * 16 : 0;
+  [[nodiscard]] constexpr int epilogue_offset() const {
+    return is_grouped() ? divide_up(pipeline_bytes(), 16) * 16 : 0;
   }
-  [[nodiscard]] constexpr int block_exchange_bytes() const {
+  [[nodiscard]] constexpr int block_partial_bytes() const {
     return warps_k > 1 ? consumer_warps() * fragments() * kFragmentBytes : 0;
   }
-  [[nodiscard]] constexpr int cluster_exchange_bytes() const {
+  [[nodiscard]] constexpr int cluster_partial_bytes() const {
     const int slots = divide_up(fragments(), parts()) * cluster;
     return cluster > 1 ? consumer_warps() * slots * kFragmentBytes : 0;
   }
@@ -157,9 +158,9 @@ struct Tiling {
     return stages_output ? 2 * channels() + (is_by_rows() ? 32 : 16) : 0;
   }
   [[nodiscard]] constexpr int data_bytes() const {
-    const int exchange = exchange_offset() + rows * staged_pitch() + block_exchange_bytes() +
-                         cluster_exchange_bytes();
-    return exchange > ring_bytes() ? exchange : ring_bytes();
+    const int epilogue =
+        epilogue_offset() + rows * staged_pitch() + block_partial_bytes() + cluster_partial_bytes();
+    return epilogue > pipeline_bytes() ? epilogue : pipeline_bytes();
   }
   /// The scales of a queued tile's rows, if the epilogue applies any.
   [[nodiscard]] constexpr int queued_scales() const {

@@ -8,17 +8,18 @@
 
 namespace sluice::device {
 
-template <class Format, bool kGated, Tiling kTiling, int kTiles, int kSums>
-__forceinline__ void multiply_by_warps(float (&sums)[kTiles][kSums], Ring<kTiling>& ring,
-                                       WarpPlace<kTiling> place, int stages) {
-  constexpr int kGroups = kSums / 4;
+template <class Format, bool kGated, Tiling kTiling, int kTiles, int kAccums>
+__forceinline__ void multiply_by_warps(float (&accum)[kTiles][kAccums],
+                                       StagePipeline<kTiling>& pipeline, WarpPlace<kTiling> place,
+                                       int stages) {
+  constexpr int kGroups = kAccums / 4;
   constexpr bool kScalesAccumulators = kGroups <= 2 && requires {
     requires Format::kScalesAccumulators;
   };
   const int lane = lane_index();
 #pragma unroll 1
   for (int stage = 0; stage < stages; ++stage) {
-    ring.wait_until_full();
+    pipeline.wait_until_full();
 #pragma unroll
     for (int chunk = 0; chunk < kTiling.chunks_per_warp; ++chunk) {
       uint32_t b[kGroups][2 * kStepsPerChunk];
@@ -26,14 +27,14 @@ __forceinline__ void multiply_by_warps(float (&sums)[kTiles][kSums], Ring<kTilin
       for (int group = 0; group < kGroups; ++group) {
         // With fewer than 8 rows the others repeat them, and their sums are never stored.
         const uint32_t row = place.first_input_row(chunk) + 8 * group + lane % 8 % kTiling.rows;
-        load_matrices(b[group], ring.inputs() + swizzled_offset(row, lane / 8));
-        load_matrices(b[group] + 4, ring.inputs() + swizzled_offset(row, 4 + lane / 8));
+        load_matrices(b[group], pipeline.inputs() + swizzled_offset(row, lane / 8));
+        load_matrices(b[group] + 4, pipeline.inputs() + swizzled_offset(row, 4 + lane / 8));
       }
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile) {
-        const auto share = place.template load<typename Format::Share>(ring, chunk, tile);
-        float fresh[kSums] = {};
-        float* target = kTiling.tile.promotes || kScalesAccumulators ? fresh : sums[tile];
+        const auto share = place.template load<typename Format::Share>(pipeline, chunk, tile);
+        float fresh[kAccums] = {};
+        float* target = kTiling.tile.promotes || kScalesAccumulators ? fresh : accum[tile];
 #pragma unroll
         for (int step = 0; step < kStepsPerChunk; ++step) {
           uint32_t a[4];
@@ -49,17 +50,17 @@ __forceinline__ void multiply_by_warps(float (&sums)[kTiles][kSums], Ring<kTilin
         }
         if constexpr (kScalesAccumulators) {
           const uint32_t scales = Format::scale_pair(share.scales.words, 0);
-          unroll<kSums>([&](auto i) {
-            sums[tile][i] += fresh[i] * Format::Element::to_float(scales >> i / 2 % 2 * 16);
+          unroll<kAccums>([&](auto i) {
+            accum[tile][i] += fresh[i] * Format::Element::to_float(scales >> i / 2 % 2 * 16);
           });
         }
         if constexpr (kTiling.tile.promotes) {
-          promote<kGated>(sums[tile], fresh, ring, place, chunk, tile);
+          promote<kGated>(accum[tile], fresh, pipeline, place, chunk, tile);
         }
       }
     }
-    ring.release();
-    ring.advance();
+    pipeline.release();
+    pipeline.advance();
   }
 }
 

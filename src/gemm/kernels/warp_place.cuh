@@ -32,18 +32,18 @@ struct WarpPlace {
   [[nodiscard]] uint32_t weight_offset(int chunk, int tile) const {
     return (chunk_in_stage(chunk) * kBlockTiles + tile_in_block(tile)) * kTiling.tile.bytes;
   }
-  [[nodiscard]] uint64_t input_descriptor(const Ring<kTiling>& ring) const {
-    return swizzled_descriptor(ring.inputs() + first_input_row(0) * kChunkBytes);
+  [[nodiscard]] uint64_t input_descriptor(const StagePipeline<kTiling>& pipeline) const {
+    return swizzled_descriptor(pipeline.inputs() + first_input_row(0) * kChunkBytes);
   }
   /// Of the warpgroup's plain tiles.
-  [[nodiscard]] uint64_t weight_descriptor(const Ring<kTiling>& ring) const {
-    return swizzled_descriptor(ring.weights() + weight_offset(0, 0) -
+  [[nodiscard]] uint64_t weight_descriptor(const StagePipeline<kTiling>& pipeline) const {
+    return swizzled_descriptor(pipeline.weights() + weight_offset(0, 0) -
                                along_n % 4 * kPlainTileBytes);
   }
   template <class Share>
-  [[nodiscard]] Share load(const Ring<kTiling>& ring, int chunk, int tile) const {
+  [[nodiscard]] Share load(const StagePipeline<kTiling>& pipeline, int chunk, int tile) const {
     static_assert(Share::kTileBytes == kTiling.tile.bytes);
-    return Share::load(shared_pointer<uint8_t>(ring.weights() + weight_offset(chunk, tile)),
+    return Share::load(shared_pointer<uint8_t>(pipeline.weights() + weight_offset(chunk, tile)),
                        lane_index());
   }
 

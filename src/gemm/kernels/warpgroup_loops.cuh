@@ -8,8 +8,9 @@
 namespace sluice::device {
 
 /// Each batch of products runs while the next is decoded into the other of two sets of registers.
-template <class Format, Tiling kTiling, int kTiles, int kSums>
-__forceinline__ void multiply_dequantized(float (&sums)[kTiles][kSums], Ring<kTiling>& ring,
+template <class Format, Tiling kTiling, int kTiles, int kAccums>
+__forceinline__ void multiply_dequantized(float (&accum)[kTiles][kAccums],
+                                          StagePipeline<kTiling>& pipeline,
                                           WarpPlace<kTiling> place, int stages) {
   constexpr int kBatchSteps = kTiling.batch_steps();
   constexpr int kBatches = kTiling.chunks_per_warp * kStepsPerChunk / kBatchSteps;
@@ -19,16 +20,16 @@ __forceinline__ void multiply_dequantized(float (&sums)[kTiles][kSums], Ring<kTi
   typename Format::Share shares[kTiles];
   const auto load = [&](int chunk) {
     unroll<kTiles>([&](auto tile) {
-      shares[tile] = place.template load<typename Format::Share>(ring, chunk, tile);
+      shares[tile] = place.template load<typename Format::Share>(pipeline, chunk, tile);
     });
   };
-  Ring<kTiling> previous = ring;
-  pin(sums);
+  StagePipeline<kTiling> previous = pipeline;
+  pin(accum);
 #pragma unroll 1
   for (int stage = 0; stage < stages; ++stage) {
-    ring.wait_until_full();
+    pipeline.wait_until_full();
     load(0);
-    const uint64_t inputs = place.input_descriptor(ring);
+    const uint64_t inputs = place.input_descriptor(pipeline);
     unroll<kBatches>([&](auto index) {
       const int chunk = index * kBatchSteps / kStepsPerChunk;
       const int first_step = index * kBatchSteps % kStepsPerChunk;
@@ -43,7 +44,7 @@ __forceinline__ void multiply_dequantized(float (&sums)[kTiles][kSums], Ring<kTi
       warpgroup_fence();
       unroll<kBatchSteps * kTiles>([&](auto i) {
         const int offset = chunk * kTiling.rows * kChunkBytes + (first_step + i / kTiles) * 32;
-        wgmma_rs<2 * kSums>(sums[i % kTiles], set[i / kTiles][i % kTiles], inputs + offset / 16);
+        wgmma_rs<2 * kAccums>(accum[i % kTiles], set[i / kTiles][i % kTiles], inputs + offset / 16);
       });
       warpgroup_commit();
       warpgroup_wait<1>();
@@ -51,67 +52,68 @@ __forceinline__ void multiply_dequantized(float (&sums)[kTiles][kSums], Ring<kTi
     });
     if constexpr (kDrains) {
       warpgroup_wait<0>();
-      ring.release();
+      pipeline.release();
     }
-    previous = ring;
-    ring.advance();
+    previous = pipeline;
+    pipeline.advance();
   }
   warpgroup_wait<0>();
-  pin(sums);
+  pin(accum);
   if (!kDrains) previous.release(stages > 0);
 }
 
 /// Starts the product of one chunk, whose operands are in shared memory, into new sums.
-template <int kSums>
-__forceinline__ void multiply_chunk(float (&fresh)[kSums], uint64_t a, uint64_t b) {
+template <int kAccums>
+__forceinline__ void multiply_chunk(float (&fresh)[kAccums], uint64_t a, uint64_t b) {
   warpgroup_fence();
   unroll<kStepsPerChunk>(
-      [&](auto step) { wgmma_ss<2 * kSums>(fresh, a + 2 * step, b + 2 * step, step > 0); });
+      [&](auto step) { wgmma_ss<2 * kAccums>(fresh, a + 2 * step, b + 2 * step, step > 0); });
   warpgroup_commit();
 }
 
 /// wgmma with both operands in shared memory. While one warpgroup promotes, another multiplies.
-template <bool kGated, Tiling kTiling, int kTiles, int kSums>
-__forceinline__ void multiply_plain(float (&sums)[kTiles][kSums], Ring<kTiling>& ring,
-                                    WarpPlace<kTiling> place, int stages) {
+template <bool kGated, Tiling kTiling, int kTiles, int kAccums>
+__forceinline__ void multiply_plain(float (&accum)[kTiles][kAccums],
+                                    StagePipeline<kTiling>& pipeline, WarpPlace<kTiling> place,
+                                    int stages) {
   constexpr bool kPromotes = kTiling.tile.promotes;
-  Ring<kTiling> previous = ring;
-  pin(sums);
+  StagePipeline<kTiling> previous = pipeline;
+  pin(accum);
 #pragma unroll 1
   for (int stage = 0; stage < stages; ++stage) {
-    ring.wait_until_full();
-    const uint64_t inputs = place.input_descriptor(ring);
-    const uint64_t weights = place.weight_descriptor(ring);
+    pipeline.wait_until_full();
+    const uint64_t inputs = place.input_descriptor(pipeline);
+    const uint64_t weights = place.weight_descriptor(pipeline);
     unroll<kTiling.chunks_per_warp * kTiles>([&](auto index) SLUICE_INLINE {
       const int chunk = index / kTiles;
       const int tile = index % kTiles;
       const uint64_t a = weights + (chunk * place.kBlockTiles + 4 * tile) * kPlainTileBytes / 16;
       const uint64_t b = inputs + chunk * kTiling.rows * kChunkBytes / 16;
       if constexpr (kPromotes) {
-        float fresh[kSums];
+        float fresh[kAccums];
         multiply_chunk(fresh, a, b);
         warpgroup_wait<0>();
         pin(fresh);
-        promote<kGated>(sums[tile], fresh, ring, place, chunk, tile);
+        promote<kGated>(accum[tile], fresh, pipeline, place, chunk, tile);
       } else {
         if (index == 0) warpgroup_fence();
         unroll<kStepsPerChunk>(
-            [&](auto step) { wgmma_ss<2 * kSums>(sums[tile], a + 2 * step, b + 2 * step); });
+            [&](auto step) { wgmma_ss<2 * kAccums>(accum[tile], a + 2 * step, b + 2 * step); });
       }
     });
     if constexpr (kPromotes) {
-      ring.release();
+      pipeline.release();
     } else {
       warpgroup_commit();
       warpgroup_wait<1>();
       previous.release(stage > 0);
-      previous = ring;
+      previous = pipeline;
     }
-    ring.advance();
+    pipeline.advance();
   }
   if constexpr (!kPromotes) {
     warpgroup_wait<0>();
-    pin(sums);
+    pin(accum);
     previous.release(stages > 0);
   }
 }

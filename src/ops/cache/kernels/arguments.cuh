@@ -47,10 +47,11 @@ struct Pairing {
     while (lanes < kWarpSize && 2 * lanes * run() < head_dim) lanes *= 2;
     return lanes;
   }
-  [[nodiscard]] constexpr bool turns(int pair) const { return 2 * pair < rotary_dim; }
+  [[nodiscard]] constexpr bool has_rope(int pair) const { return 2 * pair < rotary_dim; }
   /// Where the two runs of the pairs from `pair` on begin.
   [[nodiscard]] constexpr int start(int pair, int half) const {
-    return turns(pair) && !interleaved ? pair + half * (rotary_dim / 2) : 2 * pair + half * run();
+    return has_rope(pair) && !interleaved ? pair + half * (rotary_dim / 2)
+                                          : 2 * pair + half * run();
   }
 };
 

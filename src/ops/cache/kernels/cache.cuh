@@ -41,7 +41,7 @@ __forceinline__ void write_cache(const WriteArguments& arguments) {
 #pragma unroll
     for (int i = 0; i < kPasses * kRun; ++i) {
       const int pair = pair_of(i / kRun);
-      if (kPairing.turns(pair))
+      if (kPairing.has_rope(pair))
         angles[i / kRun][i % kRun] = Angle::of(arguments, kPairing, position, pair + i % kRun);
     }
   };
@@ -87,7 +87,7 @@ __forceinline__ void write_cache(const WriteArguments& arguments) {
     mean = mean_square(!is_out_of_range ? 1 : mean > 1 ? 0x1p-80f : 0x1p90f);
   }
   const float inverse_rms = rsqrtf(mean);
-  const bool turns = kPairing.rotary_dim > 0 && kind < 2 && arguments.can_turn(position, slot);
+  const bool rotates = kPairing.rotary_dim > 0 && kind < 2 && arguments.can_turn(position, slot);
   if (kind > 0 && !is_in_cache(slot, arguments.slot_count, arguments.status)) return;
 
 #pragma unroll
@@ -99,11 +99,11 @@ __forceinline__ void write_cache(const WriteArguments& arguments) {
     for (int i = 0; part.norm != nullptr && i < 2 * kRun; ++i) {
       own[i] *= inverse_rms * float_from_bits(weights[pass][i], part.norm_type);
     }
-    if (turns && kPairing.turns(pair)) {
+    if (rotates && kPairing.has_rope(pair)) {
 #pragma unroll
       for (int i = 0; i < kRun; ++i) {
-        angles[pass][i].turn(own[kPairing.interleaved ? 2 * i : i],
-                             own[kPairing.interleaved ? 2 * i + 1 : kRun + i]);
+        angles[pass][i].rotate(own[kPairing.interleaved ? 2 * i : i],
+                               own[kPairing.interleaved ? 2 * i + 1 : kRun + i]);
       }
     }
     if constexpr (sizeof(typename Stored::Storage) == 1) {

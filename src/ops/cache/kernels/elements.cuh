@@ -22,10 +22,10 @@ struct Angle {
     return {entry(pair), entry(pairing.rotary_dim / 2 + pair)};
   }
 
-  void turn(float& first, float& second) const {
-    const float turned = fmaf(first, cos, -second * sin);
+  void rotate(float& first, float& second) const {
+    const float rotated = fmaf(first, cos, -second * sin);
     second = fmaf(first, sin, second * cos);
-    first = turned;
+    first = rotated;
   }
 };
 

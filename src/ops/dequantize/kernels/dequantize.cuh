@@ -32,7 +32,7 @@ class Dequantizer {
     const int first = blockIdx.y * blockDim.y + threadIdx.y;
     const int stride = gridDim.y * blockDim.y;
     if (arguments_.by_pieces && k + kPiece <= source_.k) {
-      convert_pieces(first, stride, k);
+      convert_fragments(first, stride, k);
     } else {
       for (int row = first; row < arguments_.rows; row += stride) convert_elements(row, k);
     }
@@ -92,12 +92,12 @@ class Dequantizer {
     }
   }
 
-  void convert_pieces(int first, int stride, uint32_t k) const {
+  void convert_fragments(int first, int stride, uint32_t k) const {
     const int group = source_.group(k);
     for (; first < arguments_.rows; first += kDepth * stride) {
       // No load is used before all are under way. Row 0 stands in for rows that are none.
       int sources[kDepth];
-      Piece<kBits> codes[kDepth];
+      Fragment<kBits> codes[kDepth];
       uint32_t scales[kDepth] = {};
 #pragma unroll
       for (int i = 0; i < kDepth; ++i) {
@@ -107,7 +107,7 @@ class Dequantizer {
 #pragma unroll
       for (int i = 0; i < kDepth; ++i) {
         const uint8_t* start = source_.codes + max(sources[i], 0) * source_.code_pitch;
-        codes[i] = reinterpret_cast<const Piece<kBits>*>(start)[k / kPiece];
+        codes[i] = reinterpret_cast<const Fragment<kBits>*>(start)[k / kPiece];
       }
       if (source_.scale_type != ScaleType::None) load_scales(sources, group, scales);
 #pragma unroll
@@ -115,16 +115,17 @@ class Dequantizer {
         const int row = first + i * stride;
         if (row >= arguments_.rows) break;
         const int zero = source_.group_zero(max(sources[i], 0), group);
-        Piece<kOutputBits> values =
+        Fragment<kOutputBits> values =
             convert(codes[i], zero, source_.step(source_.widen_scale(scales[i])));
         if (sources[i] < 0) values = {};
-        *reinterpret_cast<Piece<kOutputBits>*>(output(row, k)) = values;
+        *reinterpret_cast<Fragment<kOutputBits>*>(output(row, k)) = values;
       }
     }
   }
 
-  [[nodiscard]] Piece<kOutputBits> convert(const Piece<kBits>& codes, int zero, float step) const {
-    Piece<kOutputBits> result;
+  [[nodiscard]] Fragment<kOutputBits> convert(const Fragment<kBits>& codes, int zero,
+                                              float step) const {
+    Fragment<kOutputBits> result;
 #pragma unroll
     for (int i = 0; i < kPiece; i += 2) {
       float2 pair = kCode == CodeType::E4M3 ? e4m3_pair_to_float(codes.at(i))

@@ -16,7 +16,7 @@ struct WidenedInputs : StoredInputs {
   static constexpr uint32_t kBlock = format_traits(kFormat).block;
   static_assert(kIsFp4 ? format_has<Scaling::NV>(kFormat) : format_has<CodeType::E4M3>(kFormat));
 
-  Piece<2 * code_bits(kFormat)> codes = {};
+  Fragment<2 * code_bits(kFormat)> codes = {};
   uint32_t scale = 0;
 
   WidenedInputs() = default;

@@ -65,7 +65,7 @@ class RoundedInputs {
       if constexpr (kScaling == Scaling::Block) {
         step = fp8_scale(__uint_as_float(max_over_lanes<128 / kRun>(run_.largest_finite())), false);
       }
-      const Piece<16> codes = run_.template codes<8>(step);
+      const Fragment<16> codes = run_.template codes<8>(step);
       return {{codes.words[0], codes.words[1], codes.words[2], codes.words[3]}, step};
     } else if constexpr (kScaling == Scaling::NV) {
       static_assert(format_traits(kFormat).block == kRun);

@@ -35,10 +35,10 @@ void sum_slots(const SumArguments& arguments) {
   const int count = min(arguments.hidden - column, kPiece);
   const bool is_whole = arguments.aligned && count == kPiece;
 
-  Piece<16> residual = {};
+  Fragment<16> residual = {};
   if (arguments.residual != nullptr) {
     const uint16_t* source = arguments.residual + token * arguments.residual_stride + column;
-    if (is_whole) residual = *reinterpret_cast<const Piece<16>*>(source);
+    if (is_whole) residual = *reinterpret_cast<const Fragment<16>*>(source);
 #pragma unroll
     for (int i = 0; i < kPiece; ++i) {
       if (!is_whole && i < count) residual.words[i / 2] |= uint32_t{source[i]} << i % 2 * 16;
@@ -54,21 +54,21 @@ void sum_slots(const SumArguments& arguments) {
   }
 #pragma unroll
   for (int j = 0; j < kTopK; ++j) {
-    const Piece<16> values{partials[j].x, partials[j].y, partials[j].z, partials[j].w};
+    const Fragment<16> values{partials[j].x, partials[j].y, partials[j].z, partials[j].w};
 #pragma unroll
     for (int i = 0; i < kPiece; ++i) {
       sums[i] = rows[j] >= 0 ? fmaf(weights[j], Element::to_float(values.at(i)), sums[i]) : sums[i];
     }
   }
 
-  Piece<16> result;
+  Fragment<16> result;
 #pragma unroll
   for (int i = 0; i < kPiece; i += 2) {
     result.words[i / 2] = Element::pair(sums[i] + Element::to_float(residual.at(i)),
                                         sums[i + 1] + Element::to_float(residual.at(i + 1)));
   }
   uint16_t* target = arguments.output + token * arguments.output_stride + column;
-  if (is_whole) *reinterpret_cast<Piece<16>*>(target) = result;
+  if (is_whole) *reinterpret_cast<Fragment<16>*>(target) = result;
 #pragma unroll
   for (int i = 0; i < kPiece; ++i) {
     if (!is_whole && i < count) target[i] = result.at(i);

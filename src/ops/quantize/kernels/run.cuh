@@ -21,8 +21,8 @@ class Run {
     count_ = row < arguments.rows ? min(arguments.k - k, kRun) : 0;
     const auto* source = reinterpret_cast<const Storage*>(start) + k;
     if (is_whole(arguments)) {
-      pieces_[0] = reinterpret_cast<const Piece<kBits>*>(source)[0];
-      pieces_[1] = reinterpret_cast<const Piece<kBits>*>(source)[1];
+      fragments_[0] = reinterpret_cast<const Fragment<kBits>*>(source)[0];
+      fragments_[1] = reinterpret_cast<const Fragment<kBits>*>(source)[1];
     } else if (exists()) {
 #pragma unroll
       for (int i = 0; i < kRun; ++i) {
@@ -35,7 +35,7 @@ class Run {
   [[nodiscard]] bool exists() const { return count_ > 0; }
   [[nodiscard]] int row() const { return row_; }
   [[nodiscard]] uint32_t k() const { return k_; }
-  [[nodiscard]] float value(int i) const { return widen(pieces_[i / kPiece].at(i % kPiece)); }
+  [[nodiscard]] float value(int i) const { return widen(fragments_[i / kPiece].at(i % kPiece)); }
 
   /// Replaces each value i with `compute(i)`, rounded to the type.
   template <class Compute>
@@ -57,13 +57,13 @@ class Run {
   void write(const QuantizeArguments& arguments, uint8_t* start) const {
     auto* target = reinterpret_cast<Storage*>(start) + k_;
     if (is_whole(arguments)) {
-      reinterpret_cast<Piece<kBits>*>(target)[0] = pieces_[0];
-      reinterpret_cast<Piece<kBits>*>(target)[1] = pieces_[1];
+      reinterpret_cast<Fragment<kBits>*>(target)[0] = fragments_[0];
+      reinterpret_cast<Fragment<kBits>*>(target)[1] = fragments_[1];
       return;
     }
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
-      const uint32_t bits = pieces_[i / kPiece].at(i % kPiece);
+      const uint32_t bits = fragments_[i / kPiece].at(i % kPiece);
       Storage element;
       memcpy(&element, &bits, sizeof(element));
       if (i < count_) target[i] = element;
@@ -74,7 +74,7 @@ class Run {
     uint32_t most = 0;
 #pragma unroll
     for (int i = 0; i < kRun * kBits / 32; ++i) {
-      const uint32_t word = pieces_[i / (kBits / 4)].words[i % (kBits / 4)];
+      const uint32_t word = fragments_[i / (kBits / 4)].words[i % (kBits / 4)];
       most = kBits == 32 ? max(most, word & 0x7FFFFFFF) : __vmaxu2(most, word & 0x7FFF7FFF);
     }
     return kBits == 32 ? most : __float_as_uint(widen(max(most & 0xFFFF, most >> 16)));
@@ -90,7 +90,7 @@ class Run {
 
   /// Divides by `step`, and rounds to FP8 or FP4.
   template <int kCodeBits>
-  [[nodiscard]] __forceinline__ Piece<2 * kCodeBits> codes(float step) const {
+  [[nodiscard]] __forceinline__ Fragment<2 * kCodeBits> codes(float step) const {
     constexpr bool kIsFp8 = kCodeBits == 8;
     float quotients[kRun];
     const uint32_t most = largest();
@@ -103,7 +103,7 @@ class Run {
       for (int i = 0; i < kRun; ++i) quotients[i] = careful_quotient<kIsFp8>(value(i), step);
     }
 
-    Piece<2 * kCodeBits> codes;
+    Fragment<2 * kCodeBits> codes;
 #pragma unroll
     for (int i = 0; i < kCodeBits / 2; ++i) {
       const float* q = quotients + i * 32 / kCodeBits;
@@ -115,7 +115,7 @@ class Run {
   /// Stores those.
   template <int kCodeBits>
   void store(const QuantizeArguments& arguments, float step) const {
-    Piece<2 * kCodeBits> codes = this->codes<kCodeBits>(step);
+    Fragment<2 * kCodeBits> codes = this->codes<kCodeBits>(step);
     uint8_t* target =
         arguments.codes + row_ * arguments.code_pitch + (kCodeBits == 8 ? k_ : k_ / 2);
     if (is_whole(arguments)) {
@@ -151,9 +151,9 @@ class Run {
   [[nodiscard]] bool is_whole(const QuantizeArguments& arguments) const {
     return arguments.aligned && count_ == kRun;
   }
-  uint32_t& word_of(int i) { return pieces_[i / kPiece].words[i % kPiece * kBits / 32]; }
+  uint32_t& word_of(int i) { return fragments_[i / kPiece].words[i % kPiece * kBits / 32]; }
 
-  Piece<kBits> pieces_[2] = {};
+  Fragment<kBits> fragments_[2] = {};
   int row_;
   int k_;
   int count_;

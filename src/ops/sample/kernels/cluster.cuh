@@ -38,7 +38,7 @@ struct Place {
 
 /// Every thread of the team makes the same calls. A block sends its part to all the others, into
 /// one of two mailboxes by turns: none can be more than one meeting ahead.
-class Team {
+class Cluster {
  public:
   struct Shared {
     alignas(16) uint32_t counts_by_block[2][kMostBlocksPerRow][kDigits];
@@ -49,9 +49,9 @@ class Team {
   };
 
   /// Returns when all blocks have started.
-  explicit Team(Shared& shared) : shared_(shared) {
+  explicit Cluster(Shared& shared) : shared_(shared) {
     if (threadIdx.x < kDigits) shared_.counts[threadIdx.x] = 0;
-    meet();
+    sync();
   }
 
   static int thread() { return blockIdx.x * kSampleThreads + threadIdx.x; }
@@ -69,7 +69,7 @@ class Team {
       value = Operation::over_warp(shared_.by_warp[threadIdx.x]);
       if (threadIdx.x < gridDim.x) *in_block(threadIdx.x, mailbox + blockIdx.x) = value;
     }
-    meet();
+    sync();
     return Operation::over_warp(lane_index() < gridDim.x ? mailbox[lane_index()] : 0);
   }
 
@@ -86,7 +86,7 @@ class Team {
         *in_block(block, &mailbox[blockIdx.x][kDigits - 1 - threadIdx.x]) = count;
       }
     }
-    meet();
+    sync();
     if (threadIdx.x < kWarpSize) scan(mailbox, rank);
     __syncthreads();
     return shared_.place;
@@ -95,7 +95,7 @@ class Team {
  private:
   int next_turn() { return turn_ ^= 1; }
 
-  static void meet() {
+  static void sync() {
 #if __CUDA_ARCH__ >= 900
     if (gridDim.x > 1) {
       asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");

@@ -23,7 +23,7 @@ inline float fast_log2(float value) {
 }
 
 /// -log2(1 - u). Winners have a small u, whose digits 1 - u would lose.
-inline float race_time(uint32_t bits) {
+inline float exponential_noise(uint32_t bits) {
   constexpr float kLog2E = 1.442695041f;
   const float u = fmaf(static_cast<float>(bits), 0x1p-32f, 0x1p-33f);
   const float series = u * (kLog2E + u * (kLog2E / 2 + u * (kLog2E / 3 + u * (kLog2E / 4))));
@@ -45,14 +45,14 @@ struct Best {
 template <class Logit, int kKeyBits>
 class Sampler {
  public:
-  Sampler(const SampleArguments& arguments, Team& team)
+  Sampler(const SampleArguments& arguments, Cluster& cluster)
       : logits_(reinterpret_cast<const Storage*>(arguments.logits + blockIdx.y * arguments.pitch)),
         vocabulary_(arguments.vocabulary),
-        team_(team) {}
+        cluster_(cluster) {}
 
   int choose(const SampleRule& rule, FaultRecord* status) {
     const Best largest = find_largest();
-    if ((largest.value == minus_infinity() || rule.has_nan()) && Team::thread() == 0) {
+    if ((largest.value == minus_infinity() || rule.has_nan()) && Cluster::thread() == 0) {
       report(status, Fault::NoDistribution);
     }
     if (rule.is_greedy() || !isfinite(largest.value)) return largest.token;
@@ -64,7 +64,7 @@ class Sampler {
     const TokenNoise noise(rule.seed);
     uint64_t total = 0;
     for (float floor = least;;) {
-      const int winner = race(noise, floor);
+      const int winner = gumbel_max(noise, floor);
       if (rule.top_p >= 1) return winner;
       const float logit = Logit::to_float(logits_[winner]);
       if (logit >= largest_) return winner;
@@ -82,8 +82,8 @@ class Sampler {
   using Values = float[kPiece];
 
   /// With NaN past the end of the row.
-  [[nodiscard]] Piece<kBits> load_by_elements(int first) const {
-    Piece<kBits> piece = {};
+  [[nodiscard]] Fragment<kBits> load_by_elements(int first) const {
+    Fragment<kBits> fragment = {};
 #pragma unroll
     for (int i = 0; i < kPiece; ++i) {
       uint32_t bits = 0xFFFFFFFF >> (32 - kBits);
@@ -91,36 +91,36 @@ class Sampler {
         const Storage element = logits_[first + i];
         memcpy(&bits, &element, sizeof(element));
       }
-      piece.words[i * kBits / 32] |= bits << i * kBits % 32;
+      fragment.words[i * kBits / 32] |= bits << i * kBits % 32;
     }
-    return piece;
+    return fragment;
   }
 
   /// Calls `visit(values, first token)` for this thread's pieces of the row, in order.
   template <class Visitor>
-  __forceinline__ void for_each_piece(Visitor visit) const {
-    const auto widen_and_visit = [&](const Piece<kBits>& piece, int first) {
+  __forceinline__ void for_each_fragment(Visitor visit) const {
+    const auto widen_and_visit = [&](const Fragment<kBits>& fragment, int first) {
       Values values;
 #pragma unroll
       for (int i = 0; i < kPiece; ++i) {
-        values[i] = kBits == 32 ? __uint_as_float(piece.at(i)) : Logit::to_float(piece.at(i));
+        values[i] = kBits == 32 ? __uint_as_float(fragment.at(i)) : Logit::to_float(fragment.at(i));
       }
       visit(values, first);
     };
-    const int stride = Team::threads() * kPiece;
+    const int stride = Cluster::threads() * kPiece;
     const int whole = reinterpret_cast<uint64_t>(logits_) % 16 == 0 ? vocabulary_ - kPiece + 1 : 0;
-    int first = Team::thread() * kPiece;
+    int first = Cluster::thread() * kPiece;
     while (first < whole) {
       constexpr int kDepth = 64 / kBits;
-      Piece<kBits> pieces[kDepth];
+      Fragment<kBits> fragments[kDepth];
 #pragma unroll
       for (int i = 0; i < kDepth; ++i) {
         const int next = first + i * stride;
-        if (next < whole) pieces[i] = *reinterpret_cast<const Piece<kBits>*>(logits_ + next);
+        if (next < whole) fragments[i] = *reinterpret_cast<const Fragment<kBits>*>(logits_ + next);
       }
 #pragma unroll
       for (int i = 0; i < kDepth && first < whole; ++i, first += stride) {
-        widen_and_visit(pieces[i], first);
+        widen_and_visit(fragments[i], first);
       }
     }
 #pragma unroll 1
@@ -135,14 +135,14 @@ class Sampler {
   }
 
   Best combine(Best best) {
-    const uint64_t key = team_.reduce<Maximum>(uint64_t{ordered(best.value)} << 32 |
-                                               ~static_cast<uint32_t>(best.token));
+    const uint64_t key = cluster_.reduce<Maximum>(uint64_t{ordered(best.value)} << 32 |
+                                                  ~static_cast<uint32_t>(best.token));
     return {from_ordered(key >> 32), static_cast<int>(~key)};
   }
 
   Best find_largest() {
     Best best{minus_infinity(), 0};
-    for_each_piece([&](const Values& values, int first) {
+    for_each_fragment([&](const Values& values, int first) {
 #pragma unroll
       for (int i = 0; i < kPiece; ++i) best.offer(values[i], first + i);
     });
@@ -154,15 +154,15 @@ class Sampler {
     uint32_t found = 0;
 #pragma unroll 1
     for (int shift = 24; shift >= 32 - kKeyBits; shift -= 8) {
-      for_each_piece([&](const Values& values, int) {
+      for_each_fragment([&](const Values& values, int) {
         if (ordered(fmaxf(largest_of(values), minus_infinity())) < found) return;
 #pragma unroll
         for (const float value : values) {
           const uint32_t digit = (ordered(fmaxf(value, minus_infinity())) ^ found) >> shift;
-          if (digit < kDigits) team_.count(digit);
+          if (digit < kDigits) cluster_.count(digit);
         }
       });
-      const Place place = team_.find(k);
+      const Place place = cluster_.find(k);
       found |= place.digit << shift;
       k = place.rank;
     }
@@ -173,13 +173,13 @@ class Sampler {
   [[nodiscard]] float log_weight(float logit) const { return (logit - largest_) * sharpness_; }
 
   /// The winner among the logits from `floor` up, of which the largest is one.
-  int race(const TokenNoise& noise, float floor) {
+  int gumbel_max(const TokenNoise& noise, float floor) {
     Best best{minus_infinity(), 0};
-    for_each_piece([&](const Values& values, int first) {
+    for_each_fragment([&](const Values& values, int first) {
       if (!(largest_of(values) >= floor)) return;
 #pragma unroll
       for (int i = 0; i < kPiece; ++i) {
-        const float time = fminf(race_time(noise.bits(first + i)), 33);
+        const float time = fminf(exponential_noise(noise.bits(first + i)), 33);
         const float score = log_weight(values[i]) - fast_log2(time);
         best.offer(values[i] >= floor ? score : minus_infinity(), first + i);
       }
@@ -190,33 +190,33 @@ class Sampler {
   /// The weights of the logits from `floor` up, in units of 2^-40.
   uint64_t mass_from(float floor) {
     uint64_t mass = 0;
-    for_each_piece([&](const Values& values, int) {
+    for_each_fragment([&](const Values& values, int) {
       if (!(largest_of(values) >= floor)) return;
       float sum = 0;
 #pragma unroll
       for (const float value : values) sum += value >= floor ? fast_exp2(log_weight(value)) : 0;
       mass += static_cast<uint64_t>(sum * 0x1p40f);
     });
-    return team_.reduce<Sum>(mass);
+    return cluster_.reduce<Sum>(mass);
   }
 
   const Storage* logits_;
   int vocabulary_;
-  Team& team_;
+  Cluster& cluster_;
   float largest_ = 0;
   float sharpness_ = 0;
 };
 
 template <class Logit, int kKeyBits>
 void sample(const SampleArguments& arguments) {
-  __shared__ Team::Shared shared;
+  __shared__ Cluster::Shared shared;
   let_next_kernel_start();
-  Team team(shared);
+  Cluster cluster(shared);
   wait_for_previous_kernel();
   const SampleRule rule(arguments, blockIdx.y);
-  const int token = Sampler<Logit, kKeyBits>(arguments, team).choose(rule, arguments.status);
+  const int token = Sampler<Logit, kKeyBits>(arguments, cluster).choose(rule, arguments.status);
   // The team has met since it read the seed.
-  if (Team::thread() != 0) return;
+  if (Cluster::thread() != 0) return;
   arguments.tokens[blockIdx.y] = token;
   if (rule.has_seed) arguments.seeds[blockIdx.y] = TokenNoise::next_seed(rule.seed);
 }

@@ -11,7 +11,7 @@ constexpr int kPiece = 8;
 /// The elements of a piece, packed from the low bits up.
 template <int kBits>
 // NOLINTNEXTLINE(bugprone-branch-clone): only at 16 bits.
-struct alignas(kBits < 16 ? kBits : 16) Piece {
+struct alignas(kBits < 16 ? kBits : 16) Fragment {
   uint32_t words[kBits / 4];
 
   /// Element `index` in the low bits, with its successors above it.
