@@ -10,7 +10,7 @@ namespace {
 using device::divide_up;
 using device::attention::kChunkBytes;
 
-/// What every card since sm_80 gives a block.
+/// What every GPU since sm_80 gives a block.
 constexpr int kPortableSharedBytes = 99 << 10;
 /// Half of Hopper's 228 KB, less what the driver keeps for each block.
 constexpr int kHalfSharedBytes = 113 << 10;
@@ -46,9 +46,9 @@ Launch decode_launch(const AttentionSpec& spec, bool is_hopper, int sms, int pac
   tiling =
       completed(tiling, spec.page_size, is_hopper ? kHalfSharedBytes : kPortableSharedBytes, 3);
 
-  // One block can use its multiprocessor's share of the bandwidth and a little more. Where that
-  // would leave too many idle, some get two. Nor can one widen e4m3 as fast as it comes, but twice
-  // the blocks take longer to merge, which only many keys repay.
+  // One block can use its SM's share of the bandwidth and a little more. Where that would leave too
+  // many idle, some get two. Nor can one widen e4m3 as fast as it comes, but twice the blocks take
+  // longer to merge, which only many keys repay.
   const bool widens_much =
       tiling.cache_bytes == 1 && spec.max_batch * spec.max_context >= int64_t{2048} * sms / packs;
   const bool doubles = is_hopper && (widens_much || sms / packs * packs < sms * 7 / 8);
@@ -65,7 +65,7 @@ Tiling prefill_tiling(const AttentionSpec& spec, bool is_hopper, int shared_byte
   tiling.warpgroups = is_hopper && dim <= 256;
   if (tiling.warpgroups) {
     if (tiling.widens()) tiling.tma = false;
-    // At 64, the softmax takes as long as the products, so it needs a third warpgroup to hide in.
+    // At 64, the softmax takes as long as the GEMMs, so it needs a third warpgroup to hide in.
     tiling.warps_rows = dim == 64 && tiling.tma ? 12 : 8;
     tiling.keys = dim == 256 ? 64 : 128;
     return completed(tiling, spec.page_size, shared_bytes, dim <= 64 ? 4 : 2);

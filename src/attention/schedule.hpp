@@ -11,12 +11,12 @@ using device::attention::Tiling;
 struct Launch {
   Tiling tiling{};
   Dim3 grid{};
-  /// Warps past the tiling's are ballast.
+  /// Warps past the tiling's are padding.
   int threads = 0;
 };
 
 struct Schedule {
-  /// Query heads that share a read of their keys, and the packs that a KV head has.
+  /// GQA: query heads that share a read of their keys, and the packs that a KV head has.
   int pack = 0;
   int packs_per_group = 0;
   Launch decode{};

@@ -1,6 +1,6 @@
 #pragma once
 
-// Asynchronous copies from global to shared memory.
+// Asynchronous copies between global and shared memory: cp.async, and TMA (cp.async.bulk).
 
 #include "device/sync.cuh"
 
@@ -95,8 +95,8 @@ inline void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: 
 inline void tma_store_wait_read() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 inline void tma_store_wait() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
 
-/// The offset of a 16-byte column in 128-byte rows that are swizzled as the copy engine and wgmma
-/// have them. Row 0 is on a 1024-byte boundary.
+/// The offset of a 16-byte column in 128-byte rows that are swizzled as TMA and wgmma have them.
+/// Row 0 is on a 1024-byte boundary.
 inline uint32_t swizzled_offset(uint32_t row, uint32_t column) {
   return row * 128 + (column ^ row % 8) * 16;
 }

@@ -1,7 +1,7 @@
 #pragma once
 
-// Counters of the whole grid. Only arrives_last() orders memory, and no result is waited for until
-// it is used.
+// How blocks of a grid signal each other. Of the counters only arrives_last() orders memory, and no
+// result is waited for until it is used.
 
 #include "device/integers.cuh"
 
@@ -37,9 +37,8 @@ inline bool arrives_last(uint32_t* counter, uint32_t count) {
   return before == count - 1;
 }
 
-// Floats that pass between blocks with no fence, because each shows that it has come: none is
-// written with all bits zero, and its reader leaves zeros behind.
-
+/// Flag-in-data: floats pass with no fence, because each shows that it has come. None is written
+/// with all bits zero, and its reader leaves zeros behind.
 inline float flagged(float value) { return value == 0 ? -0.0f : value; }
 
 inline void send(float4* place, float4 values) {

@@ -1,7 +1,7 @@
 #pragma once
 
-// Tensor-core products. In all of them lane 4g + t holds rows g and g + 8 of 16: words t and t + 4
-// of the eight in a row of A, and columns 2t and 2t + 1 of each 8 of the sums.
+// Tensor-core MMAs. In all of them lane 4g + t holds rows g and g + 8 of 16: words t and t + 4 of
+// the eight in a row of A, and columns 2t and 2t + 1 of each 8 of the accumulators.
 
 #include "device/floats.cuh"
 
@@ -22,7 +22,7 @@ inline void load_transposed_matrices(uint32_t* words, uint32_t row_address) {
                : "memory");
 }
 
-/// sums[16x8] += a b, by one warp, over 32 bytes of K.
+/// accum[16x8] += a b, by one warp, over 32 bytes of K.
 template <class Element>
 void warp_mma(float* accum, const uint32_t* a, const uint32_t* b);
 
@@ -62,8 +62,7 @@ using PortableE4M3 = WidenedE4M3;
 using PortableE4M3 = E4M3;
 #endif
 
-/// Tensor cores would round f32 to 11 bits, so lanes exchange operands and multiply them
-/// themselves.
+/// Tensor cores would round f32 to 11 bits, so lanes shuffle the operands and use FMAs.
 template <>
 inline void warp_mma<F32>(float* accum, const uint32_t* a, const uint32_t* b) {
   const int lane = threadIdx.x % kWarpSize;
@@ -81,13 +80,13 @@ inline void warp_mma<F32>(float* accum, const uint32_t* a, const uint32_t* b) {
   }
 }
 
-/// accumulators[64 x kColumns] += a b, by four warps, asynchronously, over 32 bytes of K. A is in
-/// shared memory (ss) or in four registers (rs). Inline assembly cannot take a pack of operands, so
-/// the host's Wgmma writes the forms that a kernel uses.
+/// accum[64 x kColumns] += a b, by four warps, asynchronously, over 32 bytes of K. A is in shared
+/// memory (ss) or in four registers (rs). Inline assembly cannot take a pack of operands, so the
+/// host's Wgmma writes the forms that a kernel uses.
 template <int kColumns>
-void wgmma_ss(float* accumulators, uint64_t a, uint64_t b, bool accumulate = true);
+void wgmma_ss(float* accum, uint64_t a, uint64_t b, bool accumulate = true);
 template <int kColumns, bool kTransposesB = false>
-void wgmma_rs(float* accumulators, const uint32_t* a, uint64_t b, bool accumulate = true);
+void wgmma_rs(float* accum, const uint32_t* a, uint64_t b, bool accumulate = true);
 
 /// Describes swizzled 128-byte rows in shared memory, in groups of eight. A transposed B also needs
 /// the pitch from one 128 bytes of its columns to the next.
@@ -97,7 +96,7 @@ inline uint64_t swizzled_descriptor(uint32_t address, uint64_t group_pitch = 102
   return (address & 0x3FFFF) / 16 | chunk_pitch / 16 << 16 | group_pitch / 16 << 32 | kSwizzle128;
 }
 
-/// Comes between writing registers and the products that read them.
+/// Comes between writing registers and the wgmmas that read them.
 inline void warpgroup_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 inline void warpgroup_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 

@@ -40,7 +40,7 @@ struct Pipeline {
 
   uint32_t base;  ///< The address of the shared storage.
   Choose<kCounts, uint32_t, int> index = 0;
-  uint32_t phase = 0;
+  uint32_t phase = 0;  ///< Stays 0 if it counts.
 
   static Pipeline start() { return {shared_base()}; }
 

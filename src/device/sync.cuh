@@ -61,7 +61,7 @@ struct Barrier {
   }
 };
 
-/// Shows initialised barriers to the copy engine and the cluster, at the next synchronisation.
+/// Shows initialised barriers to TMA and the cluster, at the next synchronisation.
 inline void fence_barrier_init() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
@@ -131,16 +131,15 @@ inline void store_to_cluster_block(int rank, uint32_t address, Barrier barrier,
       : "memory");
 }
 
-/// Before this, a kernel may read packed weights and no other global memory.
+/// Programmatic dependent launch (PDL). Before this, a kernel relies only on packed weights.
 inline void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
-/// All that a warp of ballast does, after the block's first barrier. Ballast makes a block too
-/// large for two to share a multiprocessor. It stays until the kernel before has made room on every
-/// one.
+/// All that a padding warp does, after the first barrier. Padding makes a block too large for two
+/// to share an SM. It stays until the kernel before has made room on every SM.
 inline void idle_as_padding() { wait_for_previous_kernel(); }
 
 inline void let_next_kernel_start() {

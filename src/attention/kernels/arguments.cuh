@@ -7,20 +7,20 @@
 namespace sluice::device::attention {
 
 constexpr int kMostDecodeParts = 128;
-/// A piece of prefill has at most so many parts, which are added a few at a time, in rounds.
+/// A tile of prefill has at most so many KV splits, which are added a few at a time, in rounds.
 constexpr int kMostSplits = 256;
 constexpr int kFanIn = 4;
 constexpr int kMergeLevels = 4;
-/// Prefill may cut long work into about so many parts for each block.
+/// Prefill may cut long work into about so many splits for each block.
 constexpr int kPartsPerBlock = 4;
 
-/// A row's running softmax: its weights are 2^(logit - reference), and `sum` is their total.
+/// A row's online softmax: its weights are 2^(logit - reference), and `sum` is their total.
 struct alignas(8) RowStatistics {
   float reference;
   float sum;
 };
 
-/// Beside the partial sums of one team in prefill. `arrivals` is zero between launches.
+/// Beside the partial sums of one row group in prefill. `arrivals` is zero between launches.
 struct MergeSlot {
   RowStatistics rows[kMergeLevels][kWarpRows];
   uint32_t arrivals[kMergeLevels];
@@ -63,8 +63,8 @@ struct Arguments {
   const void* sinks;
   bool sinks_are_f32;
 
-  /// The query heads of a KV head form `packs_per_group` packs. A tile's rows go through a pack's
-  /// heads, then on to the next token.
+  /// GQA: the query heads of a KV head form `packs_per_group` packs. A tile's rows go through a
+  /// pack's heads, then on to the next token.
   int group;
   int pack;
   int packs_per_group;
@@ -79,8 +79,7 @@ struct Arguments {
   float cap_factor;
   float value_scale;
 
-  /// Slots of the kernel that is launched. Decode's, and its counts of arrivals, are zero between
-  /// launches.
+  /// Of the kernel that is launched. Decode's slots and arrivals are zero between launches.
   float* partial_sums;
   uint32_t* arrivals;
   MergeSlot* merge_slots;

@@ -1,7 +1,14 @@
 #pragma once
 
-// The attention kernel. The first warps of a block are consumers. Of the rest, one finds the work
-// and loads its keys, and the others follow it with the values and the queries.
+// The attention kernel, for decode and prefill. Each arrow points at who waits, and <=> is a
+// pipeline, whose ends wait for each other. The lead warp also has one to every warp, for the work.
+//
+//   next kernel <--PDL-- lead warp  <=keys====>  consumer  <--PDL-- previous kernel, for which
+//                        value warp <=values==>  warps              the loaders wait too
+//                        query warp <=queries=>
+//
+//   Decode (stream-K):    warps --named barrier--> block --flag-in-data--> blocks that merge
+//   Prefill (persistent): warpgroup <--ping-pong--> warpgroup; the last KV split to end merges
 
 #include "attention/kernels/loaders.cuh"
 #include "attention/kernels/masks.cuh"

@@ -151,8 +151,8 @@ struct PortableLoader {
   }
 };
 
-/// Brings tiles by bulk copies. Keys that are not live hold anything, except in values for wgmma,
-/// which cannot mask its operand.
+/// Brings tiles by TMA. Keys that are not live hold anything, except in values for wgmma, which
+/// cannot mask its operand.
 template <Tiling kTiling, int kSide>
 struct TmaLoader {
   using Shared = SharedMemory<kTiling>;
@@ -213,7 +213,7 @@ struct TmaLoader {
     }
   }
 
-  /// Each lane looks up and copies one piece of the next few tiles.
+  /// Each lane looks up and copies one box of the next few tiles.
   void load_pages(const Work& work, const TensorMap& map, int head) {
     constexpr int kBoxes = kTiling.keys / kBoxKeys;
     constexpr int kBoxBytes = Shared::kTileBytes / kBoxes;

@@ -1,7 +1,7 @@
 #pragma once
 
-// The end of a piece of decode work, where every microsecond shows. A block's warps add their sums
-// in shared memory. If other blocks share the sequence, each sends its total with no fence, and
+// Decode's split-KV merge, where every microsecond shows. A block's warps add their accumulators in
+// shared memory. If other blocks share the sequence, each sends its total as flag-in-data, and
 // those that have nothing else to do stay to add a slice of the rows each.
 
 #include "attention/kernels/rows.cuh"
@@ -134,8 +134,8 @@ class DecodeMerger : Rows<kTiling, Element, kAdjacent> {
     return add(units, largest_reference(units));
   }
 
-  /// A few neighbouring lanes take a unit, each from a few parts. The order of the sum depends only
-  /// on the number of parts.
+  /// A few neighbouring lanes take a unit, each from a few splits. The order of the sum depends
+  /// only on the number of splits.
   __forceinline__ void add_splits(int begin, int end) const {
     const int shift = 32 - __clz((work.splits - 1) / kSplitsPerLane);
     const int first_split = (threadIdx.x & (1 << shift) - 1) * kSplitsPerLane;

@@ -1,7 +1,7 @@
 #pragma once
 
-// The end of a piece of prefill work. Where keys were split, each part leaves its sums in a slot,
-// and the last of each few to arrive adds those in a fixed order, until one is left.
+// Prefill's split-KV merge. Each KV split leaves its accumulators in a slot, and the last of each
+// few to arrive adds those in a fixed order, until one is left.
 
 #include "attention/kernels/rows.cuh"
 #include "device/grid_sync.cuh"
@@ -47,7 +47,7 @@ class PrefillMerger : Rows<kTiling, Element, kAdjacent> {
     return arguments.merge_slots[slot(split)];
   }
 
-  /// A barrier for the team. True if any thread gave true.
+  /// A barrier for the row group. True if any thread gave true.
   bool sync(bool flag) const {
     if constexpr (kGroupThreads > kWarpSize)
       return named_barrier_vote<kGroupThreads>(NamedBarrier::RowGroup, place.row_group, flag);
@@ -55,7 +55,7 @@ class PrefillMerger : Rows<kTiling, Element, kAdjacent> {
     return __any_sync(kAllLanes, flag);
   }
 
-  /// Adds `count` parts, `step` apart, into the output or else into the first one's slot. Each
+  /// Adds `count` splits, `step` apart, into the output or else into the first one's slot. Each
   /// thread takes a few columns of one row, and has all its reads in flight at once.
   __forceinline__ void combine(int first, int step, int count, int level, bool is_final) const {
     constexpr int kQuads = kDim >= 128 ? 4 : 2;

@@ -1,6 +1,6 @@
 #pragma once
 
-// From a warp's sums to the output, or to partial sums that are added later.
+// From a warp's accumulators to the output, or to partial sums that are added later.
 
 #include "attention/kernels/softmax.cuh"
 #include "device/predicated.cuh"
@@ -27,8 +27,7 @@ struct Place {
   [[nodiscard]] int first_row() const { return row_group * kWarpRows; }
 };
 
-/// Of each 16 columns, a lane's sums are 2t, 2t + 1, 2t + 8 and 2t + 9; or with kAdjacent, 4t to
-/// 4t + 3.
+/// Of each 16 columns, a lane has 2t, 2t + 1, 2t + 8 and 2t + 9; or with kAdjacent, 4t to 4t + 3.
 template <Tiling kTiling, class Element, bool kAdjacent>
 struct Rows {
   static constexpr int kDim = kTiling.head_dim;
@@ -56,7 +55,7 @@ struct Rows {
            (work.first_head + row.head) * arguments.output_head_stride;
   }
 
-  /// Returns what a row's sums are multiplied by.
+  /// Returns what a row's accumulators are multiplied by.
   float conclude(Row row, RowStatistics total, bool writes_lse) const {
     constexpr float kLn2 = 0.693147181f;
     float share = 1;
@@ -126,7 +125,7 @@ struct Rows {
     }
   }
 
-  /// Consecutive columns of one of the team's rows.
+  /// Consecutive columns of one of the row group's rows.
   template <int kQuads>
   __forceinline__ void store_columns(int index, int column, const float4 (&accum)[kQuads],
                                      RowStatistics total, bool is_own) const {

@@ -1,8 +1,7 @@
 #pragma once
 
 // One warp of each block reads the lengths, a sequence to a lane, and finds that block's work. It
-// calls `start(lane, work)` with the lane that holds each piece. Decode stops if that
-// gives false.
+// calls `start(lane, work)` with the lane that holds the work. Decode stops if that gives false.
 
 #include "attention/kernels/shared_storage.cuh"
 #include "device/grid_sync.cuh"
@@ -10,8 +9,8 @@
 
 namespace sluice::device::attention {
 
-/// All tiles for the queries from `token` on, and one pack of heads. There is at least one, so
-/// that rows with no keys need no path of their own.
+/// All tiles for the queries from `token` on, and one pack of heads. There is at least one, so that
+/// rows with no keys need no path of their own.
 template <Tiling kTiling, class Mask>
 Work whole_work(const Arguments& arguments, const Sequence& sequence, int token, int pack) {
   const Batch& batch = arguments.batch;
@@ -70,9 +69,9 @@ auto survey(const Lengths& lengths, FaultRecord* status, const Cost& cost) {
   return total;
 }
 
-/// Lays the tiles of all sequences end to end, and gives each block of a column of the grid an
-/// equal stretch. Columns are packs of heads, which so read a page at about the same time.
-/// Returns the tiles in a stretch.
+/// Stream-K: lays the tiles of all sequences end to end, and gives each block of a column of the
+/// grid an equal slice. Columns are packs of heads, which so read a page at about the same time.
+/// Returns the tiles in a slice.
 template <Tiling kTiling, class Mask, class Start>
 int schedule_decode(const Arguments& arguments, const Lengths& lengths, FaultRecord* status,
                     const Start& start) {
@@ -118,8 +117,7 @@ int schedule_decode(const Arguments& arguments, const Lengths& lengths, FaultRec
   return quota;
 }
 
-/// The items of one sequence's prefill: a tile of rows, for a pack of heads, for a part of its
-/// keys.
+/// The items of one sequence's prefill: a tile of rows, for a pack of heads, for one KV split.
 template <Tiling kTiling, class Mask>
 struct PrefillItems {
   /// Packs are taken a few at a time, so that their keys and values stay in L2.
@@ -139,7 +137,7 @@ struct PrefillItems {
     return row_tiles * arguments.packs * splits;
   }
 
-  /// Enough parts to occupy every block and, where they stay long, to even out the last round.
+  /// Enough splits to occupy every block and, where they stay long, to even out the last round.
   void choose_splits(float blocks_per_tile) {
     const float blocks = span * blocks_per_tile;
     constexpr int kShortestSplit =
@@ -154,7 +152,7 @@ struct PrefillItems {
                           uint32_t item) const {
     const uint32_t whole = item / splits;
     const int heads_in_l2 = max(kKeysInL2 / (span * kTiling.keys), 1);
-    // Each turn starts with long items, which are evened out only if it has enough short ones.
+    // Each batch of packs starts with long items, which only enough short ones even out.
     const int wanted = max(heads_in_l2 * arguments.packs_per_group, int(gridDim.x) / row_tiles);
     const uint32_t most = divide_up(arguments.packs, divide_up(arguments.packs, wanted));
     const uint32_t first_pack = whole / (row_tiles * most) * most;
@@ -172,8 +170,8 @@ struct PrefillItems {
   }
 };
 
-/// Blocks draw items from a counter as they become free. The sequences that are split come first:
-/// they are the longest, and an item's number can then serve as its slot.
+/// Persistent blocks draw items from a counter as they become free. The sequences that are split
+/// come first: they are the longest, and an item's number can then serve as its slot.
 template <Tiling kTiling, class Mask, class Start>
 void schedule_prefill(const Arguments& arguments, const Lengths& lengths, const Start& start) {
   const float total =

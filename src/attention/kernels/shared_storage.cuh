@@ -1,6 +1,6 @@
 #pragma once
 
-// A block's shared memory: queues of work, queries, keys and values, from producers to consumers.
+// A block's shared memory: the pipelines of work, queries, keys and values.
 
 #include "attention/kernels/arguments.cuh"
 #include "device/copy.cuh"
@@ -21,7 +21,7 @@ struct alignas(16) Work {
   int first_head;
   int heads;
   int position;  ///< The key that the first token is aligned with.
-  /// If keys are split, each part leaves partial sums in its slot.
+  /// If keys are split, each KV split leaves partial sums in its slot.
   int split;
   int splits;
   int first_slot;
@@ -71,8 +71,8 @@ struct SharedMemory {
   using Keys = Tiles<0>;
   using Values = Tiles<1>;
 
-  /// A tile is made of blocks of 8 keys by one chunk. A bulk copy writes consecutive blocks, so a
-  /// page's chunks stay together.
+  /// A tile is made of blocks of 8 keys by one chunk. TMA writes consecutive blocks, so a page's
+  /// chunks stay together.
   static constexpr int kGroupPitch = kTiling.piece_keys > 0 ? kTiling.key_chunks() * 1024 : 1024;
   static constexpr int kChunkPitch = kTiling.piece_keys > 0 ? 1024 : kTiling.keys* kChunkBytes;
   static constexpr int kQueryChunkPitch = kTiling.rows() * kChunkBytes;

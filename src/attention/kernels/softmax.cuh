@@ -1,7 +1,7 @@
 #pragma once
 
-// The running softmax of a warp's 16 rows, on scores as the tensor cores leave them: lane 4g + t
-// has rows g and g + 8, and keys 2t and 2t + 1 of each 8.
+// The online softmax of a warp's 16 rows, on scores as the tensor cores leave them: lane 4g + t has
+// rows g and g + 8, and keys 2t and 2t + 1 of each 8.
 
 #include "attention/kernels/shared_storage.cuh"
 #include "device/mma.cuh"
@@ -16,13 +16,13 @@ constexpr float kNoReference = -3e38f;
 template <Tiling kTiling, int kKeys>
 struct Softmax {
   static constexpr int kScores = kKeys / 2;
-  /// A reference moves only once a weight would pass 2^8, so sums are seldom rescaled.
+  /// A reference moves only once a weight would pass 2^8, so accumulators are seldom rescaled.
   static constexpr float kHeadroom = 8;
 
-  /// Until the end, each lane sums only its own keys.
+  /// Until the end, each lane adds only its own keys.
   RowStatistics rows[2] = {{kNoReference, 0}, {kNoReference, 0}};
 
-  /// What sums of earlier tiles must be multiplied by.
+  /// What accumulators of earlier tiles must be multiplied by.
   struct Correction {
     bool needed = false;
     float factors[2] = {1, 1};
@@ -70,7 +70,7 @@ struct Softmax {
     return correction;
   }
 
-  /// As the A operands of the second product: four words for each 16 keys.
+  /// As the A operands of the second GEMM: four words for each 16 keys.
   template <class Element>
   static __forceinline__ void round(const float (&weights)[kScores],
                                     uint32_t (&words)[kScores / 2]) {

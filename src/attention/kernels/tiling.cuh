@@ -15,11 +15,11 @@ struct Tiling {
   int head_dim = 0;
   int cache_bytes = 2;  ///< Of an element of keys and values.
   bool soft_cap = false;
-  /// Keys that lie together in a page and are copied together; 0 if keys are not paged.
+  /// Keys that lie together in a page and make one TMA box; 0 if keys are not paged.
   int piece_keys = 0;
   /// Sequences with few queries share out their keys. Otherwise blocks take tiles of rows.
   bool decodes = false;
-  bool tma = false;         ///< Bulk copies, not cp.async.
+  bool tma = false;         ///< TMA, not cp.async.
   bool warpgroups = false;  ///< wgmma, not mma.sync.
   /// Consumer warps differ in their rows, their share of a tile's keys and their output columns.
   int warps_rows = 1;
@@ -39,7 +39,7 @@ struct Tiling {
   [[nodiscard]] constexpr int loader_warps() const { return widens() ? 2 : 1; }
 
   [[nodiscard]] constexpr int rows() const { return kWarpRows * warps_rows; }
-  /// A team is the warps that have the same rows.
+  /// A row group is the warps that have the same rows.
   [[nodiscard]] constexpr int row_group_warps() const { return warps_keys * warps_columns; }
   [[nodiscard]] constexpr int consumer_warps() const { return warps_rows * row_group_warps(); }
   [[nodiscard]] constexpr int consumer_threads() const { return kWarpSize * consumer_warps(); }
@@ -48,7 +48,7 @@ struct Tiling {
   [[nodiscard]] constexpr int threads() const {
     return kWarpSize * (consumer_warps() + (moves_registers() ? 4 : 3));
   }
-  /// At launch. Decode leaves room for the next kernel, with its ballast.
+  /// At launch. Decode leaves room for the next kernel, with its padding warps.
   [[nodiscard]] constexpr int registers() const {
     if (decodes) return tma ? 96 : 128;
     const int warps_per_scheduler = divide_up(threads(), 4 * kWarpSize);
@@ -60,8 +60,7 @@ struct Tiling {
   [[nodiscard]] constexpr int consumer_registers() const {
     return registers() + (registers() - producer_registers()) * 4 / consumer_warps() / 8 * 8;
   }
-  /// Of a team's partial sums in global memory. In decode, each four come with their row's
-  /// statistics.
+  /// Of a row group's split-KV workspace. In decode, each four come with their row's statistics.
   [[nodiscard]] constexpr int slot_floats() const {
     return kWarpRows * head_dim * (decodes ? 3 : 2) / 2;
   }

@@ -1,6 +1,6 @@
 #pragma once
 
-// The consumers' loop with mma.sync: decode on every card, and prefill where wgmma cannot serve.
+// The consumers' loop with mma.sync: decode on every GPU, and prefill where wgmma cannot serve.
 
 #include "attention/kernels/merge_decode.cuh"
 #include "attention/kernels/merge_prefill.cuh"
@@ -16,8 +16,7 @@ struct WarpLoop {
   static constexpr int kColumns = kTiling.head_dim / kTiling.warps_columns;
   /// Values that one load of four matrices takes from each of 16 keys.
   static constexpr int kLoadWidth = kIsFp8 ? 32 : 16;
-  /// Decode's warps add their sums in the last tile of keys, and in its values if that is too
-  /// small.
+  /// Decode's warps merge in the last tile of keys, and in its values too if that is too small.
   static constexpr bool kScratchHasValues = kTiling.warps_keys * kWarpRows * kTiling.head_dim * 4 >
                                             kTiling.tile_bytes();
   using WarpSoftmax = Softmax<kTiling, kKeys>;
@@ -118,8 +117,7 @@ struct WarpLoop {
     }
   }
 
-  /// `live` counts from the warp's first key. E4M3 is multiplied as f16, to which it widens
-  /// fastest.
+  /// `live` counts from the warp's first key. E4M3 widens fastest to f16, so is multiplied as that.
   static __forceinline__ void multiply_values(float (&accum)[kColumns / 2],
                                               const uint32_t (&weights)[kKeys / 4], uint32_t values,
                                               int along_columns, KeyRange live) {
@@ -140,7 +138,7 @@ struct WarpLoop {
         for (int i = 0; i < min(kLoadWidth, kColumns - load * kLoadWidth) / 8; ++i) {
           float* columns = accum + load * kLoadWidth / 2 + 4 * i;
           if constexpr (kIsFp8) {
-            // A word has two columns of two keys. Even columns make one product, odd ones the next.
+            // A word has two columns of two keys. Even columns make one MMA, odd ones the next.
             const uint32_t* words = b + i / 2 * 2;
             const uint32_t wide[] = {widen_e4m3_pair<F16>(__byte_perm(words[0], 0, 0x3120), i % 2),
                                      widen_e4m3_pair<F16>(__byte_perm(words[1], 0, 0x3120), i % 2)};

@@ -1,9 +1,8 @@
 #pragma once
 
 // The consumers' loop with wgmma. A warpgroup starts a tile's scores together with the tile
-// before's values, and does the softmax while those run. Warpgroups take turns to start, so that
-// one's products fill the other's softmax. The overlap carries on from one piece of work into the
-// next.
+// before's values, and does the softmax while those run. Warpgroups play ping-pong, so that one's
+// wgmmas fill the other's softmax. The overlap carries on from one work into the next.
 
 #include "attention/kernels/merge_prefill.cuh"
 #include "device/unroll.cuh"

@@ -1,19 +1,19 @@
 #pragma once
 
-// What a launch of the product is given. Read by the host and by kernels.
+// What a launch of the GEMM is given. Read by the host and by kernels.
 
 #include "device/vectors.cuh"
 #include "weights/packed.cuh"
 
 namespace sluice::device {
 
-/// The tiles of a dense product, largest first, dealt to the blocks in turn: whole tiles; then
-/// those of the last, partial round cut into pieces; then narrow tiles for the rows left over.
+/// The tiles of a dense GEMM, largest first, dealt to the blocks in turn: whole tiles; then those
+/// of the last, partial wave cut into slices along M; then narrow tiles for the rows left over.
 struct DenseWork {
   int channel_tiles;
   int row_tiles;  ///< Without the narrow ones.
   int whole;
-  int pieces;  ///< To a tile.
+  int pieces;  ///< Slices to a tile.
   int first_narrow;
   int count;
 };
@@ -30,7 +30,7 @@ enum class Gate { None, SwiGLU, GeGLU, GeGLUTanh, ClampedSwiGLU };
 enum class LateScale { None, Global, Rows };
 
 /// The input's scales, with strides. FP8 has an f32 for each row, or for each row and chunk. Only a
-/// grouped product reads the bytes of a microscaled input.
+/// grouped GEMM reads the bytes of a microscaled input.
 struct InputScales {
   const void* data;
   int64_t row_stride;
@@ -47,7 +47,7 @@ struct InputNorm {
   float weight_offset;
 };
 
-/// output = gate(alpha * product + bias) + beta * residual. Strides count elements.
+/// output = gate(alpha * input weight^T + bias) + beta * residual. Strides count elements.
 struct GemmArguments {
   TensorMap weight_map;
   TensorMap input_map;

@@ -1,7 +1,7 @@
 #pragma once
 
 // The main loop and the epilogue of a tiling that is by rows. A warp has 16 of each 64 rows, by all
-// its warpgroup's channels. sums[slot][4 * tile + i] is channel 4t + i of that tile, in the lane's
+// its warpgroup's channels. accum[slot][4 * tile + i] is channel 4t + i of that tile, in the lane's
 // row g + 8 * (slot % 2) of the 64 from 64 * (slot / 2) on.
 
 #include "device/predicated.cuh"

@@ -9,8 +9,8 @@
 
 namespace sluice::device {
 
-/// For a tile of kWidth rows. A warp's sums are runs of fragments: a run for each packed tile or,
-/// by rows, for each slot.
+/// For a tile of kWidth rows. A warp's accumulators are runs of fragments: a run for each packed
+/// tile or, by rows, for each slot.
 template <Tiling kTiling, class Format, class Terms, int kWidth>
 struct Consumer {
   static_assert(kTiling.stores_only_own_rows(), "a tile must not end inside a fragment");
@@ -49,7 +49,7 @@ struct Consumer {
     }
   }
 
-  /// Stores in kPieces pieces of rows, and leaves out those past `width`.
+  /// Stores in kSlices slices of rows, and leaves out those past `width`.
   template <int kSlices, class AnyEpilogue>
   static __forceinline__ void finish(const Accumulators& accum,
                                      const StagePipeline<kTiling>& pipeline,

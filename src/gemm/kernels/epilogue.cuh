@@ -6,8 +6,8 @@
 
 namespace sluice::device {
 
-/// Turns a warp's sums into outputs. Make it before the main loop, which then hides its loads. The
-/// warp's tiles are kTileSpacing apart.
+/// Turns a warp's accumulators into outputs. Make it before the main loop, which then hides its
+/// loads. The warp's tiles are kTileSpacing apart.
 template <class Format, class Terms, int kTiles, int kTileSpacing, int kRows, int kStagedPitch>
 class Epilogue {
  public:

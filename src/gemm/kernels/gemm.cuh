@@ -1,7 +1,11 @@
 #pragma once
 
-// output = input * weight^T. The last warps of a block fill a ring of stages from global memory,
-// and the others multiply what it holds.
+// The dense GEMM, output = input * weight^T. It is warp-specialised, and persistent unless it has
+// split-K. Each arrow points at who waits.
+//
+//   previous kernel --PDL--> loader warps --PDL, near their last stage--> next kernel
+//          |           full |  ^ empty       (the first stages' weights come before the PDL wait)
+//          +-----PDL---> consumer warps <--split-K: named barrier, mbarrier--> the cluster's others
 
 #include "gemm/kernels/consumer.cuh"
 #include "gemm/kernels/loaders.cuh"

@@ -1,7 +1,7 @@
 #pragma once
 
-// Fills the stages of a grouped product. Rows past a tile's end are left as they are: their sums
-// are never stored.
+// Fills the stages of a grouped GEMM. Rows past a tile's end are left as they are: their
+// accumulators are never stored.
 
 #include "device/unroll.cuh"
 #include "gemm/kernels/loaders.cuh"
@@ -15,10 +15,9 @@ struct ConvertedRun {
   float chunk_scale;  ///< Only with block scales.
 };
 
-/// Inputs that need no conversion. A kernel that converts has a class like this with two more
-/// members: a constructor from (arguments, tile, row of the tile, k) that starts the loads of a
-/// run, and a convert(). kDepth runs are in flight. Lanes convert to FP8 together, a chunk in
-/// eight.
+/// Inputs that need no conversion. A class for those that do has two more members: a constructor
+/// from (arguments, tile, row of the tile, k) that starts the loads of a run, and a convert().
+/// kDepth runs are in flight. Lanes convert to FP8 together, a chunk in eight.
 struct StoredInputs {
   /// By the scheduler's warp.
   static void write_row_scales(const GemmArguments& arguments, const Tile& tile) {
@@ -45,7 +44,7 @@ class GroupLoader {
   static constexpr int kTurns = kConverts ? kWarps : 1;
   static constexpr int kThreads = kWarps / kTurns * kWarpSize;
   static constexpr int kArrivals = !kIsPortable + kTmaInputs + (kConverts + kCopies) * kThreads;
-  static_assert(kTurns <= kTiling.stages, "a own_turn would mistake one round for the one before");
+  static_assert(kTurns <= kTiling.stages, "a warp would mistake one round for the one before");
 
   GroupLoader(const GemmArguments& arguments, int warp)
       : arguments_(arguments),

@@ -1,7 +1,12 @@
 #pragma once
 
-// Groups of rows, each by one matrix of a bank. A block's last warp queues its tiles, the warps
-// before that fill the ring, and the others multiply.
+// The grouped GEMM: groups of rows, each by one matrix of a bank. It is persistent, and all its
+// warps wait for the previous kernel. Each arrow points at who waits.
+//
+//   scheduler warp <--tile queue--> loader warps
+//    |      ^                     full |  ^ empty
+//    |      +-------tile queue----> consumer warps <--staged output--> TMA stores
+//    +--PDL, after its last tile--> next kernel
 
 #include "gemm/kernels/consumer.cuh"
 #include "gemm/kernels/group_loader.cuh"

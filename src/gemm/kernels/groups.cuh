@@ -1,6 +1,6 @@
 #pragma once
 
-// What a launch of a grouped product is given. Read by the host and by kernels.
+// What a launch of a grouped GEMM is given. Read by the host and by kernels.
 
 #include "device/faults.cuh"
 #include "gemm/kernels/arguments.cuh"
@@ -70,15 +70,15 @@ struct Slots {
   int count;
 };
 
-/// Two products that share their groups each get a row of the grid.
+/// Two GEMMs that share their groups each get a row of the grid.
 struct GroupedArguments {
   GemmArguments sides[2];
   Routes routes;
   Slots slots;
   /// For each side, 0 between launches. Null deals the tiles to the blocks in turn.
   unsigned long long* tickets;
-  /// The routes may be read before the wait. Only for a kernel that follows a grouped product with
-  /// the same routes, which lets it in only after its own wait.
+  /// The routes may be read before the wait. Only for a kernel that follows a grouped GEMM with the
+  /// same routes, which lets it in only after its own wait.
   bool routes_are_ready;
 };
 

@@ -11,7 +11,7 @@
 
 namespace sluice::device {
 
-/// With the copy engine, by one warp.
+/// With TMA, by one warp.
 template <Tiling kTiling, class Element>
 class TmaLoader {
  public:
@@ -41,7 +41,7 @@ class TmaLoader {
 
   void load_inputs(const StagePipeline<kTiling>& pipeline, const Tile& tile, int chunk) const {
     if (!elect_one_lane()) return;
-    // A piece past the end takes the last box. If it took none, ptxas would spill in the epilogue.
+    // A slice past the end takes the last box. If it took none, ptxas would spill in the epilogue.
     const int first = kIsDense && kTiling.pieces > 1
                           ? min(tile.first_row, (tile.end_row - 1) / kBoxRows * kBoxRows)
                           : tile.first_row;

@@ -1,6 +1,6 @@
 #pragma once
 
-// The RMS norm before a product of one row. Every block works it out, which takes about as long as
+// The RMSNorm before a GEMM of one row. Every block works it out, which takes about as long as
 // fetching its first stage of input would, and keeps the whole row in shared memory.
 
 #include "device/copy.cuh"

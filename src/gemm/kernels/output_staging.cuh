@@ -1,7 +1,7 @@
 #pragma once
 
 // With a short K, storing a tile's outputs from registers takes as long as making them. Consumers
-// then write them to shared memory and go on, while the copy engine stores whole rows.
+// then write them to shared memory and go on, while TMA stores whole rows.
 
 #include "device/copy.cuh"
 #include "gemm/kernels/arguments.cuh"

@@ -110,7 +110,7 @@ struct TileQueue : Pipeline<kQueueLayout<kTiling>> {
     return tile.width > 0;
   }
 
-  /// With the barrier's address formed after the warp has met, when it can be a uniform register.
+  /// Unlike Pipeline's, it finds the barrier after the __syncwarp, and so in a uniform register.
   void pop() { this->release(), this->advance(); }
 
   [[nodiscard]] int4* words() const { return shared_pointer<int4>(this->buffer()); }

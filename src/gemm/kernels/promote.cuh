@@ -4,7 +4,7 @@
 
 namespace sluice::device {
 
-/// Adds one chunk's sums of a tile to the running ones.
+/// Adds one chunk's accumulators of a tile to the running ones.
 template <bool kGated, Tiling kTiling, int kAccums>
 __forceinline__ void promote(float (&accum)[kAccums], const float (&fresh)[kAccums],
                              const StagePipeline<kTiling>& pipeline, WarpPlace<kTiling> place,

@@ -19,7 +19,7 @@ struct DenseScheduler {
   /// The first call always gives a tile: the grid is no larger than the work.
   __forceinline__ bool next(Tile& tile) {
     const DenseWork& work = arguments.work;
-    // Partial sums are exchanged over the ring, so a block that has them ends there.
+    // The split-K reduction overwrites the stages, so a block that has one ends there.
     if (started && (kTiling.parts() > 1 || index >= work.count)) return false;
     started = true;
     if (kSlices == 1 || index < work.whole) {

@@ -1,6 +1,6 @@
 #pragma once
 
-// Adds up the partial sums of warps that share channels: first within the block, then across the
+// The split-K reduction of warps that share channels: first within the block, then across the
 // cluster, whose links are slow. Each time the fragments are dealt to those warps in turn, written
 // to shared memory, and summed in a fixed order.
 

@@ -5,7 +5,7 @@
 
 namespace sluice::device {
 
-/// A block's next piece of the output, and its part of K.
+/// A block's next tile of the output, and its split of K.
 struct Tile {
   int first_channel;
   int first_row;
@@ -15,7 +15,7 @@ struct Tile {
   int stages;
   bool is_only;  ///< No other tile reads its weights.
 
-  // The rest is for grouped products.
+  // The rest is for grouped GEMMs.
   int matrix = 0;
   int scale_shift = 0;  ///< From a row of the input to its row of swizzled scales.
   uint32_t sources = 0;
@@ -25,7 +25,7 @@ struct Tile {
   /// For a row before the end, counted from the tile's first.
   [[nodiscard]] int& source(int row) const { return shared_pointer<int>(sources)[row]; }
   [[nodiscard]] float& row_scale(int row) const { return shared_pointer<float>(row_scales)[row]; }
-  /// Where the output of that row and channel of the whole product is staged.
+  /// Where the output of that row and channel of the whole GEMM is staged.
   template <int kPitch>
   [[nodiscard]] uint32_t staged_at(int row, int channel) const {
     return staged + (row - first_row) * kPitch + 2 * (channel - first_channel);

@@ -8,11 +8,11 @@ namespace sluice::device {
 
 enum class Engine {
   Portable,   ///< cp.async and mma.sync.
-  Streaming,  ///< Bulk copies and mma.sync.
-  Warpgroup,  ///< Bulk copies and wgmma.
+  Streaming,  ///< TMA and mma.sync.
+  Warpgroup,  ///< TMA and wgmma.
 };
 
-/// How rows of the input reach a stage. All but the first are for grouped products.
+/// How rows of the input reach a stage. All but the first are for grouped GEMMs.
 enum class Feed {
   Dense,
   Contiguous,  ///< A tile's rows follow one another.
@@ -27,18 +27,17 @@ struct Tiling {
   int tiles_per_warp = 1;   ///< Packed tiles, along the channels.
   int warps_k = 1;          ///< Consumer warps that share channels and take turns along K.
   int chunks_per_warp = 1;  ///< In one stage.
-  int cluster = 1;          ///< Blocks that share a tile, each with one part of K.
+  int cluster = 1;          ///< Blocks that share a tile, each with one split of K.
   int stages = 2;
-  /// Dense, 2 or 4: the kernel can also work on a half or a quarter of `rows`. Grouped: on any
-  /// multiple of rows / pieces.
+  /// Slices of a tile along M. Dense: 1, 2 or 4. Grouped: a tile's width is any number of them.
   int pieces = 1;
-  /// Blocks that fit on a multiprocessor. With 2 the next kernel starts early, and the block may
-  /// start with ballast, so that a kernel's own blocks spread over all multiprocessors.
+  /// Blocks that fit on an SM. With 2 the next kernel starts early (PDL), and the block may have
+  /// padding warps, so that a kernel's own blocks spread over all SMs.
   int residents = 1;
   TileKind tile{};
   Feed feed = Feed::Dense;
   int queue = 0;  ///< Grouped: tiles that the scheduler may have handed out at once.
-  /// Grouped, for 16-bit outputs with no gate: the copy engine stores a tile during the next one.
+  /// Grouped, for 16-bit outputs with no gate: TMA stores a tile during the next one.
   bool stages_output = false;
   /// Unless 0, the input is one row that the block normalises. It lies whole after the barriers, in
   /// so many bytes, and not in the stages.
@@ -47,7 +46,7 @@ struct Tiling {
   bool holds_all_rows = false;
 
   static constexpr int kFragmentRows = 8;
-  static constexpr int kFragmentBytes = kWarpSize * 16;  ///< 16 channels by 8 rows of sums.
+  static constexpr int kFragmentBytes = kWarpSize * 16;  ///< 16 channels by 8 rows of accumulators.
   static constexpr int kBarrierBytes = 512;
   static constexpr int kQueuedTileBytes = 32;
 
@@ -69,8 +68,8 @@ struct Tiling {
   }
   [[nodiscard]] constexpr int threads() const { return consumer_threads() + producer_threads(); }
 
-  /// Rows of the input are A and channels B, which is otherwise the other way round. A lane's sums
-  /// then share a few block scales, where they would each need their own.
+  /// Rows of the input are A and channels B, which is otherwise the other way round. A lane's
+  /// accumulators then share a few block scales, where they would each need their own.
   [[nodiscard]] constexpr bool is_by_rows() const {
     return engine == Engine::Warpgroup && tile.has_block_scales && rows % 64 == 0 &&
            rows * tiles_per_warp > 64;
@@ -79,14 +78,14 @@ struct Tiling {
   [[nodiscard]] constexpr int columns() const { return is_by_rows() ? 64 * tiles_per_warp : rows; }
 
   /// An epilogue stores whole fragments, up to the last row of the input or of a grouped tile. So a
-  /// tile, or a piece of one, that ended inside a fragment would overwrite the rows of the next.
+  /// tile, or a slice of one, that ended inside a fragment would overwrite the rows of the next.
   [[nodiscard]] constexpr bool stores_only_own_rows() const {
     if (rows % (pieces * (is_by_rows() ? 64 : kFragmentRows)) == 0) return true;
     return rows < kFragmentRows && pieces == 1 && engine != Engine::Warpgroup &&
            (holds_all_rows || is_grouped());
   }
 
-  /// A thread's registers at launch. Each quarter of a multiprocessor has 512 for a lane.
+  /// A thread's registers at launch. Each quarter of an SM has 512 for a lane.
   [[nodiscard]] constexpr int launch_registers() const {
     const int warps = divide_up(threads(), 4 * kWarpSize);
     const int share = 512 / (residents == 2 ? 2 * warps + 1 : warps) / 8 * 8;
@@ -99,7 +98,7 @@ struct Tiling {
            (launch_registers() - producer_registers()) * 4 / consumer_warps() / 8 * 8;
   }
 
-  /// By a consumer that holds so many decoded steps of each tile, beside sums and addresses.
+  /// By a consumer that holds so many dequantised steps of each tile, and all else that it needs.
   [[nodiscard]] constexpr int registers_needed(int steps) const {
     const int dequantized =
         tile.is_plain() ? 0 : 4 * (steps + tile.has_wide_codes()) * tiles_per_warp;
@@ -108,20 +107,20 @@ struct Tiling {
     const int others = pieces > 1 && dequantized > 0 && !is_grouped() ? 56 : 28;
     return 4 * fragments() + promoted + operands + others;
   }
-  /// With wgmma a batch of steps is decoded while the one before runs. ptxas then needs registers
-  /// for four batches, or else runs each product alone.
+  /// With wgmma a batch of steps is dequantised while the one before runs. ptxas then needs
+  /// registers for four batches, or else runs each wgmma alone.
   [[nodiscard]] constexpr int batch_steps() const {
     return registers_needed(8) <= consumer_registers() ? 2 : 1;
   }
 
-  /// Whether a warpgroup ends its products with each stage. A batch that runs on into the next
-  /// holds its registers through the whole kernel, once for each width's main loop.
+  /// Whether a warpgroup ends its wgmmas with each stage. A batch that runs on into the next holds
+  /// its registers through the whole kernel, once for each width's main loop.
   [[nodiscard]] constexpr bool drains() const {
     const int held = 4 * batch_steps() * tiles_per_warp * pieces;
     return is_grouped() && registers_needed(4 * batch_steps()) + held > consumer_registers();
   }
 
-  /// Warps whose partial sums make one output.
+  /// Split-K: the warps whose partial sums make one output.
   [[nodiscard]] constexpr int parts() const { return warps_k * cluster; }
   [[nodiscard]] constexpr int fragments() const { return tiles_per_warp * divide_up(rows, 8); }
 
@@ -142,7 +141,7 @@ struct Tiling {
   [[nodiscard]] constexpr int pipeline_bytes() const {
     return stages * (stage_bytes() + chunks() * chunk_scale_bytes());
   }
-  /// Partial sums are exchanged where the stages were, unless the block goes on to another tile.
+  /// The split-K reduction lies where the stages were, unless the block goes on to another tile.
   [[nodiscard]] constexpr int epilogue_offset() const {
     return is_grouped() ? divide_up(pipeline_bytes(), 16) * 16 : 0;
   }

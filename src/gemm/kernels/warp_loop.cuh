@@ -25,7 +25,7 @@ __forceinline__ void multiply_by_warps(float (&accum)[kTiles][kAccums],
       uint32_t b[kGroups][2 * kStepsPerChunk];
 #pragma unroll
       for (int group = 0; group < kGroups; ++group) {
-        // With fewer than 8 rows the others repeat them, and their sums are never stored.
+        // With fewer than 8 rows the others repeat them, and their accumulators are never stored.
         const uint32_t row = place.first_input_row(chunk) + 8 * group + lane % 8 % kTiling.rows;
         load_matrices(b[group], pipeline.inputs() + swizzled_offset(row, lane / 8));
         load_matrices(b[group] + 4, pipeline.inputs() + swizzled_offset(row, 4 + lane / 8));

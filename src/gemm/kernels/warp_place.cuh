@@ -6,7 +6,7 @@
 namespace sluice::device {
 
 /// Which tiles and chunks of a stage are a consumer warp's. Unless the tiling is by rows, weights
-/// are the A operand and rows of the input the columns of B, and sums[tile][4 * group + i] belongs
+/// are the A operand and rows of the input the columns of B, and accum[tile][4 * group + i] belongs
 /// to rows 8 * group and up.
 template <Tiling kTiling>
 struct WarpPlace {

@@ -7,7 +7,7 @@
 
 namespace sluice::device {
 
-/// Each batch of products runs while the next is decoded into the other of two sets of registers.
+/// Each batch of wgmmas runs while the next is dequantised into the other of two sets of registers.
 template <class Format, Tiling kTiling, int kTiles, int kAccums>
 __forceinline__ void multiply_dequantized(float (&accum)[kTiles][kAccums],
                                           StagePipeline<kTiling>& pipeline,
@@ -39,7 +39,7 @@ __forceinline__ void multiply_dequantized(float (&accum)[kTiles][kAccums],
                            set[i / kTiles][i % kTiles]);
       });
       pin(set);
-      // Issuing products stalls the warp, which hides the time that these loads take.
+      // Issuing wgmmas stalls the warp, which hides the time that these loads take.
       if (index < kBatches - 1 && first_step + kBatchSteps == kStepsPerChunk) load(chunk + 1);
       warpgroup_fence();
       unroll<kBatchSteps * kTiles>([&](auto i) {
@@ -62,7 +62,7 @@ __forceinline__ void multiply_dequantized(float (&accum)[kTiles][kAccums],
   if (!kDrains) previous.release(stages > 0);
 }
 
-/// Starts the product of one chunk, whose operands are in shared memory, into new sums.
+/// Starts the wgmmas of one chunk, whose operands are in shared memory, into new accumulators.
 template <int kAccums>
 __forceinline__ void multiply_chunk(float (&fresh)[kAccums], uint64_t a, uint64_t b) {
   warpgroup_fence();

@@ -76,7 +76,7 @@ inline auto stored_row(const GemmArguments& arguments, int row) {
   return [start](int k) { return reinterpret_cast<const uint16_t*>(start)[k]; };
 }
 
-/// Of a dense product. A warp takes one row of a pair of channels at a time.
+/// Of a dense GEMM. A warp takes one row of a pair of channels at a time.
 template <class Format, class Terms, class RowOf>
 void compute_wide_channels(const GemmArguments& arguments, int pairs, int warp, int warps,
                            const RowOf& row_of) {

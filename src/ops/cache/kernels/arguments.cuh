@@ -30,7 +30,7 @@ inline bool is_in_cache(int index, uint32_t count, FaultRecord* status) {
   return inside;
 }
 
-/// A head is made of pairs of values. The first rotary_dim / 2 pairs turn.
+/// A head is made of pairs of values. RoPE rotates the first rotary_dim / 2.
 struct Pairing {
   int head_dim;
   int rotary_dim;
@@ -104,8 +104,7 @@ struct CopyArguments {
     return is_in_cache(destination, pages, status) && has_source && source != destination;
   }
 
-  /// For a pair that copies(): looks among every `step`th pair from `first` for one that races with
-  /// it.
+  /// For a pair that copies(): looks for a race with it, in every `step`th pair from `first` on.
   void find_conflict(int source, int destination, int first, int step) const {
     for (int pair = first; pair < count; pair += step) {
       const int from = sources[pair];

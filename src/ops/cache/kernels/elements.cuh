@@ -7,7 +7,7 @@
 
 namespace sluice::device::cache {
 
-/// Cosine and sine of one pair.
+/// RoPE's cosine and sine for one pair.
 struct Angle {
   float cos = 1;
   float sin = 0;

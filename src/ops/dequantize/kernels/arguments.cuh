@@ -17,7 +17,7 @@ struct DequantizeArguments {
   int64_t output_pitch;
   int rows;
   bool wide_ids;
-  /// Scales and whole pieces lie on their alignment, and each piece under one scale.
+  /// Scales and whole fragments lie on their alignment, and each fragment under one scale.
   bool by_pieces;
 };
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// A thread keeps to one piece of the columns, and walks down the rows.
+// A thread keeps to one fragment of the columns, and walks down the rows.
 
 #include "device/sync.cuh"
 #include "ops/dequantize/kernels/arguments.cuh"

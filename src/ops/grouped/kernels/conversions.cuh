@@ -1,6 +1,6 @@
 #pragma once
 
-// Inputs that a grouped product rewrites on their way to the tensor cores.
+// Inputs that a grouped GEMM rewrites on their way to the tensor cores.
 
 #include "gemm/kernels/group_loader.cuh"
 #include "weights/stored/kernels/pieces.cuh"

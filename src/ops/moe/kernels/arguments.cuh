@@ -12,7 +12,7 @@ constexpr int kBucketThreads = 1024;
 constexpr int kSpreadThreads = 128;
 constexpr int kSumThreads = 128;
 
-/// Shared memory for a product that buckets its slots itself.
+/// Shared memory for a GEMM that buckets its slots itself.
 constexpr int bucket_scratch_bytes(int experts, int slots) { return 4 * (3 * experts + slots); }
 
 struct BucketArguments {

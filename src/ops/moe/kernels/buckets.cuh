@@ -79,7 +79,7 @@ struct Buckets {
   [[nodiscard]] bool has(int id) const { return static_cast<uint32_t>(id) < experts; }
 };
 
-/// For a product with few slots. Only the first of the two products gathers tokens.
+/// For a GEMM with few slots. Only the first of the two GEMMs gathers tokens.
 template <bool kGathers>
 struct BucketedRoutes {
   static __forceinline__ Routes find(const GroupedArguments& arguments, uint32_t scratch) {

@@ -1,6 +1,6 @@
 #pragma once
 
-// Quantises a few rows inside the product that multiplies them, 8-bit ones to the bits that a
+// Quantises a few rows inside the GEMM that multiplies them, 8-bit ones to the bits that a
 // QuantizePlan gives. Every tile does so again, which for a few rows costs less than a launch.
 
 #include "ops/grouped/kernels/conversions.cuh"
@@ -18,7 +18,7 @@ __forceinline__ ConvertedRun round_to_fp4(const Run<Input>& run, float global) {
   return rounded.times(scale);
 }
 
-/// The same for many rows, ahead of the product. `codes` are the bf16 rows, on 16-byte boundaries.
+/// The same for many rows, ahead of the GEMM. `codes` are the bf16 rows, on 16-byte boundaries.
 template <class Input>
 void round_rows_to_fp4(const QuantizeArguments& arguments) {
   const float global = *arguments.tensor_scale;

@@ -1,6 +1,6 @@
 #pragma once
 
-// Copies each token to the rows of its slots, so that a product need not gather them.
+// Copies each token to the rows of its slots, so that a GEMM need not gather them.
 
 #include "device/sync.cuh"
 #include "ops/moe/kernels/arguments.cuh"

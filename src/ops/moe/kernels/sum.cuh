@@ -8,15 +8,15 @@
 
 namespace sluice::device {
 
-/// A thread takes one piece of a row. The partial results' rows are padded to whole pieces.
+/// A thread takes one fragment of a row. The partial results' rows are padded to whole fragments.
 template <class Element, int kTopK, bool kStartsEarly>
 void sum_slots(const SumArguments& arguments) {
   const int token = blockIdx.x / arguments.blocks_per_token;
   const int column = (blockIdx.x % arguments.blocks_per_token * kSumThreads + threadIdx.x) * kPiece;
   let_next_kernel_start();
 
-  // Lane j holds slot j. The down product lets this kernel in only after its own wait, so the
-  // routes are complete, though L1 may hold older ones.
+  // Lane j holds slot j. The down GEMM lets this kernel in only after its own wait, so the routes
+  // are complete, though L1 may hold older ones.
   const int slot = token * kTopK + min(lane_index(), kTopK - 1);
   kStartsEarly ? __threadfence() : wait_for_previous_kernel();
   const int place = arguments.places != nullptr ? arguments.places[slot] : slot;

@@ -12,7 +12,7 @@ constexpr int kQuantizeThreads = 256;
 constexpr int kRegionThreads = 512;
 constexpr int kKeptRuns = 2;
 
-/// Where blocks meet to find a tensor's largest magnitude. All zero between launches.
+/// Where blocks combine a tensor's largest magnitude. All zero between launches.
 struct TensorSurvey {
   uint32_t largest_bits;
   uint32_t blocks_done;

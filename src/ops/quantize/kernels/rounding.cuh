@@ -32,7 +32,7 @@ struct Divisor {
   float reciprocal;
 };
 
-/// For cards that have no instruction for it.
+/// For GPUs that have no instruction for it.
 inline uint32_t e4m3_by_arithmetic(float value) {
   const float magnitude = fminf(fabsf(value), kLargestE4M3);
   // Adding 2^20 times the binade leaves a count of that binade's steps in the low bits.

@@ -36,8 +36,8 @@ struct Place {
   int rank;  ///< Among those with that digit, from 1.
 };
 
-/// Every thread of the team makes the same calls. A block sends its part to all the others, into
-/// one of two mailboxes by turns: none can be more than one meeting ahead.
+/// Every thread of the cluster makes the same calls. A block sends its part to all the others, into
+/// one of two mailboxes by turns: none can be more than one barrier ahead.
 class Cluster {
  public:
   struct Shared {

@@ -1,8 +1,11 @@
 #pragma once
 
-// Tokens race: each has a random time, exponential with its probability as the rate, and the first
-// one wins. That takes no sort and no running sum. Top-k finds its least logit a digit at a time.
-// Top-p drops a winner that lies outside it, with all that are no larger, and looks again.
+// Gumbel-max: the token with the largest log-probability plus noise wins, which takes no sort and
+// no running sum. Top-k is a radix select of its least logit. Top-p is rejection sampling: it drops
+// a winner that lies outside it, with all that are no larger. At each | the whole cluster waits.
+//
+//   PDL wait -> maximum | top-k digit | ... | Gumbel-max | top-p mass | -> thread 0 writes
+//                                                 ^------rejected-----+
 
 #include "device/floats.cuh"
 #include "ops/sample/kernels/cluster.cuh"
@@ -22,7 +25,7 @@ inline float fast_log2(float value) {
   return value;
 }
 
-/// -log2(1 - u). Winners have a small u, whose digits 1 - u would lose.
+/// -log2(1 - u), whose -log is Gumbel noise. Winners have a small u, which 1 - u would round away.
 inline float exponential_noise(uint32_t bits) {
   constexpr float kLog2E = 1.442695041f;
   const float u = fmaf(static_cast<float>(bits), 0x1p-32f, 0x1p-33f);
@@ -96,7 +99,7 @@ class Sampler {
     return fragment;
   }
 
-  /// Calls `visit(values, first token)` for this thread's pieces of the row, in order.
+  /// Calls `visit(values, first token)` for this thread's fragments of the row, in order.
   template <class Visitor>
   __forceinline__ void for_each_fragment(Visitor visit) const {
     const auto widen_and_visit = [&](const Fragment<kBits>& fragment, int first) {
@@ -215,7 +218,7 @@ void sample(const SampleArguments& arguments) {
   wait_for_previous_kernel();
   const SampleRule rule(arguments, blockIdx.y);
   const int token = Sampler<Logit, kKeyBits>(arguments, cluster).choose(rule, arguments.status);
-  // The team has met since it read the seed.
+  // The cluster has synchronised since it read the seed.
   if (Cluster::thread() != 0) return;
   arguments.tokens[blockIdx.y] = token;
   if (rule.has_seed) arguments.seeds[blockIdx.y] = TokenNoise::next_seed(rule.seed);

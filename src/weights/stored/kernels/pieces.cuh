@@ -1,6 +1,6 @@
 #pragma once
 
-// A piece is eight consecutive elements of a row: what a thread loads or stores at once.
+// A fragment is eight consecutive elements of a row: what a thread loads or stores at once.
 
 #include "device/integers.cuh"
 
@@ -8,7 +8,7 @@ namespace sluice::device {
 
 constexpr int kPiece = 8;
 
-/// The elements of a piece, packed from the low bits up.
+/// The elements of a fragment, packed from the low bits up.
 template <int kBits>
 // NOLINTNEXTLINE(bugprone-branch-clone): only at 16 bits.
 struct alignas(kBits < 16 ? kBits : 16) Fragment {
