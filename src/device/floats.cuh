@@ -20,18 +20,25 @@ inline uint32_t ordered(float value) {
   return bits ^ (bits >> 31 | 0x80000000);
 }
 
+/// What the two 16-bit types do alike.
+#define SLUICE_HALF_MEMBERS(type)                                                    \
+  using Storage = uint16_t;                                                          \
+  static uint16_t from_float(float value) { return pair(value, 0); }                 \
+  static uint32_t pair(float first, float second) {                                  \
+    uint32_t word;                                                                   \
+    asm("cvt.rn." type "x2.f32 %0, %1, %2;" : "=r"(word) : "f"(second), "f"(first)); \
+    return word;                                                                     \
+  }                                                                                  \
+  static uint32_t multiply_add(uint32_t a, uint32_t b, uint32_t c) {                 \
+    asm("fma.rn." type "x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));             \
+    return c;                                                                        \
+  }
+
 struct BF16 {
-  using Storage = uint16_t;
+  SLUICE_HALF_MEMBERS("bf16")
   static constexpr bool kIsBF16 = true;
 
   static float to_float(uint16_t bits) { return __uint_as_float(uint32_t{bits} << 16); }
-  static uint16_t from_float(float value) { return pair(value, 0); }
-
-  static uint32_t pair(float first, float second) {
-    uint32_t word;
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(second), "f"(first));
-    return word;
-  }
 
   static uint32_t multiply(uint32_t a, uint32_t b) {
     uint32_t product;
@@ -42,15 +49,10 @@ struct BF16 {
 #endif
     return product;
   }
-
-  static uint32_t multiply_add(uint32_t a, uint32_t b, uint32_t c) {
-    asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
-    return c;
-  }
 };
 
 struct F16 {
-  using Storage = uint16_t;
+  SLUICE_HALF_MEMBERS("f16")
   static constexpr bool kIsBF16 = false;
 
   static float to_float(uint16_t bits) {
@@ -58,25 +60,14 @@ struct F16 {
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
     return value;
   }
-  static uint16_t from_float(float value) { return pair(value, 0); }
-
-  static uint32_t pair(float first, float second) {
-    uint32_t word;
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(second), "f"(first));
-    return word;
-  }
 
   static uint32_t multiply(uint32_t a, uint32_t b) {
     uint32_t product;
     asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
     return product;
   }
-
-  static uint32_t multiply_add(uint32_t a, uint32_t b, uint32_t c) {
-    asm("fma.rn.f16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
-    return c;
-  }
 };
+#undef SLUICE_HALF_MEMBERS
 
 struct E4M3 {
   using Storage = uint8_t;

@@ -8,19 +8,14 @@
 namespace sluice::device {
 
 /// Four 8x8 matrices; lanes 8i to 8i + 7 give the row addresses of matrix i.
-inline void load_matrices(uint32_t* words, uint32_t row_address) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-               : "r"(row_address)
-               : "memory");
-}
-
-inline void load_transposed_matrices(uint32_t* words, uint32_t row_address) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-               : "r"(row_address)
-               : "memory");
-}
+#define SLUICE_LDMATRIX(transposed)                                                             \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" transposed ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])                 \
+               : "r"(row)                                                                       \
+               : "memory")
+inline void load_matrices(uint32_t* words, uint32_t row) { SLUICE_LDMATRIX(""); }
+inline void load_transposed_matrices(uint32_t* words, uint32_t row) { SLUICE_LDMATRIX(".trans"); }
+#undef SLUICE_LDMATRIX
 
 /// accum[16x8] += a b, by one warp, over 32 bytes of K.
 template <class Element>

@@ -148,4 +148,7 @@ inline void let_next_kernel_start() {
 #endif
 }
 
+/// How a short kernel starts: it lets the next one in at once, and waits for the one before.
+inline void pdl_launch_and_wait() { let_next_kernel_start(), wait_for_previous_kernel(); }
+
 }  // namespace sluice::device

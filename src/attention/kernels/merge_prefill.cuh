@@ -43,9 +43,7 @@ class PrefillMerger : Rows<kTiling, Element, kAdjacent> {
   [[nodiscard]] float* partial(int split) const {
     return arguments.partial_sums + int64_t{slot(split)} * kPartialFloats;
   }
-  [[nodiscard]] MergeSlot& merge_slot(int split) const {
-    return arguments.merge_slots[slot(split)];
-  }
+  [[nodiscard]] auto& merge_slot(int split) const { return arguments.merge_slots[slot(split)]; }
 
   /// A barrier for the row group. True if any thread gave true.
   bool sync(bool flag) const {

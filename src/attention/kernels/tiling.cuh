@@ -71,9 +71,9 @@ struct Tiling {
   }
   [[nodiscard]] constexpr int query_bytes() const { return rows() * query_chunks() * kChunkBytes; }
   [[nodiscard]] constexpr int tile_bytes() const { return keys * key_chunks() * kChunkBytes; }
-  [[nodiscard]] constexpr int statistics_bytes() const { return warps_keys * kWarpRows * 8; }
+  /// Holds a SharedStorage.
   [[nodiscard]] constexpr int shared_bytes() const {
-    return query_stages * query_bytes() + 2 * stages * tile_bytes() + statistics_bytes() +
+    return query_stages * query_bytes() + 2 * stages * tile_bytes() + warps_keys * kWarpRows * 8 +
            kWorkStages * kWorkBytes + kBarrierBytes;
   }
 

@@ -8,7 +8,7 @@
 namespace sluice::device {
 
 /// The tiles of a dense GEMM, largest first, dealt to the blocks in turn: whole tiles; then those
-/// of the last, partial wave cut into slices along M; then narrow tiles for the rows left over.
+/// of the last, partial wave cut into slices along M; then narrow tiles for leftover rows.
 struct DenseWork {
   int channel_tiles;
   int row_tiles;  ///< Without the narrow ones.

@@ -15,9 +15,8 @@ inline int row_of_slot(int warp, int slot) {
 }
 
 template <bool kGated, Tiling kTiling, int kSlots, int kAccums>
-__forceinline__ void multiply_by_rows(float (&accum)[kSlots][kAccums],
-                                      StagePipeline<kTiling>& pipeline, WarpPlace<kTiling> place,
-                                      int stages) {
+__forceinline__ void multiply_by_rows(float (&accum)[kSlots][kAccums], auto& pipeline,
+                                      WarpPlace<kTiling> place, int stages) {
   constexpr int kBlocks = kTiling.tiles_per_warp;  // Of 64 channels, which share their scales.
   const int first_tile = place.tile_in_block(0) / 4 * 4;
 #pragma unroll 1

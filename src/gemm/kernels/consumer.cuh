@@ -36,7 +36,7 @@ struct Consumer {
     }
   }
 
-  static __forceinline__ void multiply(Accumulators& accum, StagePipeline<kTiling>& pipeline,
+  static __forceinline__ void multiply(Accumulators& accum, auto& pipeline,
                                        WarpPlace<kTiling> place, int stages) {
     if constexpr (kByRows) {
       multiply_by_rows<Terms::kGated>(accum, pipeline, place, stages);
@@ -51,8 +51,7 @@ struct Consumer {
 
   /// Stores in kSlices slices of rows, and leaves out those past `width`.
   template <int kSlices, class AnyEpilogue>
-  static __forceinline__ void finish(const Accumulators& accum,
-                                     const StagePipeline<kTiling>& pipeline,
+  static __forceinline__ void finish(const Accumulators& accum, const auto& pipeline,
                                      WarpPlace<kTiling> place, const AnyEpilogue& epilogue,
                                      int width) {
     if constexpr (kTiling.parts() > 1) {

@@ -19,6 +19,7 @@ template <Tiling kTiling, class Format, class Terms>
 struct Gemm {
   static constexpr int kScaleThreads = kTiling.tile.has_block_scales ? kWarpSize : 0;
   using Element = typename Format::Element;
+  using Stages = StagePipeline<kTiling>;
   using Loader =
       Choose<kTiling.engine == Engine::Portable,
              PortableLoader<kTiling, Element, kTiling.producer_threads() - kScaleThreads>,
@@ -32,8 +33,8 @@ struct Gemm {
 
   static __forceinline__ void run(const GemmArguments& arguments) {
     const int warp = warp_index();
-    const auto pipeline = StagePipeline<kTiling>::create(
-        (Loader::kCopies ? Loader::kThreads : 2 - kNormalizes) + kScaleThreads);
+    const auto pipeline =
+        Stages::create((Loader::kCopies ? Loader::kThreads : 2 - kNormalizes) + kScaleThreads);
     if (warp >= kWarps) return idle_as_padding();
     if (warp < kConsumerWarps) {
       if constexpr (kMovesRegisters) grow_registers<kTiling.consumer_registers()>();
@@ -57,8 +58,8 @@ struct Gemm {
   }
 
   template <class AnyLoader>
-  static __forceinline__ void produce(const GemmArguments& arguments,
-                                      StagePipeline<kTiling> pipeline, const AnyLoader& loader) {
+  static __forceinline__ void produce(const GemmArguments& arguments, Stages pipeline,
+                                      const AnyLoader& loader) {
     DenseScheduler<kTiling> scheduler{arguments};
     Tile tile;
     scheduler.next(tile);
@@ -84,8 +85,7 @@ struct Gemm {
     if (AnyLoader::kCopies) cp_async_wait_all();
   }
 
-  static __forceinline__ void consume(const GemmArguments& arguments,
-                                      StagePipeline<kTiling> pipeline, int warp) {
+  static __forceinline__ void consume(const GemmArguments& arguments, Stages pipeline, int warp) {
     const int wide_pairs = Format::kHasWideChannels ? *arguments.weight.wide : 0;
     const WarpPlace<kTiling> place(warp);
     DenseScheduler<kTiling> scheduler{arguments};
@@ -113,9 +113,8 @@ struct Gemm {
   }
 
   template <int kWidth>
-  static __forceinline__ void compute(const GemmArguments& arguments,
-                                      StagePipeline<kTiling>& pipeline, WarpPlace<kTiling> place,
-                                      const Tile& tile) {
+  static __forceinline__ void compute(const GemmArguments& arguments, Stages& pipeline,
+                                      WarpPlace<kTiling> place, const Tile& tile) {
     if constexpr (kWidth > kTiling.rows / kTiling.pieces) {
       if (tile.width < kWidth) return compute<kWidth / 2>(arguments, pipeline, place, tile);
     }

@@ -25,6 +25,8 @@ struct GivenRoutes {
 
 template <Tiling kTiling, class Format, class Terms, class Inputs, class Router, bool kMayPair>
 struct GroupedGemm {
+  using Stages = StagePipeline<kTiling>;
+  using Queue = TileQueue<kTiling>;
   using Loader = GroupLoader<kTiling, typename Format::Element, Inputs>;
   static constexpr int kRows = kTiling.rows;
   static constexpr int kChunks = kTiling.chunks();
@@ -35,10 +37,8 @@ struct GroupedGemm {
 
   static __forceinline__ void run(const GroupedArguments& all) {
     const int warp = warp_index();
-    if (threadIdx.x == 0) {
-      TileQueue<kTiling>::start().init(kWarpSize, kConsumerWarps + Loader::kWarps);
-    }
-    const auto pipeline = StagePipeline<kTiling>::create(Loader::kArrivals);
+    if (threadIdx.x == 0) Queue::start().init(kWarpSize, kConsumerWarps + Loader::kWarps);
+    const auto pipeline = Stages::create(Loader::kArrivals);
     if (warp >= kWarps) return idle_as_padding();
     const int side = kMayPair ? blockIdx.y : 0;
     const GemmArguments& arguments = all.sides[side];
@@ -68,12 +68,11 @@ struct GroupedGemm {
     let_next_kernel_start();
   }
 
-  static __forceinline__ void load(const GemmArguments& arguments, StagePipeline<kTiling> pipeline,
-                                   int warp) {
+  static __forceinline__ void load(const GemmArguments& arguments, Stages pipeline, int warp) {
     const Loader loader(arguments, warp);
     const int stages = divide_up(arguments.weight.chunks, kChunks);
     const int own_turn = warp % Loader::kTurns;
-    TileQueue<kTiling> queue{{pipeline.base}};
+    Queue queue{{pipeline.base}};
     Tile tile;
     bool has_tile = queue.peek(tile, stages);
     int early = has_tile ? min(arguments.pacing.early, stages) : 0;
@@ -98,14 +97,13 @@ struct GroupedGemm {
     }
   }
 
-  static __forceinline__ void consume(const GemmArguments& arguments,
-                                      StagePipeline<kTiling> pipeline, int warp) {
+  static __forceinline__ void consume(const GemmArguments& arguments, Stages pipeline, int warp) {
     using Work = Consumer<kTiling, Format, Terms, kRows>;
     const bool has_wide = Format::kHasWideChannels && *arguments.weight.wide > 0;
     const int stages = divide_up(arguments.weight.chunks, kChunks);
     const WarpPlace<kTiling> place(warp);
     const OutputStaging<kTiling> staging(pipeline.base, warp);
-    TileQueue<kTiling> queue{{pipeline.base}};
+    Queue queue{{pipeline.base}};
     wait_for_previous_kernel();
     for (Tile tile; queue.peek(tile, stages); queue.pop()) {
       if constexpr (kStagesOutput) staging.attach(tile);
@@ -125,7 +123,7 @@ struct GroupedGemm {
 
   /// Each width has a main loop of its own, and all share the epilogue.
   template <int kWidth, class Accumulators>
-  static __forceinline__ void multiply(Accumulators& accum, StagePipeline<kTiling>& pipeline,
+  static __forceinline__ void multiply(Accumulators& accum, Stages& pipeline,
                                        WarpPlace<kTiling> place, const Tile& tile) {
     if constexpr (kWidth < kRows) {
       if (tile.width > kWidth) {

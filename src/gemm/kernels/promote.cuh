@@ -7,8 +7,7 @@ namespace sluice::device {
 /// Adds one chunk's accumulators of a tile to the running ones.
 template <bool kGated, Tiling kTiling, int kAccums>
 __forceinline__ void promote(float (&accum)[kAccums], const float (&fresh)[kAccums],
-                             const StagePipeline<kTiling>& pipeline, WarpPlace<kTiling> place,
-                             int chunk, int tile) {
+                             const auto& pipeline, WarpPlace<kTiling> place, int chunk, int tile) {
   const auto scales = [](uint32_t address) {
     return kTiling.tile.has_block_scales ? *shared_pointer<float2>(address) : float2{1, 1};
   };

@@ -30,8 +30,8 @@ void sum_fragments(uint32_t first_slot, float* totals) {
 
 template <Tiling kTiling, class Epilogue, int kTiles, int kAccums>
 __forceinline__ void reduce_split_k_and_store(const float (&accum)[kTiles][kAccums],
-                                              const StagePipeline<kTiling>& pipeline,
-                                              WarpPlace<kTiling> place, const Epilogue& epilogue) {
+                                              const auto& pipeline, WarpPlace<kTiling> place,
+                                              const Epilogue& epilogue) {
   constexpr int kWarps = kTiling.warps_k;
   constexpr int kCluster = kTiling.cluster;
   constexpr int kSplits = kWarps * kCluster;

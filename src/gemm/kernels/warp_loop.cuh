@@ -9,9 +9,8 @@
 namespace sluice::device {
 
 template <class Format, bool kGated, Tiling kTiling, int kTiles, int kAccums>
-__forceinline__ void multiply_by_warps(float (&accum)[kTiles][kAccums],
-                                       StagePipeline<kTiling>& pipeline, WarpPlace<kTiling> place,
-                                       int stages) {
+__forceinline__ void multiply_by_warps(float (&accum)[kTiles][kAccums], auto& pipeline,
+                                       WarpPlace<kTiling> place, int stages) {
   constexpr int kGroups = kAccums / 4;
   constexpr bool kScalesAccumulators = kGroups <= 2 && requires {
     requires Format::kScalesAccumulators;

@@ -9,8 +9,7 @@ namespace sluice::device {
 
 /// Each batch of wgmmas runs while the next is dequantised into the other of two sets of registers.
 template <class Format, Tiling kTiling, int kTiles, int kAccums>
-__forceinline__ void multiply_dequantized(float (&accum)[kTiles][kAccums],
-                                          StagePipeline<kTiling>& pipeline,
+__forceinline__ void multiply_dequantized(float (&accum)[kTiles][kAccums], auto& pipeline,
                                           WarpPlace<kTiling> place, int stages) {
   constexpr int kBatchSteps = kTiling.batch_steps();
   constexpr int kBatches = kTiling.chunks_per_warp * kStepsPerChunk / kBatchSteps;
@@ -23,7 +22,7 @@ __forceinline__ void multiply_dequantized(float (&accum)[kTiles][kAccums],
       shares[tile] = place.template load<typename Format::Share>(pipeline, chunk, tile);
     });
   };
-  StagePipeline<kTiling> previous = pipeline;
+  auto previous = pipeline;
   pin(accum);
 #pragma unroll 1
   for (int stage = 0; stage < stages; ++stage) {
@@ -73,11 +72,10 @@ __forceinline__ void multiply_chunk(float (&fresh)[kAccums], uint64_t a, uint64_
 
 /// wgmma with both operands in shared memory. While one warpgroup promotes, another multiplies.
 template <bool kGated, Tiling kTiling, int kTiles, int kAccums>
-__forceinline__ void multiply_plain(float (&accum)[kTiles][kAccums],
-                                    StagePipeline<kTiling>& pipeline, WarpPlace<kTiling> place,
-                                    int stages) {
+__forceinline__ void multiply_plain(float (&accum)[kTiles][kAccums], auto& pipeline,
+                                    WarpPlace<kTiling> place, int stages) {
   constexpr bool kPromotes = kTiling.tile.promotes;
-  StagePipeline<kTiling> previous = pipeline;
+  auto previous = pipeline;
   pin(accum);
 #pragma unroll 1
   for (int stage = 0; stage < stages; ++stage) {

@@ -51,8 +51,7 @@ struct Advance {
 #ifdef __CUDACC_RTC__
   /// By one block, since lengths change only when all tokens have read them.
   void run() const {
-    let_next_kernel_start();
-    wait_for_previous_kernel();
+    pdl_launch_and_wait();
     bool disordered = false;
     for (int i = threadIdx.x; i < sequences; i += blockDim.x) disordered |= is_disordered(i);
     disordered = __syncthreads_or(disordered);

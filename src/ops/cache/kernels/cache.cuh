@@ -127,8 +127,7 @@ __forceinline__ void write_cache(const WriteArguments& arguments) {
 
 /// A row of the grid has one pair of pages.
 inline void copy_pages(const CopyArguments& arguments) {
-  let_next_kernel_start();
-  wait_for_previous_kernel();
+  pdl_launch_and_wait();
   const int source = arguments.sources[blockIdx.x];
   const int destination = arguments.destinations[blockIdx.x];
   if (!arguments.copies(source, destination)) return;

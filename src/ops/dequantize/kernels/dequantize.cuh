@@ -23,8 +23,7 @@ class Dequantizer {
   }
 
   void run() {
-    let_next_kernel_start();
-    wait_for_previous_kernel();
+    pdl_launch_and_wait();
     const uint32_t k = (blockIdx.x * blockDim.x + threadIdx.x) * kPiece;
     if (k >= source_.k) return;
     source_.global_value = source_.stored_global();

@@ -29,8 +29,7 @@ inline void arrange_scales(const ArrangeArguments& arguments) {
   const InputScales& input = arguments.input;
   const auto* scales = static_cast<const float*>(input.data);
   const int64_t index = blockIdx.x * kArrangeThreads + threadIdx.x;
-  let_next_kernel_start();
-  wait_for_previous_kernel();
+  pdl_launch_and_wait();
   for (int64_t chunk = blockIdx.y; chunk < weight.chunks; chunk += gridDim.y) {
     if (index < arguments.rows) {
       arguments.by_chunk[chunk * arguments.rows + index] =

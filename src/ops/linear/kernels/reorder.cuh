@@ -26,8 +26,7 @@ struct ReorderArguments {
 inline void reorder_columns(const ReorderArguments& arguments) {
   const int column = blockIdx.x * kReorderThreads + threadIdx.x;
   const int source = arguments.order[min(column, arguments.k - 1)];
-  let_next_kernel_start();
-  wait_for_previous_kernel();
+  pdl_launch_and_wait();
   if (column >= arguments.k) return;
   const uint16_t* __restrict__ input = arguments.input + source;
   uint16_t* __restrict__ output = arguments.output + column;

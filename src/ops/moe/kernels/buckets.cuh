@@ -111,8 +111,7 @@ inline void bucket_slots(const BucketArguments& arguments) {
   const Slots& slots = arguments.slots;
   const int share = divide_up(slots.count, gridDim.x * kWarpSize) * kWarpSize;
   const int first = blockIdx.x * share;
-  let_next_kernel_start();
-  wait_for_previous_kernel();
+  pdl_launch_and_wait();
   buckets.count<kBucketThreads>(slots, first, threadIdx.x);
   if (threadIdx.x >= kWarpSize) return;
   buckets.add_up();

@@ -23,8 +23,7 @@ void spread_part(const SpreadPart& part, int token, const int (&rows)[kTopK]) {
 /// A block takes one token.
 template <int kTopK>
 void spread_rows(const SpreadArguments& arguments) {
-  let_next_kernel_start();
-  wait_for_previous_kernel();
+  pdl_launch_and_wait();
   int rows[kTopK];
 #pragma unroll
   for (int j = 0; j < kTopK; ++j) rows[j] = arguments.places[blockIdx.x * kTopK + j];

@@ -78,8 +78,7 @@ void route(const RoutingArguments& arguments) {
   constexpr Scoring kScoring = kRule.scoring;
   const int lane = lane_index();
   const int token = blockIdx.x * kRoutingWarps + warp_index();
-  let_next_kernel_start();
-  wait_for_previous_kernel();
+  pdl_launch_and_wait();
   if (token >= arguments.tokens) return;
   const auto* row = static_cast<const typename Logit::Storage*>(arguments.logits) +
                     token * arguments.logit_stride;
