@@ -15,7 +15,7 @@ sluice_require_package(OpenMP "It comes with g++; for clang++, install libomp-de
 set(python_packages "")
 if(SLUICE_BUILD_PYTHON)
   sluice_require_package(Python "Install Python 3.10 or newer with its headers (python3-dev)" 3.10
-                         COMPONENTS Interpreter Development.Module)
+                         COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
   execute_process(COMMAND ${Python_EXECUTABLE} -c "import nanobind; print(nanobind.__path__[0])"
                   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
   sluice_require_package(nanobind "Run: ${Python_EXECUTABLE} -m pip install nanobind" CONFIG)

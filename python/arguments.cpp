@@ -7,6 +7,12 @@
 namespace sluice::python {
 namespace {
 
+/// PyObject_CheckBuffer, which Python 3.10's stable ABI lacks.
+bool has_buffer(nb::handle object) {
+  constexpr int kGetBufferSlot = 1;
+  return PyType_GetSlot(Py_TYPE(object.ptr()), kGetBufferSlot) != nullptr;
+}
+
 using Kind = KernelParameter::Kind;
 
 template <class Number>
@@ -43,7 +49,7 @@ std::string store_number(nb::handle value, DType dtype) {
 
 /// Arrays have the buffer protocol too, but go by address.
 bool is_plain_bytes(nb::handle value) {
-  return PyObject_CheckBuffer(value.ptr()) != 0 && !nb::hasattr(value, "__dlpack__");
+  return has_buffer(value) && !nb::hasattr(value, "__dlpack__");
 }
 
 Argument by_value(const std::string& bytes, std::span<const TensorView> memory = {}) {
@@ -78,7 +84,7 @@ std::optional<size_t> KernelParameter::size() const {
 }
 
 std::string bytes_of(nb::handle object) {
-  if (PyObject_CheckBuffer(object.ptr()) == 0) {
+  if (!has_buffer(object)) {
     refuse("value: expected bytes, a ctypes struct or a NumPy scalar, got ", type_of(object));
   }
   const auto bytes = nb::steal<nb::bytes>(PyBytes_FromObject(object.ptr()));

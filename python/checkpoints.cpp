@@ -28,6 +28,18 @@ void bind_conversions(nb::module_& module) {
          defaulted("transformers_obstacle", &ConversionReport::transformers_obstacle))
       .def_class(module, "ConversionReport", "What a whole-model conversion did.");
 
+  Fields(required("tensor", &SplitExperts::tensor), required("shape", &SplitExperts::shape),
+         required("layers", &SplitExperts::layers),
+         defaulted("is_transposed", &SplitExperts::is_transposed),
+         defaulted("is_interleaved", &SplitExperts::is_interleaved),
+         defaulted("is_bias", &SplitExperts::is_bias))
+      .def_class(module, "SplitExperts",
+                 "A stacked tensor that is stored as a layer for each expert.");
+  module.def("split_experts", split_experts, "source"_a, "Those that dequantising would stack.")
+      .def("protected_role", protected_role, "layer"_a,
+           "Why quantising keeps a layer; empty if it does not.")
+      .def("fusion_group", fusion_group, "layer"_a, "The same for layers that engines join.");
+
   module.def(
       "quantize_checkpoint",
       [](const Checkpoint& source, const std::filesystem::path& folder, WeightFormat format,

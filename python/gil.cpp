@@ -49,10 +49,9 @@ nb::object call(nb::handle callable, const nb::tuple& arguments, nb::handle keyw
 }
 
 nb::object call_method(nb::handle object, nb::handle name, nb::handle argument) {
-  PyObject* const arguments[] = {object.ptr(), argument.ptr()};
   PyObject* result = nullptr;
   run_or_park([&] {
-    result = PyObject_VectorcallMethod(name.ptr(), arguments, argument ? 2 : 1, nullptr);
+    result = PyObject_CallMethodObjArgs(object.ptr(), name.ptr(), argument.ptr(), nullptr);
   });
   if (result == nullptr) throw nb::python_error();
   return nb::steal(result);

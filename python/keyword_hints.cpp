@@ -5,6 +5,9 @@
 
 #include "bindings.hpp"
 
+// It needs Python.h first.
+#include <structmember.h>
+
 namespace sluice::python {
 namespace {
 
@@ -27,8 +30,10 @@ std::string hint_for(nb::handle function, nb::handle keywords) {
   return "";
 }
 
+using Vectorcall = PyObject* (*)(PyObject*, PyObject* const*, size_t, PyObject*);
+
 /// nanobind has a few dispatchers, each shared by many functions.
-std::array<vectorcallfunc, 8> dispatchers;
+std::array<Vectorcall, 8> dispatchers;
 
 template <size_t kIndex>
 PyObject* call_with_hint(PyObject* self, PyObject* const* arguments, size_t count,
@@ -47,13 +52,18 @@ PyObject* call_with_hint(PyObject* self, PyObject* const* arguments, size_t coun
 }
 
 constexpr auto kWrappers = []<size_t... kIndex>(std::index_sequence<kIndex...>) {
-  return std::array<vectorcallfunc, sizeof...(kIndex)>{call_with_hint<kIndex>...};
+  return std::array<Vectorcall, sizeof...(kIndex)>{call_with_hint<kIndex>...};
 }
 (std::make_index_sequence<dispatchers.size()>());
 
 void wrap_vectorcall(nb::handle function) {
-  auto& slot = *reinterpret_cast<vectorcallfunc*>(reinterpret_cast<char*>(function.ptr()) +
-                                                  Py_TYPE(function.ptr())->tp_vectorcall_offset);
+  const auto* member =
+      static_cast<const PyMemberDef*>(PyType_GetSlot(Py_TYPE(function.ptr()), Py_tp_members));
+  while (member->name != nullptr && std::string_view(member->name) != "__vectorcalloffset__")
+    ++member;
+  if (member->name == nullptr) return;
+  auto& slot =
+      *reinterpret_cast<Vectorcall*>(reinterpret_cast<char*>(function.ptr()) + member->offset);
   for (size_t index = 0; index < dispatchers.size() && slot != kWrappers[index]; ++index) {
     if (dispatchers[index] != nullptr && dispatchers[index] != slot) continue;
     dispatchers[index] = std::exchange(slot, kWrappers[index]);
@@ -65,7 +75,7 @@ void wrap_vectorcall(nb::handle function) {
 
 void add_keyword_hints(nb::handle scope) {
   for (const nb::handle member : scope.attr("__dict__").attr("values")()) {
-    const std::string_view type = Py_TYPE(member.ptr())->tp_name;
+    const std::string type = type_of(member);
     if (type.ends_with("nb_func") || type.ends_with("nb_method")) wrap_vectorcall(member);
     if (member.is_type() && nb::type_check(member)) add_keyword_hints(member);
   }

@@ -48,6 +48,10 @@ void bind(nb::module_& module) {
   bind_step(module);
   bind_ranks(module);
   add_keyword_hints(module);
+  module.def("__getattr__", [](const std::string& name) -> nb::object {
+    if (name == "torch") return nb::module_::import_("sluice.torch");
+    throw nb::attribute_error(join("module 'sluice' has no attribute '", name, "'").c_str());
+  });
 }
 
 }  // namespace

@@ -20,9 +20,19 @@ PackedBank pack_bank_without_gil(const PackOptions& options, const Stream& strea
   return pack_bank(stream, source, options);
 }
 
-template <class Packed>
+template <class Packed, class Spec>
 void def_packed(nb::module_& module, const char* name, const char* doc) {
+  module.def("packed_bytes", nb::overload_cast<const Spec&, Device>(packed_bytes), "spec"_a,
+             "device"_a, "Room for any weight or bank of this spec.");
   nb::class_<Packed>(module, name, doc)
+      .def(
+          "__init__",
+          [](Packed* self, const Spec& spec, const Tensor& bytes) {
+            new (self) Packed(spec, view_of(bytes, "bytes"));
+          },
+          "spec"_a, "bytes"_a,
+          "In the caller's memory, which holds such a one's bytes, or zeros for repack().")
+      .def("bytes", &Packed::bytes, nb::rv_policy::copy)
       .def("spec", &Packed::spec, nb::rv_policy::copy)
       .def("device", &Packed::device)
       .def("size_bytes", &Packed::size_bytes)
@@ -46,8 +56,19 @@ void bind_pack(nb::module_& module) {
 
   Fields(required("weight", &BankSpec::weight), required("matrices", &BankSpec::matrices))
       .def_class(module, "BankSpec", "All about a bank of like weights that a plan depends on.");
-  def_packed<PackedWeight>(module, "PackedWeight", "An immutable weight on one device.");
-  def_packed<PackedBank>(module, "PackedBank", "Immutable weights of one spec on one device.");
+  def_packed<PackedWeight, WeightSpec>(module, "PackedWeight", "A weight on one device.");
+  def_packed<PackedBank, BankSpec>(module, "PackedBank", "Weights of one spec on one device.");
+  using Matrices = const std::vector<MatrixView>&;
+  const auto def_both =
+      [&](const char* name, void (*of_weight)(const Stream&, const PackedWeight&, Matrices),
+          void (*of_bank)(const Stream&, const PackedBank&, int64_t, Matrices), const char* doc) {
+        module.def(name, of_weight, "stream"_a, "weight"_a, "matrices"_a, Blocking(), doc)
+            .def(name, of_bank, "stream"_a, "bank"_a, "index"_a, "matrices"_a, Blocking());
+      };
+  def_both("repack", repack, repack,
+           "Packs over a weight, or one matrix of a bank. Graphs stay valid.");
+  def_both("unpack", unpack, unpack,
+           "Writes the codes of matrices whose other parts are those that were packed.");
 
   const Fields options(defaulted("activation", &PackOptions::activation),
                        defaulted("gating", &PackOptions::gating));

@@ -65,7 +65,7 @@ std::optional<DType> dtype_of(nb::handle object) noexcept {
   for (size_t i = 0; i < dtype_objects.size(); ++i) {
     if (object.is(dtype_objects[i])) return DType(i);
   }
-  if (std::string_view(Py_TYPE(object.ptr())->tp_name) != "torch.dtype") return std::nullopt;
+  if (type_of(object) != "torch.dtype") return std::nullopt;
   const std::string text = nb::str(object).c_str();
   for (size_t i = 0; i < kDTypeNames.size(); ++i) {
     if (text.substr(text.find('.') + 1) == kDTypeNames[i].second) return DType(i);

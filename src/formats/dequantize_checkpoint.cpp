@@ -63,7 +63,7 @@ ConversionReport dequantize_checkpoint(const Checkpoint& source,
   Conversion conversion(source, folder, Sharding::OneFile);
   if (!conversion.config().is_null()) erase_quantization_config(conversion.config());
 
-  const Restacking restacking = take_restacking(conversion);
+  const Restacking restacking = take_restacking(conversion.source(), conversion.config());
   for (const ExpertStack& stack : restacking.joined) plan_split(conversion, stack);
   std::set<std::string> stacked;
   for (const ExpertStack& stack : restacking.split) {

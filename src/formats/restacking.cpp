@@ -23,9 +23,10 @@ MatrixView unstacked_matrix(const Checkpoint& source, const ExpertStack& stack, 
   return plain_matrix(bias.reshape({bias.size(), 1}));
 }
 
-std::vector<ExpertStack> recorded_stacks(const Conversion& conversion, const Json& record) {
+std::vector<ExpertStack> recorded_stacks(const Checkpoint& source, const Json& config,
+                                         const Json& record) {
   const auto refuse = [&] {
-    fail_file(conversion.source().folder() / kConfigFile, kRestackingKey,
+    fail_file(source.folder() / kConfigFile, kRestackingKey,
               ": expected the shapes of stacked experts by name, got ", describe(record));
   };
   if (!record.is_object()) refuse();
@@ -34,7 +35,7 @@ std::vector<ExpertStack> recorded_stacks(const Conversion& conversion, const Jso
     if (!shape.is_array() || !std::ranges::all_of(shape, &Json::is_number_integer)) refuse();
     shapes[name] = shape.get<std::vector<int64_t>>();
   }
-  std::vector<ExpertStack> stacks = find_expert_stacks(shapes, conversion.config());
+  std::vector<ExpertStack> stacks = find_expert_stacks(shapes, config);
   if (stacks.size() != shapes.size()) refuse();
   return stacks;
 }
@@ -105,17 +106,35 @@ void record_restacking(Json& config, const Restacking& restacking) {
   for (const ExpertStack& stack : restacking.joined) record["joined"][stack.tensor] = stack.shape;
 }
 
-Restacking take_restacking(Conversion& conversion) {
-  Json& config = conversion.config();
+Restacking take_restacking(const Checkpoint& source, Json& config) {
   const Json record = member(config, kRestackingKey);
   if (!record.is_null()) config.erase(kRestackingKey);
   // transformers keeps the note when it saves a model that it has dequantised.
-  if (!record.is_null() && conversion.source().scheme() != "none") {
-    return {recorded_stacks(conversion, member(record, "split")),
-            recorded_stacks(conversion, member(record, "joined"))};
+  if (!record.is_null() && source.scheme() != "none") {
+    return {recorded_stacks(source, config, member(record, "split")),
+            recorded_stacks(source, config, member(record, "joined"))};
   }
   if (model_traits(config).expert_loading == ExpertLoading::Merged) return {};
-  return {stacks_in_transformers(conversion.source(), config), {}};
+  return {stacks_in_transformers(source, config), {}};
+}
+
+std::vector<SplitExperts> split_experts(const Checkpoint& source) {
+  if (source.config_text().empty()) return {};
+  Json config = parse_json_object(source.folder() / kConfigFile, source.config_text());
+  std::vector<SplitExperts> all;
+  for (const ExpertStack& stack : take_restacking(source, config).split) {
+    SplitExperts& split = all.emplace_back(SplitExperts{
+        stack.tensor, stack.shape, {}, stack.is_transposed, stack.is_interleaved, stack.is_bias});
+    for (int64_t expert = 0; expert < stack.experts; ++expert) {
+      std::vector<std::string>& layers = split.layers.emplace_back();
+      for (const std::string& bank : stack.banks) {
+        layers.push_back(expert_layer(bank, expert));
+        (void)unstacked_matrix(source, stack, expert,
+                               layers.size() - 1);  // Refuses one that is missing.
+      }
+    }
+  }
+  return all;
 }
 
 }  // namespace sluice

@@ -24,6 +24,6 @@ void record_restacking(Json& config, const Restacking& restacking);
 
 /// Removes that note from the config and returns what it says. With none, experts count as split
 /// if transformers takes the plain model's only as stacks.
-Restacking take_restacking(Conversion& conversion);
+Restacking take_restacking(const Checkpoint& source, Json& config);
 
 }  // namespace sluice

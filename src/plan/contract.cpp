@@ -53,7 +53,7 @@ void check_packed(const OperandRow& row, const Packed& packed, const Spec& spec,
   require(packed.shared_backend() != nullptr, row.name, ": expected ", spec, ", got none");
   require(packed.spec() == spec, row.name, ": expected ", spec, ", got ", packed.spec());
   require_device(row.name.c_str(), packed.device(), device);
-  call.weights.at(call.weight_count++) = &packed.owner();
+  call.weights.at(call.weight_count++) = &packed.bytes().owner;
 }
 
 template <class Number>

@@ -7,7 +7,8 @@ from pathlib import Path
 import sluice
 
 assert sluice.__file__.startswith(sys.prefix)
-assert sluice.__version__ == importlib.metadata.version("sluice")
+assert sluice.__version__ == importlib.metadata.version("sluice-cuda")
+assert "torch" not in sys.modules
 
 text = "#include <cuda_bf16.h>\n#include <cuda/std/bit>\n#include <mma.h>\n__global__ void f() {}"
 binary = sluice.Compiler(max_cache_bytes=0).compile("sm_90a", text=text)

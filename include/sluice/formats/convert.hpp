@@ -58,4 +58,26 @@ ConversionReport dequantize_checkpoint(const Checkpoint& source,
                                        const std::filesystem::path& folder,
                                        const DequantizeCheckpointOptions& options = {});
 
+// For loaders that convert in memory, and should agree with those two.
+
+/// What a layer is, if that keeps it from being quantised, such as "router". Otherwise empty.
+std::string_view protected_role(std::string_view layer);
+
+/// Layers that engines join, such as Q, K and V, have one group, and share NVFP4's global scale.
+std::string fusion_group(std::string_view layer);
+
+/// A tensor of the plain model that the quantised one stores as a layer for each expert.
+struct SplitExperts {
+  std::string tensor;
+  std::vector<int64_t> shape;
+  /// For each expert, the layers whose weights or biases make its slab: gate and up, or one.
+  std::vector<std::vector<std::string>> layers;
+  bool is_transposed = false;   ///< Slabs are [K, N].
+  bool is_interleaved = false;  ///< The layers' rows alternate. Otherwise they are in halves.
+  bool is_bias = false;
+};
+
+/// Those that dequantize_checkpoint() would stack.
+std::vector<SplitExperts> split_experts(const Checkpoint& source);
+
 }  // namespace sluice

@@ -44,16 +44,20 @@ struct PackOptions {
   Gating gating = Gating::None;
 };
 
-/// An immutable weight on one device, in a layout that serves every row count.
+/// A weight on one device, in an opaque layout that serves every row count.
 class PackedWeight : public detail::Handle<const detail::PackedState> {
  public:
   using Handle::Handle;
+  /// In memory of the caller's: u8 [packed_bytes()] on a 256-byte boundary (16 on the host), which
+  /// holds the bytes() of such a weight, or zeros for repack() to fill.
+  PackedWeight(const WeightSpec& spec, const TensorView& bytes);
 
   [[nodiscard]] const WeightSpec& spec() const;
   [[nodiscard]] Device device() const;
   [[nodiscard]] int64_t size_bytes() const;
-  /// Of its memory on a GPU.
-  [[nodiscard]] const std::shared_ptr<Owner>& owner() const;
+  /// u8 [size_bytes]: all of it. A copy is valid for this version of Sluice and this kind of
+  /// device.
+  [[nodiscard]] const TensorView& bytes() const;
 };
 
 /// Packs a matrix whose parts are on the host or on the stream's device. Host memory has been read
@@ -77,16 +81,17 @@ struct BankSpec {
 /// Prints it as in "128 x nvfp4[2048, 768] for bf16".
 std::ostream& operator<<(std::ostream& out, const BankSpec& spec);
 
-/// Immutable weights of one spec on one device, among which kernels choose by index.
+/// Weights of one spec on one device, among which kernels choose by index.
 class PackedBank : public detail::Handle<const detail::PackedState> {
  public:
   using Handle::Handle;
+  /// As PackedWeight's.
+  PackedBank(const BankSpec& spec, const TensorView& bytes);
 
   [[nodiscard]] BankSpec spec() const;
   [[nodiscard]] Device device() const;
   [[nodiscard]] int64_t size_bytes() const;
-  /// Of its memory on a GPU.
-  [[nodiscard]] const std::shared_ptr<Owner>& owner() const;
+  [[nodiscard]] const TensorView& bytes() const;
 };
 
 /// As pack(), for matrices of one format and shape, such as those of Checkpoint::bank. Each keeps
@@ -97,5 +102,24 @@ PackedBank pack_bank(const Stream& stream, const std::vector<MatrixView>& matric
 /// Joins up to 8 banks, such as gates and ups: matrix i has the rows of matrix i of each in turn.
 PackedBank pack_bank(const Stream& stream, const std::vector<std::vector<MatrixView>>& banks,
                      const PackOptions& options = {});
+
+/// Room for any weight or bank of this spec.
+int64_t packed_bytes(const WeightSpec& spec, Device device);
+int64_t packed_bytes(const BankSpec& spec, Device device);
+
+/// As pack(), but over a weight of the same spec, or over one matrix of a bank, in the stream's
+/// order. Graphs that use it stay valid, and see the new values.
+void repack(const Stream& stream, const PackedWeight& weight,
+            const std::vector<MatrixView>& matrices);
+void repack(const Stream& stream, const PackedBank& bank, int64_t index,
+            const std::vector<MatrixView>& matrices);
+
+/// The inverse of packing: writes the codes of `matrices`, which are on the stream's device. All
+/// their other parts, on either side, are those that were packed. The caller keeps those, since
+/// packing rounds some scales. A code under a scale of zero may come back as 0.
+void unpack(const Stream& stream, const PackedWeight& weight,
+            const std::vector<MatrixView>& matrices);
+void unpack(const Stream& stream, const PackedBank& bank, int64_t index,
+            const std::vector<MatrixView>& matrices);
 
 }  // namespace sluice

@@ -2,7 +2,7 @@
 
 #include "formats/host_matrix.hpp"
 #include "ops/linear/reference.hpp"
-#include "weights/pack/packed_state.hpp"
+#include "weights/pack/host_layout.hpp"
 
 namespace sluice {
 namespace {
@@ -25,7 +25,7 @@ void grouped_reference(const device::Routes& routes, const GroupedOperands& oper
   for (int index = 0; index < routes.groups; ++index) {
     const auto [matrix, rows, first_row, first_scale_row] = routes.check(routes.read(index));
     if (rows == 0) continue;
-    LinearResult result{.weights = bank.plain[matrix],
+    LinearResult result{.weights = host_matrices(bank, matrix),
                         .gating = bank.spec.gating,
                         .gate = gate,
                         .output = operands.output.slice(0, first_row, first_row + rows)};

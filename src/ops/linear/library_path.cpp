@@ -101,14 +101,14 @@ bool LibraryPath::add_scales(lt::Gemm& product, const LinearOperands& operands,
   const TensorView& scales = operands.quantized_input.scales;
   if (arrange_) {
     set_scales(product, ScaleMode::Blocks1x128, workspace.input_scales, workspace.weight_scales);
-    return weight.has_whole_blocks && product.m % 4 == 0;
+    return weight.uniformity.has_whole_blocks && product.m % 4 == 0;
   }
-  if (!scales.is_set()) return weight.has_unit_factor;
+  if (!scales.is_set()) return weight.uniformity.has_unit_factor;
   // cuBLASLt takes one scale on each side, or consecutive ones for the rows of both.
   const bool by_row = scales.size() > 1;
   set_scales(product, by_row ? ScaleMode::Vector : ScaleMode::Scalar, scales.data,
              weight.packed.factors);
-  return by_row ? scales.strides[0] == 1 : weight.has_one_factor;
+  return by_row ? scales.strides[0] == 1 : weight.uniformity.has_one_factor;
 }
 
 bool LibraryPath::launch(Launches& launches, const TensorView& input,

@@ -3,7 +3,7 @@
 #include "ops/linear/reference.hpp"
 #include "ops/linear/spec.hpp"
 #include "ops/rms_norm/rms_norm.hpp"
-#include "weights/pack/packed_state.hpp"
+#include "weights/pack/host_layout.hpp"
 
 namespace sluice {
 
@@ -57,7 +57,7 @@ struct Op<LinearSpec> : LinearLauncher {
     }
     const LinearResult result{input,
                               o.quantized_input,
-                              o.weight.backend().plain[0],
+                              host_matrices(o.weight.backend()),
                               spec.weight.gating,
                               spec.gate.value_or(Gate{}),
                               o.bias,

@@ -56,6 +56,13 @@ void require_whole_blocks(const std::vector<MatrixView>& matrices, const WeightS
 
 }  // namespace
 
+void Joined::take_order() {
+  spec.act_order = true;
+  if (!order.empty()) return;
+  order.resize(spec.k);
+  std::iota(order.begin(), order.end(), 0);
+}
+
 Joined join(const Stream& stream, const std::vector<MatrixView>& matrices,
             const PackOptions& options) {
   require(!matrices.empty() && std::ssize(matrices) <= device::kMaxJoined,
@@ -116,12 +123,9 @@ std::vector<Joined> join_banks(const Stream& stream,
   const bool act_order =
       std::ranges::any_of(all, [](const Joined& one) { return one.spec.act_order; });
   for (Joined& one : all) {
-    one.spec.act_order = act_order;
+    if (act_order) one.take_order();
     require(one.spec == all[0].spec, "matrix ", &one - all.data(), " of the bank: expected ",
             all[0].spec, " like the first, got ", one.spec);
-    if (!act_order || !one.order.empty()) continue;
-    one.order.resize(one.spec.k);
-    std::iota(one.order.begin(), one.order.end(), 0);
   }
   return all;
 }

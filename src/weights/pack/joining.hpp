@@ -11,6 +11,9 @@ struct Joined {
   std::vector<MatrixView> matrices;
   /// With act-order: the columns, sorted by group.
   std::vector<int32_t> order;
+
+  /// Gives it act-order, if only with the columns as they are.
+  void take_order();
 };
 
 /// Checks the matrices and the options. It waits for the stream if a group_index is on the device.

@@ -6,23 +6,22 @@
 namespace sluice {
 
 struct detail::PackedState {
+  /// What cuBLASLt needs to know of a plain tile's scales.
+  struct Uniformity {
+    bool has_one_factor = false;    ///< Every channel has the same factor.
+    bool has_unit_factor = false;   ///< That is 1.
+    bool has_whole_blocks = false;  ///< Each matrix starts on a multiple of 128 channels.
+  };
+
   WeightSpec spec;
-  Device device;
   int64_t matrices = 0;  ///< 0 unless it is a bank.
-  int64_t size_bytes = 0;
-  /// On the host context, for each weight: copies of the matrices that it was joined from.
-  std::vector<std::vector<MatrixView>> plain{};
-  /// On CUDA: pointers into the memory that `owner` holds.
-  device::PackedMatrix packed{};
-  std::shared_ptr<Owner> owner{};
-  /// For cuBLASLt, of a plain tile: every channel has the same factor, and that is 1.
-  bool has_one_factor = false;
-  bool has_unit_factor = false;
-  /// Each matrix starts on a multiple of 128 channels.
-  bool has_whole_blocks = false;
+  TensorView bytes;
+  device::PackedMatrix packed{};  ///< On a GPU: pointers into those.
+  Uniformity uniformity{};
 };
 
 /// The kernel that packs, and the empty one that follows it.
 std::vector<BuiltinKernel> pack_kernels(const WeightSpec& spec);
+BuiltinKernel unpack_kernel(const WeightSpec& spec);
 
 }  // namespace sluice

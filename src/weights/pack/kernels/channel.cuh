@@ -18,7 +18,9 @@ class Channel {
 
   [[nodiscard]] bool has(int k) const { return k < length_; }
   [[nodiscard]] bool has_row_scale() const { return format_has<Scaling::Row>(matrix_->format); }
-  [[nodiscard]] uint32_t code(int k) const { return has(k) ? matrix_->code(row_, column(k)) : 0; }
+  [[nodiscard]] uint32_t code(int k) const {
+    return has_stand_in_ ? stand_in_ : has(k) ? matrix_->code(row_, column(k)) : 0;
+  }
   [[nodiscard]] int zero(int k) const { return has(k) ? matrix_->zero(row_, column(k)) : 0; }
   [[nodiscard]] int scale_byte(int k) const { return has(k) ? matrix_->scale_byte(row_, k) : 0; }
   [[nodiscard]] float scale(int k) const { return has(k) ? matrix_->scale(row_, column(k)) : 0; }
@@ -28,6 +30,14 @@ class Channel {
     return matrix_->global() * (has_row_scale() ? scale(0) : 1);
   }
 
+  // For unpacking.
+  /// What code() then gives for any column.
+  void stand_in(uint32_t code) {
+    has_stand_in_ = true;
+    stand_in_ = code;
+  }
+  void store(int k, uint32_t code) const { matrix_->store_code(row_, column(k), code); }
+
  private:
   [[nodiscard]] int column(int k) const { return order_ != nullptr ? order_[k] : k; }
 
@@ -35,6 +45,8 @@ class Channel {
   int length_;
   const StoredMatrix* matrix_;
   int row_;
+  bool has_stand_in_ = false;
+  uint32_t stand_in_ = 0;
 };
 
 }  // namespace sluice::device

@@ -61,6 +61,24 @@ struct StoredMatrix {
     }
   }
 
+  /// Its inverse. Any threads may store any elements at once.
+  void store_code(int row, int k, uint32_t code) const {
+    const int bits = code_bits(format);
+    int64_t position = row * code_pitch * 8 + int64_t{k} * bits;
+    if (format_has<CodeType::Int4>(format) && int4_layout != StoredInt4::CompressedTensors) {
+      position = int4_layout == StoredInt4::AWQ
+                     ? k * code_pitch * 8 + int64_t{awq_position(row)} * 4
+                     : k / 8 * code_pitch * 8 + int64_t{row} * 32 + k % 8 * 4;
+    }
+    auto* const byte = const_cast<uint8_t*>(codes) + position / 8;
+    for (int i = 0; i < bits / 8; ++i) byte[i] = code >> 8 * i;
+    if (bits != 4) return;
+    const int within = reinterpret_cast<uint64_t>(byte) % 4;
+    auto* const word = reinterpret_cast<uint32_t*>(byte - within);
+    atomicAnd(word, ~(15U << (8 * within + position % 8)));
+    atomicOr(word, code << (8 * within + position % 8));
+  }
+
   /// The column of scales and zeros that column k uses; -1 if group_index names none.
   [[nodiscard]] int group(uint32_t k) const {
     if (group_index == nullptr) return k / block_columns;
