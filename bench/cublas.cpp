@@ -21,10 +21,10 @@ std::optional<Cublas> Cublas::if_present(const Stream& stream) {
 double Cublas::roof_us(DType activation, double multiply_adds) {
   constexpr int64_t kSide = 8192;
   const Kind kind = activation == DType::E4M3 ? Kind::Fp8ByTensor : Kind::BF16;
-  return product_us(kind, kSide, kSide, kSide) * multiply_adds / (kSide * kSide * kSide);
+  return gemm_us(kind, kSide, kSide, kSide) * multiply_adds / (kSide * kSide * kSide);
 }
 
-double Cublas::product_us(Kind kind, int64_t m, int64_t n, int64_t k) {
+double Cublas::gemm_us(Kind kind, int64_t m, int64_t n, int64_t k) {
   // Block scales want rows in fours, so its users pad them.
   if (kind == Kind::Fp8ByBlock) m = round_up(m, 4);
   const auto [entry, is_new] = times_.try_emplace({kind, {m, n, k}});

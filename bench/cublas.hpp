@@ -27,7 +27,7 @@ class Cublas {
 
   /// Microseconds for [m, k] by [n, k] transposed, with cold weights and a bf16 output; 0 if it has
   /// no kernel. Each case is measured once.
-  double product_us(Kind kind, int64_t m, int64_t n, int64_t k);
+  double gemm_us(Kind kind, int64_t m, int64_t n, int64_t k);
 
  private:
   double measure(Kind kind, int64_t m, int64_t n, int64_t k);

@@ -59,7 +59,7 @@ void for_each_count(TimedTiling& timed, const auto& visit) {
   visit("chunks_per_warp", tiling.chunks_per_warp);
   visit("cluster", tiling.cluster);
   visit("stages", tiling.stages);
-  visit("tail_split", tiling.pieces);
+  visit("tail_split", tiling.slices);
   visit("blocks_per_sm", tiling.residents);
 }
 

@@ -76,7 +76,7 @@ class LinearSuite {
     row["target_us"] = target_us(m, floor, roof);
     row["peers"] = Row::object();
     const auto add = [&](const char* peer, Kind kind) {
-      if (const double us = cublas_->product_us(kind, m, weight.n, weight.k); us > 0)
+      if (const double us = cublas_->gemm_us(kind, m, weight.n, weight.k); us > 0)
         row["peers"][peer] = us;
     };
     add("cublas-bf16", Kind::BF16);

@@ -53,7 +53,7 @@ void bind_variable(nb::module_& module) {
         const WithoutGil unlocked = while_executing(self, stream);
         self.execute_pair(stream, groups, gate, up);
       },
-      "stream"_a, "groups"_a, "gate"_a, "up"_a, "Two products of the same groups, in one launch.");
+      "stream"_a, "groups"_a, "gate"_a, "up"_a, "Two GEMMs of the same groups, in one launch.");
 }
 
 }  // namespace
@@ -63,7 +63,7 @@ void bind_grouped(nb::module_& module) {
          defaulted("quantized_input", &GroupedOperands::quantized_input),
          required("bank", &GroupedOperands::bank), defaulted("alphas", &GroupedOperands::alphas),
          defaulted("bias", &GroupedOperands::bias), required("output", &GroupedOperands::output))
-      .def_class(module, "GroupedOperands", "The tensors of one grouped product.");
+      .def_class(module, "GroupedOperands", "The tensors of one grouped GEMM.");
   bind_indexed(module);
   bind_variable(module);
 }

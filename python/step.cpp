@@ -1,4 +1,4 @@
-// The small operations between the products of a step.
+// The small operations between the GEMMs of a step.
 
 #include "plans.hpp"
 #include "sluice/ops/advance.hpp"

@@ -202,7 +202,7 @@ void Decoder::run_attention(size_t layer, const TensorView& hidden, int64_t long
                          .key_lengths = lengths_,
                          .sinks = weights.sinks,
                          .max_query_length = longest_query});
-  add_product(weights.attention_output, mixed, hidden);
+  add_linear(weights.attention_output, mixed, hidden);
 }
 
 void Decoder::run_feed_forward(size_t layer, const TensorView& hidden) {
@@ -211,7 +211,7 @@ void Decoder::run_feed_forward(size_t layer, const TensorView& hidden) {
   if (const auto* mlp = std::get_if<Mlp>(&weights.feed_forward)) {
     const TensorView inner = scratch("inner", hidden.dtype, rows, mlp->down.weight.spec().k);
     project(mlp->gate_up, weights.feed_forward_norm, hidden, inner);
-    return add_product(mlp->down, inner, hidden);
+    return add_linear(mlp->down, inner, hidden);
   }
 
   const auto& experts = std::get<Experts>(weights.feed_forward);
@@ -265,7 +265,7 @@ void Decoder::project(const Linear& linear, const TensorView& norm, const Tensor
                          .norm_epsilon = config_.epsilon});
 }
 
-void Decoder::add_product(const Linear& linear, const TensorView& input, const TensorView& hidden) {
+void Decoder::add_linear(const Linear& linear, const TensorView& input, const TensorView& hidden) {
   linears_.get(stream_, {.weight = linear.weight.spec(), .max_rows = max_rows_})
       .execute(stream_, {.input = input,
                          .weight = linear.weight,

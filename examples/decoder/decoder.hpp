@@ -73,12 +73,12 @@ class Decoder {
   void run_feed_forward(size_t layer, const sluice::TensorView& hidden);
   void run_head(const sluice::TensorView& logits);
 
-  /// The product of the hidden rows after a norm, which `normalized` also receives if it is set.
+  /// The GEMM of the hidden rows after a norm, which `normalized` also receives if it is set.
   void project(const Linear& linear, const sluice::TensorView& norm,
                const sluice::TensorView& hidden, const sluice::TensorView& output,
                const sluice::TensorView& normalized = {});
-  void add_product(const Linear& linear, const sluice::TensorView& input,
-                   const sluice::TensorView& hidden);
+  void add_linear(const Linear& linear, const sluice::TensorView& input,
+                  const sluice::TensorView& hidden);
   /// A buffer that all layers share, taken when it is first asked for.
   sluice::TensorView scratch(const std::string& name, sluice::DType dtype, int64_t rows,
                              int64_t columns);

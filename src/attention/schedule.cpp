@@ -27,7 +27,7 @@ Tiling plain_tiling(const AttentionSpec& spec, bool is_hopper) {
 
 /// As many stages as fit, and then a second buffer of queries if that fits too.
 Tiling completed(Tiling tiling, int64_t page_size, int shared_bytes, int most_stages) {
-  tiling.piece_keys =
+  tiling.box_keys =
       static_cast<int>(std::min<int64_t>(page_size, tiling.tma ? tiling.keys & -tiling.keys : 1));
   tiling.query_stages = 1;
   tiling.stages = most_stages;
@@ -53,7 +53,7 @@ Launch decode_launch(const AttentionSpec& spec, bool is_hopper, int sms, int pac
       tiling.cache_bytes == 1 && spec.max_batch * spec.max_context >= int64_t{2048} * sms / packs;
   const bool doubles = is_hopper && (widens_much || sms / packs * packs < sms * 7 / 8);
   const int splits =
-      std::clamp((doubles ? 2 : 1) * sms / packs, 1, device::attention::kMostDecodeParts);
+      std::clamp((doubles ? 2 : 1) * sms / packs, 1, device::attention::kMostDecodeSplits);
   return {tiling,
           {static_cast<uint32_t>(packs), static_cast<uint32_t>(splits)},
           is_hopper && !doubles ? (tiling.tma ? 11 : 9) * device::kWarpSize : tiling.threads()};

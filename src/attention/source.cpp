@@ -9,7 +9,7 @@ namespace {
 
 std::string initializer(const Tiling& t) {
   return concat("{.head_dim = ", t.head_dim, ", .cache_bytes = ", t.cache_bytes,
-                ", .soft_cap = ", t.soft_cap, ", .piece_keys = ", t.piece_keys,
+                ", .soft_cap = ", t.soft_cap, ", .box_keys = ", t.box_keys,
                 ", .decodes = ", t.decodes, ", .tma = ", t.tma, ", .warpgroups = ", t.warpgroups,
                 ", .warps_rows = ", t.warps_rows, ", .warps_keys = ", t.warps_keys,
                 ", .warps_columns = ", t.warps_columns, ", .keys = ", t.keys,

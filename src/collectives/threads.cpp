@@ -68,19 +68,19 @@ class Group {
 
   /// The last rank to come does the work for all.
   void meet(std::unique_lock<std::mutex>& lock, const std::function<void()>& work) {
-    const uint64_t meeting = meetings_;
+    const uint64_t generation = generation_;
     if (failure_.empty() && ++waiting_ == calls_.size()) {
       try {
         work();
         waiting_ = 0;
-        ++meetings_;
+        ++generation_;
         changed_.notify_all();
       } catch (const std::exception& error) {
         break_up(error.what());
       }
     }
-    changed_.wait(lock, [&] { return meetings_ != meeting || !failure_.empty(); });
-    require(meetings_ != meeting, failure_);
+    changed_.wait(lock, [&] { return generation_ != generation || !failure_.empty(); });
+    require(generation_ != generation, failure_);
   }
 
   std::mutex mutex_;
@@ -88,7 +88,7 @@ class Group {
   std::vector<bool> joined_;
   std::vector<Collective> calls_;
   size_t waiting_ = 0;
-  uint64_t meetings_ = 0;
+  uint64_t generation_ = 0;
   std::string failure_;
 };
 

@@ -132,7 +132,7 @@ inline void store_to_cluster_block(int rank, uint32_t address, Barrier barrier,
 }
 
 /// Programmatic dependent launch (PDL). Before this, a kernel relies only on packed weights.
-inline void wait_for_previous_kernel() {
+inline void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
@@ -140,15 +140,15 @@ inline void wait_for_previous_kernel() {
 
 /// All that a padding warp does, after the first barrier. Padding makes a block too large for two
 /// to share an SM. It stays until the kernel before has made room on every SM.
-inline void idle_as_padding() { wait_for_previous_kernel(); }
+inline void idle_as_padding() { pdl_wait(); }
 
-inline void let_next_kernel_start() {
+inline void pdl_launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
 /// How a short kernel starts: it lets the next one in at once, and waits for the one before.
-inline void pdl_launch_and_wait() { let_next_kernel_start(), wait_for_previous_kernel(); }
+inline void pdl_launch_and_wait() { pdl_launch_dependents(), pdl_wait(); }
 
 }  // namespace sluice::device

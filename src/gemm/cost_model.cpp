@@ -73,7 +73,7 @@ double grouped_pace(const Tiling& tiling, int own_blocks) {
 struct TileMix {
   TileMix(const Tiling& tiling, int own_blocks, const Problem& problem,
           const std::vector<GroupHeight>& heights) {
-    const int step = tiling.rows / tiling.pieces;
+    const int step = tiling.rows / tiling.slices;
     for (const GroupHeight& height : heights) {
       groups += height.groups;
       const int rest = height.rows % tiling.rows;
@@ -132,12 +132,12 @@ double estimate_time(const Tiling& tiling, const Problem& problem, const DeviceP
   double multiply = 0;
   double load = 0;
   double epilogue = 0;
-  for (const auto& [waves, pieces] : {std::pair{work.whole / slots, 1},
-                                      {divide_up(work.count - work.whole, slots), work.pieces}}) {
+  for (const auto& [waves, slices] : {std::pair{work.whole / slots, 1},
+                                      {divide_up(work.count - work.whole, slots), work.slices}}) {
     const double scale = 1.0 * waves * stages / cost.cycles_per_us;
-    multiply += scale * stage_cycles(tiling, tiling.rows / pieces, cost);
+    multiply += scale * stage_cycles(tiling, tiling.rows / slices, cost);
     load += scale *
-            (cost.input_load_weight * tiling.input_bytes() / pieces + tiling.weight_bytes()) /
+            (cost.input_load_weight * tiling.input_bytes() / slices + tiling.weight_bytes()) /
             cost.l2_bytes_per_cycle;
     epilogue += waves * epilogue_time(tiling, cost);
   }

@@ -40,9 +40,9 @@ struct Gemm {
   [[nodiscard]] int alignment() const;
 };
 
-/// cuBLASLt is column-major, so it sees the transposed product: its A is our right.
+/// cuBLASLt is column-major, so it sees the transposed GEMM: its A is our right.
 struct Descriptors {
-  explicit Descriptors(const Gemm& product);
+  explicit Descriptors(const Gemm& gemm);
 
   Layout a, b, d, c;
   Operation operation;
@@ -53,18 +53,18 @@ class Multiplier {
  public:
   explicit Multiplier(const Stream& stream);
 
-  /// An address for a product that is only described.
+  /// An address for a GEMM that is only described.
   [[nodiscard]] const float* placeholder() const { return static_cast<float*>(placeholder_.data); }
 
   /// What cuBLASLt expects to be fastest, if it has anything.
-  [[nodiscard]] std::optional<Algorithm> choose(const Gemm& product) const;
+  [[nodiscard]] std::optional<Algorithm> choose(const Gemm& gemm) const;
 
   /// Has the algorithm's kernels loaded, by a small run on memory and a stream of its own.
-  void warm(const Gemm& product, const Algorithm& algorithm) const;
+  void warm(const Gemm& gemm, const Algorithm& algorithm) const;
 
   /// With the context current. False, with nothing enqueued, if the algorithm does not serve this
   /// GEMM.
-  bool launch(CUstream stream, void* workspace, const Gemm& product, const Descriptors& it,
+  bool launch(CUstream stream, void* workspace, const Gemm& gemm, const Descriptors& it,
               const Algorithm& algorithm) const;
 
  private:
@@ -73,7 +73,7 @@ class Multiplier {
   TensorView placeholder_;
 };
 
-/// Warmed algorithms for every row count of products that are otherwise alike.
+/// Warmed algorithms for every row count of GEMMs that are otherwise alike.
 class AlgorithmTable {
  public:
   AlgorithmTable() = default;

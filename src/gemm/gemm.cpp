@@ -59,15 +59,15 @@ void encode_input_maps(device::GemmArguments& arguments, const Tiling& tiling, i
                        .swizzle = CU_TENSOR_MAP_SWIZZLE_128B});
   };
   // Seen as whole chunks, a row would run on past a K that ends inside one.
-  arguments.input_by_stage = weight.k % chunk == 0 && tiling.pieces == 1;
-  const int box_rows = tiling.rows / tiling.pieces;
+  arguments.input_by_stage = weight.k % chunk == 0 && tiling.slices == 1;
+  const int box_rows = tiling.rows / tiling.slices;
   const int last_rows = tiling.is_grouped() ? 0 : arguments.rows % box_rows;
   if (arguments.rows > last_rows) encode(arguments.input_map, box_rows, arguments.input_by_stage);
   if (last_rows > 0) encode(arguments.last_rows_map, last_rows, false);
 }
 
 /// The next kernel's early requests take bandwidth from this one, so it is let in late. A block
-/// that has a multiprocessor to itself starts late, and its first inputs should not queue behind
+/// that has an SM to itself starts late, and its first inputs should not queue behind
 /// weights. Nor should a row to be normalised, which all stages wait for.
 device::Pacing choose_pacing(const Tiling& tiling, int chunks) {
   const int stages = divide_up(chunks, tiling.chunks() * tiling.cluster);
@@ -85,24 +85,25 @@ device::Pacing choose_pacing(const Tiling& tiling, int chunks) {
 
 device::DenseWork dense_work(const Tiling& tiling, int rows, int n, int blocks) {
   const int left_over = rows % tiling.rows;
-  const bool has_narrow = tiling.pieces > 1 && left_over > 0 && left_over <= tiling.rows / 2;
+  const bool has_narrow = tiling.slices > 1 && left_over > 0 && left_over <= tiling.rows / 2;
   const int channel_tiles = divide_up(n, tiling.channels());
   const int row_tiles = divide_up(rows, tiling.rows) - (has_narrow ? 1 : 0);
   const int tiles = channel_tiles * row_tiles;
   const int last_round = tiles % blocks;
   const int narrow = has_narrow ? channel_tiles : 0;
 
-  // A piece takes a little more than its share of a tile's time: as long as 28 more rows would.
-  const auto time = [&](int pieces) {
-    return divide_up(last_round * pieces + narrow, blocks) * (1.0 / pieces + 28.0 / tiling.rows);
+  // A stream-K slice takes a little more than its share of a tile's time: as long as 28 more rows
+  // would.
+  const auto time = [&](int slices) {
+    return divide_up(last_round * slices + narrow, blocks) * (1.0 / slices + 28.0 / tiling.rows);
   };
-  int pieces = 1;
-  for (int more = 2; more <= tiling.pieces; more *= 2) {
-    if (time(more) < time(pieces)) pieces = more;
+  int slices = 1;
+  for (int more = 2; more <= tiling.slices; more *= 2) {
+    if (time(more) < time(slices)) slices = more;
   }
   const int whole = tiles - last_round;
-  const int first_narrow = whole + last_round * pieces;
-  return {channel_tiles, row_tiles, whole, pieces, first_narrow, first_narrow + narrow};
+  const int first_narrow = whole + last_round * slices;
+  return {channel_tiles, row_tiles, whole, slices, first_narrow, first_narrow + narrow};
 }
 
 device::GemmArguments gemm_arguments(const Tiling& tiling, const GemmCall& call) {
@@ -154,7 +155,7 @@ int threads_with_padding(const Tiling& tiling, int registers) {
 Gemm::Gemm(const Tiling& tiling, const GemmTypes& types, int64_t n, int64_t k, KernelList& kernels)
     : tiling(tiling),
       kernel(kernels.add(gemm_kernel(tiling, types))),
-      multiprocessors(kernels.device.multiprocessors) {
+      sms(kernels.device.multiprocessors) {
   const int chunks = types.dequantizer.chunks(k);
   pacing = choose_pacing(tiling, chunks);
   // On a kernel of a microsecond or two, starting the padding warps costs more than it saves.
@@ -165,10 +166,10 @@ void Gemm::launch(Launches& launches, const GemmCall& call) const {
   require(!tiling.holds_all_rows || call.input.shape[0] <= tiling.rows, "input: expected at most ",
           tiling.rows, " rows for this kernel, got ", call.input);
   device::GemmArguments arguments = gemm_arguments(tiling, call);
-  arguments.work = dense_work(tiling, arguments.rows, call.weight.n, multiprocessors);
+  arguments.work = dense_work(tiling, arguments.rows, call.weight.n, sms);
   arguments.pacing = pacing;
-  const int blocks = tiling.parts() > 1 ? arguments.work.count * tiling.cluster
-                                        : std::min(arguments.work.count, multiprocessors);
+  const int blocks = tiling.k_splits() > 1 ? arguments.work.count * tiling.cluster
+                                           : std::min(arguments.work.count, sms);
   const int threads =
       is_padded ? threads_with_padding(tiling, launches.registers(kernel)) : tiling.threads();
   launches.add(kernel,

@@ -43,7 +43,7 @@ struct Gemm {
 
   device::Tiling tiling;
   KernelId kernel;
-  int multiprocessors;  ///< That its tiles are shared among.
+  int sms;  ///< That its tiles are shared among.
   device::Pacing pacing{};
   bool is_padded;
 };

@@ -13,7 +13,7 @@ std::string initializer(const Tiling& t) {
   return concat("{.engine = Engine(", static_cast<int>(t.engine), "), .rows = ", t.rows,
                 ", .warps_n = ", t.warps_n, ", .tiles_per_warp = ", t.tiles_per_warp,
                 ", .warps_k = ", t.warps_k, ", .chunks_per_warp = ", t.chunks_per_warp,
-                ", .cluster = ", t.cluster, ", .stages = ", t.stages, ", .pieces = ", t.pieces,
+                ", .cluster = ", t.cluster, ", .stages = ", t.stages, ", .slices = ", t.slices,
                 ", .residents = ", t.residents, ", .tile = {", t.tile.bytes, ", ", t.tile.promotes,
                 ", ", t.tile.has_block_scales, "}, .feed = Feed(", static_cast<int>(t.feed),
                 "), .queue = ", t.queue, ", .stages_output = ", t.stages_output,
@@ -27,7 +27,7 @@ BuiltinKernel kernel(const Tiling& tiling, const GemmTypes& types,
   const bool is_grouped = tiling.is_grouped();
   std::string text = concat("#include \"weights/formats/", dequantizer.header, "\"\n");
   for (const std::string& header : headers) text += concat("#include \"", header, "\"\n");
-  const int slices = tiling.is_by_rows() ? 1 : tiling.pieces;
+  const int slices = tiling.is_by_rows() ? 1 : tiling.slices;
   for (int slice = 1; tiling.engine == Engine::Warpgroup && slice <= slices;
        slice += is_grouped ? 1 : slice) {
     device::Wgmma wgmma{dequantizer.operand, tiling.columns() / slices * slice,

@@ -110,8 +110,8 @@ void add_hopper_tilings(std::vector<Tiling>& tilings, Tiling tiling, const Probl
                         const DeviceProperties& device) {
   for (const int cluster : {1, 2, 3, 4, 5}) {
     tiling.cluster = cluster;
-    const bool has_waves = problem.rows > 256 && tiling.parts() == 1 && tiling.rows % 128 == 0;
-    tiling.pieces = !has_waves ? 1 : tiling.is_by_rows() ? tiling.rows / 64 : 4;
+    const bool has_waves = problem.rows > 256 && tiling.k_splits() == 1 && tiling.rows % 128 == 0;
+    tiling.slices = !has_waves ? 1 : tiling.is_by_rows() ? tiling.rows / 64 : 4;
     const int fewest = tiling.engine == Engine::Warpgroup ? 1 : 2;
     for (tiling.residents = fewest; tiling.residents <= 2; ++tiling.residents) {
       add_with_stages(tilings, tiling, problem, device);
@@ -129,7 +129,7 @@ void add_grouped_tilings(std::vector<Tiling>& tilings, Tiling tiling, const Prob
     if (height == 1 && (problem.rows > 1 || is_warpgroup)) continue;
     if (height > (tiling.engine == Engine::Streaming ? 16 : tallest)) break;
     const int step = tiling.is_by_rows() ? 64 : height > 128 ? 32 : height > 32 ? 16 : 8;
-    tiling.pieces = divide_up(height, step);
+    tiling.slices = divide_up(height, step);
     const int fewest = tiling.engine == Engine::Streaming ? 2 : 1;
     for (tiling.residents = fewest; tiling.residents <= (problem.portable ? 1 : 2);
          ++tiling.residents) {

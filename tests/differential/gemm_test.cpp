@@ -52,7 +52,7 @@ int64_t width_of(const WeightSpec& weight) {
   return weight.gating == Gating::None ? weight.n : weight.n / 2;
 }
 
-/// Gives linear or grouped operands the product's input, whichever kind it has. Scales that
+/// Gives linear or grouped operands the GEMM's input, whichever kind it has. Scales that
 /// are to start at a later row are swizzled.
 template <class Operands>
 void scatter_input(Trial& trial, const LinearResult& product, Operands& operands,

@@ -22,7 +22,7 @@ struct TestBank {
   [[nodiscard]] PackedBank pack(const Stream& stream) const {
     return pack_bank(stream, matrices, {activation, gating});
   }
-  /// A linear product with one of the matrices, and no rows yet.
+  /// A linear GEMM with one of the matrices, and no rows yet.
   [[nodiscard]] LinearResult product(int64_t matrix) const;
 };
 
@@ -36,7 +36,7 @@ TestBank random_bank(Random& random, const WeightSpec& spec, int64_t matrices);
 /// Copies of these rows of a host matrix, in this order.
 TensorView take_rows(const TensorView& matrix, const Ints& rows);
 
-/// The same for whichever input a product has. Its scales are not swizzled.
+/// The same for whichever input a GEMM has. Its scales are not swizzled.
 void take_input_rows(LinearResult& product, const LinearResult& source, const Ints& rows);
 
 /// Leaves a view that is not set as it is.
@@ -56,7 +56,7 @@ struct ExpectedGroup {
   Ints sources;
 };
 
-/// Expects these groups within the bound of a linear product, and all other rows untouched.
+/// Expects these groups within the bound of a linear GEMM, and all other rows untouched.
 void expect_groups(const Stream& stream, const TestBank& bank, const LinearResult& source,
                    const TensorView& output, const std::vector<ExpectedGroup>& groups,
                    void (*expect_right)(const LinearResult&) = expect_within_bound);

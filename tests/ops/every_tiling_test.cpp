@@ -189,8 +189,8 @@ class ForcedKernel {
 
     // A group for the main loop of each width, one of none, and one of two tiles.
     Ints rows{0, static_cast<int32_t>(ragged(2, tiling_.rows))};
-    for (int piece = 1; piece <= tiling_.pieces; ++piece) {
-      rows.push_back(static_cast<int32_t>(ragged(piece, tiling_.rows / tiling_.pieces)));
+    for (int piece = 1; piece <= tiling_.slices; ++piece) {
+      rows.push_back(static_cast<int32_t>(ragged(piece, tiling_.rows / tiling_.slices)));
     }
     Ints matrices, offsets, sources;
     std::vector<ExpectedGroup> groups;

@@ -26,7 +26,7 @@ std::vector<Path> all_paths();
 /// Each of those with each pairing.
 std::vector<Path> all_paths_and_pairings();
 
-/// How a product is called, beside its values.
+/// How a GEMM is called, beside its values.
 struct Call {
   std::optional<DType> output{};
   int64_t max_rows = 0;   ///< By default the input's.
@@ -43,7 +43,7 @@ struct Call {
 MatrixView random_matrix(Random& random, WeightFormat format, int64_t n, int64_t k,
                          int64_t group_size = 128);
 
-/// Small integers times 1 or 2, whose products add up exactly in any order.
+/// Small integers times 1 or 2, whose GEMMs add up exactly in any order.
 MatrixView integer_matrix(Random& random, WeightFormat format, int64_t n, int64_t k,
                           bool is_input = false, int64_t group_size = 128);
 
@@ -57,7 +57,7 @@ int64_t k_multiple(WeightFormat format);
 /// and K are 0.
 const std::vector<WeightSpec>& all_weight_kinds();
 
-/// Gives a product that has its weights a random input, of integers if asked.
+/// Gives a GEMM that has its weights a random input, of integers if asked.
 void add_input(Random& random, LinearResult& product, DType activation, int64_t rows,
                bool integers = false);
 
@@ -66,7 +66,7 @@ void add_input(Random& random, LinearResult& product, DType activation, int64_t 
 TensorView run_linear(const Stream& stream, bool portable, const LinearResult& product,
                       const Call& call);
 
-/// What the host context makes of a product.
+/// What the host context makes of a GEMM.
 TensorView reference_output(const LinearResult& product, DType output);
 
 /// Expects every element of the output within the documented bound.

@@ -18,7 +18,7 @@ class LinearLarge : public OnEveryPath {
   }
 
   /// Input and weight repeat. Their integer sums are exact, so every output must equal the
-  /// reference's for the small product. Compares the last `checked` rows.
+  /// reference's for the small GEMM. Compares the last `checked` rows.
   void expect_periodic(Pairing pairing, int64_t n, int64_t k,
                        std::initializer_list<int64_t> row_counts, int64_t checked) {
     constexpr int64_t kRows = 13;
@@ -66,7 +66,7 @@ std::vector<Path> gpu_paths() {
 }
 SLUICE_ON_PATHS(LinearLarge, gpu_paths());
 
-// At 590 and 850 rows, the last round has pieces that lie wholly past the input.
+// At 590 and 850 rows, the last round has slices that lie wholly past the input.
 TEST_P(LinearLarge, EveryOutputOfModelShapesIsExact) {
   for (const auto& [n, k] : {std::pair{4096, 14336}, {5130, 2880}, {28672, 4096}}) {
     expect_periodic(GetParam().pairing, n, k,

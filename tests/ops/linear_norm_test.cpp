@@ -21,7 +21,7 @@ class LinearNorm : public OnEveryPath {
              .normalizes = true}};
   }
 
-  /// The rows are the reference's to one rounding, and the output is their product.
+  /// The rows are the reference's to one rounding, and the output is their GEMM.
   void expect_norm_then_product(const MatrixView& matrix, Gating gating, const TensorView& input,
                                 const TensorView& norm) {
     const int64_t rows = input.shape[0];

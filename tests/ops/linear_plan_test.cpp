@@ -244,7 +244,7 @@ TEST_P(LinearContract, AGraphOutlivesThePlanAndItsOperands) {
   EXPECT_EQ(bytes_of(to_host(stream(), output)), eager);
 }
 
-// Each product reads what the one before wrote, and overwrites what that one read.
+// Each GEMM reads what the one before wrote, and overwrites what that one read.
 TEST_P(LinearContract, AChainGivesTheSameBitsWithAndWithoutDependentLaunch) {
   const int64_t size = stream().device().is_host() ? 32 : 2048;
   std::vector<MatrixView> squares;

@@ -1,4 +1,4 @@
-// Choosing and compiling the kernels of grouped products, which needs no GPU.
+// Choosing and compiling the kernels of grouped GEMMs, which needs no GPU.
 
 #include "ops/linear_fixture.hpp"
 #include "ops/moe/schedule.hpp"
@@ -31,8 +31,8 @@ TEST(MoeSchedule, CoversEveryTokenCountWithinTheDevicesLimits) {
         layer_of(pairing, extent(10), 32 * extent(9), 32 * extent(9), extent(5), extent(14));
     const MoeSchedule schedule(spec, device);
     EXPECT_EQ(schedule.ranges.back().most_tokens, spec.max_tokens);
-    EXPECT_EQ(schedule.products.size(), 2 * schedule.ranges.size());
-    for (const BankGemm& product : schedule.products) {
+    EXPECT_EQ(schedule.gemms.size(), 2 * schedule.ranges.size());
+    for (const BankGemm& product : schedule.gemms) {
       EXPECT_LE(product.tiling().threads(), 1024);
       EXPECT_LE(product.tiling().shared_bytes(), device.shared_bytes_per_block);
       EXPECT_EQ(product.tiling().engine == device::Engine::Portable,
@@ -44,14 +44,14 @@ TEST(MoeSchedule, CoversEveryTokenCountWithinTheDevicesLimits) {
 TEST(MoeSchedule, StreamsOneTokenAndGivesManyToWgmma) {
   const MoeSchedule schedule(layer_of({WeightFormat::NVFP4, DType::BF16}, 256, 7168, 256, 8, 4096),
                              kHopper);
-  EXPECT_EQ(schedule.products.front().tiling().engine, device::Engine::Streaming);
-  EXPECT_EQ(schedule.products.back().tiling().engine, device::Engine::Warpgroup);
+  EXPECT_EQ(schedule.gemms.front().tiling().engine, device::Engine::Streaming);
+  EXPECT_EQ(schedule.gemms.back().tiling().engine, device::Engine::Warpgroup);
 }
 
 TEST(MoeSchedule, StagesTheOutputOfAShortKWithBlockScales) {
   const MoeSchedule schedule(
       layer_of({WeightFormat::FP8Block, DType::E4M3}, 256, 7168, 256, 8, 4096), kHopper);
-  EXPECT_TRUE(schedule.products.back().tiling().stages_output);
+  EXPECT_TRUE(schedule.gemms.back().tiling().stages_output);
 }
 
 TEST(MoeSchedule, SpreadsTokensOnlyOverWideExpertsWithManyRows) {
@@ -86,8 +86,8 @@ TEST_P(MoeKernels, ASampleCompilesWithNoWarning) {
                                 {BF16, DType::BF16}}) {
     MoeSchedule schedule(layer_of(pairing, 128, 2048, 768, 8, 4096), GetParam());
     KernelList kernels(GetParam());
-    schedule.products[random.between(0, 9)].add_kernel(kernels);
-    schedule.products.end()[-random.between(1, 2)].add_kernel(kernels);
+    schedule.gemms[random.between(0, 9)].add_kernel(kernels);
+    schedule.gemms.end()[-random.between(1, 2)].add_kernel(kernels);
     sample.insert(sample.end(), kernels.own.begin(), kernels.own.end());
   }
   expect_clean_builds(sample, GetParam());

@@ -239,7 +239,7 @@ TEST_P(Moe, Fp4RowsAreAsAccurateWithAFactorADivisorOrNoScale) {
           error = std::hypot(error, actual[i] - exact[i]);
           norm = std::hypot(norm, exact[i]);
         }
-        // FP4 errs by a tenth in each of the gate, its partner and their product.
+        // FP4 errs by a tenth in each of the gate, its partner and their GEMM.
         EXPECT_LT(error, (tokens == 1 ? 0.3 : 0.2) * norm) << tokens << " " << rms << " " << scale;
       }
     }

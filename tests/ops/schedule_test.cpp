@@ -60,7 +60,7 @@ TEST(Schedule, OffersEveryRowCountTilesThatStoreOnlyTheirOwnRows) {
       gemm::Problem problem = problem_of({weight_of(pairing, 64, 4096)}, device);
       for (problem.rows = 1; problem.rows < 600; problem.rows += problem.rows < 70 ? 1 : 29) {
         for (const device::Tiling& tiling : gemm::candidate_tilings(problem, device)) {
-          if (tiling.rows % (8 * tiling.pieces) == 0 || problem.rows <= tiling.rows) continue;
+          if (tiling.rows % (8 * tiling.slices) == 0 || problem.rows <= tiling.rows) continue;
           FAIL() << gemm::describe(tiling) << " for " << problem.rows << " rows of " << pairing;
         }
       }
@@ -100,7 +100,7 @@ TEST(Schedule, RefusesACardBeforeAmpere) {
 }
 
 TEST(DenseWork, CutsALastPartialRoundIntoPieces) {
-  const device::Tiling tiling{.engine = Engine::Warpgroup, .rows = 256, .warps_n = 8, .pieces = 4};
+  const device::Tiling tiling{.engine = Engine::Warpgroup, .rows = 256, .warps_n = 8, .slices = 4};
   const device::DenseWork work = gemm::dense_work(tiling, 1024, 5120, 132);
   EXPECT_EQ(work.whole, 132);
   EXPECT_EQ(work.count, 132 + 28 * 4);

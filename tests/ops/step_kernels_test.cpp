@@ -1,4 +1,4 @@
-// The small kernels between the products of a step.
+// The small kernels between the GEMMs of a step.
 
 #include "support/contexts.hpp"
 #include "support/expect_error.hpp"

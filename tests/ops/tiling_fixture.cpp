@@ -58,7 +58,7 @@ class Sweep {
       }
       // Only a layer of experts quantises rows in its loader.
       if (!takes_quantized_input(spec.weight)) continue;
-      for (const BankGemm& product : layer(k, 1024, 64, portable).products) offer(product);
+      for (const BankGemm& product : layer(k, 1024, 64, portable).gemms) offer(product);
     }
   }
 
@@ -75,7 +75,7 @@ class Sweep {
     if (spec.weight.activation != DType::F32 && random_.between(0, 3) == 0) {
       const MoeSchedule schedule =
           layer(32 + 32 * extent(8), 32 + 32 * extent(9), extent(12), portable);
-      for (const BankGemm& product : schedule.products) choose(product);
+      for (const BankGemm& product : schedule.gemms) choose(product);
     }
     if (!takes_16_bits()) return;
     spec.normalizes = true;
@@ -146,7 +146,7 @@ struct Parameters {
                      : is_f32                  ? 4
                                                : 5;
     const int loader = 2 * static_cast<int>(t.feed) + (t.stages_output || t.row_bytes > 0);
-    const int rows = t.rows / 8 + std::min(t.rows, 8) + (t.pieces > 1 ? 64 : 0);
+    const int rows = t.rows / 8 + std::min(t.rows, 8) + (t.slices > 1 ? 64 : 0);
     const int warps = t.warps_n + (t.warps_k > 1 ? 32 : 0);
     const int cluster_or_queue = t.is_grouped() ? t.queue : t.cluster;
     of_tiling = {tile,

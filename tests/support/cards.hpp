@@ -1,6 +1,6 @@
 #pragma once
 
-// Choosing and compiling kernels for cards that need not be there.
+// Choosing and compiling kernels for GPUs that need not be there.
 
 #include <gmock/gmock.h>
 

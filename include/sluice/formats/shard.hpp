@@ -25,10 +25,10 @@ struct Range {
 /// evenly, and the last takes what is left of one. Every rank must get some.
 Range shard_range(int64_t count, const Shard& shard);
 
-/// Output channels. The ranks' products lie side by side in the whole one.
+/// Output channels. The ranks' GEMMs lie side by side in the whole one.
 MatrixView shard_rows(const MatrixView& matrix, const Shard& shard);
 
-/// Input columns. The ranks' products, each with its columns of the input, add up to the whole one.
+/// Input columns. The ranks' GEMMs, each with its columns of the input, add up to the whole one.
 MatrixView shard_columns(const MatrixView& matrix, const Shard& shard);
 
 /// The experts of a bank that shard_range() gives the rank.

@@ -24,7 +24,7 @@ struct AttentionSpec {
   int64_t window = 0;
   /// Unless 0, each scaled logit x becomes soft_cap * tanh(x / soft_cap).
   float soft_cap = 0;
-  /// Uses only the kernels that run on every card.
+  /// Uses only the kernels that run on every GPU.
   bool portable = false;
   /// Leaves faults to status(). By default they are thrown.
   bool poll_faults = false;

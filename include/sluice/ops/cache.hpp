@@ -17,7 +17,7 @@ struct CacheWriteSpec {
   std::optional<DType> cache{};
   /// How many leading values of a head are rotated: even, and by default all. It may be 0.
   std::optional<int64_t> rotary_dim{};
-  /// Value 2i turns with 2i + 1. Otherwise value i turns with i + rotary_dim / 2.
+  /// RoPE pairs value 2i with 2i + 1. Otherwise it pairs value i with i + rotary_dim / 2.
   bool interleaved = false;
   /// Leaves faults to status(). By default they are thrown.
   bool poll_faults = false;

@@ -30,7 +30,7 @@ struct LinearSpec {
   std::optional<DType> output{};
   /// For a weight that was packed with gating; by default SwiGLU.
   std::optional<Gate> gate{};
-  /// Uses only the kernels that run on every card: not Hopper's, and not cuBLASLt.
+  /// Uses only the kernels that run on every GPU: not Hopper's, and not cuBLASLt.
   bool portable = false;
   /// Each row of the input first passes through an RMS norm, as in an RmsNormPlan. For a weight
   /// that takes bf16 or f16.

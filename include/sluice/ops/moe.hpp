@@ -15,7 +15,7 @@ struct MoeSpec {
   /// Of the input and the output: bf16 or f16. By default what the banks were packed for, or bf16
   /// if both take quantised rows. For such a bank the plan quantises them itself.
   std::optional<DType> dtype{};
-  /// Uses only the kernels that run on every card.
+  /// Uses only the kernels that run on every GPU.
   bool portable = false;
   /// Leaves faults to status(). By default they are thrown.
   bool poll_faults = false;

@@ -59,7 +59,7 @@ class Function : public detail::Handle<const detail::FunctionState> {
   [[nodiscard]] const std::string& name() const;
   [[nodiscard]] const FunctionProperties& properties() const;
 
-  /// How many such blocks one multiprocessor runs at a time.
+  /// How many such blocks one SM runs at a time.
   [[nodiscard]] int blocks_per_multiprocessor(int threads, int shared_bytes = 0) const;
 
   /// Throws InvalidArgument unless the binary has parameters of these sizes.

@@ -6,13 +6,13 @@
 
 namespace sluice::device::attention {
 
-constexpr int kMostDecodeParts = 128;
+constexpr int kMostDecodeSplits = 128;
 /// A tile of prefill has at most so many KV splits, which are added a few at a time, in rounds.
 constexpr int kMostSplits = 256;
 constexpr int kFanIn = 4;
 constexpr int kMergeLevels = 4;
 /// Prefill may cut long work into about so many splits for each block.
-constexpr int kPartsPerBlock = 4;
+constexpr int kSplitsPerBlock = 4;
 
 /// A row's online softmax: its weights are 2^(logit - reference), and `sum` is their total.
 struct alignas(8) RowStatistics {
@@ -27,7 +27,7 @@ struct MergeSlot {
 };
 
 /// Deals out prefill work, and counts the blocks of decode. Zero between launches.
-struct Dealer {
+struct TileCounter {
   uint32_t dealt;
   uint32_t blocks_done;
   uint32_t blocks_started;
@@ -83,7 +83,7 @@ struct Arguments {
   float* partial_sums;
   uint32_t* arrivals;
   MergeSlot* merge_slots;
-  Dealer* dealer;
+  TileCounter* tile_counter;
   FaultRecord* status;
 };
 

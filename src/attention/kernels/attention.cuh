@@ -41,7 +41,7 @@ struct Attention {
     if (warp >= kWarps) return idle_as_padding();
     if (warp < kConsumers) {
       if constexpr (kTiling.moves_registers()) grow_registers<kTiling.consumer_registers()>();
-      wait_for_previous_kernel();
+      pdl_wait();
       if constexpr (kTiling.warpgroups) {
         WarpgroupLoop<kTiling, Element, Mask> loop{arguments, warp};
         loop.run();
@@ -50,7 +50,7 @@ struct Attention {
       }
     } else {
       if constexpr (kTiling.moves_registers()) shrink_registers<kTiling.producer_registers()>();
-      if (warp != kConsumers) wait_for_previous_kernel();
+      if (warp != kConsumers) pdl_wait();
       if (warp == kConsumers) {
         lead(arguments);
       } else if constexpr (kTiling.widens()) {
@@ -82,16 +82,16 @@ struct Attention {
     if constexpr (kTiling.decodes) {
       lead_decode(arguments, loader, place, start);
     } else {
-      wait_for_previous_kernel();
+      pdl_wait();
       schedule_prefill<kTiling, Mask>(arguments, Lengths(arguments.batch),
                                       [&](int lane, const Work& work)
                                           SLUICE_INLINE { start(place(lane, work)); });
     }
     // Only now, or its early reads would take bandwidth from ours.
-    let_next_kernel_start();
+    pdl_launch_dependents();
     place(0, {});
     works.push();
-    if constexpr (!kTiling.decodes) leave_dealer(*arguments.dealer);
+    if constexpr (!kTiling.decodes) leave_tile_counter(*arguments.tile_counter);
   }
 
   /// It first rehearses, while the kernel before still runs. Lengths and pages may then be stale,
@@ -101,7 +101,7 @@ struct Attention {
   static __forceinline__ void lead_decode(const Arguments& arguments, Loader<0>& loader,
                                           const Place& place, const Start& start) {
     bool rehearses = kTiling.tma;
-    if (!rehearses) wait_for_previous_kernel();
+    if (!rehearses) pdl_wait();
     Lengths lengths(arguments.batch);
     const Work* rehearsed = nullptr;
     const auto take = [&](int lane, const Work& work) SLUICE_INLINE {
@@ -120,8 +120,8 @@ struct Attention {
       const int tiles = schedule_decode<kTiling, Mask>(
           arguments, lengths, rehearses ? nullptr : arguments.status, take);
       if (!rehearses) return;
-      wait_for_previous_kernel();
-      if (tiles <= Loader<0>::kPrefetchedTiles) let_next_kernel_start();
+      pdl_wait();
+      if (tiles <= Loader<0>::kPrefetchedTiles) pdl_launch_dependents();
       loader.read_likely_pages();
       if (!lengths.confirm()) rehearsed = nullptr;
       if (rehearsed != nullptr) start(*rehearsed);

@@ -23,7 +23,7 @@ inline uint32_t read_page(const uint32_t* entry) { return entry != nullptr ? *en
 template <Tiling kTiling, int kSide, class Element>
 struct PortableLoader {
   using Shared = SharedMemory<kTiling>;
-  static constexpr bool kPaged = kTiling.piece_keys > 0;
+  static constexpr bool kPaged = kTiling.box_keys > 0;
   static constexpr bool kWidens = kTiling.widens();
   static constexpr int kKeys = kTiling.keys / kTiling.loader_warps();
   static constexpr int kRounds = divide_up(kKeys, kWarpSize);
@@ -156,7 +156,7 @@ struct PortableLoader {
 template <Tiling kTiling, int kSide>
 struct TmaLoader {
   using Shared = SharedMemory<kTiling>;
-  static constexpr int kBoxKeys = kTiling.piece_keys;
+  static constexpr int kBoxKeys = kTiling.box_keys;
   static constexpr int kPrefetchedTiles = 2;
 
   const Arguments& arguments;

@@ -84,7 +84,7 @@ class DecodeMerger : Rows<kTiling, Element, kAdjacent> {
   static constexpr int kWarps = kTiling.warps_keys;
   static constexpr int kThreads = kTiling.consumer_threads();
   static constexpr uint32_t kRowUnits = kDim / 4;
-  static constexpr int kSplitsPerLane = kMostDecodeParts / kWarpSize;
+  static constexpr int kSplitsPerLane = kMostDecodeSplits / kWarpSize;
 
   /// Four columns of a row, with that row's reference and sum.
   struct Unit {

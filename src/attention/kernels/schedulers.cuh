@@ -18,7 +18,7 @@ Work whole_work(const Arguments& arguments, const Sequence& sequence, int token,
   const int first_position = sequence.keys - sequence.tokens;
   const int position = first_position + token;
   const KeyRange seen = Mask::visible(batch, position, position + tokens - 1, sequence.keys);
-  const int first_key = kTiling.piece_keys > 1 ? seen.begin & -kTiling.piece_keys : seen.begin;
+  const int first_key = kTiling.box_keys > 1 ? seen.begin & -kTiling.box_keys : seen.begin;
   const int kv_head = arguments.packs_per_group > 1 ? pack / arguments.packs_per_group : pack;
   const int head = (pack - kv_head * arguments.packs_per_group) * arguments.pack;
   return {.tiles = max(divide_up(seen.end - first_key, kTiling.keys), 1),
@@ -143,7 +143,7 @@ struct PrefillItems {
     constexpr int kShortestSplit =
         kTiling.head_dim > 96 ? kTiling.head_dim / 16 : 6;  // It repays its merging.
     const int to_fill = min(static_cast<int>(blocks), span / kShortestSplit);
-    const int to_even = min(static_cast<int>(kPartsPerBlock * blocks), span / 64);
+    const int to_even = min(static_cast<int>(kSplitsPerBlock * blocks), span / 64);
     splits = min(max(max(to_fill, to_even), 1), kMostSplits);
   }
 
@@ -204,7 +204,7 @@ void schedule_prefill(const Arguments& arguments, const Lengths& lengths, const 
         work.first_slot = item - work.split;
         const uint32_t lanes = __ballot_sync(kAllLanes, work.tiles > 0);
         if (lanes != 0) start(__ffs(lanes) - 1, work);
-        if (lane_index() == 0) item = gridDim.x + atomicAdd(&arguments.dealer->dealt, 1);
+        if (lane_index() == 0) item = gridDim.x + atomicAdd(&arguments.tile_counter->dealt, 1);
         item = __shfl_sync(kAllLanes, item, 0);
       }
     }
@@ -212,8 +212,9 @@ void schedule_prefill(const Arguments& arguments, const Lengths& lengths, const 
 }
 
 /// By the scheduling warp, once it has drawn its last item.
-inline void leave_dealer(Dealer& dealer) {
-  if (lane_index() == 0 && arrives_last(&dealer.blocks_done, gridDim.x)) dealer.dealt = 0;
+inline void leave_tile_counter(TileCounter& tile_counter) {
+  if (lane_index() == 0 && arrives_last(&tile_counter.blocks_done, gridDim.x))
+    tile_counter.dealt = 0;
 }
 
 }  // namespace sluice::device::attention

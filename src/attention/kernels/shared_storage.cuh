@@ -73,8 +73,8 @@ struct SharedMemory {
 
   /// A tile is made of blocks of 8 keys by one chunk. TMA writes consecutive blocks, so a page's
   /// chunks stay together.
-  static constexpr int kGroupPitch = kTiling.piece_keys > 0 ? kTiling.key_chunks() * 1024 : 1024;
-  static constexpr int kChunkPitch = kTiling.piece_keys > 0 ? 1024 : kTiling.keys* kChunkBytes;
+  static constexpr int kGroupPitch = kTiling.box_keys > 0 ? kTiling.key_chunks() * 1024 : 1024;
+  static constexpr int kChunkPitch = kTiling.box_keys > 0 ? 1024 : kTiling.keys* kChunkBytes;
   static constexpr int kQueryChunkPitch = kTiling.rows() * kChunkBytes;
 
   static Barrier landing() { return {shared_base() + SLUICE_OFFSET(Storage, landing)}; }

@@ -16,7 +16,7 @@ struct Tiling {
   int cache_bytes = 2;  ///< Of an element of keys and values.
   bool soft_cap = false;
   /// Keys that lie together in a page and make one TMA box; 0 if keys are not paged.
-  int piece_keys = 0;
+  int box_keys = 0;
   /// Sequences with few queries share out their keys. Otherwise blocks take tiles of rows.
   bool decodes = false;
   bool tma = false;         ///< TMA, not cp.async.

@@ -28,7 +28,7 @@ struct WarpLoop {
     auto keys = Shared::Keys::start();
     auto values = Shared::Values::start();
     const uint32_t own_keys = Shared::key_offset(place.along_keys * kKeys, 0);
-    Attendance attendance{&arguments.dealer->blocks_started};
+    Attendance attendance{&arguments.tile_counter->blocks_started};
     if constexpr (kTiling.decodes) attendance.sign_in();
 #pragma unroll 1
     for (;; works.pop()) {

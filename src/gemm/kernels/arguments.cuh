@@ -13,7 +13,7 @@ struct DenseWork {
   int channel_tiles;
   int row_tiles;  ///< Without the narrow ones.
   int whole;
-  int pieces;  ///< Slices to a tile.
+  int slices;  ///< Slices to a tile.
   int first_narrow;
   int count;
 };

@@ -54,7 +54,7 @@ struct Consumer {
   static __forceinline__ void finish(const Accumulators& accum, const auto& pipeline,
                                      WarpPlace<kTiling> place, const AnyEpilogue& epilogue,
                                      int width) {
-    if constexpr (kTiling.parts() > 1) {
+    if constexpr (kTiling.k_splits() > 1) {
       reduce_split_k_and_store(accum, pipeline, place, epilogue);
     } else {
       constexpr int kSliceRuns = kByRows ? kRuns / kSlices : kRuns;

@@ -68,12 +68,12 @@ struct Gemm {
     for (int stage = 0; stage < early; ++stage) {
       loader.load_weights({{pipeline.base, stage}}, tile, tile.first_chunk + stage * kChunks);
     }
-    wait_for_previous_kernel();
+    pdl_wait();
     do {
       const int handover = max(tile.stages - arguments.pacing.handover, 0);
 #pragma unroll 1
       for (int stage = 0; stage < tile.stages; ++stage) {
-        if (stage == handover) let_next_kernel_start();
+        if (stage == handover) pdl_launch_dependents();
         pipeline.wait_until_empty();
         if (stage >= early) loader.load_weights(pipeline, tile, tile.first_chunk + stage * kChunks);
         if (!kNormalizes) loader.load_inputs(pipeline, tile, tile.first_chunk + stage * kChunks);
@@ -92,7 +92,7 @@ struct Gemm {
     Tile tile;
     scheduler.next(tile);
     if constexpr (kNormalizes) NormalizedRow<kTiling, Element>(arguments, pipeline).prefetch();
-    wait_for_previous_kernel();
+    pdl_wait();
     if constexpr (kNormalizes) NormalizedRow<kTiling, Element>(arguments, pipeline).fill();
     do {
       pipeline.along_k = tile.first_chunk;
@@ -115,7 +115,7 @@ struct Gemm {
   template <int kWidth>
   static __forceinline__ void compute(const GemmArguments& arguments, Stages& pipeline,
                                       WarpPlace<kTiling> place, const Tile& tile) {
-    if constexpr (kWidth > kTiling.rows / kTiling.pieces) {
+    if constexpr (kWidth > kTiling.rows / kTiling.slices) {
       if (tile.width < kWidth) return compute<kWidth / 2>(arguments, pipeline, place, tile);
     }
     using Work = Consumer<kTiling, Format, Terms, kWidth>;

@@ -14,7 +14,7 @@ template <Tiling kTiling, class Terms, class Inputs>
 struct GroupScheduler {
   static constexpr int kRows = kTiling.rows;
   static constexpr int kChannels = kTiling.channels();
-  static constexpr int kStep = kRows / kTiling.pieces;
+  static constexpr int kStep = kRows / kTiling.slices;
 
   const GemmArguments& arguments;
   const Routes& routes;

@@ -59,13 +59,13 @@ struct GroupedGemm {
     if (all.routes_are_ready) {
       __threadfence();  // Drops what L1 holds of earlier routes, as the wait would.
     } else {
-      wait_for_previous_kernel();
+      pdl_wait();
     }
     const Routes& routes = Router::find(all, base + kTiling.shared_bytes());
     GroupScheduler<kTiling, Terms, Inputs>{all.sides[side], routes, {{base}}}.run(
         all.tickets != nullptr ? all.tickets + side : nullptr);
-    wait_for_previous_kernel();
-    let_next_kernel_start();
+    pdl_wait();
+    pdl_launch_dependents();
   }
 
   static __forceinline__ void load(const GemmArguments& arguments, Stages pipeline, int warp) {
@@ -80,7 +80,7 @@ struct GroupedGemm {
     for (int stage = own_turn; stage < early; stage += Loader::kTurns) {
       loader.load_weights({{pipeline.base, stage}}, tile, stage * kChunks);
     }
-    wait_for_previous_kernel();
+    pdl_wait();
     for (int turn = 0; has_tile; has_tile = queue.peek(tile, stages)) {
 #pragma unroll 1
       for (int stage = 0; stage < stages; ++stage) {
@@ -104,14 +104,14 @@ struct GroupedGemm {
     const WarpPlace<kTiling> place(warp);
     const OutputStaging<kTiling> staging(pipeline.base, warp);
     Queue queue{{pipeline.base}};
-    wait_for_previous_kernel();
+    pdl_wait();
     for (Tile tile; queue.peek(tile, stages); queue.pop()) {
       if constexpr (kStagesOutput) staging.attach(tile);
       const auto epilogue = Work::epilogue(arguments, place, tile);
       typename Work::Accumulators accum = {};
-      multiply<kRows / kTiling.pieces>(accum, pipeline, place, tile);
+      multiply<kRows / kTiling.slices>(accum, pipeline, place, tile);
       if constexpr (kStagesOutput) staging.claim();
-      Work::template finish<kTiling.pieces>(accum, pipeline, place, epilogue, tile.width);
+      Work::template finish<kTiling.slices>(accum, pipeline, place, epilogue, tile.width);
       if constexpr (kStagesOutput) staging.send(arguments, tile);
       if (Format::kHasWideChannels && has_wide) {
         if constexpr (kStagesOutput) staging.wait_until_sent();
@@ -127,7 +127,7 @@ struct GroupedGemm {
                                        WarpPlace<kTiling> place, const Tile& tile) {
     if constexpr (kWidth < kRows) {
       if (tile.width > kWidth) {
-        return multiply<kWidth + kRows / kTiling.pieces>(accum, pipeline, place, tile);
+        return multiply<kWidth + kRows / kTiling.slices>(accum, pipeline, place, tile);
       }
     }
     using Work = Consumer<kTiling, Format, Terms, kWidth>;

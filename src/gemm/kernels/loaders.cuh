@@ -42,12 +42,12 @@ class TmaLoader {
   void load_inputs(const StagePipeline<kTiling>& pipeline, const Tile& tile, int chunk) const {
     if (!elect_one_lane()) return;
     // A slice past the end takes the last box. If it took none, ptxas would spill in the epilogue.
-    const int first = kIsDense && kTiling.pieces > 1
+    const int first = kIsDense && kTiling.slices > 1
                           ? min(tile.first_row, (tile.end_row - 1) / kBoxRows * kBoxRows)
                           : tile.first_row;
     const int rows = kIsDense && kRows > 1 ? min(tile.end_row - first, tile.width) : tile.width;
     pipeline.full().arrive_expecting(kChunks * rows * kChunkBytes);
-    if (kTiling.pieces == 1 && arguments_.input_by_stage && rows == kRows) {
+    if (kTiling.slices == 1 && arguments_.input_by_stage && rows == kRows) {
       tma_load(pipeline.inputs(), arguments_.input_map, 0, first, chunk, pipeline.full(),
                input_policy_);
       return;
@@ -68,7 +68,7 @@ class TmaLoader {
  private:
   static constexpr bool kIsDense = !kTiling.is_grouped();
   static constexpr int kRows = kTiling.rows;
-  static constexpr int kBoxRows = kRows / kTiling.pieces;
+  static constexpr int kBoxRows = kRows / kTiling.slices;
   static constexpr int kChunks = kTiling.chunks();
   static constexpr int kChunkValues = kChunkBytes / sizeof(typename Element::Storage);
 

@@ -10,7 +10,7 @@ template <Tiling kTiling>
 struct DenseScheduler {
   static constexpr int kRows = kTiling.rows;
   static constexpr int kCluster = kTiling.cluster;
-  static constexpr int kSlices = kTiling.pieces;
+  static constexpr int kSlices = kTiling.slices;
 
   const GemmArguments& arguments;
   int index = blockIdx.x / kCluster;
@@ -20,15 +20,15 @@ struct DenseScheduler {
   __forceinline__ bool next(Tile& tile) {
     const DenseWork& work = arguments.work;
     // The split-K reduction overwrites the stages, so a block that has one ends there.
-    if (started && (kTiling.parts() > 1 || index >= work.count)) return false;
+    if (started && (kTiling.k_splits() > 1 || index >= work.count)) return false;
     started = true;
     if (kSlices == 1 || index < work.whole) {
       place(tile, index);
       tile.width = kRows;
     } else if (index < work.first_narrow) {
-      place(tile, work.whole + (index - work.whole) / work.pieces);
-      tile.width = kRows / work.pieces;
-      tile.first_row += (index - work.whole) % work.pieces * tile.width;
+      place(tile, work.whole + (index - work.whole) / work.slices);
+      tile.width = kRows / work.slices;
+      tile.first_row += (index - work.whole) % work.slices * tile.width;
     } else {
       tile.first_channel = (index - work.first_narrow) * kTiling.channels();
       tile.first_row = work.row_tiles * kRows;

@@ -30,7 +30,7 @@ struct Tiling {
   int cluster = 1;          ///< Blocks that share a tile, each with one split of K.
   int stages = 2;
   /// Slices of a tile along M. Dense: 1, 2 or 4. Grouped: a tile's width is any number of them.
-  int pieces = 1;
+  int slices = 1;
   /// Blocks that fit on an SM. With 2 the next kernel starts early (PDL), and the block may have
   /// padding warps, so that a kernel's own blocks spread over all SMs.
   int residents = 1;
@@ -80,8 +80,8 @@ struct Tiling {
   /// An epilogue stores whole fragments, up to the last row of the input or of a grouped tile. So a
   /// tile, or a slice of one, that ended inside a fragment would overwrite the rows of the next.
   [[nodiscard]] constexpr bool stores_only_own_rows() const {
-    if (rows % (pieces * (is_by_rows() ? 64 : kFragmentRows)) == 0) return true;
-    return rows < kFragmentRows && pieces == 1 && engine != Engine::Warpgroup &&
+    if (rows % (slices * (is_by_rows() ? 64 : kFragmentRows)) == 0) return true;
+    return rows < kFragmentRows && slices == 1 && engine != Engine::Warpgroup &&
            (holds_all_rows || is_grouped());
   }
 
@@ -104,7 +104,7 @@ struct Tiling {
         tile.is_plain() ? 0 : 4 * (steps + tile.has_wide_codes()) * tiles_per_warp;
     const int promoted = tile.promotes ? 4 * divide_up(columns(), 8) + 8 : 0;
     const int operands = engine == Engine::Warpgroup ? dequantized : 8 * divide_up(rows, 8) + 6;
-    const int others = pieces > 1 && dequantized > 0 && !is_grouped() ? 56 : 28;
+    const int others = slices > 1 && dequantized > 0 && !is_grouped() ? 56 : 28;
     return 4 * fragments() + promoted + operands + others;
   }
   /// With wgmma a batch of steps is dequantised while the one before runs. ptxas then needs
@@ -116,12 +116,12 @@ struct Tiling {
   /// Whether a warpgroup ends its wgmmas with each stage. A batch that runs on into the next holds
   /// its registers through the whole kernel, once for each width's main loop.
   [[nodiscard]] constexpr bool drains() const {
-    const int held = 4 * batch_steps() * tiles_per_warp * pieces;
+    const int held = 4 * batch_steps() * tiles_per_warp * slices;
     return is_grouped() && registers_needed(4 * batch_steps()) + held > consumer_registers();
   }
 
   /// Split-K: the warps whose partial sums make one output.
-  [[nodiscard]] constexpr int parts() const { return warps_k * cluster; }
+  [[nodiscard]] constexpr int k_splits() const { return warps_k * cluster; }
   [[nodiscard]] constexpr int fragments() const { return tiles_per_warp * divide_up(rows, 8); }
 
   // The sizes of SharedStorage's members.
@@ -149,7 +149,7 @@ struct Tiling {
     return warps_k > 1 ? consumer_warps() * fragments() * kFragmentBytes : 0;
   }
   [[nodiscard]] constexpr int cluster_partial_bytes() const {
-    const int slots = divide_up(fragments(), parts()) * cluster;
+    const int slots = divide_up(fragments(), k_splits()) * cluster;
     return cluster > 1 ? consumer_warps() * slots * kFragmentBytes : 0;
   }
   /// A staged tile lies there instead. The padding spreads a warp's writes over all banks.

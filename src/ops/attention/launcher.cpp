@@ -23,7 +23,8 @@ int64_t slots_of(const Launch& launch) {
   const int64_t blocks = int64_t{launch.grid.x} * launch.grid.y;
   if (launch.tiling.decodes) return 2 * blocks;
   // The kernel's shares are rounded in f32.
-  return device::attention::kPartsPerBlock * (blocks + 1 + blocks / 256) * launch.tiling.warps_rows;
+  return device::attention::kSplitsPerBlock * (blocks + 1 + blocks / 256) *
+         launch.tiling.warps_rows;
 }
 
 /// A view with no keys may have no memory, but a copy needs an address even when it reads nothing.
@@ -41,7 +42,7 @@ void encode_cache_map(device::TensorMap& map, const Tiling& tiling, const Attent
   const cuuint64_t words = (spec.kv_heads - 1) * cache.head_pitch / 8 + kChunkWords;
   const cuuint64_t extent = std::max<int64_t>(first_extent, 1);
   const int chunks = tiling.key_chunks();
-  if (tiling.piece_keys == 0) {
+  if (tiling.box_keys == 0) {
     cuda::encode(map, {.data = cache.data,
                        .type = CU_TENSOR_MAP_DATA_TYPE_UINT64,
                        .shape = {words, extent, size(chunks)},
@@ -55,7 +56,7 @@ void encode_cache_map(device::TensorMap& map, const Tiling& tiling, const Attent
                         .shape = {words, 8, size(chunks), size(spec.page_size / 8), extent},
                         .pitches = {size(cache.key_pitch), kChunkBytes, size(8 * cache.key_pitch),
                                     size(cache.page_pitch)},
-                        .box = {kChunkWords, 8, side(chunks), side(tiling.piece_keys / 8), 1},
+                        .box = {kChunkWords, 8, side(chunks), side(tiling.box_keys / 8), 1},
                         .swizzle = CU_TENSOR_MAP_SWIZZLE_128B});
 }
 
@@ -89,7 +90,7 @@ Launcher::Workspace Launcher::workspace(Carver& carver, int64_t longest) const {
   };
   Workspace workspace{sums(Area::Zeros, schedule_.decode),
                       carver.take<uint32_t>(Area::Zeros, slots_of(schedule_.decode)),
-                      carver.take<device::attention::Dealer>(Area::Zeros, 1)};
+                      carver.take<device::attention::TileCounter>(Area::Zeros, 1)};
   if (const Launch* prefill = prefill_for(longest)) {
     workspace.prefill_sums = sums(Area::Scratch, *prefill);
     workspace.merge_slots =
@@ -141,7 +142,7 @@ Arguments Launcher::arguments_for(const AttentionOperands& operands,
       .value_scale = operands.value_scale,
       .arrivals = workspace.arrivals,
       .merge_slots = workspace.merge_slots,
-      .dealer = workspace.dealer,
+      .tile_counter = workspace.tile_counter,
   };
 }
 

@@ -13,7 +13,7 @@ class Launcher {
   struct Workspace {
     float* decode_sums;
     uint32_t* arrivals;
-    device::attention::Dealer* dealer;
+    device::attention::TileCounter* tile_counter;
     float* prefill_sums = nullptr;
     device::attention::MergeSlot* merge_slots = nullptr;
   };

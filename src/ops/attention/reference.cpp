@@ -132,7 +132,7 @@ class Problem {
     row.lse = top + std::log(total);
     row.lse_bound = 0x1p-20 * (largest_terms + cap + 16) + 0x1p-28 * static_cast<double>(count);
 
-    // Weights are rounded to 16 bits for the second product. The smallest vanish in f16.
+    // Weights are rounded to 16 bits for the second GEMM. The smallest vanish in f16.
     const bool has_f16_weights = operands_.value.dtype != DType::BF16;
     const double relative = (has_f16_weights ? 0x1p-11 : 0x1p-8) + 2 * row.lse_bound;
     const double absolute = has_f16_weights ? 0x1p-25 : 0x1p-126;

@@ -45,11 +45,12 @@ void write_reference(const CacheWriteSpec& spec, const CacheWriteOperands& opera
   for (int64_t token = 0; token < operands.key.shape[0]; ++token) {
     const int slot = arguments.slots[token];
     Values cos_sin;
-    if (rotary_dim > 0 && arguments.can_turn(arguments.positions[token], slot)) {
+    if (rotary_dim > 0 && arguments.can_rotate(arguments.positions[token], slot)) {
       cos_sin = read(operands.cos_sin.dtype,
                      row_start(operands.cos_sin, arguments.positions[token]), rotary_dim);
     }
-    const auto turned = [&](const device::cache::Part& part, int64_t head, const TensorView& norm) {
+    const auto with_rope = [&](const device::cache::Part& part, int64_t head,
+                               const TensorView& norm) {
       Values row = read(spec.dtype, part.input.at(0, token, head), spec.head_dim);
       normalize(row, norm, operands.epsilon);
       rotate(row, cos_sin, spec.interleaved);
@@ -68,12 +69,12 @@ void write_reference(const CacheWriteSpec& spec, const CacheWriteOperands& opera
     };
 
     for (int64_t head = 0; head < spec.query_heads; ++head) {
-      encode(spec.dtype, turned(queries, head, operands.query_norm),
+      encode(spec.dtype, with_rope(queries, head, operands.query_norm),
              queries.output.at(0, token, head));
     }
     if (!device::cache::is_in_cache(slot, arguments.slot_count, arguments.status)) continue;
     for (int64_t head = 0; head < spec.kv_heads; ++head) {
-      store(keys, head, turned(keys, head, operands.key_norm), operands.key_scale);
+      store(keys, head, with_rope(keys, head, operands.key_norm), operands.key_scale);
       store(values, head, read(spec.dtype, values.input.at(0, token, head), spec.head_dim),
             operands.value_scale);
     }

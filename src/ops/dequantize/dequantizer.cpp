@@ -8,18 +8,18 @@
 namespace sluice {
 namespace {
 
-using device::kPiece;
+using device::kFragmentSize;
 
-bool has_whole_pieces(const MatrixView& source) {
+bool has_whole_fragments(const MatrixView& source) {
   const bool mixes_rows_or_groups =
       source.format == WeightFormat::INT4 &&
       (source.int4_layout != Int4Layout::CompressedTensors || source.group_index.is_set() ||
-       source.group_size % kPiece != 0);
-  const int piece_bytes = device::code_bits(static_cast<device::StoredFormat>(source.format));
+       source.group_size % kFragmentSize != 0);
+  const int fragment_bytes = device::code_bits(static_cast<device::StoredFormat>(source.format));
   const bool has_aligned_scales =
       reinterpret_cast<uintptr_t>(source.scales.data) % byte_size(source.scales.dtype, 1) == 0;
   return source.n() > 0 && has_aligned_scales && !mixes_rows_or_groups &&
-         has_aligned_rows(source.codes, std::min(piece_bytes, 16));
+         has_aligned_rows(source.codes, std::min(fragment_bytes, 16));
 }
 
 }  // namespace
@@ -43,17 +43,17 @@ void Dequantizer::launch(Launches& launches, const MatrixView& source, const Ten
       .output = static_cast<uint8_t*>(output.data),
       .output_pitch = byte_size(output.dtype, output.strides[0]),
       .rows = static_cast<int>(output.shape[0]),
-      .by_pieces = has_whole_pieces(source) && has_aligned_rows(output, 16),
+      .by_fragments = has_whole_fragments(source) && has_aligned_rows(output, 16),
   };
   arguments.ids = ids.data;
   arguments.wide_ids = ids.dtype == DType::I64;
   arguments.status = launches.faults();
-  const int64_t pieces = ceil_div(output.shape[1], kPiece);
+  const int64_t fragments = ceil_div(output.shape[1], kFragmentSize);
   // A thread takes several rows only once the device is full.
   const int64_t full = 1024 * launches.device().multiprocessors;
-  const int64_t depth = std::min<int64_t>(ceil_div(pieces * arguments.rows, full), 4);
+  const int64_t depth = std::min<int64_t>(ceil_div(fragments * arguments.rows, full), 4);
   launches.add(kernel_,
-               cover_rows(ceil_div(arguments.rows, depth), pieces, device::kDequantizeThreads),
+               cover_rows(ceil_div(arguments.rows, depth), fragments, device::kDequantizeThreads),
                arguments);
 }
 

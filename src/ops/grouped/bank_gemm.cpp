@@ -59,7 +59,7 @@ void require_short_pitch(const TensorView& input) {
 BankGemm::BankGemm(BankGemmSpec spec, const DeviceProperties& device, const BankGemm* like)
     : spec_(std::move(spec)),
       problem_(problem_of(spec_.linear, device)),
-      multiprocessors_(device.multiprocessors) {
+      sms_(device.multiprocessors) {
   if (!converts(spec_.types) && !spec_.has_widened_inputs)
     add_conversion(spec_.types, spec_.linear.weight);
   problem_.rows = static_cast<int>(spec_.linear.max_rows);
@@ -95,7 +95,7 @@ void BankGemm::launch(Launches& launches, const BankCall& call) const {
       routes.groups * ceil_div(routes.most_rows, tiling.rows),
       std::min<int64_t>(routes.groups + routes.output_rows / tiling.rows, routes.output_rows));
   const int64_t tiles = row_tiles * ceil_div(spec_.linear.weight.n, tiling.channels());
-  const int room = multiprocessors_ * schedule_.own_blocks;
+  const int room = sms_ * schedule_.own_blocks;
   const int threads = schedule_.own_blocks > 1
                           ? tiling.threads()
                           : gemm::threads_with_padding(tiling, launches.registers(kernel_));

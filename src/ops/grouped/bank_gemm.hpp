@@ -17,7 +17,7 @@ void require_row_capacity(const char* field, int64_t rows, const WeightSpec& wei
 /// Kernels find a row with one 32-bit multiplication.
 void require_short_pitch(const TensorView& input);
 
-/// All that selects one kernel of a grouped product.
+/// All that selects one kernel of a grouped GEMM.
 struct BankGemmSpec {
   LinearSpec linear;  ///< Its max_rows are the most in a group.
   gemm::GroupLoad load{};
@@ -47,7 +47,7 @@ inline unsigned long long* take_tickets(Carver& carver) {
   return carver.take<unsigned long long>(Area::Zeros, 2);
 }
 
-/// One kernel of a grouped product, on CUDA.
+/// One kernel of a grouped GEMM, on CUDA.
 class BankGemm {
  public:
   /// Chooses its schedule, which needs no GPU. It prefers the tiling of `like`.
@@ -64,7 +64,7 @@ class BankGemm {
  private:
   BankGemmSpec spec_;
   gemm::Problem problem_;
-  int multiprocessors_;
+  int sms_;
   gemm::GroupedSchedule schedule_;
   KernelId kernel_{};
 };

@@ -5,7 +5,7 @@
 
 namespace sluice {
 
-/// Gives a product the scales of its checked, quantised input.
+/// Gives a GEMM the scales of its checked, quantised input.
 inline void add_input_scales(gemm::GemmCall& call, const MatrixView& input) {
   const ScaleGrid grid = scale_grid(input);
   call.input_scales = {input.scales.data, grid.rows > 1 ? grid.row_stride : 0, grid.column_stride,

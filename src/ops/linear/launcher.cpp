@@ -57,10 +57,10 @@ LinearLauncher::LinearLauncher(const LinearSpec& spec, KernelList& kernels) {
 }
 
 LinearLauncher::LinearLauncher(const LinearSpec& spec, KernelList& kernels,
-                               const device::Tiling& tiling, int multiprocessors) {
+                               const device::Tiling& tiling, int sms) {
   if (Staging::is_needed(spec.weight)) staging_.emplace(spec.weight, kernels);
   gemm::Gemm& only = gemms_.emplace_back(spec.max_rows, dense_gemm(spec, tiling, kernels)).second;
-  only.multiprocessors = multiprocessors;
+  only.sms = sms;
   if (spec.normalizes) fused_ = only;
 }
 

@@ -25,7 +25,7 @@ class LinearLauncher {
   LinearLauncher(const LinearSpec& spec, KernelList& kernels);
   /// See execute_with_tiling.
   LinearLauncher(const LinearSpec& spec, KernelList& kernels, const device::Tiling& tiling,
-                 int multiprocessors);
+                 int sms);
 
   void prepare(const LinearSpec& spec, detail::PlanCore& plan);
   Workspace workspace(const LinearSpec& spec, Carver& carver, int64_t rows) const;

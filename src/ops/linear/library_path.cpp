@@ -12,11 +12,11 @@ namespace {
 
 using lt::ScaleMode;
 
-void set_scales(lt::Gemm& product, ScaleMode mode, const void* input, const void* weight) {
-  product.left.scales = static_cast<const float*>(input);
-  product.left.scale_mode = mode;
-  product.right.scales = static_cast<const float*>(weight);
-  product.right.scale_mode = mode == ScaleMode::Blocks1x128 ? ScaleMode::Blocks128x128 : mode;
+void set_scales(lt::Gemm& call, ScaleMode mode, const void* input, const void* weight) {
+  call.left.scales = static_cast<const float*>(input);
+  call.left.scale_mode = mode;
+  call.right.scales = static_cast<const float*>(weight);
+  call.right.scale_mode = mode == ScaleMode::Blocks1x128 ? ScaleMode::Blocks128x128 : mode;
 }
 
 void arrange_block_scales(Launches& launches, KernelId kernel, const LinearOperands& operands,
@@ -62,29 +62,29 @@ void LibraryPath::prepare(const Stream& stream) {
   const float* somewhere = multiplier_.emplace(stream).placeholder();
   const lt::Matrix operand{somewhere, dequantizer.operand,
                            round_up(weight.k, dequantizer.chunk_values())};
-  lt::Gemm product{.m = spec_.max_rows,
-                   .n = weight.n,
-                   .k = weight.k,
-                   .left = operand,
-                   .right = operand,
-                   .output = {somewhere, output_type(spec_), round_up(weight.n, 8)}};
-  product.right.transposed = true;
+  lt::Gemm call{.m = spec_.max_rows,
+                .n = weight.n,
+                .k = weight.k,
+                .left = operand,
+                .right = operand,
+                .output = {somewhere, output_type(spec_), round_up(weight.n, 8)}};
+  call.right.transposed = true;
 
   std::vector modes{ScaleMode::Scalar};
   if (dequantizer.tile.has_block_scales) {
     modes = {ScaleMode::Blocks1x128};
-    product.m = round_up(product.m, 4);
+    call.m = round_up(call.m, 4);
   } else if (is_fp8) {
     modes.push_back(ScaleMode::Vector);
   }
   for (const ScaleMode mode : modes) {
-    if (is_fp8) set_scales(product, mode, somewhere, somewhere);
+    if (is_fp8) set_scales(call, mode, somewhere, somewhere);
     for (const bool has_bias : {false, true}) {
-      product.bias = has_bias ? somewhere : nullptr;
+      call.bias = has_bias ? somewhere : nullptr;
       // cuBLASLt would read that bias as bf16.
       const bool misreads = has_bias && is_fp8 && output_type(spec_) == DType::F32;
       tables_[{mode, has_bias}] =
-          misreads ? lt::AlgorithmTable() : lt::AlgorithmTable(*multiplier_, product, above_);
+          misreads ? lt::AlgorithmTable() : lt::AlgorithmTable(*multiplier_, call, above_);
     }
   }
 }
@@ -95,18 +95,18 @@ bool LibraryPath::serves(int64_t rows) const {
          std::ranges::any_of(tables_, has_algorithm);
 }
 
-bool LibraryPath::add_scales(lt::Gemm& product, const LinearOperands& operands,
+bool LibraryPath::add_scales(lt::Gemm& call, const LinearOperands& operands,
                              const Workspace& workspace) const {
   const detail::PackedState& weight = operands.weight.backend();
   const TensorView& scales = operands.quantized_input.scales;
   if (arrange_) {
-    set_scales(product, ScaleMode::Blocks1x128, workspace.input_scales, workspace.weight_scales);
-    return weight.uniformity.has_whole_blocks && product.m % 4 == 0;
+    set_scales(call, ScaleMode::Blocks1x128, workspace.input_scales, workspace.weight_scales);
+    return weight.uniformity.has_whole_blocks && call.m % 4 == 0;
   }
   if (!scales.is_set()) return weight.uniformity.has_unit_factor;
   // cuBLASLt takes one scale on each side, or consecutive ones for the rows of both.
   const bool by_row = scales.size() > 1;
-  set_scales(product, by_row ? ScaleMode::Vector : ScaleMode::Scalar, scales.data,
+  set_scales(call, by_row ? ScaleMode::Vector : ScaleMode::Scalar, scales.data,
              weight.packed.factors);
   return by_row ? scales.strides[0] == 1 : weight.uniformity.has_one_factor;
 }
@@ -119,29 +119,29 @@ bool LibraryPath::launch(Launches& launches, const TensorView& input,
   const auto matrix = [](const TensorView& view) {
     return lt::Matrix{view.data, view.dtype, view.strides[0]};
   };
-  lt::Gemm product{.m = input.shape[0],
-                   .n = weight.spec.n,
-                   .k = weight.spec.k,
-                   .left = {input.data, type, input.strides[0]},
-                   .right = {.data = weight.packed.data,
-                             .dtype = type,
-                             .stride = weight.packed.plain_pitch() * 8 / bit_width(type),
-                             .transposed = true},
-                   .residual = adds_residual(operands) ? matrix(operands.residual) : lt::Matrix{},
-                   .output = matrix(operands.output),
-                   .bias = operands.bias.data,
-                   .alpha = operands.alpha,
-                   .beta = operands.beta};
+  lt::Gemm call{.m = input.shape[0],
+                .n = weight.spec.n,
+                .k = weight.spec.k,
+                .left = {input.data, type, input.strides[0]},
+                .right = {.data = weight.packed.data,
+                          .dtype = type,
+                          .stride = weight.packed.plain_pitch() * 8 / bit_width(type),
+                          .transposed = true},
+                .residual = adds_residual(operands) ? matrix(operands.residual) : lt::Matrix{},
+                .output = matrix(operands.output),
+                .bias = operands.bias.data,
+                .alpha = operands.alpha,
+                .beta = operands.beta};
   const bool has_bias = operands.bias.is_set();
-  if (!add_scales(product, operands, workspace) || product.alignment() < 16 ||
+  if (!add_scales(call, operands, workspace) || call.alignment() < 16 ||
       (has_bias && operands.bias.dtype != operands.output.dtype)) {
     return false;
   }
-  const lt::Algorithm* algorithm = tables_.at({product.left.scale_mode, has_bias}).find(product.m);
+  const lt::Algorithm* algorithm = tables_.at({call.left.scale_mode, has_bias}).find(call.m);
   if (algorithm == nullptr) return false;
   if (arrange_) arrange_block_scales(launches, *arrange_, operands, workspace);
-  return multiplier_->launch(launches.raw_stream(), workspace.library, product,
-                             lt::Descriptors(product), *algorithm);
+  return multiplier_->launch(launches.raw_stream(), workspace.library, call, lt::Descriptors(call),
+                             *algorithm);
 }
 
 }  // namespace sluice

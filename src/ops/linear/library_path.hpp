@@ -32,8 +32,7 @@ class LibraryPath {
 
  private:
   /// Gives the GEMM its scales. False if cuBLASLt cannot take them.
-  bool add_scales(lt::Gemm& product, const LinearOperands& operands,
-                  const Workspace& workspace) const;
+  bool add_scales(lt::Gemm& call, const LinearOperands& operands, const Workspace& workspace) const;
 
   LinearSpec spec_;
   int64_t above_;

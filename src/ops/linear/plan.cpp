@@ -74,8 +74,8 @@ struct Op<LinearSpec> : LinearLauncher {
 template class Plan<LinearSpec, LinearOperands>;
 
 void execute_with_tiling(const Stream& stream, const LinearSpec& spec, const device::Tiling& tiling,
-                         int multiprocessors, const LinearOperands& operands) {
-  const detail::PlanState<LinearSpec> plan(stream, spec, tiling, multiprocessors);
+                         int sms, const LinearOperands& operands) {
+  const detail::PlanState<LinearSpec> plan(stream, spec, tiling, sms);
   plan.execute(stream, plan.contract, operands);
 }
 

@@ -7,7 +7,7 @@
 
 namespace sluice {
 
-/// A product's operands as exact values.
+/// A GEMM's operands as exact values.
 class ExactLinear {
  public:
   using Values = std::vector<double>;

@@ -31,7 +31,7 @@ device::Tiling best_tiling(gemm::Problem problem, int above, const DevicePropert
   return best;
 }
 
-/// cuBLASLt has large plain products at the limit, but it does not gate.
+/// cuBLASLt has large plain GEMMs at the limit, but it does not gate.
 int64_t most_own_rows(const LinearSpec& spec, const gemm::Problem& problem) {
   if (spec.portable || !problem.tile.is_plain() || spec.weight.gating != Gating::None)
     return spec.max_rows;

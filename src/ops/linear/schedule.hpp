@@ -26,7 +26,7 @@ struct Schedule {
 /// For a valid spec.
 Schedule choose_schedule(const LinearSpec& spec, const DeviceProperties& device);
 
-/// Of a product of one row that includes its norm, if the spec and the device allow one.
+/// Of a GEMM of one row that includes its norm, if the spec and the device allow one.
 std::optional<device::Tiling> normalizing_tiling(const LinearSpec& spec,
                                                  const DeviceProperties& device);
 
@@ -38,6 +38,6 @@ gemm::GemmTypes gemm_types(const LinearSpec& spec);
 /// For tests: what a plan's `execute` does on a GPU of so many SMs, had it chosen this tiling. For
 /// a spec that normalizes, the tiling does too.
 void execute_with_tiling(const Stream& stream, const LinearSpec& spec, const device::Tiling& tiling,
-                         int multiprocessors, const LinearOperands& operands);
+                         int sms, const LinearOperands& operands);
 
 }  // namespace sluice

@@ -83,28 +83,27 @@ struct Op<MatmulSpec> {
         .beta = o.beta};
   }
   static void reference(const Spec& spec, const Operands& o, device::FaultRecord* /*faults*/) {
-    const lt::Gemm product = gemm_of(spec, o);
+    const lt::Gemm call = gemm_of(spec, o);
 #pragma omp parallel for
-    for (int64_t index = 0; index < product.batch * product.m; ++index) {
-      const int64_t row = index % product.m;
+    for (int64_t index = 0; index < call.batch * call.m; ++index) {
+      const int64_t row = index % call.m;
       const auto address = [&](const lt::Matrix& matrix, int64_t down, int64_t across) {
         if (matrix.transposed) std::swap(down, across);
         return static_cast<const std::byte*>(matrix.data) +
                byte_size(matrix.dtype,
-                         index / product.m * matrix.batch_stride + down * matrix.stride + across);
+                         index / call.m * matrix.batch_stride + down * matrix.stride + across);
       };
       const auto read = [&](const lt::Matrix& matrix, int64_t down, int64_t across) -> double {
         return read_float(matrix.dtype, address(matrix, down, across));
       };
-      for (int64_t column = 0; column < product.n; ++column) {
+      for (int64_t column = 0; column < call.n; ++column) {
         double sum = 0;
-        for (int64_t k = 0; k < product.k; ++k)
-          sum += read(product.left, row, k) * read(product.right, k, column);
-        sum *= product.alpha;
-        if (product.residual.data != nullptr)
-          sum += product.beta * read(product.residual, row, column);
-        encode(product.output.dtype, {&sum, 1},
-               const_cast<std::byte*>(address(product.output, row, column)));
+        for (int64_t k = 0; k < call.k; ++k)
+          sum += read(call.left, row, k) * read(call.right, k, column);
+        sum *= call.alpha;
+        if (call.residual.data != nullptr) sum += call.beta * read(call.residual, row, column);
+        encode(call.output.dtype, {&sum, 1},
+               const_cast<std::byte*>(address(call.output, row, column)));
       }
     }
   }
@@ -131,16 +130,16 @@ struct Op<MatmulSpec> {
   }
   static std::string describe(const Spec& /*spec*/, int64_t /*rows*/) { return "cuBLASLt"; }
   void launch(const Spec& spec, const Operands& o, Launches& launches) const {
-    const lt::Gemm product = gemm_of(spec, o);
-    if (product.batch == 0) return;
-    void* const scratch = workspace(spec, launches.workspace(), product.m);
+    const lt::Gemm call = gemm_of(spec, o);
+    if (call.batch == 0) return;
+    void* const scratch = workspace(spec, launches.workspace(), call.m);
     const auto runs = [&](const lt::Algorithm& algorithm) {
-      return multiplier->launch(launches.raw_stream(), scratch, product, lt::Descriptors(product),
+      return multiplier->launch(launches.raw_stream(), scratch, call, lt::Descriptors(call),
                                 algorithm);
     };
-    const lt::Algorithm* planned = algorithms.find(product.m);
-    if (planned != nullptr && product.alignment() >= alignment && runs(*planned)) return;
-    if (const auto chosen = multiplier->choose(product); chosen && runs(*chosen)) return;
+    const lt::Algorithm* planned = algorithms.find(call.m);
+    if (planned != nullptr && call.alignment() >= alignment && runs(*planned)) return;
+    if (const auto chosen = multiplier->choose(call); chosen && runs(*chosen)) return;
     fail(ErrorCode::Unsupported, "cuBLASLt has no kernel for ", o.a, " by ", o.b,
          " with these strides; use contiguous operands");
   }

@@ -17,15 +17,15 @@ InputRounder::InputRounder(const QuantizeSpec& spec, KernelList& kernels) {
 }
 
 void InputRounder::launch(Launches& launches, const MatrixView& room, int64_t rows,
-                          GroupedOperands& product) const {
-  const TensorView input = product.input.slice(0, 0, rows);
+                          GroupedOperands& operands) const {
+  const TensorView input = operands.input.slice(0, 0, rows);
   if (quantizer_) {
     quantizer_->launch(launches, input, slice_rows(room, 0, rows));
-    product.quantized_input = room;
-    product.input = {};
+    operands.quantized_input = room;
+    operands.input = {};
     return;
   }
-  const TensorView& global = product.quantized_input.global_scale;
+  const TensorView& global = operands.quantized_input.global_scale;
   device::QuantizeArguments arguments{
       .input = static_cast<const uint8_t*>(input.data),
       .codes = static_cast<uint8_t*>(room.codes.data),
@@ -37,7 +37,7 @@ void InputRounder::launch(Launches& launches, const MatrixView& room, int64_t ro
       .aligned = true};
   launches.add(to_fp4_, cover_rows(rows, arguments.k / device::kRun, device::kQuantizeThreads),
                arguments);
-  product.input = room.codes;
+  operands.input = room.codes;
 }
 
 }  // namespace sluice

@@ -5,15 +5,15 @@
 
 namespace sluice {
 
-/// Quantises a product's rows ahead of it, in a launch of their own. NVFP4 rows become bf16, which
+/// Quantises a GEMM's rows ahead of it, in a launch of their own. NVFP4 rows become bf16, which
 /// holds them with scales beyond e4m3's range.
 class InputRounder {
  public:
   InputRounder(const QuantizeSpec& spec, KernelList& kernels);
 
-  /// Rounds the first rows of the product's input into `room`, and makes that its input.
+  /// Rounds the first rows of the GEMM's input into `room`, and makes that its input.
   void launch(Launches& launches, const MatrixView& room, int64_t rows,
-              GroupedOperands& product) const;
+              GroupedOperands& operands) const;
 
  private:
   std::optional<Quantizer> quantizer_;

@@ -9,7 +9,7 @@
 #include "plan/core.hpp"
 #include "runtime/vectors.hpp"
 #include "weights/pack/packed_state.hpp"
-#include "weights/stored/kernels/pieces.cuh"
+#include "weights/stored/kernels/fragments.cuh"
 #include "weights/stored/stored.hpp"
 
 namespace sluice {
@@ -31,7 +31,7 @@ BuiltinKernel sum_kernel(const MoeSpec& spec, bool is_long) {
 
 MoeLauncher::MoeLauncher(const MoeSpec& spec, KernelList& kernels)
     : schedule_(spec, kernels.device), short_sum_(kernels.add(sum_kernel(spec, false))) {
-  for (BankGemm& product : schedule_.products) product.add_kernel(kernels);
+  for (BankGemm& each : schedule_.gemms) each.add_kernel(kernels);
   long_sum_ = kernels.add(sum_kernel(spec, true));
   buckets_ =
       kernels.add(entry_kernel("moe_buckets", "ops/moe/kernels/buckets.cuh", "BucketArguments",
@@ -51,7 +51,7 @@ void MoeLauncher::prepare(const MoeSpec& spec, detail::PlanCore& plan) {
 }
 
 std::string MoeLauncher::describe(const MoeSpec& /*spec*/, int64_t tokens) const {
-  const BankGemm* pair = &schedule_.products[2 * schedule_.range_of(tokens)];
+  const BankGemm* pair = &schedule_.gemms[2 * schedule_.range_of(tokens)];
   return concat(gemm::describe(pair[0].tiling()), ", then ", gemm::describe(pair[1].tiling()));
 }
 
@@ -86,24 +86,24 @@ void MoeLauncher::launch(const MoeSpec& spec, const MoeOperands& operands,
     const GroupedOperands by_token = std::exchange(gate_up, workspace.with_spread_input(gate_up));
     launch_spread(launches, by_token, gate_up, slots.places, tokens);
   }
-  schedule_.products[2 * range].launch(launches, {.operands = gate_up,
-                                                  .routes = routes(!spreads),
-                                                  .slots = slots,
-                                                  .tickets = workspace.tickets[0]});
+  schedule_.gemms[2 * range].launch(launches, {.operands = gate_up,
+                                               .routes = routes(!spreads),
+                                               .slots = slots,
+                                               .tickets = workspace.tickets[0]});
 
   GroupedOperands down = workspace.down(operands);
   const bool follows_quantizer = is_ahead && inner_quantizer_;
   if (follows_quantizer) {
     inner_quantizer_->launch(launches, workspace.quantized_inner, slots.count, down);
   }
-  // The scheduler of such a product reads its rows too, for their scales.
+  // The scheduler of such a GEMM reads its rows too, for their scales.
   const bool scales_rows = workspace.quantized_inner.format == WeightFormat::FP8;
-  schedule_.products[2 * range + 1].launch(launches,
-                                           {.operands = down,
-                                            .routes = routes(false),
-                                            .slots = slots,
-                                            .routes_are_ready = !follows_quantizer && !scales_rows,
-                                            .tickets = workspace.tickets[1]});
+  schedule_.gemms[2 * range + 1].launch(launches,
+                                        {.operands = down,
+                                         .routes = routes(false),
+                                         .slots = slots,
+                                         .routes_are_ready = !follows_quantizer && !scales_rows,
+                                         .tickets = workspace.tickets[1]});
   launch_sum(launches, operands, workspace, slots.places);
 }
 
@@ -116,8 +116,8 @@ void MoeLauncher::launch_buckets(Launches& launches, const device::Routes& route
                                     .status = routes.status,
                                     .experts = routes.groups,
                                     .top_k = routes.top_k};
-  const int processors = launches.device().multiprocessors;
-  const int blocks = std::min(device::divide_up(slots.count, 2 * device::kWarpSize), processors);
+  const int sms = launches.device().multiprocessors;
+  const int blocks = std::min(device::divide_up(slots.count, 2 * device::kWarpSize), sms);
   launches.add(buckets_,
                {.grid = {static_cast<uint32_t>(blocks)},
                 .block = {device::kBucketThreads},
@@ -156,7 +156,8 @@ void MoeLauncher::launch_sum(Launches& launches, const MoeOperands& operands,
                              const MoeWorkspace& workspace, const int* places) const {
   const TensorView& residual = operands.residual;
   const TensorView& output = operands.output;
-  const int64_t blocks_per_token = ceil_div(output.shape[1], device::kSumThreads * device::kPiece);
+  const int64_t blocks_per_token =
+      ceil_div(output.shape[1], device::kSumThreads * device::kFragmentSize);
   device::SumArguments arguments{.ids = indices_of(operands.ids),
                                  .places = places,
                                  .weights = operands.weights.data,

@@ -61,17 +61,17 @@ TensorView rounded_to_fp4(const TensorView& input, float global) {
   return rounded;
 }
 
-GroupedOperands with_rounded_input(GroupedOperands product, const MatrixView& room, int64_t rows) {
-  if (!room.codes.is_set()) return product;
-  const TensorView input = product.input.slice(0, 0, rows);
-  if (const TensorView& global = product.quantized_input.global_scale; global.is_set()) {
-    product.input = rounded_to_fp4(input, read_float(DType::F32, global.data));
-    return product;
+GroupedOperands with_rounded_input(GroupedOperands operands, const MatrixView& room, int64_t rows) {
+  if (!room.codes.is_set()) return operands;
+  const TensorView input = operands.input.slice(0, 0, rows);
+  if (const TensorView& global = operands.quantized_input.global_scale; global.is_set()) {
+    operands.input = rounded_to_fp4(input, read_float(DType::F32, global.data));
+    return operands;
   }
-  product.quantized_input = slice_rows(room, 0, rows);
-  round_into(input, product.quantized_input, false, false);
-  product.input = {};
-  return product;
+  operands.quantized_input = slice_rows(room, 0, rows);
+  round_into(input, operands.quantized_input, false, false);
+  operands.input = {};
+  return operands;
 }
 
 void sum_slots(const MoeOperands& operands, const MoeWorkspace& workspace) {

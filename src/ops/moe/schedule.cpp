@@ -14,7 +14,7 @@ namespace {
 constexpr int64_t kMostSlotsInGemms = 1024;
 constexpr int64_t kMostTokensInGemms = 128;
 
-/// A product gathers a row again for each tile of channels, so with many tiles, and rows enough to
+/// A GEMM gathers a row again for each tile of channels, so with many tiles, and rows enough to
 /// fill them, one copy costs less. Block scales are gathered most slowly. Measured on an H200.
 bool gains_from_spreading(const MoeSpec& spec, int64_t tokens) {
   const WeightSpec& weight = spec.gate_up.weight;
@@ -48,27 +48,27 @@ BankGemmSpec gemm_spec(const MoeSpec& spec, const TokenRange& range, bool is_fir
   // The last range may be very long, and its start matters most.
   const int64_t tokens = std::min<int64_t>(range.most_tokens, 4096);
   const int slots = static_cast<int>(tokens * spec.top_k);
-  BankGemmSpec product{.linear = {.weight = weight,
-                                  .max_rows = tokens,
-                                  .output = row_type(spec),
-                                  .gate = spec.gate,
-                                  .portable = spec.portable},
-                       .load = {experts, 1.0 * slots / experts, false},
-                       .gathers = is_first && !range.spreads};
-  gemm::GroupedTypes& types = product.types;
-  if (range.bucketing == Bucketing::None) product.load = {slots, 1, true};
+  BankGemmSpec result{.linear = {.weight = weight,
+                                 .max_rows = tokens,
+                                 .output = row_type(spec),
+                                 .gate = spec.gate,
+                                 .portable = spec.portable},
+                      .load = {experts, 1.0 * slots / experts, false},
+                      .gathers = is_first && !range.spreads};
+  gemm::GroupedTypes& types = result.types;
+  if (range.bucketing == Bucketing::None) result.load = {slots, 1, true};
   if (range.bucketing == Bucketing::InGemms) {
     types.router = concat("BucketedRoutes<", is_first, ">");
     types.headers.emplace_back("ops/moe/kernels/buckets.cuh");
-    product.scratch_bytes = device::bucket_scratch_bytes(experts, is_first ? slots : 0);
+    result.scratch_bytes = device::bucket_scratch_bytes(experts, is_first ? slots : 0);
   }
   if (range.bucketing != Bucketing::Ahead && takes_quantized_input(weight)) {
     types.inputs = concat("RoundedInputs<", element_type(row_type(spec)), ", StoredFormat{",
                           static_cast<int>(weight.format), "}>");
     types.headers.emplace_back("ops/moe/kernels/rounded_inputs.cuh");
   }
-  product.has_widened_inputs = weight.activation == DType::E2M1;
-  return product;
+  result.has_widened_inputs = weight.activation == DType::E2M1;
+  return result;
 }
 
 }  // namespace
@@ -77,8 +77,8 @@ MoeSchedule::MoeSchedule(const MoeSpec& spec, const DeviceProperties& device)
     : ranges(token_ranges(spec, device)) {
   for (const TokenRange& range : ranges) {
     for (const bool is_first : {true, false}) {
-      const BankGemm* like = products.size() >= 2 ? &products.end()[-2] : nullptr;
-      products.push_back({gemm_spec(spec, range, is_first), device, like});
+      const BankGemm* like = gemms.size() >= 2 ? &gemms.end()[-2] : nullptr;
+      gemms.push_back({gemm_spec(spec, range, is_first), device, like});
     }
   }
 }

@@ -8,14 +8,14 @@ namespace sluice {
 /// Who brings together the slots of one expert.
 enum class Bucketing {
   None,     ///< With one token each slot is a group.
-  InGemms,  ///< Every block of the two products. They also quantise their own inputs.
+  InGemms,  ///< Every block of the two GEMMs. They also quantise their own inputs.
   Ahead,    ///< A kernel of its own, as does quantising.
 };
 
 struct TokenRange {
   int64_t most_tokens;
   Bucketing bucketing;
-  /// A kernel copies each token to the rows of its slots. Otherwise the first product gathers them.
+  /// A kernel copies each token to the rows of its slots. Otherwise the first GEMM gathers them.
   bool spreads = false;
 };
 
@@ -27,8 +27,8 @@ struct MoeSchedule {
   [[nodiscard]] size_t range_of(int64_t tokens) const;
 
   std::vector<TokenRange> ranges;
-  /// For each range its gate/up product, then its down product.
-  std::vector<BankGemm> products;
+  /// For each range its gate/up GEMM, then its down GEMM.
+  std::vector<BankGemm> gemms;
 };
 
 }  // namespace sluice

@@ -11,17 +11,17 @@ namespace sluice {
 /// How a bank's inputs are quantised, if it was packed for that.
 std::optional<QuantizeSpec> rounding_of(const MoeSpec& spec, const BankSpec& bank, int64_t rows);
 
-/// What passes between a layer's steps. A slot is one of a token's choices; the products have a row
+/// What passes between a layer's steps. A slot is one of a token's choices; the GEMMs have a row
 /// for each, sorted by expert.
 struct MoeWorkspace {
   /// `one` is a 1 that the GEMMs can read.
   MoeWorkspace(const MoeSpec& spec, Carver& carver, int64_t tokens, const float* one);
 
-  /// The operands of the two products, with inputs that are not yet quantised.
+  /// The operands of the two GEMMs, with inputs that are not yet quantised.
   [[nodiscard]] GroupedOperands gate_up(const MoeOperands& operands) const;
   [[nodiscard]] GroupedOperands down(const MoeOperands& operands) const;
 
-  /// That product with an input like its own, but with a row for each slot. It lies in `partials`,
+  /// That GEMM with an input like its own, but with a row for each slot. It lies in `partials`,
   /// which are written only after it has been read. Rows are whole multiples of 16 bytes.
   [[nodiscard]] GroupedOperands with_spread_input(GroupedOperands gate_up) const;
 

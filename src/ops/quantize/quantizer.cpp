@@ -34,9 +34,9 @@ LaunchConfig cover_regions(const ScaleGrid& grid, int64_t runs, ScaleSpan span) 
 
 BuiltinKernel quantize_kernel(const char* name, const char* header, const char* threads,
                               const std::string& function) {
-  return entry_kernel(name, header, "QuantizeArguments", threads,
-                      concat("let_next_kernel_start();\n  wait_for_previous_kernel();\n  ",
-                             function, "(arguments)"));
+  return entry_kernel(
+      name, header, "QuantizeArguments", threads,
+      concat("pdl_launch_dependents();\n  pdl_wait();\n  ", function, "(arguments)"));
 }
 
 device::QuantizeArguments quantize_arguments(const QuantizeSpec& spec, const TensorView& input,

@@ -4,7 +4,7 @@
 #include "plan/layout.hpp"
 #include "sluice/ops/sample.hpp"
 #include "weights/dequantizer.hpp"
-#include "weights/stored/kernels/pieces.cuh"
+#include "weights/stored/kernels/fragments.cuh"
 
 namespace sluice {
 
@@ -71,7 +71,7 @@ struct Op<SampleSpec> {
   /// As many as have work, while all rows still run at once. More than one needs clusters.
   static uint32_t blocks_per_row(const Dims& logits, const DeviceProperties& device) {
     if (device.compute_capability < 90) return 1;
-    const int64_t with_work = ceil_div(logits[1], device::kSampleThreads * device::kPiece);
+    const int64_t with_work = ceil_div(logits[1], device::kSampleThreads * device::kFragmentSize);
     // A cluster lies within one GPC, so large ones leave some SMs unused.
     const int64_t idle = device.multiprocessors / logits[0];
     const int64_t fitting = idle > 2 ? idle * 7 / 8 : idle;

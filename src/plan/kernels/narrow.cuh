@@ -39,8 +39,8 @@ struct NarrowArguments {
 #ifdef __CUDACC_RTC__
   /// A row of the grid for each array.
   void run() const {
-    let_next_kernel_start();
-    wait_for_previous_kernel();
+    pdl_launch_dependents();
+    pdl_wait();
     const Array& array = arrays[blockIdx.y];
     for (int64_t index = blockIdx.x * blockDim.x + threadIdx.x; index < array.count;
          index += gridDim.x * blockDim.x) {

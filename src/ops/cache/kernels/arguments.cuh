@@ -81,7 +81,7 @@ struct WriteArguments {
   FaultRecord* status;
 
   /// Whether a token's position has a row in the table.
-  [[nodiscard]] bool can_turn(int position, int slot) const {
+  [[nodiscard]] bool can_rotate(int position, int slot) const {
     const bool inside = static_cast<uint32_t>(position) < position_count;
     if (!inside && slot != Indices::kNone) report(status, Fault::SequenceLength);
     return inside;

@@ -26,14 +26,14 @@ __forceinline__ void write_cache(const WriteArguments& arguments) {
   const auto has = [&](int pass) {
     return after_queries < 2 * arguments.kv_heads && pair_of(pass) < kPairs;
   };
-  let_next_kernel_start();
+  pdl_launch_dependents();
   if (part.norm != nullptr && has(0)) {
     prefetch_to_l2(static_cast<const uint8_t*>(part.norm) +
                    2 * pair_of(0) * (part.norm_type == FloatType::F32 ? 4 : 2));
   }
   // Read before the wait it is only a guess, but a good one: its angles can then be read beside it.
   const uint32_t guess = kPairing.rotary_dim > 0 ? arguments.positions[token] : 0;
-  wait_for_previous_kernel();
+  pdl_wait();
 
   Angle angles[kPasses][kRun];
   const auto read_angles = [&](uint32_t position) SLUICE_INLINE {
@@ -87,7 +87,7 @@ __forceinline__ void write_cache(const WriteArguments& arguments) {
     mean = mean_square(!is_out_of_range ? 1 : mean > 1 ? 0x1p-80f : 0x1p90f);
   }
   const float inverse_rms = rsqrtf(mean);
-  const bool rotates = kPairing.rotary_dim > 0 && kind < 2 && arguments.can_turn(position, slot);
+  const bool rotates = kPairing.rotary_dim > 0 && kind < 2 && arguments.can_rotate(position, slot);
   if (kind > 0 && !is_in_cache(slot, arguments.slot_count, arguments.status)) return;
 
 #pragma unroll

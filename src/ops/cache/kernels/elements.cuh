@@ -12,7 +12,7 @@ struct Angle {
   float cos = 1;
   float sin = 0;
 
-  /// For a position that can_turn().
+  /// For a position that can_rotate().
   static Angle of(const WriteArguments& arguments, Pairing pairing, int position, int pair) {
     const auto entry = [&](int column) {
       const int64_t index = position * arguments.cos_sin_stride + column;

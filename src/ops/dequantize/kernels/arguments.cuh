@@ -1,7 +1,7 @@
 #pragma once
 
 #include "device/faults.cuh"
-#include "weights/stored/kernels/pieces.cuh"
+#include "weights/stored/kernels/fragments.cuh"
 #include "weights/stored/kernels/stored_matrix.cuh"
 
 namespace sluice::device {
@@ -18,7 +18,7 @@ struct DequantizeArguments {
   int rows;
   bool wide_ids;
   /// Scales and whole fragments lie on their alignment, and each fragment under one scale.
-  bool by_pieces;
+  bool by_fragments;
 };
 
 }  // namespace sluice::device

@@ -24,13 +24,13 @@ class Dequantizer {
 
   void run() {
     pdl_launch_and_wait();
-    const uint32_t k = (blockIdx.x * blockDim.x + threadIdx.x) * kPiece;
+    const uint32_t k = (blockIdx.x * blockDim.x + threadIdx.x) * kFragmentSize;
     if (k >= source_.k) return;
     source_.global_value = source_.stored_global();
     source_.global_scale = nullptr;
     const int first = blockIdx.y * blockDim.y + threadIdx.y;
     const int stride = gridDim.y * blockDim.y;
-    if (arguments_.by_pieces && k + kPiece <= source_.k) {
+    if (arguments_.by_fragments && k + kFragmentSize <= source_.k) {
       convert_fragments(first, stride, k);
     } else {
       for (int row = first; row < arguments_.rows; row += stride) convert_elements(row, k);
@@ -86,7 +86,7 @@ class Dequantizer {
   void convert_elements(int row, int k) const {
     int from[] = {row};
     look_up(from);
-    for (int i = k; i < min(k + kPiece, source_.k); ++i) {
+    for (int i = k; i < min(k + kFragmentSize, source_.k); ++i) {
       *output(row, i) = Output::from_float(from[0] < 0 ? 0 : source_.value<kCode>(from[0], i));
     }
   }
@@ -106,7 +106,7 @@ class Dequantizer {
 #pragma unroll
       for (int i = 0; i < kDepth; ++i) {
         const uint8_t* start = source_.codes + max(sources[i], 0) * source_.code_pitch;
-        codes[i] = reinterpret_cast<const Fragment<kBits>*>(start)[k / kPiece];
+        codes[i] = reinterpret_cast<const Fragment<kBits>*>(start)[k / kFragmentSize];
       }
       if (source_.scale_type != ScaleType::None) load_scales(sources, group, scales);
 #pragma unroll
@@ -126,7 +126,7 @@ class Dequantizer {
                                               float step) const {
     Fragment<kOutputBits> result;
 #pragma unroll
-    for (int i = 0; i < kPiece; i += 2) {
+    for (int i = 0; i < kFragmentSize; i += 2) {
       float2 pair = kCode == CodeType::E4M3 ? e4m3_pair_to_float(codes.at(i))
                                             : float2{source_.widen<kCode>(codes.at(i)),
                                                      source_.widen<kCode>(codes.at(i + 1))};

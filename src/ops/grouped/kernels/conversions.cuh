@@ -3,7 +3,7 @@
 // Inputs that a grouped GEMM rewrites on their way to the tensor cores.
 
 #include "gemm/kernels/group_loader.cuh"
-#include "weights/stored/kernels/pieces.cuh"
+#include "weights/stored/kernels/fragments.cuh"
 #include "weights/stored/kernels/stored_matrix.cuh"
 
 namespace sluice::device {

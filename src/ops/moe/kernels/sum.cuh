@@ -4,7 +4,7 @@
 
 #include "device/sync.cuh"
 #include "ops/moe/kernels/arguments.cuh"
-#include "weights/stored/kernels/pieces.cuh"
+#include "weights/stored/kernels/fragments.cuh"
 
 namespace sluice::device {
 
@@ -12,13 +12,14 @@ namespace sluice::device {
 template <class Element, int kTopK, bool kStartsEarly>
 void sum_slots(const SumArguments& arguments) {
   const int token = blockIdx.x / arguments.blocks_per_token;
-  const int column = (blockIdx.x % arguments.blocks_per_token * kSumThreads + threadIdx.x) * kPiece;
-  let_next_kernel_start();
+  const int column =
+      (blockIdx.x % arguments.blocks_per_token * kSumThreads + threadIdx.x) * kFragmentSize;
+  pdl_launch_dependents();
 
   // Lane j holds slot j. The down GEMM lets this kernel in only after its own wait, so the routes
   // are complete, though L1 may hold older ones.
   const int slot = token * kTopK + min(lane_index(), kTopK - 1);
-  kStartsEarly ? __threadfence() : wait_for_previous_kernel();
+  kStartsEarly ? __threadfence() : pdl_wait();
   const int place = arguments.places != nullptr ? arguments.places[slot] : slot;
   const uint32_t own_bits = load_float_bits(arguments.weights, arguments.weight_type, slot);
   const int own_row = static_cast<uint32_t>(arguments.ids[slot]) < arguments.experts ? place : -1;
@@ -30,22 +31,22 @@ void sum_slots(const SumArguments& arguments) {
     rows[j] = __shfl_sync(kAllLanes, own_row, j);
     weights[j] = __shfl_sync(kAllLanes, own_weight, j);
   }
-  wait_for_previous_kernel();
+  pdl_wait();
   if (column >= arguments.hidden) return;
-  const int count = min(arguments.hidden - column, kPiece);
-  const bool is_whole = arguments.aligned && count == kPiece;
+  const int count = min(arguments.hidden - column, kFragmentSize);
+  const bool is_whole = arguments.aligned && count == kFragmentSize;
 
   Fragment<16> residual = {};
   if (arguments.residual != nullptr) {
     const uint16_t* source = arguments.residual + token * arguments.residual_stride + column;
     if (is_whole) residual = *reinterpret_cast<const Fragment<16>*>(source);
 #pragma unroll
-    for (int i = 0; i < kPiece; ++i) {
+    for (int i = 0; i < kFragmentSize; ++i) {
       if (!is_whole && i < count) residual.words[i / 2] |= uint32_t{source[i]} << i % 2 * 16;
     }
   }
 
-  float sums[kPiece] = {};
+  float sums[kFragmentSize] = {};
   uint4 partials[kTopK];
 #pragma unroll
   for (int j = 0; j < kTopK; ++j) {
@@ -56,21 +57,21 @@ void sum_slots(const SumArguments& arguments) {
   for (int j = 0; j < kTopK; ++j) {
     const Fragment<16> values{partials[j].x, partials[j].y, partials[j].z, partials[j].w};
 #pragma unroll
-    for (int i = 0; i < kPiece; ++i) {
+    for (int i = 0; i < kFragmentSize; ++i) {
       sums[i] = rows[j] >= 0 ? fmaf(weights[j], Element::to_float(values.at(i)), sums[i]) : sums[i];
     }
   }
 
   Fragment<16> result;
 #pragma unroll
-  for (int i = 0; i < kPiece; i += 2) {
+  for (int i = 0; i < kFragmentSize; i += 2) {
     result.words[i / 2] = Element::pair(sums[i] + Element::to_float(residual.at(i)),
                                         sums[i + 1] + Element::to_float(residual.at(i + 1)));
   }
   uint16_t* target = arguments.output + token * arguments.output_stride + column;
   if (is_whole) *reinterpret_cast<Fragment<16>*>(target) = result;
 #pragma unroll
-  for (int i = 0; i < kPiece; ++i) {
+  for (int i = 0; i < kFragmentSize; ++i) {
     if (!is_whole && i < count) target[i] = result.at(i);
   }
 }

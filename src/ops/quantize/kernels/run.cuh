@@ -2,7 +2,7 @@
 
 #include "ops/quantize/kernels/arguments.cuh"
 #include "ops/quantize/kernels/rounding.cuh"
-#include "weights/stored/kernels/pieces.cuh"
+#include "weights/stored/kernels/fragments.cuh"
 
 namespace sluice::device {
 
@@ -35,7 +35,9 @@ class Run {
   [[nodiscard]] bool exists() const { return count_ > 0; }
   [[nodiscard]] int row() const { return row_; }
   [[nodiscard]] uint32_t k() const { return k_; }
-  [[nodiscard]] float value(int i) const { return widen(fragments_[i / kPiece].at(i % kPiece)); }
+  [[nodiscard]] float value(int i) const {
+    return widen(fragments_[i / kFragmentSize].at(i % kFragmentSize));
+  }
 
   /// Replaces each value i with `compute(i)`, rounded to the type.
   template <class Compute>
@@ -63,7 +65,7 @@ class Run {
     }
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
-      const uint32_t bits = fragments_[i / kPiece].at(i % kPiece);
+      const uint32_t bits = fragments_[i / kFragmentSize].at(i % kFragmentSize);
       Storage element;
       memcpy(&element, &bits, sizeof(element));
       if (i < count_) target[i] = element;
@@ -151,7 +153,9 @@ class Run {
   [[nodiscard]] bool is_whole(const QuantizeArguments& arguments) const {
     return arguments.aligned && count_ == kRun;
   }
-  uint32_t& word_of(int i) { return fragments_[i / kPiece].words[i % kPiece * kBits / 32]; }
+  uint32_t& word_of(int i) {
+    return fragments_[i / kFragmentSize].words[i % kFragmentSize * kBits / 32];
+  }
 
   Fragment<kBits> fragments_[2] = {};
   int row_;

@@ -32,9 +32,9 @@ class RmsNorm {
       : arguments_(arguments), common_(arguments.common) {}
 
   void run() {
-    let_next_kernel_start();
+    pdl_launch_dependents();
     prefetch_weight();
-    wait_for_previous_kernel();
+    pdl_wait();
     constexpr bool kReadsScale =
         format_has<Scaling::NV>(kFormat) || (format_has<Scaling::Row>(kFormat) && !kScalesRows);
     const float tensor_scale = kReadsScale ? *common_.tensor_scale : 1;

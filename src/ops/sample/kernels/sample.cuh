@@ -9,7 +9,7 @@
 
 #include "device/floats.cuh"
 #include "ops/sample/kernels/cluster.cuh"
-#include "weights/stored/kernels/pieces.cuh"
+#include "weights/stored/kernels/fragments.cuh"
 
 namespace sluice::device {
 
@@ -82,13 +82,13 @@ class Sampler {
  private:
   using Storage = typename Logit::Storage;
   static constexpr int kBits = 8 * sizeof(Storage);
-  using Values = float[kPiece];
+  using Values = float[kFragmentSize];
 
   /// With NaN past the end of the row.
   [[nodiscard]] Fragment<kBits> load_by_elements(int first) const {
     Fragment<kBits> fragment = {};
 #pragma unroll
-    for (int i = 0; i < kPiece; ++i) {
+    for (int i = 0; i < kFragmentSize; ++i) {
       uint32_t bits = 0xFFFFFFFF >> (32 - kBits);
       if (first + i < vocabulary_) {
         const Storage element = logits_[first + i];
@@ -105,14 +105,15 @@ class Sampler {
     const auto widen_and_visit = [&](const Fragment<kBits>& fragment, int first) {
       Values values;
 #pragma unroll
-      for (int i = 0; i < kPiece; ++i) {
+      for (int i = 0; i < kFragmentSize; ++i) {
         values[i] = kBits == 32 ? __uint_as_float(fragment.at(i)) : Logit::to_float(fragment.at(i));
       }
       visit(values, first);
     };
-    const int stride = Cluster::threads() * kPiece;
-    const int whole = reinterpret_cast<uint64_t>(logits_) % 16 == 0 ? vocabulary_ - kPiece + 1 : 0;
-    int first = Cluster::thread() * kPiece;
+    const int stride = Cluster::threads() * kFragmentSize;
+    const int whole =
+        reinterpret_cast<uint64_t>(logits_) % 16 == 0 ? vocabulary_ - kFragmentSize + 1 : 0;
+    int first = Cluster::thread() * kFragmentSize;
     while (first < whole) {
       constexpr int kDepth = 64 / kBits;
       Fragment<kBits> fragments[kDepth];
@@ -133,7 +134,7 @@ class Sampler {
   static float largest_of(const Values& values) {
     float largest = values[0];
 #pragma unroll
-    for (int i = 1; i < kPiece; ++i) largest = fmaxf(largest, values[i]);
+    for (int i = 1; i < kFragmentSize; ++i) largest = fmaxf(largest, values[i]);
     return largest;
   }
 
@@ -147,7 +148,7 @@ class Sampler {
     Best best{minus_infinity(), 0};
     for_each_fragment([&](const Values& values, int first) {
 #pragma unroll
-      for (int i = 0; i < kPiece; ++i) best.offer(values[i], first + i);
+      for (int i = 0; i < kFragmentSize; ++i) best.offer(values[i], first + i);
     });
     return combine(best);
   }
@@ -181,7 +182,7 @@ class Sampler {
     for_each_fragment([&](const Values& values, int first) {
       if (!(largest_of(values) >= floor)) return;
 #pragma unroll
-      for (int i = 0; i < kPiece; ++i) {
+      for (int i = 0; i < kFragmentSize; ++i) {
         const float time = fminf(exponential_noise(noise.bits(first + i)), 33);
         const float score = log_weight(values[i]) - fast_log2(time);
         best.offer(values[i] >= floor ? score : minus_infinity(), first + i);
@@ -213,9 +214,9 @@ class Sampler {
 template <class Logit, int kKeyBits>
 void sample(const SampleArguments& arguments) {
   __shared__ Cluster::Shared shared;
-  let_next_kernel_start();
+  pdl_launch_dependents();
   Cluster cluster(shared);
-  wait_for_previous_kernel();
+  pdl_wait();
   const SampleRule rule(arguments, blockIdx.y);
   const int token = Sampler<Logit, kKeyBits>(arguments, cluster).choose(rule, arguments.status);
   // The cluster has synchronised since it read the seed.

@@ -48,8 +48,8 @@ struct SelectRows {
 #ifdef __CUDACC_RTC__
   /// A thread keeps to its bytes of the columns, and walks down the rows.
   void run() const {
-    let_next_kernel_start();
-    wait_for_previous_kernel();
+    pdl_launch_dependents();
+    pdl_wait();
     const int64_t first = int64_t{blockIdx.x * blockDim.x + threadIdx.x} * kBytes;
     for (int row = blockIdx.y * blockDim.y + threadIdx.y; first < width && row < output_rows;
          row += gridDim.y * blockDim.y) {

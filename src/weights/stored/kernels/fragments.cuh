@@ -6,7 +6,7 @@
 
 namespace sluice::device {
 
-constexpr int kPiece = 8;
+constexpr int kFragmentSize = 8;
 
 /// The elements of a fragment, packed from the low bits up.
 template <int kBits>
