@@ -6,6 +6,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "runtime/library.hpp"
+
 namespace sluice::lt {
 
 // These three are passed with their sizes, and have grown between releases.
@@ -66,23 +68,35 @@ constexpr int kReduceInF32 = 2;
 
 /// Loaded on first use. Throws MissingLibrary.
 struct Api {
-  static const Api& get();
+  static const Api& get() {
+    static const auto* const instance = new Api;
+    return *instance;
+  }
 
-  int (*create)(void** handle);
-  const char* (*status_text)(int status);
+  const Library library{"libcublasLt.so.13", ErrorCode::MissingLibrary,
+                        "cuBLASLt 13 was not found: install the nvidia-cublas wheel or the CUDA "
+                        "toolkit, and set SLUICE_CUDA_LIBRARY_DIR to its lib folder"};
+  int (*create)(void** handle) = library["cublasLtCreate"];
+  const char* (*status_text)(int status) = library["cublasLtGetStatusString"];
   int (*init_layout)(Layout*, size_t size, int type, uint64_t rows, uint64_t columns,
-                     int64_t stride);
-  int (*init_operation)(Operation*, size_t size, int sum_type, int scale_type);
-  int (*init_preference)(Preference*, size_t size);
-  int (*set_layout)(Layout*, int attribute, const void* value, size_t size);
-  int (*set_operation)(Operation*, int attribute, const void* value, size_t size);
-  int (*set_preference)(Preference*, int attribute, const void* value, size_t size);
+                     int64_t stride) = library["cublasLtMatrixLayoutInit_internal"];
+  int (*init_operation)(Operation*, size_t size, int sum_type,
+                        int scale_type) = library["cublasLtMatmulDescInit_internal"];
+  int (*init_preference)(Preference*,
+                         size_t size) = library["cublasLtMatmulPreferenceInit_internal"];
+  int (*set_layout)(Layout*, int attribute, const void* value,
+                    size_t size) = library["cublasLtMatrixLayoutSetAttribute"];
+  int (*set_operation)(Operation*, int attribute, const void* value,
+                       size_t size) = library["cublasLtMatmulDescSetAttribute"];
+  int (*set_preference)(Preference*, int attribute, const void* value,
+                        size_t size) = library["cublasLtMatmulPreferenceSetAttribute"];
   int (*suggest)(void* handle, const Operation*, const Layout* a, const Layout* b, const Layout* c,
-                 const Layout* d, const Preference*, int wanted, Suggestion*, int* found);
+                 const Layout* d, const Preference*, int wanted, Suggestion*,
+                 int* found) = library["cublasLtMatmulAlgoGetHeuristic"];
   int (*multiply)(void* handle, const Operation*, const void* alpha, const void* a, const Layout*,
                   const void* b, const Layout*, const void* beta, const void* c, const Layout*,
                   void* d, const Layout*, const Algorithm*, void* workspace, size_t workspace_bytes,
-                  void* stream);
+                  void* stream) = library["cublasLtMatmul"];
 };
 
 }  // namespace sluice::lt

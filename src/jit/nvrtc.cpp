@@ -5,28 +5,12 @@
 
 #include <algorithm>
 #include <fstream>
-#include <memory>
 
 #include "core/fail.hpp"
 #include "runtime/library.hpp"
 
 namespace sluice::nvrtc {
 namespace {
-
-#define SLUICE_NVRTC_FUNCTIONS(X) \
-  X(nvrtcAddNameExpression)       \
-  X(nvrtcCompileProgram)          \
-  X(nvrtcCreateProgram)           \
-  X(nvrtcDestroyProgram)          \
-  X(nvrtcGetCUBIN)                \
-  X(nvrtcGetCUBINSize)            \
-  X(nvrtcGetErrorString)          \
-  X(nvrtcGetLoweredName)          \
-  X(nvrtcGetPTX)                  \
-  X(nvrtcGetPTXSize)              \
-  X(nvrtcGetProgramLog)           \
-  X(nvrtcGetProgramLogSize)       \
-  X(nvrtcVersion)
 
 namespace fs = std::filesystem;
 
@@ -48,10 +32,6 @@ const fs::path& library_file() {
 
 struct Api {
   Api() {
-    const Library library = open(library_file());
-#define SLUICE_BIND(name) library.bind(name, #name);
-    SLUICE_NVRTC_FUNCTIONS(SLUICE_BIND)
-#undef SLUICE_BIND
     int major = 0;
     int minor = 0;
     nvrtcVersion(&major, &minor);
@@ -60,10 +40,23 @@ struct Api {
     dlopen((library.path().parent_path() / ("libnvrtc-builtins.so." + version)).c_str(), RTLD_LAZY);
   }
 
-#define SLUICE_DECLARE(name) \
-  decltype(&::name) name = nullptr;  // NOLINT(bugprone-macro-parentheses)
-  SLUICE_NVRTC_FUNCTIONS(SLUICE_DECLARE)
-#undef SLUICE_DECLARE
+  const Library library = open(library_file());
+// NOLINTNEXTLINE(bugprone-macro-parentheses)
+#define SLUICE_BIND(name) decltype(&::name) name = library[#name]
+  SLUICE_BIND(nvrtcAddNameExpression);
+  SLUICE_BIND(nvrtcCompileProgram);
+  SLUICE_BIND(nvrtcCreateProgram);
+  SLUICE_BIND(nvrtcDestroyProgram);
+  SLUICE_BIND(nvrtcGetCUBIN);
+  SLUICE_BIND(nvrtcGetCUBINSize);
+  SLUICE_BIND(nvrtcGetErrorString);
+  SLUICE_BIND(nvrtcGetLoweredName);
+  SLUICE_BIND(nvrtcGetPTX);
+  SLUICE_BIND(nvrtcGetPTXSize);
+  SLUICE_BIND(nvrtcGetProgramLog);
+  SLUICE_BIND(nvrtcGetProgramLogSize);
+  SLUICE_BIND(nvrtcVersion);
+#undef SLUICE_BIND
   std::string version;
 };
 

@@ -99,10 +99,10 @@ Library::Library(const std::string& soname, ErrorCode missing, const std::string
   fail(missing, advice, " (", dlerror(), ")");
 }
 
-void* Library::find(const char* symbol) const {
+Library::Symbol Library::operator[](const char* symbol) const {
   void* address = dlsym(handle_, symbol);
   if (address == nullptr) fail(missing_, advice_, " (", path().string(), " lacks ", symbol, ")");
-  return address;
+  return {address};
 }
 
 fs::path Library::path() const {

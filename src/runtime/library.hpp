@@ -19,17 +19,21 @@ class Library {
   /// `missing`, with `advice` in the message.
   Library(const std::string& soname, ErrorCode missing, const std::string& advice);
 
-  template <class Signature>
-  void bind(Signature*& function, const char* symbol) const {
-    function = reinterpret_cast<Signature*>(find(symbol));
-  }
+  /// An address that converts to any pointer to a function.
+  struct Symbol {
+    template <class Signature>
+    operator Signature*() const {
+      return reinterpret_cast<Signature*>(address);
+    }
+    void* address;
+  };
+  /// Throws `missing` if the library lacks it.
+  Symbol operator[](const char* symbol) const;
 
   /// The file that was loaded.
   [[nodiscard]] std::filesystem::path path() const;
 
  private:
-  [[nodiscard]] void* find(const char* symbol) const;
-
   void* handle_ = nullptr;
   ErrorCode missing_;
   std::string advice_;

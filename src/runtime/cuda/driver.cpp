@@ -22,12 +22,9 @@ std::string describe(const Driver& table, CUresult status) {
 Driver load() {
   const Library library("libcuda.so.1", ErrorCode::NoDriver,
                         concat("no NVIDIA driver: ", kInstall));
-  PFN_cuDriverGetVersion_v2020 get_version = nullptr;
-  library.bind(get_version, "cuDriverGetVersion");
-  require_version(get_version);  // First, since an old driver lacks the next symbol.
-  PFN_cuGetProcAddress_v12000 get_address = nullptr;
-  library.bind(get_address, "cuGetProcAddress_v2");
-  return bind_driver(get_address);
+  // First, since an old driver lacks the next symbol.
+  require_version(library["cuDriverGetVersion"]);
+  return bind_driver(library["cuGetProcAddress_v2"]);
 }
 
 std::atomic<const Driver*> substitute = nullptr;
