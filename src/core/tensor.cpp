@@ -2,7 +2,9 @@
 
 #include <ostream>
 
+#include "core/fail.hpp"
 #include "core/sizes.hpp"
+#include "sluice/core/buffer.hpp"
 
 namespace sluice {
 
@@ -89,6 +91,19 @@ std::ostream& operator<<(std::ostream& out, const Dims& dims) {
 
 std::ostream& operator<<(std::ostream& out, const TensorView& view) {
   return view.is_set() ? out << view.dtype << view.shape : out << "nothing";
+}
+
+TensorView detail::Element::reinterpret(const TensorView& view) const {
+  require(view.size_bytes() % size == 0, "buffer: expected a multiple of ", size,
+          " bytes, got the ", view.size_bytes(), " of ", view);
+  require(reinterpret_cast<uintptr_t>(view.data) % alignment == 0,
+          "buffer: expected an address aligned to ", alignment, " bytes, got ", view.data);
+  return view.reinterpret(storage(), shape(view.size_bytes() / size));
+}
+
+TensorView detail::Element::flatten(const TensorView& view) const {
+  require(view.is_set() && view.dtype == storage(), "buffer: expected ", storage(), ", got ", view);
+  return reinterpret(view);
 }
 
 }  // namespace sluice

@@ -6,10 +6,6 @@
 
 namespace sluice {
 
-namespace detail {
-struct CommunicatorState;
-}
-
 /// Names a group of ranks. One of them creates it, and passes its bytes to the others by any means.
 using CommunicatorId = std::array<uint8_t, 128>;
 

@@ -27,9 +27,14 @@ struct Float8E5M2 {
 /// The DType of T, if it has one. Specialise it for types of your own, such as __nv_bfloat16.
 template <class T>
 inline constexpr std::optional<DType> kDTypeOf = []() -> std::optional<DType> {
-  if constexpr (std::is_same_v<T, bool>) {
-    return DType::Bool;
-  } else if constexpr (std::is_integral_v<T>) {
+  if (std::is_same_v<T, float>) return DType::F32;
+  if (std::is_same_v<T, double>) return DType::F64;
+  if (std::is_same_v<T, BFloat16>) return DType::BF16;
+  if (std::is_same_v<T, Float16>) return DType::F16;
+  if (std::is_same_v<T, Float8E4M3>) return DType::E4M3;
+  if (std::is_same_v<T, Float8E5M2>) return DType::E5M2;
+  if (std::is_same_v<T, bool>) return DType::Bool;
+  if constexpr (std::is_integral_v<T>) {
     constexpr bool kSigned = std::is_signed_v<T>;
     if (sizeof(T) == 1) return kSigned ? DType::I8 : DType::U8;
     if (sizeof(T) == 2) return kSigned ? DType::I16 : DType::U16;
@@ -38,17 +43,4 @@ inline constexpr std::optional<DType> kDTypeOf = []() -> std::optional<DType> {
   }
   return std::nullopt;
 }();
-template <>
-inline constexpr std::optional<DType> kDTypeOf<float> = DType::F32;
-template <>
-inline constexpr std::optional<DType> kDTypeOf<double> = DType::F64;
-template <>
-inline constexpr std::optional<DType> kDTypeOf<BFloat16> = DType::BF16;
-template <>
-inline constexpr std::optional<DType> kDTypeOf<Float16> = DType::F16;
-template <>
-inline constexpr std::optional<DType> kDTypeOf<Float8E4M3> = DType::E4M3;
-template <>
-inline constexpr std::optional<DType> kDTypeOf<Float8E5M2> = DType::E5M2;
-
 }  // namespace sluice

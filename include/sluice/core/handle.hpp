@@ -4,6 +4,17 @@
 
 namespace sluice::detail {
 
+// What the public classes hide.
+class CaptureBackend;
+class CompilerState;
+class ContextBackend;
+class EventBackend;
+class GraphBackend;
+class ModuleState;
+class PoolBackend;
+struct CommunicatorState;
+struct FunctionState;
+
 /// The base of public classes that share one hidden object. A move copies, so no handle is ever
 /// empty and none needs a check.
 template <class Backend>

@@ -12,10 +12,6 @@
 
 namespace sluice {
 
-namespace detail {
-class CompilerState;
-}
-
 /// CUDA C++ to compile.
 struct Source {
   std::string name = "kernel.cu";  ///< Shown in the compiler's log.

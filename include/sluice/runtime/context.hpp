@@ -8,10 +8,6 @@
 
 namespace sluice {
 
-namespace detail {
-class ContextBackend;
-}
-
 /// A device to run on. A handle: copy it freely and use it from any thread.
 class Context {
  public:

@@ -4,10 +4,6 @@
 
 namespace sluice {
 
-namespace detail {
-class EventBackend;
-}
-
 struct EventOptions {
   bool timing = false;  ///< Needed by seconds_since, and slower to record.
 };

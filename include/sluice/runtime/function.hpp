@@ -16,10 +16,6 @@ class Graph;
 class KernelNode;
 class Stream;
 
-namespace detail {
-struct FunctionState;
-}
-
 /// One argument of an untyped launch. It borrows all that it is made from.
 struct Argument {
   /// The parameter's value.

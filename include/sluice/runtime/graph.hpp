@@ -8,11 +8,6 @@
 
 namespace sluice {
 
-namespace detail {
-class CaptureBackend;
-class GraphBackend;
-}  // namespace detail
-
 /// Which threads may not make CUDA calls that are unsafe in a capture, such as cudaMalloc. Sluice's
 /// own allocations and loads are safe in every mode.
 enum class CaptureMode : uint8_t {

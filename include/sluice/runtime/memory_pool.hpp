@@ -6,10 +6,6 @@
 
 namespace sluice {
 
-namespace detail {
-class PoolBackend;
-}
-
 struct PoolStatistics {
   int64_t used_bytes = 0;      ///< In buffers.
   int64_t reserved_bytes = 0;  ///< Taken from the device: those, and what is kept for reuse.

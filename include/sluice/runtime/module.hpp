@@ -10,10 +10,6 @@ namespace sluice {
 
 class Context;
 
-namespace detail {
-class ModuleState;
-}
-
 /// Device code.
 struct Binary {
   std::string image{};  ///< A cubin, a fatbin or PTX.
