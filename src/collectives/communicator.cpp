@@ -72,10 +72,8 @@ CommunicatorId Communicator::create_id(const Context& context) {
 
 Communicator Communicator::connect_blocking(const Context& context,
                                             const CommunicatorOptions& options) {
-  require(options.ranks >= 1 && options.ranks <= kMaxRanks, "ranks: expected 1 to ", kMaxRanks,
-          ", got ", options.ranks);
-  require(options.rank >= 0 && options.rank < options.ranks, "rank: expected 0 to ",
-          options.ranks - 1, ", got ", options.rank);
+  require_range("ranks", options.ranks, 1, kMaxRanks);
+  require_range("rank", options.rank, 0, options.ranks - 1);
   require(options.id != CommunicatorId{}, "id: expected one from create_id, got zeros");
   return Communicator(std::make_shared<detail::CommunicatorState>(detail::CommunicatorState{
       context.device(), options.rank, options.ranks,

@@ -4,7 +4,6 @@
 
 #include "core/fail.hpp"
 #include "jit/compiler_state.hpp"
-#include "runtime/cuda/stream.hpp"
 
 namespace sluice {
 
@@ -48,7 +47,7 @@ struct KernelSlot {
       : context(context), kernel(std::move(kernel)) {}
 
   const LoadedKernel& load(const Compilation& compilation) {
-    const Binary& binary = compilation.binary.get();
+    const Binary& binary = compilation.get();
     // Its own lock, since a load that waits for one GPU must not hold up the ranks on the others.
     const std::lock_guard lock(mutex);
     if (loaded == nullptr) loaded = &module.emplace(context, kernel, binary);
@@ -126,7 +125,7 @@ KernelSet::KernelSet(cuda::ContextState& context, const std::vector<BuiltinKerne
     slot.pending = entry.compilation;
   }
   for (auto& [loaded, slot, compilation] : entries_) {
-    if (compilation && !compiler.backend().background) compilation->binary.wait();
+    if (compilation && !compiler.backend().background) compilation->wait();
   }
   load_compiled();
 }
@@ -134,7 +133,7 @@ KernelSet::KernelSet(cuda::ContextState& context, const std::vector<BuiltinKerne
 void KernelSet::load_compiled() const {
   for (const auto& [loaded, slot, compilation] : entries_) {
     if (*loaded == nullptr &&
-        compilation->binary.wait_for(std::chrono::seconds(0)) == std::future_status::ready) {
+        compilation->wait_for(std::chrono::seconds(0)) == std::future_status::ready) {
       slot->load(*compilation);
     }
   }

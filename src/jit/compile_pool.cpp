@@ -10,7 +10,6 @@
 #include <thread>
 
 #include "jit/compiler_state.hpp"
-#include "jit/nvrtc.hpp"
 
 namespace sluice {
 namespace {
@@ -105,7 +104,7 @@ class CompilePool {
       // Exit handlers run last in, first out, and NVRTC adds its own as it goes.
       std::atexit(stop_compile_pool);
       lock.unlock();
-      next->binary.wait();
+      next->wait();
       lock.lock();
     }
     worker.is_busy = false;
@@ -144,16 +143,16 @@ Shared start_compile(const Compiler& compiler, Source source, const std::string&
   if (auto binary = state.find(key)) {
     std::promise<Binary> found;
     found.set_value(*std::move(binary));
-    return std::make_shared<Compilation>(Compilation{found.get_future()});
+    return std::make_shared<Compilation>(found.get_future());
   }
   nvrtc::version();  // Loads NVRTC, so that its absence is reported here.
   guard_main_thread_exit();
   auto build = [compiler, source = std::move(source), architecture, key] {
     return compiler.backend().build(source, architecture, key);
   };
-  return CompilePool::instance().add(state, key, rank,
-                                     std::make_shared<Compilation>(Compilation{
-                                         std::async(std::launch::deferred, std::move(build))}));
+  return CompilePool::instance().add(
+      state, key, rank,
+      std::make_shared<Compilation>(std::async(std::launch::deferred, std::move(build))));
 }
 
 std::vector<Binary> compile_all(const Compiler& compiler, const std::vector<Source>& sources,
@@ -165,7 +164,7 @@ std::vector<Binary> compile_all(const Compiler& compiler, const std::vector<Sour
   }
   std::vector<Binary> binaries;
   binaries.reserve(sources.size());
-  for (const Shared& compilation : compilations) binaries.push_back(compilation->binary.get());
+  for (const Shared& compilation : compilations) binaries.push_back(compilation->get());
   return binaries;
 }
 

@@ -9,10 +9,8 @@
 
 namespace sluice {
 
-struct Compilation {
-  /// `get()` compiles on the calling thread if no other has begun, and throws the compiler's error.
-  std::shared_future<Binary> binary;
-};
+/// `get()` compiles on the calling thread if no other has begun, and throws the compiler's error.
+using Compilation = std::shared_future<Binary>;
 
 /// A cache miss is queued, lowest `rank` first, and is shared by all who ask for it meanwhile. It
 /// is dropped if they all let go before it begins. Throws NoCompiler.

@@ -6,9 +6,6 @@
 
 #include "core/fail.hpp"
 #include "jit/compiler_state.hpp"
-#include "jit/dump.hpp"
-#include "jit/includes.hpp"
-#include "jit/nvrtc.hpp"
 #include "sluice/runtime/context.hpp"
 
 namespace sluice {
@@ -169,7 +166,7 @@ Binary detail::CompilerState::build(const Source& source, const std::string& arc
   nvrtc::Output output = nvrtc::compile(source, architecture, line_info);
   // A header may have been edited meanwhile.
   if (key && key == this->key(source, architecture)) cache.store(*key, serialize(output.binary));
-  if (!dump_directory.empty()) dump_kernel(dump_directory, nvdisasm, source, output);
+  if (!dump_directory.empty()) dump(source, output);
   return std::move(output.binary);
 }
 

@@ -3,9 +3,15 @@
 #include <atomic>
 
 #include "jit/disk_cache.hpp"
-#include "sluice/jit/compiler.hpp"
+#include "jit/nvrtc.hpp"
 
 namespace sluice::detail {
+
+/// The spelling, then the text, of each file on disk that compiling `source` could read, given
+/// CUDA's include folders. Conditions are not evaluated, so it may list more. No folder is named,
+/// so it is the same on any machine. Nothing, if a macro hides the name of a file.
+std::optional<std::vector<std::string>> included_files(
+    const Source& source, const std::vector<std::filesystem::path>& cuda_directories);
 
 /// A Compiler's options, with the environment's defaults filled in, and its cache.
 class CompilerState {
@@ -20,6 +26,9 @@ class CompilerState {
   /// Runs NVRTC, and stores the result.
   [[nodiscard]] Binary build(const Source& source, const std::string& architecture,
                              const std::optional<std::string>& key) const;
+  /// Writes a kernel's source, named headers, PTX and cubin to a folder of its own under
+  /// `dump_directory`, and its SASS if `nvdisasm` is not empty. Throws Io.
+  void dump(const Source& source, const nvrtc::Output& output) const;
 
   const DiskCache cache;
   const bool background;

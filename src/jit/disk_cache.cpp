@@ -96,8 +96,7 @@ int64_t DiskCache::size_bytes() const {
 void DiskCache::evict() const {
   std::error_code ignored;
   std::vector<File> files = list(directory_, kSuffix);
-  std::sort(files.begin(), files.end(),
-            [](const File& a, const File& b) { return a.used > b.used; });
+  std::ranges::sort(files, std::greater(), &File::used);
   int64_t bytes = 0;
   for (const File& file : files) {
     bytes += file.bytes;

@@ -1,5 +1,3 @@
-#include "jit/dump.hpp"
-
 #include <fcntl.h>
 #include <spawn.h>
 #include <sys/wait.h>
@@ -9,7 +7,7 @@
 #include <mutex>
 
 #include "core/fail.hpp"
-#include "jit/disk_cache.hpp"
+#include "jit/compiler_state.hpp"
 
 namespace sluice {
 namespace {
@@ -33,8 +31,8 @@ void disassemble(const fs::path& nvdisasm, const fs::path& cubin, const fs::path
   const char* arguments[] = {nvdisasm.c_str(), "--print-code", "--print-line-info", cubin.c_str(),
                              nullptr};
   pid_t child = 0;
-  const int error = posix_spawnp(&child, arguments[0], &actions, nullptr,
-                                 const_cast<char**>(arguments), environ);
+  const int error =
+      posix_spawnp(&child, arguments[0], &actions, nullptr, const_cast<char**>(arguments), environ);
   posix_spawn_file_actions_destroy(&actions);
   if (error != 0) {
     fail(ErrorCode::Io, "nvdisasm: cannot run ", nvdisasm, ": ",
@@ -48,12 +46,11 @@ void disassemble(const fs::path& nvdisasm, const fs::path& cubin, const fs::path
 
 }  // namespace
 
-void dump_kernel(const fs::path& directory, const fs::path& nvdisasm, const Source& source,
-                 const nvrtc::Output& output) {
+void detail::CompilerState::dump(const Source& source, const nvrtc::Output& output) const {
   const std::string& image = output.binary.image;
   const std::string stem = fs::path(source.name).stem();
-  const fs::path folder =
-      fs::absolute(directory) / concat(stem, "-", content_hash(source.text + image).substr(0, 8));
+  const fs::path folder = fs::absolute(dump_directory) /
+                          concat(stem, "-", content_hash(source.text + image).substr(0, 8));
   const auto file = [&](const char* extension) { return folder / (stem + extension); };
   static auto* const mutex = new std::mutex;  // Two threads may compile one source.
   const std::lock_guard lock(*mutex);

@@ -1,9 +1,7 @@
-#include "jit/includes.hpp"
-
 #include <algorithm>
 #include <set>
 
-#include "jit/disk_cache.hpp"
+#include "jit/compiler_state.hpp"
 
 namespace sluice {
 namespace {
@@ -122,7 +120,7 @@ class Scanner {
 
 }  // namespace
 
-std::optional<std::vector<std::string>> included_files(
+std::optional<std::vector<std::string>> detail::included_files(
     const Source& source, const std::vector<fs::path>& cuda_directories) {
   Scanner scanner(source, cuda_directories);
   if (!scanner.complete) return std::nullopt;

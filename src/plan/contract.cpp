@@ -3,7 +3,6 @@
 #include "formats/matrix_parts.hpp"
 #include "plan/layout.hpp"
 #include "runtime/operands.hpp"
-#include "runtime/overlap.hpp"
 
 namespace sluice::detail {
 namespace {

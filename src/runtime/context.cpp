@@ -1,8 +1,11 @@
 #include "sluice/runtime/context.hpp"
 
+#include <nvtx3/nvToolsExt.h>
+
 #include "core/fail.hpp"
 #include "runtime/cuda/context.hpp"
 #include "runtime/host.hpp"
+#include "sluice/runtime/profiler.hpp"
 
 namespace sluice {
 
@@ -69,5 +72,9 @@ std::span<std::byte> PinnedBuffer::wait_for_bytes() const {
   static_cast<detail::PinnedOwner&>(*view_.owner).wait_and_raise();
   return {static_cast<std::byte*>(view_.data), static_cast<size_t>(view_.size_bytes())};
 }
+
+ProfilerRange::ProfilerRange(const char* name) { nvtxRangePushA(name); }
+
+ProfilerRange::~ProfilerRange() { nvtxRangePop(); }
 
 }  // namespace sluice

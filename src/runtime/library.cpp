@@ -29,9 +29,7 @@ class SearchPath {
     require(fs::is_directory(directory, ignored), "directory: expected a folder, got ", directory);
     const fs::path absolute = fs::absolute(directory);
     const std::lock_guard lock(mutex_);
-    if (std::find(added_.begin(), added_.end(), absolute) == added_.end()) {
-      added_.push_back(absolute);
-    }
+    if (std::ranges::count(added_, absolute) == 0) added_.push_back(absolute);
   }
 
   std::vector<fs::path> directories() {
@@ -72,9 +70,7 @@ std::vector<fs::path> chosen_include_directories() { return include_path().direc
 
 std::vector<fs::path> Library::candidates(const std::string& soname) {
   std::vector<fs::path> directories = library_path().directories();
-  for (fs::path& directory : SearchPath("LD_LIBRARY_PATH").directories()) {
-    directories.push_back(std::move(directory));
-  }
+  std::ranges::move(SearchPath("LD_LIBRARY_PATH").directories(), std::back_inserter(directories));
   const fs::path built_with = SLUICE_BUILD_CUDA_LIBRARY_DIR;
   if (!built_with.empty()) directories.push_back(built_with);
   std::vector<fs::path> files;

@@ -2,7 +2,6 @@
 
 #include "core/sizes.hpp"
 #include "runtime/backend.hpp"
-#include "runtime/overlap.hpp"
 
 namespace sluice {
 

@@ -20,4 +20,8 @@ void require_disjoint(const char* output_name, const TensorView& output, const c
 
 void require_not_capturing(const char* call, const Stream& stream);
 
+/// Whether two views share memory. It is exact for slices and permutations of one tensor. For
+/// strides so unrelated that a short search cannot tell, it is true.
+bool may_overlap(const TensorView& first, const TensorView& second);
+
 }  // namespace sluice

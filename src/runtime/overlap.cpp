@@ -1,6 +1,5 @@
-#include "runtime/overlap.hpp"
-
 #include "core/sizes.hpp"
+#include "runtime/operands.hpp"
 
 // Two elements meet where the steps along one view's axes, less those along the other's, add up to
 // the distance between the views. All is counted in nibbles, for FP4's sake.
@@ -20,8 +19,7 @@ class OverlapSearch {
 
   bool reaches(int64_t distance) {
     if (distance < least_ || distance > most_) return false;
-    std::sort(terms_.begin(), terms_.begin() + count_,
-              [](const Term& a, const Term& b) { return a.stride > b.stride; });
+    std::ranges::sort(terms_.begin(), terms_.begin() + count_, std::greater(), &Term::stride);
     return search(0, distance - least_, most_ - least_);
   }
 

@@ -1,5 +1,5 @@
 #include "jit/fixture.hpp"
-#include "runtime/image.hpp"
+#include "runtime/cuda/module.hpp"
 
 namespace sluice::test {
 namespace {
@@ -68,9 +68,9 @@ TEST_F(Compiling, ABinaryThatIsCutShortNeverReachesTheDriver) {
   const std::string cubin = compiler.compile(storing("1"), "sm_90a").image;
   const std::string fatbin("\x50\xED\x55\xBA\1\0\x10\0\4\0\0\0\0\0\0\0data", 20);
   for (const std::string& image : {cubin, fatbin}) {
-    require_whole_image(image);
+    cuda::require_whole_image(image);
     for (size_t size = 0; size < image.size(); size += 1 + size / 16) {
-      EXPECT_THAT([&] { require_whole_image(image.substr(0, size)); },
+      EXPECT_THAT([&] { cuda::require_whole_image(image.substr(0, size)); },
                   fails_with(ErrorCode::InvalidFile, "binary: expected"));
     }
   }

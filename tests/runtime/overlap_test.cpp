@@ -1,9 +1,8 @@
-#include "runtime/overlap.hpp"
-
 #include <gtest/gtest.h>
 
 #include <set>
 
+#include "runtime/operands.hpp"
 #include "support/host_tensors.hpp"
 
 namespace sluice::test {

@@ -4,7 +4,6 @@
 
 #include "core/fail.hpp"
 #include "runtime/cuda/memory.hpp"
-#include "runtime/cuda/pool.hpp"
 #include "runtime/cuda/stream.hpp"
 #include "runtime/operands.hpp"
 
@@ -81,8 +80,8 @@ std::shared_ptr<detail::StreamBackend> ContextState::wrap_stream(void* handle,
                                                                  std::shared_ptr<Owner> owner) {
   if (handle == CU_STREAM_PER_THREAD) {
     fail(ErrorCode::Unsupported,
-         "handle: expected one stream, got the per-thread default, which "
-         "is another stream on each thread");
+         "handle: expected one stream, got the per-thread default, which is another stream on each "
+         "thread");
   }
   auto* const stream = handle == CU_STREAM_LEGACY ? nullptr : static_cast<CUstream>(handle);
   if (stream != nullptr) {

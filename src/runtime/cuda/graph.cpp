@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "core/fail.hpp"
 #include "runtime/cuda/memory.hpp"
 
 namespace sluice::cuda {
@@ -108,9 +107,7 @@ void GraphState::update(size_t index, const CUDA_KERNEL_NODE_PARAMS& parameters,
     if (found != pinned_.end()) pinned_.erase(found);
   }
   for (const auto& owner : kernel.owners) note_pinned(owner);
-  if (std::find(updated_.begin(), updated_.end(), index) == updated_.end()) {
-    updated_.push_back(index);
-  }
+  if (std::ranges::count(updated_, index) == 0) updated_.push_back(index);
   if (last_stream_) {
     context_.releases().add_after(last_stream_, std::move(replaced));
   } else {
@@ -123,7 +120,7 @@ CaptureState::CaptureState(StreamState& stream, CaptureMode mode)
   const CurrentContext scope(stream.state().raw());
   stream.start_capture(mode);
   try {
-    recording_ = Recording::begin(stream);
+    recording_ = Recording::of(stream, Recording::Holder::kCaller);
   } catch (...) {
     discard();
     throw;

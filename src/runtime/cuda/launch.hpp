@@ -1,7 +1,5 @@
 #pragma once
 
-#include <span>
-
 #include "runtime/cuda/submission.hpp"
 #include "sluice/runtime/launch.hpp"
 

@@ -10,6 +10,10 @@ namespace sluice::cuda {
 
 std::vector<size_t> parameter_sizes(CUfunction function);
 
+/// Throws InvalidFile for a cubin or fatbin that is cut short, or for what is neither those nor
+/// PTX. The driver is given no size, and would read past the end.
+void require_whole_image(std::string_view image);
+
 }  // namespace sluice::cuda
 
 namespace sluice::detail {

@@ -30,9 +30,9 @@ void attach(ContextState& context, const std::shared_ptr<Recording>& recording, 
   check(status, "cuGraphRetainUserObject");
 }
 
-enum class Holder { kCaller, kDriver };
+}  // namespace
 
-std::shared_ptr<Recording> find_or_create(StreamState& stream, Holder holder) {
+std::shared_ptr<Recording> Recording::of(StreamState& stream, Holder holder) {
   CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
   cuuint64_t id = 0;
   CUgraph graph = nullptr;
@@ -52,16 +52,6 @@ std::shared_ptr<Recording> find_or_create(StreamState& stream, Holder holder) {
   if (recording->is_foreign) attach(stream.state(), recording, graph);
   (*captures)[id] = recording;
   return recording;
-}
-
-}  // namespace
-
-std::shared_ptr<Recording> Recording::begin(StreamState& stream) {
-  return find_or_create(stream, Holder::kCaller);
-}
-
-std::shared_ptr<Recording> Recording::of(StreamState& stream) {
-  return find_or_create(stream, Holder::kDriver);
 }
 
 std::shared_ptr<Workspace> Recording::workspace_of(StreamState& stream) {

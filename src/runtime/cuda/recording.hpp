@@ -21,12 +21,13 @@ struct KernelRecord {
 
 /// What a captured graph uses.
 struct Recording {
-  /// For a capture of ours that has just begun. Its graph will hold the result.
-  static std::shared_ptr<Recording> begin(StreamState& stream);
+  /// Who keeps a new one. For a capture of ours that has just begun it is the caller, whose graph
+  /// will hold it. In another library's capture the driver holds it, for as long as the graph, an
+  /// instance or a launch of it exists.
+  enum class Holder { kCaller, kDriver };
 
-  /// That of the capture that `stream` is in, or null if it is in none. In another library's
-  /// capture the driver holds it, for as long as the graph, an instance or a launch of it exists.
-  static std::shared_ptr<Recording> of(StreamState& stream);
+  /// That of the capture that `stream` is in, or null if it is in none.
+  static std::shared_ptr<Recording> of(StreamState& stream, Holder holder = Holder::kDriver);
 
   /// That of the branch which `stream` captures: the graph's own, unless it shares one.
   std::shared_ptr<Workspace> workspace_of(StreamState& stream);

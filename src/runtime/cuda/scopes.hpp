@@ -1,8 +1,5 @@
 #pragma once
 
-#include <memory>
-#include <type_traits>
-
 #include "runtime/cuda/driver.hpp"
 
 namespace sluice::cuda {
@@ -36,8 +33,6 @@ class Housekeeping {
   ~Housekeeping() {
     if (exchanged_) driver().cuThreadExchangeStreamCaptureMode(&mode_);
   }
-  Housekeeping(const Housekeeping&) = delete;
-  Housekeeping& operator=(const Housekeeping&) = delete;
 
  private:
   CurrentContext current_;

@@ -12,14 +12,13 @@ namespace {
 
 CUdeviceptr address(const detail::Rows& rows) { return reinterpret_cast<CUdeviceptr>(rows.data); }
 
-/// The driver's calls for one width of element.
-template <class Element, class Linear, class Pitched>
-CUresult set_rows(Linear linear, Pitched pitched, const detail::Rows& rows, uint64_t pattern,
-                  CUstream stream) {
-  const auto value = static_cast<Element>(pattern);
-  const size_t width = rows.bytes / sizeof(Element);
-  return rows.count == 1 ? linear(address(rows), value, width, stream)
-                         : pitched(address(rows), rows.pitch, value, width, rows.count, stream);
+/// With the driver's two calls for one width of element, which take the pattern's low bits.
+void set_rows(auto linear, auto pitched, int element_bytes, const detail::Rows& rows,
+              uint64_t pattern, CUstream stream) {
+  const size_t width = rows.bytes / element_bytes;
+  check(rows.count == 1 ? linear(address(rows), pattern, width, stream)
+                        : pitched(address(rows), rows.pitch, pattern, width, rows.count, stream),
+        "cuMemset");
 }
 
 CUstreamCaptureMode driver_mode(CaptureMode mode) {
@@ -86,10 +85,7 @@ void StreamState::copy(const TensorView& destination, detail::Rows to, const Ten
   Submission submission(*this);
   submission.use(destination.owner);
   submission.use(source.owner);
-  if (to.count == 1) {
-    SLUICE_CU(cuMemcpyAsync, address(to), address(from), to.bytes, raw());
-    return;
-  }
+  if (to.count == 1) return SLUICE_CU(cuMemcpyAsync, address(to), address(from), to.bytes, raw());
   const CUDA_MEMCPY2D copy{
       .srcMemoryType = CU_MEMORYTYPE_UNIFIED,
       .srcDevice = address(from),
@@ -108,16 +104,12 @@ void StreamState::fill(const TensorView& destination, detail::Rows rows, uint64_
   submission.use(destination.owner);
   const Driver& calls = driver();
   const auto set_words = [&](const detail::Rows& part, uint64_t word) {
-    check(set_rows<uint32_t>(calls.cuMemsetD32Async, calls.cuMemsetD2D32Async, part, word, raw()),
-          "cuMemset");
+    set_rows(calls.cuMemsetD32Async, calls.cuMemsetD2D32Async, 4, part, word, raw());
   };
   if (pattern == std::rotr(pattern, 8)) {
-    check(set_rows<uint8_t>(calls.cuMemsetD8Async, calls.cuMemsetD2D8Async, rows, pattern, raw()),
-          "cuMemset");
+    set_rows(calls.cuMemsetD8Async, calls.cuMemsetD2D8Async, 1, rows, pattern, raw());
   } else if (pattern == std::rotr(pattern, 16)) {
-    check(
-        set_rows<uint16_t>(calls.cuMemsetD16Async, calls.cuMemsetD2D16Async, rows, pattern, raw()),
-        "cuMemset");
+    set_rows(calls.cuMemsetD16Async, calls.cuMemsetD2D16Async, 2, rows, pattern, raw());
   } else if (pattern == std::rotr(pattern, 32)) {
     set_words(rows, pattern);
   } else {

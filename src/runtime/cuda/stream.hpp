@@ -51,8 +51,7 @@ class StreamState final : public detail::StreamBackend {
     return true;
   }
 
-  /// Later work waits for that of `other` so far. False, with nothing done, if `other` is
-  /// capturing.
+  /// Later work waits for that of `other` so far. Does nothing, and is false, if `other` captures.
   bool follow(StreamState& other);
 
   int priority() override;

@@ -15,8 +15,6 @@ class Submission {
   ~Submission() {
     if (!held_.empty() || !lenders_.empty()) mark_end();
   }
-  Submission(const Submission&) = delete;
-  Submission& operator=(const Submission&) = delete;
 
   [[nodiscard]] StreamState& stream() const { return stream_; }
   /// Null unless the stream is capturing.
