@@ -14,8 +14,7 @@ struct Bank {
 using BankTable = std::map<std::string, Bank, std::less<>>;
 
 /// Finds gpt-oss's MXFP4 blocks, plain experts stacked along a third axis, and the layers that are
-/// experts 0 to E - 1 of one projection. Throws InvalidFile for blocks that do not fit their
-/// scales.
+/// experts 0 to E - 1 of one projection. Throws InvalidFile if blocks do not fit their scales.
 BankTable find_banks(const ModelFiles& model, const LayerTable& layers);
 
 /// Whether stacks of these shapes are [E, K, N] or [E, N, K]. Models differ, but only one fits both
@@ -34,5 +33,11 @@ MatrixView stacked_expert(const ModelFiles& model, const Bank& bank, int64_t ind
 
 /// Hugging Face's names for gpt-oss's blocks end so. Its plain banks of that name are [E, K, N].
 constexpr std::string_view kBlocksSuffix = "_blocks";
+
+/// Throws InvalidFile, naming it, for a tensor beside a quantised layer or bank that is not known
+/// to be harmless: it may scale or rotate the inputs, or correct the weight. So too for the scales
+/// that AWQ puts on an activation function.
+void refuse_stray_tensors(const ModelFiles& model, const LayerTable& layers,
+                          const BankTable& banks);
 
 }  // namespace sluice

@@ -3,9 +3,8 @@
 #include <cmath>
 
 #include "formats/banks.hpp"
-#include "formats/declared_conventions.hpp"
+#include "formats/config_schemes.hpp"
 #include "formats/host_matrix.hpp"
-#include "formats/stray_tensors.hpp"
 
 namespace sluice {
 namespace {

@@ -5,7 +5,7 @@
 
 #include <vector>
 
-#include "formats/conventions.hpp"
+#include "formats/model_files.hpp"
 #include "formats/settings.hpp"
 
 namespace sluice {
@@ -21,5 +21,12 @@ Conventions read_settings(const Settings& settings, std::string_view default_met
 
 /// What compressed-tensors says of the weights of a format that Sluice writes.
 Json weight_settings(WeightFormat format);
+
+/// The conventions that a model's configs announce; none for a plain model or a bare file. Throws
+/// InvalidFile, naming the config, for a scheme or a setting that Sluice does not read.
+Conventions declared_conventions(const ModelFiles& model);
+
+/// Removes those settings from the contents of a config.json.
+void erase_quantization_config(Json& config);
 
 }  // namespace sluice

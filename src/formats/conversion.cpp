@@ -2,7 +2,7 @@
 
 #include "core/sizes.hpp"
 #include "formats/host_matrix.hpp"
-#include "formats/layer_roles.hpp"
+#include "formats/layers.hpp"
 #include "formats/model_files.hpp"
 #include "formats/model_traits.hpp"
 
@@ -13,9 +13,7 @@ Conversion::Conversion(const Checkpoint& source, std::filesystem::path folder, S
   std::error_code ignored;
   require(!std::filesystem::equivalent(source.folder(), folder_, ignored), folder_.string(),
           ": expected a new or empty folder, got the one that holds the input");
-  if (!source.config_text().empty()) {
-    config_ = parse_json_object(source.folder() / kConfigFile, source.config_text());
-  }
+  config_ = parse_config(source.folder(), source.config_text());
   has_conv1d_ = model_traits(config_).has_conv1d;
   for (const std::string& name : source.tensor_names()) {
     (copied_[name] = source.tensor_info(name)).file = shard_of(name);

@@ -1,5 +1,3 @@
-#include "formats/declared_conventions.hpp"
-
 #include "formats/config_schemes.hpp"
 
 namespace sluice {
@@ -86,13 +84,11 @@ class Declarations {
 
 Conventions declared_conventions(const ModelFiles& model) {
   Declarations declarations;
-  if (!model.config_text.empty()) {
-    const std::filesystem::path file = model.folder / kConfigFile;
-    const Json config = parse_json_object(file, model.config_text);
-    std::vector<Settings> found;
-    collect_settings({file, config}, found);
-    for (const Settings& settings : found) declarations.add_from_config(settings);
-  }
+  const std::filesystem::path config_file = model.folder / kConfigFile;
+  const Json model_config = parse_config(model.folder, model.config_text);
+  std::vector<Settings> found;
+  collect_settings({config_file, model_config}, found);
+  for (const Settings& settings : found) declarations.add_from_config(settings);
   for (const auto& [name, method] : kSideConfigs) {
     const auto text = model.side_config_texts.find(name);
     if (text == model.side_config_texts.end()) continue;

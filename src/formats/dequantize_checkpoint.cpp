@@ -1,8 +1,8 @@
 #include <set>
 
 #include "formats/banks.hpp"
+#include "formats/config_schemes.hpp"
 #include "formats/conversion.hpp"
-#include "formats/declared_conventions.hpp"
 #include "formats/host_matrix.hpp"
 #include "formats/layers.hpp"
 #include "formats/matrix_copy.hpp"

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstring>
+#include <functional>
 
 #include "formats/matrix_parts.hpp"
 #include "sluice/formats/numbers.hpp"
@@ -9,12 +10,9 @@ namespace sluice {
 
 /// A new contiguous host tensor that owns its memory, which is not initialised.
 inline TensorView allocate_host_tensor(DType dtype, const Dims& shape) {
-  struct Memory : Owner {
-    std::unique_ptr<std::byte[]> bytes;
-  };
-  auto memory = std::make_shared<Memory>();
-  memory->bytes.reset(new std::byte[byte_size(dtype, element_count(shape))]);
-  return TensorView::contiguous(memory->bytes.get(), dtype, shape, Device::host(), memory);
+  std::unique_ptr<std::byte[]> bytes(new std::byte[byte_size(dtype, element_count(shape))]);
+  void* const data = bytes.get();
+  return TensorView::contiguous(data, dtype, shape, Device::host(), make_owner(std::move(bytes)));
 }
 
 inline uint8_t* row_start(const TensorView& view, int64_t row) {
@@ -54,5 +52,9 @@ void dequantize_row(const MatrixView& matrix, int64_t row, std::span<double> val
 
 /// As dequantize(), for a valid matrix, into rows [N, K] that exist.
 void dequantize_into(const MatrixView& matrix, const TensorView& result);
+
+/// Calls `visit(begin, end)` for ranges that cover the rows of an [n, k] matrix, on as many threads
+/// as pay off and OMP_NUM_THREADS allows. `visit` must not throw.
+void parallel_rows(int64_t n, int64_t k, const std::function<void(int64_t, int64_t)>& visit);
 
 }  // namespace sluice

@@ -1,9 +1,8 @@
-#include "formats/layer_roles.hpp"
-
 #include <algorithm>
 #include <initializer_list>
 
 #include "formats/layers.hpp"
+#include "sluice/formats/convert.hpp"
 
 namespace sluice {
 namespace {

@@ -14,19 +14,6 @@ namespace {
 // A page fault also maps its neighbours, up to a huge page of them.
 constexpr int64_t kFaultSpan = 2 << 20;
 
-class Lease : public Owner {
- public:
-  Lease(std::shared_ptr<char> mapping, int64_t begin, int64_t end)
-      : mapping_(std::move(mapping)), begin_(begin), end_(end) {}
-  // Other views of these pages stay valid: they fault them in again from the page cache.
-  ~Lease() override { madvise(mapping_.get() + begin_, end_ - begin_, MADV_DONTNEED); }
-
- private:
-  std::shared_ptr<char> mapping_;
-  int64_t begin_;
-  int64_t end_;
-};
-
 }  // namespace
 
 void fail_io(const std::filesystem::path& path, std::string_view action, int error) {
@@ -66,7 +53,11 @@ std::shared_ptr<Owner> MappedFile::lease(std::string_view range) const {
   const int64_t offset = range.data() - mapping_.get();
   const int64_t begin = std::max<int64_t>(offset / kFaultSpan - 1, 0) * kFaultSpan;
   const int64_t end = std::min(offset + std::ssize(range) + kFaultSpan, std::ssize(bytes()));
-  return std::make_shared<Lease>(mapping_, begin, end);
+  // Other views of these pages stay valid: they fault them in again from the page cache.
+  auto evict = [held = mapping_, size = end - begin](char* first) {
+    madvise(first, size, MADV_DONTNEED);
+  };
+  return make_owner(std::unique_ptr<char, decltype(evict)>(mapping_.get() + begin, evict));
 }
 
 }  // namespace sluice

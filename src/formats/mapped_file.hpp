@@ -21,8 +21,7 @@ template <class... Parts>
 /// Text from a file, cut short and made printable, for a message.
 std::string excerpt(std::string_view text);
 
-/// A whole file, mapped read-only. It holds no descriptor, so a model may have any number of
-/// shards.
+/// A whole file, mapped read-only. It holds no descriptor, so there may be any number of them.
 class MappedFile {
  public:
   /// Refuses an empty file and a Git LFS pointer, which is what an unfinished download leaves.

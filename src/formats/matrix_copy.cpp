@@ -1,7 +1,6 @@
 #include "formats/matrix_copy.hpp"
 
 #include "formats/host_matrix.hpp"
-#include "formats/parallel_rows.hpp"
 
 namespace sluice {
 namespace {

@@ -2,8 +2,6 @@
 
 #include <set>
 
-#include "formats/json.hpp"
-
 namespace sluice {
 namespace {
 
@@ -137,6 +135,10 @@ ModelFiles open_model_files(const fs::path& path) {
     }
   }
   return model;
+}
+
+Json parse_config(const fs::path& folder, std::string_view text) {
+  return text.empty() ? Json() : parse_json_object(folder / kConfigFile, text);
 }
 
 const StoredTensor& stored_tensor(const ModelFiles& model, std::string_view name) {

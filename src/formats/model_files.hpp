@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "formats/conventions.hpp"
+#include "formats/json.hpp"
 #include "formats/safetensors.hpp"
 
 namespace sluice {
@@ -32,6 +33,9 @@ struct ModelFiles {
 
 /// Finds and maps the files of a folder, or one file.
 ModelFiles open_model_files(const std::filesystem::path& path);
+
+/// The text of a folder's config.json, parsed. Null if it is empty.
+Json parse_config(const std::filesystem::path& folder, std::string_view text);
 
 /// Throws InvalidArgument if the model has no such tensor.
 const StoredTensor& stored_tensor(const ModelFiles& model, std::string_view name);

@@ -1,5 +1,3 @@
-#include "formats/parallel_rows.hpp"
-
 #include <omp.h>
 
 #include <algorithm>
@@ -8,7 +6,7 @@
 #include <thread>
 #include <vector>
 
-#include "core/sizes.hpp"
+#include "formats/host_matrix.hpp"
 
 namespace sluice {
 

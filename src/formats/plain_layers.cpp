@@ -5,7 +5,7 @@
 #include <set>
 
 #include "formats/banks.hpp"
-#include "formats/layer_roles.hpp"
+#include "formats/layers.hpp"
 #include "formats/matrix_copy.hpp"
 #include "formats/matrix_parts.hpp"
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "formats/conventions.hpp"
 #include "formats/plain_layers.hpp"
 #include "formats/restacking.hpp"
 
@@ -29,5 +30,14 @@ struct QuantizationPlan {
 /// Throws InvalidArgument if no layer is left to quantise. Reads all experts for NVFP4.
 QuantizationPlan plan_quantization(const Conversion& conversion,
                                    const QuantizeCheckpointOptions& options);
+
+/// The names and types of a quantised layer's tensors. For gpt-oss's blocks there is no such layer.
+Convention written_convention(const QuantizationPlan& plan);
+
+/// The scheme as its config names it.
+std::string_view written_method(const QuantizationPlan& plan);
+
+/// The quantization_config of the folder's config.json.
+Json written_settings(const QuantizationPlan& plan);
 
 }  // namespace sluice

@@ -9,6 +9,10 @@
 namespace sluice {
 namespace {
 
+bool has_quantizer(WeightFormat format) {
+  return code_dtype(format) == DType::E4M3 || code_dtype(format) == DType::E2M1;
+}
+
 void require_plain(const MatrixView& matrix) {
   validate(matrix);
   require_host(matrix);
@@ -23,6 +27,48 @@ float require_finite(const Magnitudes& found) {
 }
 
 }  // namespace
+
+void QuantizedLayout::validate(bool power_of_two) const {
+  require(has_quantizer(format), "format: expected ", FormatNames{has_quantizer}, ", got ", format);
+  const bool is_fp8 = !is_microscaled(format);
+  require(is_fp8 || k % scale_block(format) == 0, "matrix: expected K to be a multiple of ",
+          scale_block(format), " for ", format, ", got ", k);
+  const ScaleSpan wide = scaling(format) == Scaling::Row ? ScaleSpan::Tensor : weight_span(format);
+  require(span == ScaleSpan::Row || span == wide, "span: expected Row",
+          wide == ScaleSpan::Tensor ? " or Tensor" : (wide == ScaleSpan::Block ? " or Block" : ""),
+          " for ", format);
+  require(
+      scale_layout == ScaleLayout::RowMajor || (scale_layout == ScaleLayout::Swizzled && !is_fp8),
+      "scale_layout: expected row-major for ", format);
+  require(!power_of_two || scaling(format) != Scaling::NV, "power_of_two: expected false for ",
+          format, "; mxfp4 has such scales");
+  require(float_scale == DType::F32 ||
+              (is_fp8 && (float_scale == DType::BF16 || float_scale == DType::F16)),
+          "scale_dtype: expected f32, or for fp8 and fp8-block bf16 or f16, got ", float_scale);
+}
+
+Dims QuantizedLayout::scale_shape(int64_t rows) const {
+  if (scaling(format) == Scaling::Row) return span == ScaleSpan::Tensor ? Dims{1} : Dims{rows, 1};
+  const int64_t columns = ceil_div(k, scale_block(format));
+  if (scale_layout == ScaleLayout::Swizzled) return swizzled_shape(rows, columns);
+  return {span == ScaleSpan::Block ? ceil_div(rows, kFp8Block) : rows, columns};
+}
+
+MatrixView QuantizedLayout::allocate(
+    int64_t rows, const std::function<TensorView(DType, const Dims&)>& allocate_part) const {
+  const bool is_fp4 = code_dtype(format) == DType::E2M1;
+  MatrixView matrix{
+      .format = format,
+      .codes = allocate_part(is_fp4 ? DType::U8 : DType::E4M3, {rows, is_fp4 ? k / 2 : k}),
+      .scales = allocate_part(is_microscaled(format) ? scale_dtype(format) : float_scale,
+                              scale_shape(rows)),
+      .scale_layout = scale_layout};
+  if (scaling(format) == Scaling::NV) {
+    matrix.global_scale = allocate_part(DType::F32, {1});
+    matrix.global_scale_rule = GlobalScaleRule::Divide;
+  }
+  return matrix;
+}
 
 float largest_magnitude(const MatrixView& plain) {
   require_plain(plain);

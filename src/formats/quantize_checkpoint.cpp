@@ -1,12 +1,12 @@
 #include <set>
 
 #include "formats/banks.hpp"
-#include "formats/declared_conventions.hpp"
+#include "formats/config_schemes.hpp"
 #include "formats/host_matrix.hpp"
-#include "formats/layer_roles.hpp"
+#include "formats/layers.hpp"
+#include "formats/quantization_plan.hpp"
 #include "formats/quantized_layout.hpp"
 #include "formats/unscaled_nvfp4.hpp"
-#include "formats/written_settings.hpp"
 
 namespace sluice {
 namespace {

@@ -120,7 +120,7 @@ Restacking take_restacking(const Checkpoint& source, Json& config) {
 
 std::vector<SplitExperts> split_experts(const Checkpoint& source) {
   if (source.config_text().empty()) return {};
-  Json config = parse_json_object(source.folder() / kConfigFile, source.config_text());
+  Json config = parse_config(source.folder(), source.config_text());
   std::vector<SplitExperts> all;
   for (const ExpertStack& stack : take_restacking(source, config).split) {
     SplitExperts& split = all.emplace_back(SplitExperts{
@@ -129,8 +129,8 @@ std::vector<SplitExperts> split_experts(const Checkpoint& source) {
       std::vector<std::string>& layers = split.layers.emplace_back();
       for (const std::string& bank : stack.banks) {
         layers.push_back(expert_layer(bank, expert));
-        (void)unstacked_matrix(source, stack, expert,
-                               layers.size() - 1);  // Refuses one that is missing.
+        // Refuses one that is missing.
+        (void)unstacked_matrix(source, stack, expert, layers.size() - 1);
       }
     }
   }

@@ -8,7 +8,6 @@
 #include <vector>
 
 #include "formats/host_matrix.hpp"
-#include "formats/parallel_rows.hpp"
 
 // Every step is one correctly rounded f32 operation, in the order that compressed-tensors uses.
 // Reordering them changes bits.

@@ -1,7 +1,5 @@
-#include "formats/stray_tensors.hpp"
-
+#include "formats/banks.hpp"
 #include "formats/host_matrix.hpp"
-#include "formats/json.hpp"
 
 namespace sluice {
 namespace {
@@ -15,6 +13,13 @@ constexpr auto kCompanionSuffixes = std::to_array<std::string_view>(
      "k_scale", "v_scale", "kv_scale", "k_bias", "v_bias",
      // What ModelOpt derived the scales from.
      "input_quantizer._amax", "weight_quantizer._amax", "output_quantizer._amax"});
+
+/// Whether a tensor "LAYER.suffix" that is no part of a quantised layer's weight is known to leave
+/// the meaning of that weight alone, as a bias does.
+bool may_accompany_weight(std::string_view suffix) {
+  return std::ranges::count(kCompanionSuffixes, suffix) > 0 ||
+         std::ranges::count(kActivationScaleSuffixes, suffix) > 0;
+}
 
 /// Of the tensors whose names go on from `prefix`, only `parts` and harmless ones may exist.
 void refuse_strays_under(const ModelFiles& model, const std::string& prefix,
@@ -60,8 +65,7 @@ void refuse_activation_divisors(const ModelFiles& model, const LayerTable& layer
 /// Whether version 1 of `sluice quantize` wrote it, which no other producer's settings look like.
 /// It copied whatever the plain model had beside a weight.
 bool is_own_first_format(const ModelFiles& model) {
-  if (model.config_text.empty()) return false;
-  const Json config = parse_json_object(model.folder / "config.json", model.config_text);
+  const Json config = parse_config(model.folder, model.config_text);
   const Json& settings = member(config, "quantization_config");
   constexpr std::array kKeys{"quant_method", "format", "quantization_status", "config_groups",
                              "ignore"};
@@ -70,11 +74,6 @@ bool is_own_first_format(const ModelFiles& model) {
 }
 
 }  // namespace
-
-bool may_accompany_weight(std::string_view suffix) {
-  return std::ranges::count(kCompanionSuffixes, suffix) > 0 ||
-         std::ranges::count(kActivationScaleSuffixes, suffix) > 0;
-}
 
 void refuse_stray_tensors(const ModelFiles& model, const LayerTable& layers,
                           const BankTable& banks) {

@@ -5,7 +5,6 @@
 #include <numeric>
 
 #include "formats/host_matrix.hpp"
-#include "formats/parallel_rows.hpp"
 #include "formats/quantized_layout.hpp"
 
 namespace sluice {

@@ -1,11 +1,9 @@
-#include "formats/written_settings.hpp"
-
 #include <set>
 
 #include "formats/config_schemes.hpp"
-#include "formats/layer_roles.hpp"
 #include "formats/layers.hpp"
 #include "formats/matrix_parts.hpp"
+#include "formats/quantization_plan.hpp"
 
 namespace sluice {
 namespace {

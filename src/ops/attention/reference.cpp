@@ -8,7 +8,6 @@
 
 #include "device/faults.cuh"
 #include "formats/host_matrix.hpp"
-#include "formats/parallel_rows.hpp"
 #include "ops/attention/batch.hpp"
 
 namespace sluice::attention {
