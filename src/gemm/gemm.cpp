@@ -14,49 +14,44 @@ using device::divide_up;
 using device::kChunkBytes;
 using device::Tiling;
 
-cuuint64_t size(int64_t value) { return value; }
-cuuint32_t side(int value) { return value; }
-
 void encode_weight_map(device::GemmArguments& arguments, const Tiling& tiling) {
   const device::PackedMatrix& weight = arguments.weight;
   const int64_t matrices = std::max(weight.matrices, 1);
   if (tiling.tile.is_plain()) {
     // A tile's even channels come first, then its odd ones.
-    const cuuint64_t pitch = weight.plain_pitch();
-    cuda::encode<5>(
-        arguments.weight_map,
-        {.data = weight.data,
-         .type = CU_TENSOR_MAP_DATA_TYPE_UINT8,
-         .shape = {kChunkBytes, 8, 2, size(matrices * weight.tile_count()), size(weight.chunks)},
-         .pitches = {2 * pitch, pitch, device::kTileChannels * pitch, kChunkBytes},
-         .box = {kChunkBytes, 8, 2, side(tiling.tiles()), side(tiling.chunks())},
-         .swizzle = CU_TENSOR_MAP_SWIZZLE_128B});
+    const int64_t pitch = weight.plain_pitch();
+    cuda::encode<5>(arguments.weight_map,
+                    {.data = weight.data,
+                     .type = CU_TENSOR_MAP_DATA_TYPE_UINT8,
+                     .shape = {kChunkBytes, 8, 2, matrices * weight.tile_count(), weight.chunks},
+                     .pitches = {2 * pitch, pitch, device::kTileChannels * pitch, kChunkBytes},
+                     .box = {kChunkBytes, 8, 2, tiling.tiles(), tiling.chunks()},
+                     .swizzle = CU_TENSOR_MAP_SWIZZLE_128B});
     return;
   }
   const int words = tiling.tile.bytes / 8;  // A side of a box has at most 256 elements.
-  const cuuint64_t pitch = weight.tile_index(0, 1) * tiling.tile.bytes;
-  cuda::encode<4>(
-      arguments.weight_map,
-      {.data = weight.data,
-       .type = CU_TENSOR_MAP_DATA_TYPE_UINT64,
-       .shape = {size(words), size(weight.tile_count()), size(weight.chunks), size(matrices)},
-       .pitches = {size(tiling.tile.bytes), pitch, pitch * weight.chunks},
-       .box = {side(words), side(tiling.tiles()), side(tiling.chunks()), 1}});
+  const int64_t pitch = weight.tile_index(0, 1) * tiling.tile.bytes;
+  cuda::encode<4>(arguments.weight_map,
+                  {.data = weight.data,
+                   .type = CU_TENSOR_MAP_DATA_TYPE_UINT64,
+                   .shape = {words, weight.tile_count(), weight.chunks, matrices},
+                   .pitches = {tiling.tile.bytes, pitch, pitch * weight.chunks},
+                   .box = {words, tiling.tiles(), tiling.chunks(), 1}});
 }
 
 void encode_input_maps(device::GemmArguments& arguments, const Tiling& tiling, int bytes) {
   const device::PackedMatrix& weight = arguments.weight;
   const int chunk = kChunkBytes / bytes;
   const auto encode = [&](device::TensorMap& map, int rows, bool by_stage) {
-    cuda::encode(map, {.data = arguments.input,
-                       .type = bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
-                               : bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
-                                            : CU_TENSOR_MAP_DATA_TYPE_UINT32,
-                       .shape = {size(by_stage ? chunk : weight.k), size(arguments.rows),
-                                 size(by_stage ? weight.chunks : 1)},
-                       .pitches = {size(arguments.input_pitch), kChunkBytes},
-                       .box = {side(chunk), side(rows), side(by_stage ? tiling.chunks() : 1)},
-                       .swizzle = CU_TENSOR_MAP_SWIZZLE_128B});
+    cuda::encode(
+        map, {.data = arguments.input,
+              .type = bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
+                      : bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+                                   : CU_TENSOR_MAP_DATA_TYPE_UINT32,
+              .shape = {by_stage ? chunk : weight.k, arguments.rows, by_stage ? weight.chunks : 1},
+              .pitches = {arguments.input_pitch, kChunkBytes},
+              .box = {chunk, rows, by_stage ? tiling.chunks() : 1},
+              .swizzle = CU_TENSOR_MAP_SWIZZLE_128B});
   };
   // Seen as whole chunks, a row would run on past a K that ends inside one.
   arguments.input_by_stage = weight.k % chunk == 0 && tiling.slices == 1;
@@ -67,8 +62,8 @@ void encode_input_maps(device::GemmArguments& arguments, const Tiling& tiling, i
 }
 
 /// The next kernel's early requests take bandwidth from this one, so it is let in late. A block
-/// that has an SM to itself starts late, and its first inputs should not queue behind
-/// weights. Nor should a row to be normalised, which all stages wait for.
+/// that has an SM to itself starts late, and its first inputs should not queue behind weights. Nor
+/// should a row to be normalised, which all stages wait for.
 device::Pacing choose_pacing(const Tiling& tiling, int chunks) {
   const int stages = divide_up(chunks, tiling.chunks() * tiling.cluster);
   if (tiling.residents == 1) return {.early = 2, .handover = 2};
@@ -92,8 +87,7 @@ device::DenseWork dense_work(const Tiling& tiling, int rows, int n, int blocks) 
   const int last_round = tiles % blocks;
   const int narrow = has_narrow ? channel_tiles : 0;
 
-  // A stream-K slice takes a little more than its share of a tile's time: as long as 28 more rows
-  // would.
+  // A stream-K slice takes its share of a tile's time, and as long as 28 more rows would.
   const auto time = [&](int slices) {
     return divide_up(last_round * slices + narrow, blocks) * (1.0 / slices + 28.0 / tiling.rows);
   };
@@ -172,12 +166,7 @@ void Gemm::launch(Launches& launches, const GemmCall& call) const {
                                            : std::min(arguments.work.count, sms);
   const int threads =
       is_padded ? threads_with_padding(tiling, launches.registers(kernel)) : tiling.threads();
-  launches.add(kernel,
-               {.grid = {static_cast<uint32_t>(blocks)},
-                .block = {static_cast<uint32_t>(threads)},
-                .shared_bytes = static_cast<uint32_t>(tiling.shared_bytes()),
-                .cluster = {static_cast<uint32_t>(tiling.cluster)},
-                .dependent = true},
+  launches.add(kernel, pdl_launch({blocks}, threads, tiling.shared_bytes(), tiling.cluster),
                arguments);
 }
 

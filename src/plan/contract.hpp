@@ -2,9 +2,56 @@
 
 #include <array>
 
-#include "plan/form.hpp"
+#include "plan/operand_table.hpp"
 
 namespace sluice::detail {
+
+/// An extent that each call chooses.
+struct Extent : AtMost {
+  std::string name;
+};
+/// Their values in a call so far; -1 until an operand has one.
+using ExtentValues = std::array<int64_t, 8>;
+
+/// What one operand may be under one spec.
+class Form {
+ public:
+  /// Adds to `extents` those that it is the first to name.
+  Form(const OperandRow& row, const Symbols& symbols, std::vector<Extent>& extents);
+
+  [[nodiscard]] bool may_be_absent() const { return may_be_absent_; }
+
+  /// Sets the extents that it is the first to have, or throws. `type` is a DType or a WeightFormat.
+  void match(int type, const Dims& shape, const std::vector<Extent>& extents,
+             ExtentValues& values) const;
+  [[noreturn]] void refuse(const std::string& got, const std::vector<Extent>& extents,
+                           const ExtentValues& values) const;
+
+  /// For a packed weight, with 0 matrices, or a bank.
+  [[nodiscard]] const BankSpec& bank() const { return bank_; }
+
+ private:
+  /// `number` plus, unless it is -1, the value of `extent`.
+  struct Axis {
+    int64_t number = 0;
+    int extent = -1;
+  };
+  struct Alternative {
+    std::vector<int> types{};
+    std::vector<Axis> axes{};
+    bool has_any_shape = false;
+  };
+
+  static bool fits(const Alternative& alternative, int type, const Dims& shape,
+                   const ExtentValues& values);
+  [[nodiscard]] std::string type_name(int type) const;
+
+  const OperandRow* row_;
+  std::vector<Alternative> alternatives_;
+  bool may_be_absent_ = false;
+  std::string why_none_;
+  BankSpec bank_;
+};
 
 /// Operands that have passed their contract.
 struct CheckedCall {
@@ -37,7 +84,6 @@ class Contract {
   /// Throws, naming the operand, unless all have their types, shapes, device, layouts and ranges.
   void check(const void* operands, CheckedCall& call) const;
 
-  [[nodiscard]] const OperandTable& table() const { return table_; }
   /// The extent that is a call's size.
   [[nodiscard]] Extent size() const;
 

@@ -3,8 +3,8 @@
 #include <list>
 
 #include "plan/contract.hpp"
-#include "plan/kernel_list.hpp"
-#include "runtime/cuda/workspace.hpp"
+#include "plan/kernels/narrow.cuh"
+#include "plan/launches.hpp"
 
 namespace sluice::detail {
 
@@ -52,6 +52,19 @@ class PlanCore {
   Lane first_lane_;
   mutable std::mutex mutex_;
   mutable std::list<Lane> other_lanes_;
+};
+
+/// What runs before and after an operation whose kernels take only 32-bit indices.
+struct Narrowing {
+  /// Replaces the i64 indices in `operands` with i32 ones from `room`.
+  Narrowing(const OperandTable& table, void* operands, Carver& room);
+
+  static BuiltinKernel kernel();
+  /// Its grid is empty if there is nothing to do.
+  static LaunchConfig config(const device::NarrowArguments& arguments);
+
+  device::NarrowArguments before{};
+  device::NarrowArguments after{.widens = true};
 };
 
 }  // namespace sluice::detail

@@ -1,6 +1,5 @@
-#include "plan/form.hpp"
-
 #include "core/sizes.hpp"
+#include "plan/contract.hpp"
 
 namespace sluice::detail {
 namespace {

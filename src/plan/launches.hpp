@@ -1,12 +1,35 @@
 #pragma once
 
+#include <algorithm>
+#include <bit>
 #include <functional>
 
+#include "jit/builtin.hpp"
 #include "plan/carver.hpp"
-#include "plan/kernel_list.hpp"
 #include "runtime/cuda/submission.hpp"
+#include "sluice/runtime/launch.hpp"
 
 namespace sluice {
+
+/// A kernel's place in its plan's list.
+enum class KernelId : int {};
+
+/// The kernels that an operation chooses for a GPU. List those of a decode step first.
+class KernelList {
+ public:
+  explicit KernelList(const DeviceProperties& device) : device(device) {
+    require_supported(device);
+  }
+
+  KernelId add(BuiltinKernel kernel) {
+    const auto index = std::ranges::find(own, kernel.text, &BuiltinKernel::text) - own.begin();
+    if (index == std::ssize(own)) own.push_back(std::move(kernel));
+    return KernelId(index);
+  }
+
+  const DeviceProperties& device;
+  std::vector<BuiltinKernel> own;
+};
 
 namespace detail {
 struct CheckedCall;
@@ -61,5 +84,30 @@ class Launches {
   Carver carver_;
   device::FaultRecord* faults_ = nullptr;
 };
+
+struct Grid {
+  int64_t x;
+  int64_t y = 1;
+};
+
+/// The shape of a PDL launch. The plan's limits keep every size within 32 bits.
+inline LaunchConfig pdl_launch(Grid grid, int64_t threads, int shared_bytes = 0, int cluster = 1) {
+  return {.grid = {static_cast<uint32_t>(grid.x), static_cast<uint32_t>(grid.y)},
+          .block = {static_cast<uint32_t>(threads)},
+          .shared_bytes = static_cast<uint32_t>(shared_bytes),
+          .cluster = {static_cast<uint32_t>(cluster)},
+          .dependent = true};
+}
+
+/// One with a thread for each of `rows` by `across` work items. Blocks are 8 to 64 threads wide.
+/// The grid may be too short, so threads must walk on down the rows.
+inline LaunchConfig cover_rows(int64_t rows, int64_t across, uint32_t threads) {
+  const uint32_t width = std::clamp(std::bit_ceil(static_cast<uint32_t>(across)), 8U, 64U);
+  const uint32_t height = threads / width;
+  LaunchConfig config = pdl_launch(
+      {ceil_div(across, width), std::min<int64_t>(ceil_div(rows, height), 65535)}, width);
+  config.block.y = height;
+  return config;
+}
 
 }  // namespace sluice

@@ -24,8 +24,6 @@
 #include <numeric>
 
 #include "plan/core.hpp"
-#include "plan/launches.hpp"
-#include "plan/narrowing.hpp"
 #include "runtime/host.hpp"
 #include "sluice/runtime/context.hpp"
 

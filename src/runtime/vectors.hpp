@@ -1,11 +1,17 @@
 #pragma once
 
-// Operands whose type is known only at a launch, as kernels take them.
+// Operands whose type or layout is known only at a launch, as kernels take them.
 
 #include "device/vectors.cuh"
 #include "sluice/core/tensor.hpp"
 
 namespace sluice {
+
+/// Bytes between neighbours along an axis. An axis of one element may have any stride, so it gets
+/// one that TMA takes.
+inline int64_t pitch_of(const TensorView& view, int axis) {
+  return view.shape[axis] > 1 ? byte_size(view.dtype, view.strides[axis]) : 16;
+}
 
 /// For bf16, f16 or f32.
 inline device::FloatType float_type(DType dtype) {

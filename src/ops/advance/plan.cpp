@@ -53,7 +53,7 @@ struct Op<AdvanceSpec> {
       : kernel(kernels.add(entry_kernel("advance", "ops/advance/kernels/advance.cuh", "Advance",
                                         "kAdvanceThreads", "arguments.run()"))) {}
   void launch(const Spec& spec, const Operands& o, Launches& launches) const {
-    launches.add(kernel, {.block = {device::kAdvanceThreads}, .dependent = true},
+    launches.add(kernel, pdl_launch({1}, device::kAdvanceThreads),
                  work(spec, o, launches.faults()));
   }
 

@@ -5,8 +5,8 @@
 
 #include "attention/source.hpp"
 #include "ops/attention/batch.hpp"
-#include "plan/layout.hpp"
 #include "runtime/cuda/tensor_map.hpp"
+#include "runtime/vectors.hpp"
 
 namespace sluice::attention {
 namespace {
@@ -14,9 +14,6 @@ namespace {
 using device::attention::Arguments;
 using device::attention::Cache;
 using device::attention::kChunkBytes;
-
-cuuint64_t size(int64_t value) { return value; }
-cuuint32_t side(int value) { return value; }
 
 /// The most partial results that a launch leaves, each of 16 rows.
 int64_t slots_of(const Launch& launch) {
@@ -39,34 +36,34 @@ Cache cache_of(const TensorView& view, const void* zeros) {
 void encode_cache_map(device::TensorMap& map, const Tiling& tiling, const AttentionSpec& spec,
                       const Cache& cache, int64_t first_extent) {
   constexpr int kChunkWords = kChunkBytes / 8;
-  const cuuint64_t words = (spec.kv_heads - 1) * cache.head_pitch / 8 + kChunkWords;
-  const cuuint64_t extent = std::max<int64_t>(first_extent, 1);
+  const int64_t words = (spec.kv_heads - 1) * cache.head_pitch / 8 + kChunkWords;
+  const int64_t extent = std::max<int64_t>(first_extent, 1);
   const int chunks = tiling.key_chunks();
   if (tiling.box_keys == 0) {
     cuda::encode(map, {.data = cache.data,
                        .type = CU_TENSOR_MAP_DATA_TYPE_UINT64,
-                       .shape = {words, extent, size(chunks)},
-                       .pitches = {size(cache.key_pitch), kChunkBytes},
-                       .box = {kChunkWords, side(tiling.keys), side(chunks)},
+                       .shape = {words, extent, chunks},
+                       .pitches = {cache.key_pitch, kChunkBytes},
+                       .box = {kChunkWords, tiling.keys, chunks},
                        .swizzle = CU_TENSOR_MAP_SWIZZLE_128B});
     return;
   }
-  cuda::encode<5>(map, {.data = cache.data,
-                        .type = CU_TENSOR_MAP_DATA_TYPE_UINT64,
-                        .shape = {words, 8, size(chunks), size(spec.page_size / 8), extent},
-                        .pitches = {size(cache.key_pitch), kChunkBytes, size(8 * cache.key_pitch),
-                                    size(cache.page_pitch)},
-                        .box = {kChunkWords, 8, side(chunks), side(tiling.box_keys / 8), 1},
-                        .swizzle = CU_TENSOR_MAP_SWIZZLE_128B});
+  cuda::encode<5>(map,
+                  {.data = cache.data,
+                   .type = CU_TENSOR_MAP_DATA_TYPE_UINT64,
+                   .shape = {words, 8, chunks, spec.page_size / 8, extent},
+                   .pitches = {cache.key_pitch, kChunkBytes, 8 * cache.key_pitch, cache.page_pitch},
+                   .box = {kChunkWords, 8, chunks, tiling.box_keys / 8, 1},
+                   .swizzle = CU_TENSOR_MAP_SWIZZLE_128B});
 }
 
 void encode_query_map(Arguments& arguments, const TensorView& query) {
   cuda::encode(arguments.query_map,
                {.data = query.data,
                 .type = CU_TENSOR_MAP_DATA_TYPE_UINT16,
-                .shape = {size(query.shape[2]), size(query.shape[1]), size(query.shape[0])},
-                .pitches = {size(pitch_of(query, 1)), size(pitch_of(query, 0))},
-                .box = {kChunkBytes / 2, side(arguments.pack), side(arguments.tile_tokens)},
+                .shape = {query.shape[2], query.shape[1], query.shape[0]},
+                .pitches = {pitch_of(query, 1), pitch_of(query, 0)},
+                .box = {kChunkBytes / 2, arguments.pack, arguments.tile_tokens},
                 .swizzle = CU_TENSOR_MAP_SWIZZLE_128B});
 }
 
@@ -174,10 +171,7 @@ void Launcher::launch_one(Launches& launches, const Launch& launch, KernelId ker
   }
   if (tiling.warpgroups) encode_query_map(arguments, operands.query);
   launches.add(kernel,
-               {.grid = launch.grid,
-                .block = {static_cast<uint32_t>(launch.threads)},
-                .shared_bytes = static_cast<uint32_t>(tiling.shared_bytes()),
-                .dependent = true},
+               pdl_launch({launch.grid.x, launch.grid.y}, launch.threads, tiling.shared_bytes()),
                arguments);
 }
 

@@ -1,9 +1,11 @@
 #include "plan/plan.hpp"
+
 #include <bit>
+
 #include "ops/attention/batch.hpp"
 #include "ops/attention/launcher.hpp"
 #include "ops/attention/reference.hpp"
-#include "plan/layout.hpp"
+#include "runtime/vectors.hpp"
 
 namespace sluice {
 

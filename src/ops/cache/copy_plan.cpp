@@ -75,11 +75,7 @@ struct Op<PageCopySpec> {
     const device::cache::CopyArguments all = arguments(spec, o, launches.faults());
     const int64_t words = spec.page_size * spec.kv_heads * all.head_bytes / 16;
     const int64_t blocks = std::min<int64_t>(ceil_div(words, device::cache::kThreads), 1024);
-    launches.add(kernel,
-                 {.grid = {static_cast<uint32_t>(all.count), static_cast<uint32_t>(blocks)},
-                  .block = {device::cache::kThreads},
-                  .dependent = true},
-                 all);
+    launches.add(kernel, pdl_launch({all.count, blocks}, device::cache::kThreads), all);
   }
 
   KernelId kernel;

@@ -4,7 +4,7 @@
 
 #include "core/sizes.hpp"
 #include "ops/cache/kernels/arguments.cuh"
-#include "plan/layout.hpp"
+#include "runtime/vectors.hpp"
 
 namespace sluice::cache {
 

@@ -117,11 +117,8 @@ struct Op<CacheWriteSpec> {
   void launch(const Spec& spec, const Operands& o, Launches& launches) const {
     const int64_t threads =
         (spec.query_heads + 2 * spec.kv_heads) * cache::pairing_of(spec).lanes();
-    launches.add(kernel,
-                 {.grid = {static_cast<uint32_t>(o.key.shape[0]),
-                           static_cast<uint32_t>(ceil_div(threads, device::cache::kThreads))},
-                  .block = {device::cache::kThreads},
-                  .dependent = true},
+    const Grid grid{o.key.shape[0], ceil_div(threads, device::cache::kThreads)};
+    launches.add(kernel, pdl_launch(grid, device::cache::kThreads),
                  arguments(spec, o, launches.faults()));
   }
 

@@ -1,7 +1,6 @@
 #include "ops/dequantize/dequantizer.hpp"
 
 #include "ops/dequantize/kernels/arguments.cuh"
-#include "plan/launch_shape.hpp"
 #include "weights/dequantizer.hpp"
 #include "weights/stored/stored.hpp"
 

@@ -99,14 +99,9 @@ void BankGemm::launch(Launches& launches, const BankCall& call) const {
   const int threads = schedule_.own_blocks > 1
                           ? tiling.threads()
                           : gemm::threads_with_padding(tiling, launches.registers(kernel_));
-  launches.add(
-      kernel_,
-      {.grid = {static_cast<uint32_t>(std::max<int64_t>(std::min<int64_t>(tiles, room / sides), 1)),
-                static_cast<uint32_t>(sides)},
-       .block = {static_cast<uint32_t>(threads)},
-       .shared_bytes = static_cast<uint32_t>(tiling.shared_bytes() + spec_.scratch_bytes),
-       .dependent = true},
-      arguments);
+  const int64_t blocks = std::max<int64_t>(std::min<int64_t>(tiles, room / sides), 1);
+  const int shared_bytes = tiling.shared_bytes() + spec_.scratch_bytes;
+  launches.add(kernel_, pdl_launch({blocks, sides}, threads, shared_bytes), arguments);
 }
 
 }  // namespace sluice

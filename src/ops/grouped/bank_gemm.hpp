@@ -1,6 +1,6 @@
 #pragma once
 
-#include "gemm/grouped_schedule.hpp"
+#include "gemm/cost_model.hpp"
 #include "gemm/kernels/groups.cuh"
 #include "gemm/source.hpp"
 #include "plan/launches.hpp"

@@ -28,11 +28,9 @@ void arrange_block_scales(Launches& launches, KernelId kernel, const LinearOpera
       .rows = static_cast<int>(scales.shape[0]),
       .by_chunk = workspace.input_scales,
       .by_block = workspace.weight_scales};
-  const Dim3 grid{
-      static_cast<uint32_t>(ceil_div(arguments.rows + arguments.blocks(), device::kArrangeThreads)),
-      static_cast<uint32_t>(std::min(arguments.weight.chunks, 256))};
-  launches.add(kernel, {.grid = grid, .block = {device::kArrangeThreads}, .dependent = true},
-               arguments);
+  const Grid grid{ceil_div(arguments.rows + arguments.blocks(), device::kArrangeThreads),
+                  std::min(arguments.weight.chunks, 256)};
+  launches.add(kernel, pdl_launch(grid, device::kArrangeThreads), arguments);
 }
 
 }  // namespace

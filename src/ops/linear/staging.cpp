@@ -32,10 +32,8 @@ void Staging::launch(Launches& launches, const TensorView& input, const LinearOp
                                      .output_stride = staged.strides[0],
                                      .rows = static_cast<int>(input.shape[0]),
                                      .k = static_cast<int>(input.shape[1])};
-  const Dim3 grid{static_cast<uint32_t>(device::divide_up(arguments.k, device::kReorderThreads)),
-                  static_cast<uint32_t>(std::min(arguments.rows, 64))};
-  launches.add(reorder_, {.grid = grid, .block = {device::kReorderThreads}, .dependent = true},
-               arguments);
+  const Grid grid{ceil_div(arguments.k, device::kReorderThreads), std::min(arguments.rows, 64)};
+  launches.add(reorder_, pdl_launch(grid, device::kReorderThreads), arguments);
 }
 
 }  // namespace sluice

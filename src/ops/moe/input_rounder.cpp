@@ -1,7 +1,6 @@
 #include "ops/moe/input_rounder.hpp"
 
 #include "core/sizes.hpp"
-#include "plan/launch_shape.hpp"
 #include "weights/dequantizer.hpp"
 
 namespace sluice {

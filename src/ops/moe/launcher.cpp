@@ -118,11 +118,7 @@ void MoeLauncher::launch_buckets(Launches& launches, const device::Routes& route
                                     .top_k = routes.top_k};
   const int sms = launches.device().multiprocessors;
   const int blocks = std::min(device::divide_up(slots.count, 2 * device::kWarpSize), sms);
-  launches.add(buckets_,
-               {.grid = {static_cast<uint32_t>(blocks)},
-                .block = {device::kBucketThreads},
-                .dependent = true},
-               arguments);
+  launches.add(buckets_, pdl_launch({blocks}, device::kBucketThreads), arguments);
 }
 
 void MoeLauncher::launch_spread(Launches& launches, const GroupedOperands& by_token,
@@ -145,11 +141,7 @@ void MoeLauncher::launch_spread(Launches& launches, const GroupedOperands& by_to
                         {scales.strides[0], scales.strides[1]},
                         static_cast<int>(grid.columns)};
   }
-  launches.add(spread_,
-               {.grid = {static_cast<uint32_t>(tokens)},
-                .block = {device::kSpreadThreads},
-                .dependent = true},
-               arguments);
+  launches.add(spread_, pdl_launch({tokens}, device::kSpreadThreads), arguments);
 }
 
 void MoeLauncher::launch_sum(Launches& launches, const MoeOperands& operands,
@@ -174,10 +166,7 @@ void MoeLauncher::launch_sum(Launches& launches, const MoeOperands& operands,
                                  .aligned = has_aligned_rows(output, 16) &&
                                             (!residual.is_set() || has_aligned_rows(residual, 16))};
   launches.add(output.size_bytes() * operands.ids.shape[1] < kLongSumBytes ? short_sum_ : long_sum_,
-               {.grid = {static_cast<uint32_t>(output.shape[0] * blocks_per_token)},
-                .block = {device::kSumThreads},
-                .dependent = true},
-               arguments);
+               pdl_launch({output.shape[0] * blocks_per_token}, device::kSumThreads), arguments);
 }
 
 }  // namespace sluice

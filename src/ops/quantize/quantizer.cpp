@@ -1,6 +1,5 @@
 #include "ops/quantize/quantizer.hpp"
 
-#include "plan/launch_shape.hpp"
 #include "weights/dequantizer.hpp"
 #include "weights/stored/stored.hpp"
 
@@ -23,11 +22,9 @@ bool has_regions(const QuantizeSpec& spec) {
 
 LaunchConfig cover_regions(const ScaleGrid& grid, int64_t runs, ScaleSpan span) {
   const int64_t threads = round_up(ceil_div(runs, device::kKeptRuns), device::kWarpSize);
-  return {
-      .grid = {static_cast<uint32_t>(grid.rows * grid.columns)},
-      .block = {static_cast<uint32_t>(
-          span == ScaleSpan::Block ? kRegionThreads : std::min<int64_t>(threads, kRegionThreads))},
-      .dependent = true};
+  return pdl_launch({grid.rows * grid.columns}, span == ScaleSpan::Block
+                                                    ? kRegionThreads
+                                                    : std::min<int64_t>(threads, kRegionThreads));
 }
 
 }  // namespace

@@ -55,11 +55,7 @@ void launch_rms_norm(Launches& launches, KernelId kernel, const RmsNormSpec& spe
 
   const int64_t threads =
       round_up(ceil_div(spec.k, device::kRun * runs_per_thread(spec.k)), device::kWarpSize);
-  launches.add(kernel,
-               {.grid = {static_cast<uint32_t>(arguments.common.rows)},
-                .block = {static_cast<uint32_t>(threads)},
-                .dependent = true},
-               arguments);
+  launches.add(kernel, pdl_launch({arguments.common.rows}, threads), arguments);
 }
 
 }  // namespace sluice

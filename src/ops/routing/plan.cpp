@@ -58,12 +58,9 @@ struct Op<RoutingSpec> {
                                              .tokens = static_cast<int>(o.logits.shape[0]),
                                              .scale = o.scale,
                                              .bias_type = float_type(o.selection_bias.dtype)};
-    launches.add(
-        kernel,
-        {.grid = {static_cast<uint32_t>(ceil_div(arguments.tokens, device::kRoutingWarps))},
-         .block = {device::kRoutingWarps * device::kWarpSize},
-         .dependent = true},
-        arguments);
+    const int64_t blocks = ceil_div(arguments.tokens, device::kRoutingWarps);
+    launches.add(kernel, pdl_launch({blocks}, device::kRoutingWarps * device::kWarpSize),
+                 arguments);
   }
 
   KernelId kernel;

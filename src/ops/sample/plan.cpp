@@ -1,7 +1,9 @@
 #include "plan/plan.hpp"
+
 #include <bit>
+
 #include "ops/sample/reference.hpp"
-#include "plan/layout.hpp"
+#include "runtime/vectors.hpp"
 #include "sluice/ops/sample.hpp"
 #include "weights/dequantizer.hpp"
 #include "weights/stored/kernels/fragments.cuh"
@@ -69,7 +71,7 @@ struct Op<SampleSpec> {
   }
 
   /// As many as have work, while all rows still run at once. More than one needs clusters.
-  static uint32_t blocks_per_row(const Dims& logits, const DeviceProperties& device) {
+  static int blocks_per_row(const Dims& logits, const DeviceProperties& device) {
     if (device.compute_capability < 90) return 1;
     const int64_t with_work = ceil_div(logits[1], device::kSampleThreads * device::kFragmentSize);
     // A cluster lies within one GPC, so large ones leave some SMs unused.
@@ -79,12 +81,8 @@ struct Op<SampleSpec> {
         std::clamp<int64_t>(std::min(with_work, fitting), 1, device::kMostBlocksPerRow));
   }
   void launch(const Spec& /*spec*/, const Operands& o, Launches& launches) const {
-    const uint32_t blocks = blocks_per_row(o.logits.shape, launches.device());
-    launches.add(kernel,
-                 {.grid = {blocks, static_cast<uint32_t>(o.logits.shape[0])},
-                  .block = {device::kSampleThreads},
-                  .cluster = {blocks},
-                  .dependent = true},
+    const int blocks = blocks_per_row(o.logits.shape, launches.device());
+    launches.add(kernel, pdl_launch({blocks, o.logits.shape[0]}, device::kSampleThreads, 0, blocks),
                  arguments(o, launches.faults()));
   }
 

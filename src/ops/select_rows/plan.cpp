@@ -1,7 +1,7 @@
 #include "plan/plan.hpp"
+
 #include "ops/select_rows/kernels/select_rows.cuh"
-#include "plan/launch_shape.hpp"
-#include "plan/layout.hpp"
+#include "runtime/vectors.hpp"
 #include "sluice/ops/select_rows.hpp"
 
 namespace sluice {
