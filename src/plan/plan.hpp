@@ -1,9 +1,9 @@
 #pragma once
 
 // Plan<Spec, Operands>, for the one source file of an operation that instantiates it. That file
-// specialises Op<Spec> with only what is the operation's own:
+// specialises Op<Spec>, on the base OpOf<NamePlan>, with only what is the operation's own:
 //
-//   using Operands; static constexpr const char* kName;
+//   static constexpr const char* kName;
 //   static void check(const Spec&);
 //   static Symbols symbols(const Spec&);
 //   static OperandTable table(const Operands&);                  see operand_table.hpp
@@ -31,6 +31,12 @@ namespace sluice {
 
 template <class Spec>
 struct Op;
+
+template <class PlanType>
+struct OpOf {
+  using Spec = typename PlanType::Spec;
+  using Operands = typename PlanType::Operands;
+};
 
 namespace detail {
 

@@ -6,9 +6,7 @@
 namespace sluice {
 
 template <>
-struct Op<AdvanceSpec> {
-  using Spec = AdvanceSpec;
-  using Operands = AdvanceOperands;
+struct Op<AdvanceSpec> : OpOf<AdvancePlan> {
   static constexpr const char* kName = "AdvancePlan";
 
   static void check(const Spec& spec) {

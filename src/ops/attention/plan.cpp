@@ -10,9 +10,7 @@
 namespace sluice {
 
 template <>
-struct Op<AttentionSpec> {
-  using Spec = AttentionSpec;
-  using Operands = AttentionOperands;
+struct Op<AttentionSpec> : OpOf<AttentionPlan> {
   static constexpr const char* kName = "AttentionPlan";
   static std::string name(const Spec& spec) {
     return concat(kName, " (max_context ", spec.max_context, ")");

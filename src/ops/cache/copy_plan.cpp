@@ -7,9 +7,7 @@
 namespace sluice {
 
 template <>
-struct Op<PageCopySpec> {
-  using Spec = PageCopySpec;
-  using Operands = PageCopyOperands;
+struct Op<PageCopySpec> : OpOf<PageCopyPlan> {
   static constexpr const char* kName = "PageCopyPlan";
 
   static void check(const Spec& spec) {

@@ -8,9 +8,7 @@
 namespace sluice {
 
 template <>
-struct Op<CacheWriteSpec> {
-  using Spec = CacheWriteSpec;
-  using Operands = CacheWriteOperands;
+struct Op<CacheWriteSpec> : OpOf<CacheWritePlan> {
   static constexpr const char* kName = "CacheWritePlan";
 
   static void check(const Spec& spec) {

@@ -5,9 +5,7 @@
 namespace sluice {
 
 template <>
-struct Op<DequantizeSpec> {
-  using Spec = DequantizeSpec;
-  using Operands = DequantizeOperands;
+struct Op<DequantizeSpec> : OpOf<DequantizePlan> {
   static constexpr const char* kName = "DequantizePlan";
 
   static void check(const Spec& spec) { Dequantizer::check(spec.format, spec.output); }

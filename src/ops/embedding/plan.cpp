@@ -6,9 +6,7 @@
 namespace sluice {
 
 template <>
-struct Op<EmbeddingSpec> {
-  using Spec = EmbeddingSpec;
-  using Operands = EmbeddingOperands;
+struct Op<EmbeddingSpec> : OpOf<EmbeddingPlan> {
   static constexpr const char* kName = "EmbeddingPlan";
 
   static void check(const Spec& spec) { Dequantizer::check(spec.format, spec.output); }

@@ -1,15 +1,9 @@
 #include "ops/grouped/grouped_op.hpp"
-#include "ops/grouped/reference.hpp"
-#include "plan/plan.hpp"
-#include "runtime/vectors.hpp"
-#include "weights/pack/packed_state.hpp"
 
 namespace sluice {
 
 template <>
-struct Op<IndexedSpec> {
-  using Spec = IndexedSpec;
-  using Operands = IndexedOperands;
+struct Op<IndexedSpec> : GroupedOp<IndexedPlan> {
   static constexpr const char* kName = "IndexedPlan";
 
   static void check(const Spec& spec) {
@@ -82,21 +76,10 @@ struct Op<IndexedSpec> {
     for (const int64_t rows : height_ranges(spec.max_group_rows)) add(spec.max_groups, rows);
     return all;
   }
-  Op(const Spec& spec, KernelList& kernels) : gemms(loads(spec), kernels) {}
-  static void workspace(const Spec& /*spec*/, Carver& carver, int64_t /*rows*/) {
-    take_tickets(carver);
-  }
-  static std::vector<BuiltinKernel> packers(const Spec& spec) {
-    return pack_kernels(spec.bank.weight);
-  }
-  [[nodiscard]] std::string describe(const Spec& /*spec*/, int64_t rows) const {
-    return gemms.describe(rows);
-  }
+  Op(const Spec& spec, KernelList& kernels) : GroupedOp{{}, {loads(spec), kernels}} {}
   void launch(const Spec& spec, const Operands& o, Launches& launches) const {
     gemms.launch(launches, routes(spec, o, launches.faults()), o.gemm);
   }
-
-  GroupedGemms gemms;
 };
 
 template class Plan<IndexedSpec, IndexedOperands>;

@@ -1,8 +1,4 @@
 #include "ops/grouped/grouped_op.hpp"
-#include "ops/grouped/reference.hpp"
-#include "plan/plan.hpp"
-#include "runtime/vectors.hpp"
-#include "weights/pack/packed_state.hpp"
 
 namespace sluice {
 
@@ -13,9 +9,7 @@ struct PairOperands {
 };
 
 template <>
-struct Op<VariableSpec> {
-  using Spec = VariableSpec;
-  using Operands = VariableOperands;
+struct Op<VariableSpec> : GroupedOp<VariablePlan> {
   static constexpr const char* kName = "VariablePlan";
 
   static void check(const Spec& spec) {
@@ -115,24 +109,13 @@ struct Op<VariableSpec> {
     }
     return all;
   }
-  Op(const Spec& spec, KernelList& kernels) : gemms(loads(spec), kernels) {}
-  static void workspace(const Spec& /*spec*/, Carver& carver, int64_t /*rows*/) {
-    take_tickets(carver);
-  }
-  static std::vector<BuiltinKernel> packers(const Spec& spec) {
-    return pack_kernels(spec.bank.weight);
-  }
-  [[nodiscard]] std::string describe(const Spec& /*spec*/, int64_t rows) const {
-    return gemms.describe(rows);
-  }
+  Op(const Spec& spec, KernelList& kernels) : GroupedOp{{}, {loads(spec), kernels}} {}
   void launch(const Spec& spec, const Operands& o, Launches& launches) const {
     gemms.launch(launches, routes(spec, o.groups, o.gemm, o.gemm, launches.faults()), o.gemm);
   }
   void launch(const Spec& spec, const PairOperands& o, Launches& launches) const {
     gemms.launch(launches, routes(spec, o.groups, o.gate, o.up, launches.faults()), o.gate, &o.up);
   }
-
-  GroupedGemms gemms;
 };
 
 template class Plan<VariableSpec, VariableOperands>;

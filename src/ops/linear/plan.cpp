@@ -8,9 +8,7 @@
 namespace sluice {
 
 template <>
-struct Op<LinearSpec> : LinearLauncher {
-  using Spec = LinearSpec;
-  using Operands = LinearOperands;
+struct Op<LinearSpec> : OpOf<LinearPlan> {
   static constexpr const char* kName = "LinearPlan";
   using LinearLauncher::LinearLauncher;
 

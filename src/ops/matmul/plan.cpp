@@ -5,9 +5,7 @@
 namespace sluice {
 
 template <>
-struct Op<MatmulSpec> {
-  using Spec = MatmulSpec;
-  using Operands = MatmulOperands;
+struct Op<MatmulSpec> : OpOf<MatmulPlan> {
   static constexpr const char* kName = "MatmulPlan";
 
   static DType output_type(const Spec& spec) { return spec.output.value_or(spec.input); }

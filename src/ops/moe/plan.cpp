@@ -9,9 +9,7 @@
 namespace sluice {
 
 template <>
-struct Op<MoeSpec> : MoeLauncher {
-  using Spec = MoeSpec;
-  using Operands = MoeOperands;
+struct Op<MoeSpec> : OpOf<MoePlan> {
   static constexpr const char* kName = "MoePlan";
   using MoeLauncher::MoeLauncher;
 

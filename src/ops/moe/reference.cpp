@@ -2,7 +2,7 @@
 
 #include "formats/host_matrix.hpp"
 #include "formats/rounding.hpp"
-#include "ops/grouped/reference.hpp"
+#include "ops/grouped/grouped_op.hpp"
 #include "ops/linear/reference.hpp"
 #include "ops/moe/kernels/fp4_step.cuh"
 #include "runtime/vectors.hpp"

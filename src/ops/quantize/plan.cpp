@@ -5,9 +5,7 @@
 namespace sluice {
 
 template <>
-struct Op<QuantizeSpec> {
-  using Spec = QuantizeSpec;
-  using Operands = QuantizeOperands;
+struct Op<QuantizeSpec> : OpOf<QuantizePlan> {
   static constexpr const char* kName = "QuantizePlan";
 
   static void check(const Spec& spec) { validate(spec); }

@@ -6,9 +6,7 @@
 namespace sluice {
 
 template <>
-struct Op<RmsNormSpec> {
-  using Spec = RmsNormSpec;
-  using Operands = RmsNormOperands;
+struct Op<RmsNormSpec> : OpOf<RmsNormPlan> {
   static constexpr const char* kName = "RmsNormPlan";
 
   static void check(const Spec& spec) {

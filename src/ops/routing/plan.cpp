@@ -7,9 +7,7 @@
 namespace sluice {
 
 template <>
-struct Op<RoutingSpec> {
-  using Spec = RoutingSpec;
-  using Operands = RoutingOperands;
+struct Op<RoutingSpec> : OpOf<RoutingPlan> {
   static constexpr const char* kName = "RoutingPlan";
 
   static void check(const Spec& spec) {

@@ -11,9 +11,7 @@
 namespace sluice {
 
 template <>
-struct Op<SampleSpec> {
-  using Spec = SampleSpec;
-  using Operands = SampleOperands;
+struct Op<SampleSpec> : OpOf<SamplePlan> {
   static constexpr const char* kName = "SamplePlan";
 
   static void check(const Spec& spec) {

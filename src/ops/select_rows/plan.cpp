@@ -7,9 +7,7 @@
 namespace sluice {
 
 template <>
-struct Op<SelectRowsSpec> {
-  using Spec = SelectRowsSpec;
-  using Operands = SelectRowsOperands;
+struct Op<SelectRowsSpec> : OpOf<SelectRowsPlan> {
   static constexpr const char* kName = "SelectRowsPlan";
 
   static void check(const Spec& spec) {
