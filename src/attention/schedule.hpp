@@ -1,6 +1,7 @@
 #pragma once
 
 #include "attention/kernels/tiling.cuh"
+#include "jit/builtin.hpp"
 #include "sluice/ops/attention.hpp"
 #include "sluice/runtime/launch.hpp"
 
@@ -28,5 +29,8 @@ struct Schedule {
 
 /// For a valid spec and a supported device.
 Schedule choose_schedule(const AttentionSpec& spec, const DeviceProperties& device);
+
+/// The decode kernel, then the prefill kernel if there is one.
+std::vector<BuiltinKernel> kernels(const Schedule& schedule, DType dtype);
 
 }  // namespace sluice::attention

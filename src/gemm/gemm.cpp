@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "core/fail.hpp"
+#include "formats/host_matrix.hpp"
 #include "runtime/cuda/tensor_map.hpp"
 #include "runtime/vectors.hpp"
 
@@ -98,6 +98,21 @@ device::DenseWork dense_work(const Tiling& tiling, int rows, int n, int blocks) 
   const int whole = tiles - last_round;
   const int first_narrow = whole + last_round * slices;
   return {channel_tiles, row_tiles, whole, slices, first_narrow, first_narrow + narrow};
+}
+
+void add_input_scales(GemmCall& call, const MatrixView& input) {
+  const ScaleGrid grid = scale_grid(input);
+  call.input_scales = {input.scales.data, grid.rows > 1 ? grid.row_stride : 0, grid.column_stride,
+                       grid.swizzled};
+  const TensorView& global = input.global_scale;
+  if (!global.is_set()) return;
+  call.global_divides = input.global_scale_rule == GlobalScaleRule::Divide;
+  if (global.device.is_host()) {
+    const float value = read_float(DType::F32, global.data);
+    call.alpha = call.global_divides ? call.alpha / value : call.alpha * value;
+  } else {
+    call.input_global_scale = static_cast<const float*>(global.data);
+  }
 }
 
 device::GemmArguments gemm_arguments(const Tiling& tiling, const GemmCall& call) {

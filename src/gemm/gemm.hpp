@@ -28,6 +28,9 @@ struct GemmCall {
   float gate_limit = 0;
 };
 
+/// Gives a GEMM the scales of its checked, quantised input.
+void add_input_scales(GemmCall& call, const MatrixView& input);
+
 /// All but the work and the pacing.
 device::GemmArguments gemm_arguments(const device::Tiling& tiling, const GemmCall& call);
 

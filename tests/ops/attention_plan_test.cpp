@@ -1,6 +1,6 @@
 // Checks, schedules and compilation, none of which needs a GPU.
 
-#include "attention/source.hpp"
+#include "attention/schedule.hpp"
 #include "ops/attention/reference.hpp"
 #include "ops/attention_fixture.hpp"
 #include "support/cards.hpp"

@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include "attention/source.hpp"
+#include "attention/schedule.hpp"
 #include "core/fail.hpp"
 #include "ops/attention/reference.hpp"
 #include "ops/attention_fixture.hpp"

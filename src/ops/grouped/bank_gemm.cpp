@@ -1,6 +1,6 @@
 #include "ops/grouped/bank_gemm.hpp"
 
-#include "ops/linear/input_scales.hpp"
+#include "gemm/gemm.hpp"
 #include "ops/linear/schedule.hpp"
 #include "ops/linear/spec.hpp"
 #include "weights/pack/packed_state.hpp"

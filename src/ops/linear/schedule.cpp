@@ -6,7 +6,6 @@
 #include <utility>
 
 #include "gemm/cost_model.hpp"
-#include "gemm/source.hpp"
 #include "ops/linear/spec.hpp"
 #include "weights/pack/weight_spec.hpp"
 

@@ -5,7 +5,6 @@
 #include "gemm/kernels/tiling.cuh"
 #include "gemm/source.hpp"
 #include "gemm/tilings.hpp"
-#include "jit/builtin.hpp"
 #include "sluice/ops/linear.hpp"
 
 namespace sluice {

@@ -1,10 +1,9 @@
-#include "ops/moe/reference.hpp"
-
+#include "ops/linear/reference.hpp"
 #include "formats/host_matrix.hpp"
 #include "formats/rounding.hpp"
 #include "ops/grouped/grouped_op.hpp"
-#include "ops/linear/reference.hpp"
 #include "ops/moe/kernels/fp4_step.cuh"
+#include "ops/moe/workspace.hpp"
 #include "runtime/vectors.hpp"
 
 namespace sluice {

@@ -4,8 +4,6 @@
 
 #include "core/fail.hpp"
 #include "ops/moe/kernels/arguments.cuh"
-#include "ops/moe/spec.hpp"
-#include "weights/pack/weight_spec.hpp"
 
 namespace sluice {
 namespace {

@@ -1,10 +1,8 @@
 #include "ops/moe/workspace.hpp"
 
 #include "formats/host_matrix.hpp"
-#include "formats/matrix_parts.hpp"
 #include "formats/quantized_layout.hpp"
-#include "ops/moe/spec.hpp"
-#include "weights/pack/weight_spec.hpp"
+#include "ops/moe/schedule.hpp"
 
 namespace sluice {
 namespace {

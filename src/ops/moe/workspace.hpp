@@ -35,11 +35,14 @@ struct MoeWorkspace {
   TensorView offsets;
   TensorView inner;
   TensorView partials;
-  /// Only for a bank that takes quantised inputs. For NVFP4 they are bf16, with a global scale
-  /// of 1.
+  /// Only for a bank that takes quantised inputs. NVFP4 ones are bf16, with a global scale of 1.
   MatrixView quantized_input;
   MatrixView quantized_inner;
   std::array<unsigned long long*, 2> tickets;  ///< Of the two GEMMs.
 };
+
+/// Each step in fp64, rounded where the kernels round. All is on the host, and has been checked.
+void moe_reference(const MoeSpec& spec, const MoeOperands& operands, const MoeWorkspace& workspace,
+                   device::FaultRecord* status);
 
 }  // namespace sluice
