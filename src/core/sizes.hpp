@@ -22,6 +22,12 @@ inline void require_range(const char* field, int64_t value, int64_t least, int64
           value);
 }
 
+/// From 1 to 2^`bits`.
+inline void require_count(const char* field, int64_t value, int bits) {
+  require(value >= 1 && value <= int64_t{1} << bits, field, ": expected 1 to 2^", bits, ", got ",
+          value);
+}
+
 inline int64_t checked_mul(int64_t a, int64_t b) {
   int64_t product = 0;
   require(!__builtin_mul_overflow(a, b, &product), "size ", a, " x ", b, " overflows 64 bits");

@@ -67,8 +67,7 @@ void validate_groups(const MatrixView& matrix) {
   require(matrix.int4_layout <= Int4Layout::GPTQv2,
           "int4_layout: expected an Int4Layout, got the value ",
           static_cast<int>(matrix.int4_layout));
-  require(matrix.group_size >= 1 && matrix.group_size <= int64_t{1} << 30,
-          "group_size: expected 1 to 2^30, got ", matrix.group_size);
+  require_count("group_size", matrix.group_size, 30);
   require(is_plain_dtype(matrix.scales.dtype), "scales: expected f32, bf16 or f16, got ",
           matrix.scales);
   const int64_t groups = ceil_div(matrix.k(), matrix.group_size);

@@ -213,8 +213,8 @@ struct Op<AttentionSpec> : OpOf<AttentionPlan> {
   }
   static void check(const Spec& spec, const Operands& o) {
     for (const auto& [name, view] : {std::pair{"key", &o.key}, {"value", &o.value}}) {
-      require(view->shape[0] == 0 || spec.kv_heads * pitch_of(*view, view->rank() - 2) < int64_t{1}
-                                                                                             << 34,
+      require(view->shape[0] == 0 ||
+                  spec.kv_heads * pitch_of(*view, view->rank() - 2) < (int64_t{1} << 34),
               name, ": expected a token's heads to lie within 2^34 bytes, got strides ",
               view->strides);
     }

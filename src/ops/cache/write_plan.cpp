@@ -1,11 +1,95 @@
+#include <cmath>
+#include <numeric>
+#include <vector>
+
+#include "formats/host_matrix.hpp"
 #include "ops/attention/batch.hpp"
 #include "ops/cache/pools.hpp"
-#include "ops/cache/write_reference.hpp"
 #include "plan/plan.hpp"
 #include "runtime/vectors.hpp"
+#include "sluice/ops/cache.hpp"
 #include "weights/dequantizer.hpp"
 
 namespace sluice {
+namespace {
+
+using Values = std::vector<double>;
+
+device::cache::Pairing pairing_of(const CacheWriteSpec& spec) {
+  return {static_cast<int>(spec.head_dim),
+          static_cast<int>(spec.rotary_dim.value_or(spec.head_dim)), spec.interleaved};
+}
+
+Values read(DType dtype, const void* data, int64_t count) {
+  Values values(count);
+  decode(dtype, data, values);
+  return values;
+}
+
+void normalize(Values& head, const TensorView& norm, double epsilon) {
+  if (!norm.is_set()) return;
+  const double squares = std::inner_product(head.begin(), head.end(), head.begin(), 0.0);
+  const double rms = std::sqrt(squares / static_cast<double>(head.size()) + epsilon);
+  const Values weights = read(norm.dtype, norm.data, std::ssize(head));
+  for (size_t i = 0; i < head.size(); ++i) head[i] *= weights[i] / rms;
+}
+
+void rotate(Values& head, const Values& cos_sin, bool interleaved) {
+  const size_t pairs = cos_sin.size() / 2;
+  for (size_t pair = 0; pair < pairs; ++pair) {
+    double& first = head[interleaved ? 2 * pair : pair];
+    double& second = head[interleaved ? 2 * pair + 1 : pairs + pair];
+    const double cos = cos_sin[pair];
+    const double sin = cos_sin[pairs + pair];
+    std::tie(first, second) = std::pair(first * cos - second * sin, first * sin + second * cos);
+  }
+}
+
+/// In fp64, for valid operands on the host and the arguments that were made from them.
+void write_reference(const CacheWriteSpec& spec, const CacheWriteOperands& operands,
+                     const device::cache::WriteArguments& arguments) {
+  const auto& [queries, keys, values] = arguments.parts;
+  const int rotary_dim = pairing_of(spec).rotary_dim;
+  for (int64_t token = 0; token < operands.key.shape[0]; ++token) {
+    const int slot = arguments.slots[token];
+    Values cos_sin;
+    if (rotary_dim > 0 && arguments.can_rotate(arguments.positions[token], slot)) {
+      cos_sin = read(operands.cos_sin.dtype,
+                     row_start(operands.cos_sin, arguments.positions[token]), rotary_dim);
+    }
+    const auto with_rope = [&](const device::cache::Part& part, int64_t head,
+                               const TensorView& norm) {
+      Values row = read(spec.dtype, part.input.at(0, token, head), spec.head_dim);
+      normalize(row, norm, operands.epsilon);
+      rotate(row, cos_sin, spec.interleaved);
+      return row;
+    };
+    const auto store = [&](const device::cache::Part& part, int64_t head, Values row,
+                           std::optional<float> scale) {
+      for (double& value : row) {
+        value /= scale.value_or(1);
+        if (part.must_fit && std::abs(value) > device::cache::kMostThatFits) {
+          report(arguments.status, device::Fault::Saturation);
+        }
+      }
+      encode(operands.key_cache.dtype, row,
+             part.output.at(slot / arguments.page_size, slot % arguments.page_size, head));
+    };
+
+    for (int64_t head = 0; head < spec.query_heads; ++head) {
+      encode(spec.dtype, with_rope(queries, head, operands.query_norm),
+             queries.output.at(0, token, head));
+    }
+    if (!device::cache::is_in_cache(slot, arguments.slot_count, arguments.status)) continue;
+    for (int64_t head = 0; head < spec.kv_heads; ++head) {
+      store(keys, head, with_rope(keys, head, operands.key_norm), operands.key_scale);
+      store(values, head, read(spec.dtype, values.input.at(0, token, head), spec.head_dim),
+            operands.value_scale);
+    }
+  }
+}
+
+}  // namespace
 
 template <>
 struct Op<CacheWriteSpec> : OpOf<CacheWritePlan> {
@@ -101,11 +185,11 @@ struct Op<CacheWriteSpec> : OpOf<CacheWritePlan> {
             .status = faults};
   }
   static void reference(const Spec& spec, const Operands& o, device::FaultRecord* faults) {
-    cache::write_reference(spec, o, arguments(spec, o, faults));
+    write_reference(spec, o, arguments(spec, o, faults));
   }
 
   Op(const Spec& spec, KernelList& kernels) {
-    const device::cache::Pairing pairing = cache::pairing_of(spec);
+    const device::cache::Pairing pairing = pairing_of(spec);
     kernel = kernels.add(entry_kernel(
         "cache_write", "ops/cache/kernels/cache.cuh", "cache::WriteArguments", "cache::kThreads",
         concat("using namespace cache;\n  write_cache<Pairing{", pairing.head_dim, ", ",
@@ -113,8 +197,7 @@ struct Op<CacheWriteSpec> : OpOf<CacheWritePlan> {
                element_type(spec.cache.value_or(spec.dtype)), ">(arguments)")));
   }
   void launch(const Spec& spec, const Operands& o, Launches& launches) const {
-    const int64_t threads =
-        (spec.query_heads + 2 * spec.kv_heads) * cache::pairing_of(spec).lanes();
+    const int64_t threads = (spec.query_heads + 2 * spec.kv_heads) * pairing_of(spec).lanes();
     const Grid grid{o.key.shape[0], ceil_div(threads, device::cache::kThreads)};
     launches.add(kernel, pdl_launch(grid, device::cache::kThreads),
                  arguments(spec, o, launches.faults()));

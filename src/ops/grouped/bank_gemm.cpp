@@ -46,7 +46,7 @@ device::GemmArguments side_arguments(const LinearSpec& spec, const device::Tilin
 }  // namespace
 
 void require_row_capacity(const char* field, int64_t rows, const WeightSpec& weight) {
-  require(rows >= 1 && rows <= kMaxGroupedRows, field, ": expected 1 to 2^25, got ", rows);
+  require_count(field, rows, 25);
   require(rows * std::max(weight.n, weight.k) <= int64_t{1} << 37, field,
           ": expected at most 2^37 values in all, got ", rows, " rows for ", weight);
 }

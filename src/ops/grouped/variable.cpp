@@ -14,8 +14,7 @@ struct Op<VariableSpec> : GroupedOp<VariablePlan> {
 
   static void check(const Spec& spec) {
     validate(spec.bank);
-    require(spec.max_groups >= 1 && spec.max_groups <= kMaxGroupedRows,
-            "max_groups: expected 1 to 2^25, got ", spec.max_groups);
+    require_count("max_groups", spec.max_groups, 25);
     require_row_capacity("max_rows", spec.max_rows, spec.bank.weight);
     require(spec.max_group_rows >= 1 && spec.max_group_rows <= spec.max_rows,
             "max_group_rows: expected 1 to max_rows, ", spec.max_rows, ", got ",

@@ -148,9 +148,8 @@ double share_of_bound(double actual, double exact, double summation, const Float
 }
 
 void require_host_floats(const char* operand, const TensorView& view, const Dims& shape) {
-  require(view.shape == shape &&
-              (view.dtype == DType::BF16 || view.dtype == DType::F16 || view.dtype == DType::F32),
-          operand, ": expected bf16, f16 or f32", shape, ", got ", view);
+  require(view.shape == shape && is_plain_dtype(view.dtype), operand, ": expected bf16, f16 or f32",
+          shape, ", got ", view);
   require_rows(operand, view, Device::host(), 1);
 }
 

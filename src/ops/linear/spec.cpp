@@ -48,8 +48,7 @@ DType output_type(const LinearSpec& spec) {
 
 void validate(const LinearSpec& spec) {
   validate(spec.weight);
-  require(spec.max_rows >= 1 && spec.max_rows <= kMaxExtent, "max_rows: expected 1 to 2^30, got ",
-          spec.max_rows);
+  require_count("max_rows", spec.max_rows, 30);
   require(spec.max_rows * spec.weight.n <= int64_t{1} << 40,
           "max_rows: expected at most 2^40 outputs, got ", spec.max_rows, " x ", spec.weight.n);
   const DType input = spec.weight.activation;

@@ -18,10 +18,9 @@ struct Op<MatmulSpec> : OpOf<MatmulPlan> {
       fail(ErrorCode::Unsupported, "output: expected the input's type or f32, got ",
            output_type(spec));
     }
-    for (const auto& [name, side] :
-         {std::pair{"max_rows", spec.max_rows}, {"n", spec.n}, {"k", spec.k}}) {
-      require(side >= 1 && side <= kMaxExtent, name, ": expected 1 to 2^30, got ", side);
-    }
+    require_count("max_rows", spec.max_rows, 30);
+    require_count("n", spec.n, 30);
+    require_count("k", spec.k, 30);
     require_range("max_batch", spec.max_batch, 1, 65535);
   }
   static Symbols symbols(const Spec& spec) {

@@ -161,7 +161,7 @@ struct Op<MoeSpec> : OpOf<MoePlan> {
       require(takes_quantized_input(weight) || weight.activation == type, name,
               ": expected a bank packed for ", type, " or for quantised inputs, got ", weight);
     }
-    require(spec.top_k >= 1 && spec.top_k <= 32, "top_k: expected 1 to 32, got ", spec.top_k);
+    require_range("top_k", spec.top_k, 1, 32);
     require_row_capacity("max_tokens", spec.max_tokens, first);
     require_row_capacity("max_tokens * top_k", spec.max_tokens * spec.top_k, first);
     validate(LinearSpec{first, spec.max_tokens, type, spec.gate});

@@ -1,11 +1,9 @@
-#include "ops/quantize/output.hpp"
-
 #include <cmath>
 
 #include "formats/host_matrix.hpp"
-#include "formats/matrix_parts.hpp"
 #include "formats/quantized_layout.hpp"
 #include "formats/rounding.hpp"
+#include "ops/quantize/quantizer.hpp"
 #include "runtime/operands.hpp"
 
 namespace sluice {
@@ -58,9 +56,8 @@ void check_parts(const QuantizeSpec& spec, const MatrixView& output) {
 }  // namespace
 
 void validate(const QuantizeSpec& spec) {
-  require(spec.k >= 1 && spec.k <= kMaxExtent, "k: expected 1 to 2^30, got ", spec.k);
-  require(spec.max_rows >= 1 && spec.max_rows <= kMaxExtent, "max_rows: expected 1 to 2^30, got ",
-          spec.max_rows);
+  require_count("k", spec.k, 30);
+  require_count("max_rows", spec.max_rows, 30);
   require(spec.max_rows * spec.k <= int64_t{1} << 40,
           "max_rows: expected at most 2^40 values, got ", spec.max_rows, " x ", spec.k);
   require(is_plain_dtype(spec.input), "input: expected bf16, f16 or f32, got ", spec.input);
@@ -79,8 +76,7 @@ void check_quantized_output(const char* operand, const QuantizeSpec& spec,
 }
 
 MatrixView allocate_quantized(const Stream& stream, const QuantizeSpec& spec, int64_t rows) {
-  require(rows >= 0 && rows <= spec.max_rows, "rows: expected 0 to ", spec.max_rows, ", got ",
-          rows);
+  require_range("rows", rows, 0, spec.max_rows);
   MatrixView output = layout_of(spec).allocate(
       rows, [&](DType dtype, const Dims& shape) { return stream.allocate(dtype, shape); });
   stream.fill_bytes(output.scales, 0);

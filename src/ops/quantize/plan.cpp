@@ -1,5 +1,5 @@
 #include "plan/plan.hpp"
-#include "ops/quantize/output.hpp"
+
 #include "ops/quantize/quantizer.hpp"
 
 namespace sluice {

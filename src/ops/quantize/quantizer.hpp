@@ -6,6 +6,18 @@
 
 namespace sluice {
 
+void validate(const QuantizeSpec& spec);
+
+/// What the operand table cannot say of a quantised output. Messages name `operand`.
+void check_quantized_output(const char* operand, const QuantizeSpec& spec,
+                            const MatrixView& output);
+
+/// With scales of zero.
+MatrixView allocate_quantized(const Stream& stream, const QuantizeSpec& spec, int64_t rows);
+
+void quantize_on_host(const QuantizeSpec& spec, const TensorView& input, const MatrixView& output,
+                      device::FaultRecord* status);
+
 /// All but the survey, for checked operands.
 device::QuantizeArguments quantize_arguments(const QuantizeSpec& spec, const TensorView& input,
                                              const MatrixView& output, device::FaultRecord* faults);

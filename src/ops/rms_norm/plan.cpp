@@ -1,5 +1,6 @@
 #include "plan/plan.hpp"
-#include "ops/quantize/output.hpp"
+
+#include "ops/quantize/quantizer.hpp"
 #include "ops/rms_norm/kernels/arguments.cuh"
 #include "ops/rms_norm/rms_norm.hpp"
 
@@ -11,8 +12,7 @@ struct Op<RmsNormSpec> : OpOf<RmsNormPlan> {
 
   static void check(const Spec& spec) {
     require_range("k", spec.k, 1, device::kMostNormWidth);
-    require(spec.max_rows >= 1 && spec.max_rows <= kMaxExtent, "max_rows: expected 1 to 2^30, got ",
-            spec.max_rows);
+    require_count("max_rows", spec.max_rows, 30);
     require_plain_dtype(spec.dtype);
     const DType weight = spec.weight.value_or(spec.dtype);
     require(is_plain_dtype(weight), "weight: expected bf16, f16 or f32, got ", weight);
