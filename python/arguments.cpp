@@ -67,7 +67,8 @@ KernelParameter KernelParameter::parse(std::string_view text) {
   std::string_view type = text.substr(is_const ? kConst.size() : 0);
   if (is_pointer) type.remove_suffix(1);
   if (is_pointer && type == "void") return {Kind::Pointer, std::nullopt, !is_const};
-  for (const auto& [dtype, code] : kDLPackTypes) {
+  for (const DLPackType& each : kDLPackTypes) {
+    const DType dtype = each.dtype;
     if (name(dtype) != type) continue;
     if (is_pointer) return {Kind::Pointer, dtype, !is_const};
     if (dtype != DType::E2M1 && dtype != DType::E8M0) return {Kind::Number, dtype};

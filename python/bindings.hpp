@@ -27,19 +27,15 @@ using nb::literals::operator""_a;
 // One for each file, in the order in which they run: a type is bound before what mentions it.
 void bind_errors(nb::module_& module);
 void bind_tensors(nb::module_& module);
-void bind_memory(nb::module_& module);
 void bind_streams(nb::module_& module);
 void bind_contexts(nb::module_& module);
-void bind_status(nb::module_& module);
 void bind_compiler(nb::module_& module);
 void bind_kernels(nb::module_& module);
-void bind_graphs(nb::module_& module);
 void bind_matrices(nb::module_& module);
 void bind_checkpoints(nb::module_& module);
 void bind_quantize(nb::module_& module);
 void bind_pack(nb::module_& module);
 void bind_linear(nb::module_& module);
-void bind_matmul(nb::module_& module);
 void bind_grouped(nb::module_& module);
 void bind_moe(nb::module_& module);
 void bind_attention(nb::module_& module);
@@ -66,6 +62,13 @@ template <class... Parts>
 }
 
 inline std::string type_of(nb::handle object) { return nb::inst_name(object).c_str(); }
+
+/// Binds an enum whose values count up from 0, given their names in that order.
+template <class Enum>
+void def_enum(nb::module_& module, const char* name, const std::vector<const char*>& values) {
+  nb::enum_<Enum> type(module, name);
+  for (size_t i = 0; i < values.size(); ++i) type.value(values[i], static_cast<Enum>(i));
+}
 
 /// Binds a class whose objects compare by value and never change.
 template <class T, class Hash>

@@ -2,6 +2,7 @@
 #include "gil.hpp"
 #include "sluice/runtime/context.hpp"
 #include "sluice/runtime/profiler.hpp"
+#include "sluice/runtime/status.hpp"
 
 namespace sluice::python {
 namespace {
@@ -29,19 +30,16 @@ struct RangeBlock {
   std::unique_ptr<ProfilerRange> range{};
 };
 
-void bind_profiler(nb::module_& module) {
+}  // namespace
+
+void bind_contexts(nb::module_& module) {
+  bind_devices(module);
+
   nb::class_<RangeBlock>(module, "ProfilerRange", "An NVTX range, for a `with` block.")
       .def(nb::init<std::string>(), "name"_a)
       .def("__enter__",
            [](RangeBlock& self) { self.range = std::make_unique<ProfilerRange>(self.name); })
       .def("__exit__", [](RangeBlock& self, const nb::args&) { self.range.reset(); });
-}
-
-}  // namespace
-
-void bind_contexts(nb::module_& module) {
-  bind_devices(module);
-  bind_profiler(module);
 
   nb::class_<Context> type(module, "Context", "A device to run on.");
   type.def_static("cuda", Context::cuda, "ordinal"_a = 0, Blocking(),
@@ -86,6 +84,17 @@ void bind_contexts(nb::module_& module) {
           },
           "A stream that never synchronises with the default stream. Lower priorities run first.");
   def_equality(type, [](const Context& self) { return self.device().ordinal; });
+
+  nb::enum_<Fault> faults(module, "Fault");
+  for (uint32_t bit = 1; name(Fault{bit}) != "unknown"; bit *= 2) {
+    faults.value(std::string(name(Fault{bit})).c_str(), Fault{bit});
+  }
+  nb::class_<Status>(module, "Status", "The faults that a plan's work has met on the device.")
+      .def("view", &Status::view, nb::rv_policy::copy, "u32 [1] on the device: the faults' bits.")
+      .def("take_blocking", &Status::take_blocking, Blocking(),
+           "Waits for the stream, and gives the faults since the last such call.")
+      .def("check_blocking", &Status::check_blocking, Blocking(),
+           "The same, but raises an error if there are any.");
 }
 
 }  // namespace sluice::python

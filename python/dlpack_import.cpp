@@ -30,9 +30,9 @@ Device import_device(DLDevice device, const char* operand) {
 }
 
 DType import_dtype(DLDataType type, const char* operand) {
-  for (const auto& [dtype, code] : kDLPackTypes) {
-    if (code != type.code || bit_width(dtype) != type.bits) continue;
-    if (type.lanes == 1 || (type.lanes == 2 && dtype == DType::E2M1)) return dtype;
+  for (const DLPackType& each : kDLPackTypes) {
+    if (each.code != type.code || bit_width(each.dtype) != type.bits) continue;
+    if (type.lanes == 1 || (type.lanes == 2 && each.dtype == DType::E2M1)) return each.dtype;
   }
   refuse(operand, ": expected a type that DType has, got DLPack type code ", int{type.code}, " of ",
          int{type.bits}, " bits and ", type.lanes, " lanes");

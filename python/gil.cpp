@@ -14,23 +14,6 @@ void run_or_park(const Step& step) noexcept {
   }
 }
 
-class PythonOwner final : public Owner {
- public:
-  PythonOwner(void* resource, void (*release)(void*)) : resource_(resource), release_(release) {}
-  PythonOwner(const PythonOwner&) = delete;
-  PythonOwner& operator=(const PythonOwner&) = delete;
-
-  ~PythonOwner() override {
-    if (Py_IsInitialized() == 0) return;
-    const WithGil lock;
-    run_or_park([this] { release_(resource_); });
-  }
-
- private:
-  void* resource_;
-  void (*release_)(void*);
-};
-
 }  // namespace
 
 WithoutGil::~WithoutGil() {
@@ -58,7 +41,12 @@ nb::object call_method(nb::handle object, nb::handle name, nb::handle argument) 
 }
 
 std::shared_ptr<Owner> python_owner(void* resource, void (*release)(void*)) {
-  return std::make_shared<PythonOwner>(resource, release);
+  auto drop = [release](void* held) {
+    if (Py_IsInitialized() == 0) return;
+    const WithGil lock;
+    run_or_park([&] { release(held); });
+  };
+  return make_owner(std::unique_ptr<void, decltype(drop)>(resource, drop));
 }
 
 std::shared_ptr<Owner> python_owner(nb::handle object) {

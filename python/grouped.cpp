@@ -7,10 +7,7 @@ namespace sluice::python {
 namespace {
 
 void bind_indexed(nb::module_& module) {
-  nb::enum_<IndexedInput>(module, "IndexedInput")
-      .value("PerGroup", IndexedInput::PerGroup)
-      .value("Broadcast", IndexedInput::Broadcast)
-      .value("Gathered", IndexedInput::Gathered);
+  def_enum<IndexedInput>(module, "IndexedInput", {"PerGroup", "Broadcast", "Gathered"});
   auto plan = def_plan_class<IndexedPlan>(
       module, "Indexed", "Groups of equal height, each by the matrix that its index names.",
       Fields(required("bank", &IndexedSpec::bank), required("max_groups", &IndexedSpec::max_groups),

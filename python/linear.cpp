@@ -2,12 +2,22 @@
 
 #include "plans.hpp"
 #include "sluice/ops/linear_check.hpp"
+#include "sluice/ops/matmul.hpp"
 
 namespace sluice::python {
 
-namespace {
+void bind_linear(nb::module_& module) {
+  def_enum<GateFunction>(module, "GateFunction", {"SwiGLU", "GeGLU", "GeGLUTanh", "ClampedSwiGLU"});
+  Fields(defaulted("function", &Gate::function), defaulted("limit", &Gate::limit))
+      .def_class(module, "Gate", "How a gate and its partner make one output.");
 
-void bind_linear_check(nb::module_& module) {
+  def_plan<LinearPlan>(
+      module, "Linear", "output = gate(alpha * input @ weight.T + bias) + beta * residual",
+      Fields(required("weight", &LinearSpec::weight), required("max_rows", &LinearSpec::max_rows),
+             defaulted("output", &LinearSpec::output), defaulted("gate", &LinearSpec::gate),
+             defaulted("portable", &LinearSpec::portable),
+             defaulted("normalizes", &LinearSpec::normalizes)));
+
   Fields(required("worst_share_of_bound", &LinearError::worst_share_of_bound),
          required("worst_row", &LinearError::worst_row),
          required("worst_column", &LinearError::worst_column),
@@ -28,27 +38,14 @@ void bind_linear_check(nb::module_& module) {
             return check_linear(result);
           },
           "Compares host copies of what a plan was given and what it wrote with fp64.");
-}
 
-}  // namespace
-
-void bind_linear(nb::module_& module) {
-  nb::enum_<GateFunction>(module, "GateFunction")
-      .value("SwiGLU", GateFunction::SwiGLU)
-      .value("GeGLU", GateFunction::GeGLU)
-      .value("GeGLUTanh", GateFunction::GeGLUTanh)
-      .value("ClampedSwiGLU", GateFunction::ClampedSwiGLU);
-  Fields(defaulted("function", &Gate::function), defaulted("limit", &Gate::limit))
-      .def_class(module, "Gate", "How a gate and its partner make one output.");
-
-  def_plan<LinearPlan>(
-      module, "Linear", "output = gate(alpha * input @ weight.T + bias) + beta * residual",
-      Fields(required("weight", &LinearSpec::weight), required("max_rows", &LinearSpec::max_rows),
-             defaulted("output", &LinearSpec::output), defaulted("gate", &LinearSpec::gate),
-             defaulted("portable", &LinearSpec::portable),
-             defaulted("normalizes", &LinearSpec::normalizes)));
-
-  bind_linear_check(module);
+  const Fields spec(
+      defaulted("input", &MatmulSpec::input), defaulted("output", &MatmulSpec::output),
+      defaulted("max_batch", &MatmulSpec::max_batch), required("max_rows", &MatmulSpec::max_rows),
+      required("n", &MatmulSpec::n), required("k", &MatmulSpec::k),
+      defaulted("transpose_a", &MatmulSpec::transpose_a),
+      defaulted("transpose_b", &MatmulSpec::transpose_b));
+  def_plan<MatmulPlan>(module, "Matmul", "output = alpha * a @ b + beta * residual", spec);
 }
 
 }  // namespace sluice::python

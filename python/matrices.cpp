@@ -63,10 +63,7 @@ void bind_numbers(nb::module_& module) {
 
 void bind_quantizers(nb::module_& module) {
   module.def("largest_magnitude", largest_magnitude, "plain"_a, Blocking());
-  nb::enum_<ScaleSpan>(module, "ScaleSpan")
-      .value("Row", ScaleSpan::Row)
-      .value("Block", ScaleSpan::Block)
-      .value("Tensor", ScaleSpan::Tensor);
+  def_enum<ScaleSpan>(module, "ScaleSpan", {"Row", "Block", "Tensor"});
   Fields(defaulted("largest_magnitude", &QuantizeOptions::largest_magnitude),
          defaulted("span", &QuantizeOptions::span),
          defaulted("power_of_two", &QuantizeOptions::power_of_two),
@@ -102,17 +99,9 @@ void bind_matrices(nb::module_& module) {
   module.def("scale_block", scale_block, "format"_a,
              "How many values of a row share a scale, if the format fixes that.");
 
-  nb::enum_<GlobalScaleRule>(module, "GlobalScaleRule")
-      .value("Multiply", GlobalScaleRule::Multiply)
-      .value("Divide", GlobalScaleRule::Divide);
-  nb::enum_<ScaleLayout>(module, "ScaleLayout")
-      .value("RowMajor", ScaleLayout::RowMajor)
-      .value("Swizzled", ScaleLayout::Swizzled);
-  nb::enum_<Int4Layout>(module, "Int4Layout")
-      .value("CompressedTensors", Int4Layout::CompressedTensors)
-      .value("AWQ", Int4Layout::AWQ)
-      .value("GPTQ", Int4Layout::GPTQ)
-      .value("GPTQv2", Int4Layout::GPTQv2);
+  def_enum<GlobalScaleRule>(module, "GlobalScaleRule", {"Multiply", "Divide"});
+  def_enum<ScaleLayout>(module, "ScaleLayout", {"RowMajor", "Swizzled"});
+  def_enum<Int4Layout>(module, "Int4Layout", {"CompressedTensors", "AWQ", "GPTQ", "GPTQv2"});
 
   Fields(required("format", &MatrixView::format), required("codes", &MatrixView::codes),
          defaulted("scales", &MatrixView::scales),

@@ -29,19 +29,15 @@ void bind(nb::module_& module) {
 
   bind_errors(module);
   bind_tensors(module);
-  bind_memory(module);
   bind_streams(module);
   bind_contexts(module);
-  bind_status(module);
   bind_compiler(module);
   bind_kernels(module);
-  bind_graphs(module);
   bind_matrices(module);
   bind_checkpoints(module);
   bind_quantize(module);
   bind_pack(module);
   bind_linear(module);
-  bind_matmul(module);
   bind_grouped(module);
   bind_moe(module);
   bind_attention(module);

@@ -5,13 +5,8 @@
 
 namespace sluice::python {
 
-namespace {
-
-void bind_routing(nb::module_& module) {
-  nb::enum_<Scoring>(module, "Scoring")
-      .value("SoftmaxThenTopK", Scoring::SoftmaxThenTopK)
-      .value("TopKThenSoftmax", Scoring::TopKThenSoftmax)
-      .value("Sigmoid", Scoring::Sigmoid);
+void bind_moe(nb::module_& module) {
+  def_enum<Scoring>(module, "Scoring", {"SoftmaxThenTopK", "TopKThenSoftmax", "Sigmoid"});
   def_plan<RoutingPlan>(
       module, "Routing", "Chooses each token's experts, and their weights.",
       Fields(required("experts", &RoutingSpec::experts), required("top_k", &RoutingSpec::top_k),
@@ -20,12 +15,7 @@ void bind_routing(nb::module_& module) {
              defaulted("groups", &RoutingSpec::groups),
              defaulted("top_groups", &RoutingSpec::top_groups),
              defaulted("logits", &RoutingSpec::logits)));
-}
 
-}  // namespace
-
-void bind_moe(nb::module_& module) {
-  bind_routing(module);
   def_plan<MoePlan>(
       module, "Moe", "A whole mixture-of-experts layer, from given routes.",
       Fields(required("gate_up", &MoeSpec::gate_up), required("down", &MoeSpec::down),

@@ -1,8 +1,6 @@
-#include "operand_keywords.hpp"
-
 #include <bit>
 
-#include "dlpack.hpp"
+#include "plans.hpp"
 #include "sluice/ops/pack.hpp"
 
 namespace sluice::python {

@@ -44,10 +44,7 @@ void def_packed(nb::module_& module, const char* name, const char* doc) {
 }  // namespace
 
 void bind_pack(nb::module_& module) {
-  nb::enum_<Gating>(module, "Gating")
-      .value("Off", Gating::None)  // None is a keyword.
-      .value("Halves", Gating::Halves)
-      .value("Interleaved", Gating::Interleaved);
+  def_enum<Gating>(module, "Gating", {"Off", "Halves", "Interleaved"});  // None is a keyword.
   Fields(required("format", &WeightSpec::format), required("n", &WeightSpec::n),
          required("k", &WeightSpec::k), defaulted("activation", &WeightSpec::activation),
          defaulted("gating", &WeightSpec::gating), defaulted("group_size", &WeightSpec::group_size),

@@ -5,8 +5,7 @@
 #include "dlpack.hpp"
 #include "gil.hpp"
 
-// Statics here are guarded by the GIL, which any call into Python may give up. They are never
-// freed.
+// Statics here are guarded by the GIL, which any call into Python may give up. None is ever freed.
 
 namespace sluice::python::pytorch {
 namespace {

@@ -20,10 +20,7 @@ void call_collective(const Communicator& self, const Stream& stream, const Tenso
 }
 
 void bind_communicator(nb::module_& module) {
-  nb::enum_<Reduction>(module, "Reduction")
-      .value("Sum", Reduction::Sum)
-      .value("Max", Reduction::Max)
-      .value("Min", Reduction::Min);
+  def_enum<Reduction>(module, "Reduction", {"Sum", "Max", "Min"});
 
   nb::class_<Communicator>(module, "Communicator",
                            "One rank's end of a group: NCCL's on CUDA, a thread's on the host.")

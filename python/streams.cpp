@@ -40,12 +40,11 @@ Stream wrap(nb::handle stream, std::optional<int> ordinal) {
   return Context::cuda(device).wrap_stream(handle, owner);
 }
 
-void bind_event(nb::module_& module) {
-  nb::class_<Event>(module, "Event", "A point in a stream's work, made by Stream.record.")
-      .def("is_done", &Event::is_done)
-      .def("synchronize", &Event::synchronize, Blocking())
-      .def("seconds_since", &Event::seconds_since, "start"_a,
-           "The time from `start` to this event. Both need timing, and must be done.");
+template <auto kFill, class Value>
+void fill_with(const Stream& self, const Tensor& destination, Value value) {
+  const TensorView view = view_of(destination, "destination", &self);
+  const WithoutGil unlocked(self.device());
+  (self.*kFill)(view, value);
 }
 
 void def_memory_methods(nb::class_<Stream>& type) {
@@ -77,29 +76,13 @@ void def_memory_methods(nb::class_<Stream>& type) {
             self.copy_blocking(views[0], views[1]);
           },
           "destination"_a, "source"_a, "The same with any host memory; waits for the stream.")
-      .def(
-          "fill",
-          [](const Stream& self, const Tensor& destination, double value) {
-            const TensorView view = view_of(destination, "destination", &self);
-            const WithoutGil unlocked(self.device());
-            self.fill(view, value);
-          },
-          "destination"_a, "value"_a, "Floats are rounded to nearest; integers must fit.")
-      .def(
-          "fill_bytes",
-          [](const Stream& self, const Tensor& destination, uint8_t byte) {
-            const TensorView view = view_of(destination, "destination", &self);
-            const WithoutGil unlocked(self.device());
-            self.fill_bytes(view, byte);
-          },
-          "destination"_a, "byte"_a);
+      .def("fill", fill_with<&Stream::fill, double>, "destination"_a, "value"_a,
+           "Floats are rounded to nearest; integers must fit.")
+      .def("fill_bytes", fill_with<&Stream::fill_bytes, uint8_t>, "destination"_a, "byte"_a);
 }
 
 void def_capture_methods(nb::module_& module, nb::class_<Stream>& type) {
-  nb::enum_<CaptureMode>(module, "CaptureMode")
-      .value("ThreadLocal", CaptureMode::ThreadLocal)
-      .value("Global", CaptureMode::Global)
-      .value("Relaxed", CaptureMode::Relaxed);
+  def_enum<CaptureMode>(module, "CaptureMode", {"ThreadLocal", "Global", "Relaxed"});
   const Fields options(defaulted("mode", &CaptureOptions::mode));
   options.def(
       type, "capture",
@@ -124,7 +107,34 @@ void def_capture_methods(nb::module_& module, nb::class_<Stream>& type) {
 }  // namespace
 
 void bind_streams(nb::module_& module) {
-  bind_event(module);
+  Fields(required("used_bytes", &PoolStatistics::used_bytes),
+         required("reserved_bytes", &PoolStatistics::reserved_bytes),
+         required("peak_used_bytes", &PoolStatistics::peak_used_bytes),
+         required("peak_reserved_bytes", &PoolStatistics::peak_reserved_bytes))
+      .def_class(module, "PoolStatistics", "Bytes in buffers, and bytes taken from the device.");
+
+  nb::class_<MemoryPool>(module, "MemoryPool", "Memory handed out and taken back in stream order.")
+      .def("set_release_threshold", &MemoryPool::set_release_threshold, "bytes"_a,
+           "At each synchronisation the pool shrinks to this size, as far as its buffers allow.")
+      .def("trim", &MemoryPool::trim, "keep_bytes"_a = 0, Blocking(), "Shrinks it now.")
+      .def("statistics", &MemoryPool::statistics);
+
+  nb::class_<PinnedBuffer>(module, "PinnedBuffer", "Page-locked host memory.")
+      .def("view", &PinnedBuffer::view, nb::rv_policy::copy,
+           "For copies and kernels. Do not touch the memory through this view.")
+      .def(
+          "wait_for",
+          [](const PinnedBuffer& self) {
+            std::ignore = self.wait_for_bytes();
+            return self.view();
+          },
+          Blocking(), "Waits for the work that uses this buffer, then gives its memory.");
+
+  nb::class_<Event>(module, "Event", "A point in a stream's work, made by Stream.record.")
+      .def("is_done", &Event::is_done)
+      .def("synchronize", &Event::synchronize, Blocking())
+      .def("seconds_since", &Event::seconds_since, "start"_a,
+           "The time from `start` to this event. Both need timing, and must be done.");
 
   nb::class_<Stream> type(module, "Stream", "An ordered queue of work on one context.");
   type.def_static("wrap", wrap, "stream"_a, nb::kw_only(), "ordinal"_a = nb::none(),
@@ -147,10 +157,8 @@ void bind_streams(nb::module_& module) {
           "Calls `enqueue`, which gives this stream another library's work, and keeps `operands` "
           "alive for that work.")
       .def("wait", &Stream::wait, "event"_a, "Later work waits for the event. The host does not.")
-      .def(
-          "wait_for_users",
-          [](const Stream& self, const TensorView& view) { self.wait_for_users(view); }, "view"_a,
-          Blocking(), "Later work waits for all that other streams have been given to do with it.")
+      .def("wait_for_users", &Stream::wait_for_users, "view"_a, Blocking(),
+           "Later work waits for all that other streams have been given to do with it.")
       .def("synchronize", &Stream::synchronize, Blocking())
       .def("__repr__", [](const Stream& self) {
         return join("<Stream ", self.native_handle(), " on ", self.device(), ">");

@@ -1,35 +1,17 @@
 #include "dlpack.hpp"
+#include "dlpack_types.hpp"
 
 namespace sluice::python {
 namespace {
 
-/// In the order of DType: its name here, and PyTorch's.
-constexpr auto kDTypeNames =
-    std::to_array<std::pair<const char*, std::string_view>>({{"BF16", "bfloat16"},
-                                                             {"F16", "float16"},
-                                                             {"F32", "float32"},
-                                                             {"F64", "float64"},
-                                                             {"E4M3", "float8_e4m3fn"},
-                                                             {"E5M2", "float8_e5m2"},
-                                                             {"E8M0", "float8_e8m0fnu"},
-                                                             {"E2M1", "float4_e2m1fn_x2"},
-                                                             {"Bool", "bool"},
-                                                             {"U8", "uint8"},
-                                                             {"I8", "int8"},
-                                                             {"U16", "uint16"},
-                                                             {"I16", "int16"},
-                                                             {"U32", "uint32"},
-                                                             {"I32", "int32"},
-                                                             {"U64", "uint64"},
-                                                             {"I64", "int64"}});
-static_assert(kDTypeNames.size() == static_cast<size_t>(DType::I64) + 1);
-std::array<nb::handle, kDTypeNames.size()> dtype_objects;
+std::array<nb::handle, kDLPackTypes.size()> dtype_objects;
 
 void bind_dtypes(nb::module_& module) {
   nb::enum_<DType> type(module, "DType");
-  for (size_t i = 0; i < kDTypeNames.size(); ++i) {
-    type.value(kDTypeNames[i].first, DType(i));
-    dtype_objects[i] = nb::object(type.attr(kDTypeNames[i].first)).release();
+  for (const DLPackType& each : kDLPackTypes) {
+    type.value(each.python_name, each.dtype);
+    dtype_objects[static_cast<size_t>(each.dtype)] =
+        nb::object(type.attr(each.python_name)).release();
   }
   module.def("bit_width", bit_width, "dtype"_a);
   module.def("byte_size", byte_size, "dtype"_a, "count"_a,
@@ -67,8 +49,8 @@ std::optional<DType> dtype_of(nb::handle object) noexcept {
   }
   if (type_of(object) != "torch.dtype") return std::nullopt;
   const std::string text = nb::str(object).c_str();
-  for (size_t i = 0; i < kDTypeNames.size(); ++i) {
-    if (text.substr(text.find('.') + 1) == kDTypeNames[i].second) return DType(i);
+  for (const DLPackType& each : kDLPackTypes) {
+    if (text.substr(text.find('.') + 1) == each.torch_name) return each.dtype;
   }
   return std::nullopt;
 }
