@@ -1,6 +1,5 @@
 #include "formats/banks.hpp"
 
-#include "formats/host_matrix.hpp"
 #include "formats/matrix_copy.hpp"
 
 namespace sluice {

@@ -2,7 +2,6 @@
 
 #include "formats/banks.hpp"
 #include "formats/config_schemes.hpp"
-#include "formats/host_matrix.hpp"
 #include "formats/layers.hpp"
 #include "formats/quantization_plan.hpp"
 #include "formats/quantized_layout.hpp"

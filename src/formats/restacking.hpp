@@ -22,8 +22,8 @@ struct Restacking {
 /// Notes them in the config to write, for dequantising to undo.
 void record_restacking(Json& config, const Restacking& restacking);
 
-/// Removes that note from the config and returns what it says. With none, experts count as split
-/// if transformers takes the plain model's only as stacks.
+/// Removes that note from the config and returns what it says. With none, experts count as split if
+/// transformers takes the plain model's only as stacks.
 Restacking take_restacking(const Checkpoint& source, Json& config);
 
 }  // namespace sluice

@@ -65,8 +65,8 @@ struct GroupLoad {
 
 struct GroupedSchedule {
   device::Tiling tiling;
-  /// Blocks of this kernel on an SM. Two hide each other's epilogues, and one leaves room for
-  /// the next kernel.
+  /// Blocks of this kernel on an SM. Two hide each other's epilogues, and one leaves room for the
+  /// next kernel.
   int own_blocks = 1;
   /// Blocks claim tiles from an atomic counter, which evens out tiles of different widths.
   bool draws_tickets = false;

@@ -26,8 +26,8 @@ struct AdvanceOperands {
 /// host.
 ///
 /// Faults. SequenceLength: a sequence would outgrow its row of the table, and stays as it is; or
-/// the starts are out of order or past T, and all do. PageId: a slot would not be from 0 to 2^31
-/// - 1.
+/// the starts are out of order or past T, and all do. PageId: a slot would be negative, or 2^31
+/// or more.
 class AdvancePlan : public Plan<AdvanceSpec, AdvanceOperands> {
  public:
   using Plan::Plan;

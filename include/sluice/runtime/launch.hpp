@@ -25,8 +25,8 @@ struct LaunchConfig {
   bool dependent = false;
 };
 
-/// The one switch for PDL, for every later launch and capture in the process. It
-/// starts on, unless the environment has SLUICE_DEPENDENT_LAUNCH=0.
+/// The one switch for PDL, for every later launch and capture in the process. It starts
+/// on, unless the environment has SLUICE_DEPENDENT_LAUNCH=0.
 void set_dependent_launch(bool enabled);
 bool dependent_launch_enabled();
 

@@ -6,7 +6,6 @@
 #include <mutex>
 #include <vector>
 
-#include "device/faults.cuh"
 #include "formats/host_matrix.hpp"
 #include "ops/attention/batch.hpp"
 

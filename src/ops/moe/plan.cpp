@@ -2,7 +2,6 @@
 
 #include <utility>
 
-#include "formats/host_matrix.hpp"
 #include "ops/linear/spec.hpp"
 #include "ops/moe/kernels/arguments.cuh"
 #include "ops/moe/schedule.hpp"

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <optional>
-
 #include "ops/grouped/bank_gemm.hpp"
 #include "sluice/ops/moe.hpp"
 #include "sluice/ops/quantize.hpp"

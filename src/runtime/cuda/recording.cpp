@@ -1,7 +1,5 @@
 #include "runtime/cuda/recording.hpp"
 
-#include <map>
-
 #include "core/fail.hpp"
 
 namespace sluice::cuda {

@@ -12,8 +12,8 @@ namespace sluice {
 void require_uploadable(const Stream& stream, const MatrixView& matrix);
 MatrixView upload_unchecked(const Stream& stream, MatrixView matrix);
 
-/// A valid matrix of at most 2^30 rows and columns, for a kernel. Its parts are on the device;
-/// only a global scale may be on the host, and goes by value.
+/// A valid matrix of at most 2^30 rows and columns, for a kernel. Its parts are on the device; only
+/// a global scale may be on the host, and goes by value.
 device::StoredMatrix stored_matrix(const MatrixView& matrix);
 
 /// A part that is contiguous, or has unit stride along its rows, as a matrix of bytes.
