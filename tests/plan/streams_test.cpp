@@ -81,6 +81,18 @@ TEST_P(AnyStream, GraphsAtOnce) { expect_of_graphs(false); }
 
 TEST_P(AnyStream, GraphsThatShareAWorkspaceTakeTurns) { expect_of_graphs(true); }
 
+TEST_P(AnyStream, APlanMayBeConstructedDuringACapture) {
+  const SelectRowsOperands given{device_vector<int>(stream(), {7, 8}),
+                                 device_vector<int>(stream(), {1}),
+                                 device_vector<int>(stream(), {0})};
+  const Graph graph =
+      stream().capture([&] { SelectRowsPlan(stream(), {DType::I32}).execute(stream(), given); });
+  graph.launch(stream());
+  int picked = 0;
+  stream().copy_blocking(host_view(std::span(&picked, 1)), given.output);
+  EXPECT_EQ(picked, 8);
+}
+
 TEST_P(AnyStream, AFaultIsRaisedOnTheStreamThatMetIt) {
   const TensorView rows = device_vector<int>(stream(), {7, 8});
   const SelectRowsOperands bad{rows, device_vector<int>(stream(), {2}),

@@ -61,6 +61,13 @@ TEST_P(Workspaces, AStreamsIsAsLargeAsItsLargestPlansAndGoesWithThem) {
   EXPECT_EQ(settled_bytes(), 0);
 }
 
+TEST_P(Workspaces, APlanMadeInACaptureTakesTheGraphs) {
+  const void* captured = nullptr;
+  const Graph graph = stream().capture([&] { captured = counters(new_plan(), stream()); });
+  graph.launch(stream());
+  EXPECT_NE(counters(new_plan(), stream()), captured);
+}
+
 TEST_P(Workspaces, EachBranchOfEachGraphHasItsOwn) {
   const QuantizePlan plan = new_plan();
   const Stream side = context().create_stream();
