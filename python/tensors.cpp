@@ -47,10 +47,11 @@ std::optional<DType> dtype_of(nb::handle object) noexcept {
   for (size_t i = 0; i < dtype_objects.size(); ++i) {
     if (object.is(dtype_objects[i])) return DType(i);
   }
-  if (type_of(object) != "torch.dtype") return std::nullopt;
+  // From Python 3.11 on, the name of a static type comes without its module.
+  if (!type_of(object).ends_with("dtype")) return std::nullopt;
   const std::string text = nb::str(object).c_str();
   for (const DLPackType& each : kDLPackTypes) {
-    if (text.substr(text.find('.') + 1) == each.torch_name) return each.dtype;
+    if (text == std::string("torch.").append(each.torch_name)) return each.dtype;
   }
   return std::nullopt;
 }
