@@ -1,7 +1,6 @@
 #pragma once
 
 #include "gemm/kernels/arguments.cuh"
-#include "gemm/kernels/tiling.cuh"
 #include "gemm/source.hpp"
 #include "plan/launches.hpp"
 

@@ -3,6 +3,7 @@
 #include <string>
 
 #include "gemm/kernels/arguments.cuh"
+#include "gemm/kernels/tiling.cuh"
 #include "jit/builtin.hpp"
 #include "weights/dequantizer.hpp"
 

@@ -8,6 +8,10 @@
 
 namespace sluice {
 
+// Their inline overloads of `execute` must not instantiate these where their Op is not defined.
+extern template class Plan<IndexedSpec, IndexedOperands>;
+extern template class Plan<VariableSpec, VariableOperands>;
+
 /// Kernels count a launch's rows and a group's tiles in 32 bits.
 constexpr int64_t kMaxGroupedRows = int64_t{1} << 25;
 

@@ -2,7 +2,6 @@
 
 #include <vector>
 
-#include "gemm/kernels/tiling.cuh"
 #include "gemm/source.hpp"
 #include "gemm/tilings.hpp"
 #include "sluice/ops/linear.hpp"
