@@ -36,6 +36,7 @@ void bind_conversions(nb::module_& module) {
       .def_class(module, "SplitExperts",
                  "A stacked tensor that is stored as a layer for each expert.");
   module.def("split_experts", split_experts, "source"_a, "Those that dequantising would stack.")
+      .def("conv1d_layers", conv1d_layers, "source"_a, "Those whose plain weights are [K, N].")
       .def("protected_role", protected_role, "layer"_a,
            "Why quantising keeps a layer; empty if it does not.")
       .def("fusion_group", fusion_group, "layer"_a, "The same for layers that engines join.");

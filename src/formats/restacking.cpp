@@ -1,7 +1,10 @@
 #include "formats/restacking.hpp"
 
+#include <functional>
+
 #include "formats/banks.hpp"
 #include "formats/host_matrix.hpp"
+#include "formats/layers.hpp"
 #include "formats/matrix_copy.hpp"
 #include "formats/model_traits.hpp"
 #include "sluice/formats/quantize.hpp"
@@ -116,6 +119,16 @@ Restacking take_restacking(const Checkpoint& source, Json& config) {
   }
   if (model_traits(config).expert_loading == ExpertLoading::Merged) return {};
   return {stacks_in_transformers(source, config), {}};
+}
+
+std::vector<std::string> conv1d_layers(const Checkpoint& source) {
+  if (source.config_text().empty() ||
+      !model_traits(parse_config(source.folder(), source.config_text())).has_conv1d) {
+    return {};
+  }
+  std::vector<std::string> layers = source.matrix_names();
+  std::erase_if(layers, std::not_fn(has_conv1d_name));
+  return layers;
 }
 
 std::vector<SplitExperts> split_experts(const Checkpoint& source) {

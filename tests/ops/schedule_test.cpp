@@ -118,6 +118,7 @@ TEST_P(KernelSample, CompilesWithNoWarningAndSumsInRegisters) {
     if (random.coin()) spec.weight.gating = Gating::Halves;
     if (random.coin()) spec.output = DType::F32;
     for (const BuiltinKernel& kernel : pack_kernels(spec.weight)) sample.add(kernel);
+    sample.add(unpack_kernel(spec.weight));
     if (Staging::is_needed(spec.weight)) (void)Staging(spec.weight, sample);
     (void)LibraryPath(spec, 0, sample);
     const auto ranges = choose_schedule(spec, GetParam()).ranges;

@@ -66,6 +66,10 @@ std::string_view protected_role(std::string_view layer);
 /// Layers that engines join, such as Q, K and V, have one group, and share NVFP4's global scale.
 std::string fusion_group(std::string_view layer);
 
+/// The layers whose plain weights are [K, N], as GPT-2's. Quantised, they are [N, K] like any
+/// other.
+std::vector<std::string> conv1d_layers(const Checkpoint& source);
+
 /// A tensor of the plain model that the quantised one stores as a layer for each expert.
 struct SplitExperts {
   std::string tensor;

@@ -1,0 +1,30 @@
+"""Sluice's kernels as PyTorch modules and operators, for inference. docs/torch.md is the manual."""
+
+from ._attention import attention, packed_attention, paged_attention, write_cache
+from ._convert import quantize_
+from ._experts import Experts
+from ._linear import Linear
+from ._matrix import Matrix
+from ._pretrained import from_pretrained
+from ._quantize import dequantize, quantize
+from ._runtime import synchronize
+from ._step import add_rms_norm, rms_norm, route, sample
+
+__all__ = [
+    "Experts",
+    "Linear",
+    "Matrix",
+    "add_rms_norm",
+    "attention",
+    "dequantize",
+    "from_pretrained",
+    "packed_attention",
+    "paged_attention",
+    "quantize",
+    "quantize_",
+    "rms_norm",
+    "route",
+    "sample",
+    "synchronize",
+    "write_cache",
+]

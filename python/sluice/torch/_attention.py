@@ -1,0 +1,281 @@
+"""Attention over dense, packed and paged keys, and the write that fills a cache."""
+
+from typing import Any
+
+import sluice
+import torch
+from torch import Tensor
+
+from ._runtime import aligned, bucket, dense, describe, operator, refuse, rows_of, run
+
+_MOST_KEYS = 1 << 27
+_MOST_KEYS_IN_BATCH = 1 << 34
+
+
+def _allocate_attention(query: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+    with_lse = others[-1]
+    lse = query.new_empty(query.shape[:2] if with_lse else (0,), dtype=torch.float32)
+    return query.new_empty(query.shape), lse
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    query_starts: Tensor | None,
+    key_starts: Tensor | None,
+    page_table: Tensor | None,
+    key_lengths: Tensor | None,
+    sinks: Tensor | None,
+    causal: bool,
+    window: int,
+    soft_cap: float,
+    scale: float | None,
+    key_scale: float,
+    value_scale: float,
+    max_query_length: int | None,
+    with_lse: bool,
+) -> tuple[Tensor, Tensor]:
+    output, lse = _allocate_attention(query, with_lse)
+    if len(query) == 0:
+        return output, lse
+    if query_starts is not None:  # The kernels leave rows that are in no sequence.
+        output.zero_()
+        lse.fill_(-torch.inf)
+    if page_table is None:
+        key, value = aligned(key), aligned(value)
+        batch, page_size, context = 1 if key_starts is None else len(key_starts) - 1, 0, len(key)
+    else:
+        batch, page_size = len(page_table), key.shape[1]
+        context = page_table.shape[1] * page_size
+    max_batch = 1 << (batch - 1).bit_length()
+    spec = {
+        "query_heads": query.shape[1],
+        "kv_heads": key.shape[-2],
+        "head_dim": query.shape[2],
+        "max_tokens": bucket(len(query)),
+        "max_batch": max_batch,
+        "max_context": min(bucket(context), _MOST_KEYS, _MOST_KEYS_IN_BATCH // max_batch),
+        "page_size": page_size,
+        "dtype": query.dtype,
+        "cache": key.dtype,
+        "causal": causal,
+        "window": window,
+        "soft_cap": soft_cap,
+    }
+    run(
+        sluice.AttentionPlan,
+        spec,
+        query,
+        query=aligned(query),
+        key=key,
+        value=value,
+        output=output,
+        lse=lse if with_lse else None,
+        query_starts=dense(query_starts),
+        key_starts=dense(key_starts),
+        page_table=page_table
+        if page_table is None or page_table.stride(1) == 1
+        else dense(page_table),
+        key_lengths=dense(key_lengths),
+        sinks=dense(sinks),
+        scale=scale,
+        key_scale=key_scale,
+        value_scale=value_scale,
+        max_query_length=max_query_length,
+    )
+    return output, lse
+
+
+_attention = operator("attention", _allocate_attention)(attend)
+
+
+def _call(
+    query: Tensor,
+    tensors: tuple[Tensor | None, ...],
+    *,
+    causal: bool = True,
+    window: int = 0,
+    soft_cap: float = 0.0,
+    scale: float | None = None,
+    sinks: Tensor | None = None,
+    key_scale: float = 1.0,
+    value_scale: float = 1.0,
+    max_query_length: int | None = None,
+    return_lse: bool = False,
+) -> Any:
+    settings = causal, window, soft_cap, scale, key_scale, value_scale, max_query_length
+    output, lse = _attention(rows_of(query, 2), *tensors, sinks, *settings, return_lse)
+    output = output.view(query.shape)
+    return (output, lse.view(query.shape[:-1])) if return_lse else output
+
+
+def _require_rank(operand: str, tensor: Tensor, *axes: str) -> None:
+    if tensor.dim() != len(axes):
+        refuse(operand, f"[{', '.join(axes)}]", describe(tensor))
+
+
+def attention(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Any:
+    """softmax(scale * query @ key.T) @ value, for [..., tokens, heads, D], with any GQA.
+
+    Options: `causal` (True: the last query lines up with the last key), `window`, `soft_cap`,
+    `scale`, `sinks`, `key_scale` and `value_scale` for FP8 keys, and `return_lse`.
+    """
+    if query.dim() < 3:
+        refuse("query", "[..., tokens, heads, D]", describe(query))
+    if key.dim() != query.dim() or key.shape[:-3] != query.shape[:-3]:
+        refuse("key", f"[..., keys, heads, D] to match {describe(query)}", describe(key))
+    if value.shape != key.shape:
+        refuse("value", list(key.shape), describe(value))
+    batch, keys = query.shape[:-3].numel(), key.shape[-3]
+    if options.get("causal", True) and keys < query.shape[-3]:
+        refuse("key", f"as many keys as the causal query's {query.shape[-3]}", describe(key))
+    starts = None
+    if batch != 1:
+        starts = torch.arange(batch + 1, dtype=torch.int32, device=key.device) * keys
+    return _call(query, (rows_of(key, 2), rows_of(value, 2), None, starts, None, None), **options)
+
+
+def packed_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    query_starts: Tensor,
+    key_starts: Tensor | None = None,
+    **options: Any,
+) -> Any:
+    """For sequences laid end to end in [tokens, heads, D], as FlashAttention's varlen functions.
+
+    The starts are [sequences + 1]. Without `key_starts`, keys start where queries do. It takes the
+    options of `attention`, and `max_query_length`.
+    """
+    _require_rank("query", query, "tokens", "heads", "D")
+    _require_rank("key", key, "keys", "heads", "D")
+    _require_rank("value", value, "keys", "heads", "D")
+    _require_rank("query_starts", query_starts, "sequences + 1")
+    if key_starts is None and key.shape[0] != query.shape[0]:
+        refuse("key_starts", f"a tensor, as {describe(key)} has other rows than the query", "none")
+    key_starts = query_starts if key_starts is None else key_starts
+    _require_rank("key_starts", key_starts, "sequences + 1")
+    return _call(query, (key, value, query_starts, key_starts, None, None), **options)
+
+
+def paged_attention(
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    page_table: Tensor,
+    key_lengths: Tensor,
+    query_starts: Tensor | None = None,
+    **options: Any,
+) -> Any:
+    """Over caches [pages, page size, heads, D], with a `page_table` [sequences, most pages].
+
+    `query` is [..., heads, D]. The sequences have equal shares of its tokens, or those that
+    `query_starts` gives. It takes the options of `attention`, and `max_query_length`.
+    """
+    if query.dim() < 3:
+        refuse("query", "[..., tokens, heads, D]", describe(query))
+    _require_rank("key_cache", key_cache, "pages", "page size", "heads", "D")
+    _require_rank("page_table", page_table, "sequences", "most pages")
+    tensors = key_cache, value_cache, query_starts, None, page_table, key_lengths
+    return _call(query, tensors, **options)
+
+
+def _allocate_query(key: Tensor, value: Tensor, query: Tensor | None, *others: object) -> Tensor:
+    return key.new_empty(0) if query is None else query.new_empty(query.shape)
+
+
+@operator("write_cache", _allocate_query, mutates=("key_cache", "value_cache"))
+def _write_cache(
+    key: Tensor,
+    value: Tensor,
+    query: Tensor | None,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slots: Tensor,
+    positions: Tensor | None,
+    cos_sin: Tensor | None,
+    query_norm: Tensor | None,
+    key_norm: Tensor | None,
+    interleaved: bool,
+    eps: float,
+    key_scale: float | None,
+    value_scale: float | None,
+) -> Tensor:
+    output = _allocate_query(key, value, query)
+    spec = {
+        "query_heads": 0 if query is None else query.shape[1],
+        "kv_heads": key.shape[1],
+        "head_dim": key.shape[2],
+        "dtype": key.dtype,
+        "cache": key_cache.dtype,
+        "rotary_dim": 0 if cos_sin is None else cos_sin.shape[1],
+        "interleaved": interleaved,
+    }
+    run(
+        sluice.CacheWritePlan,
+        spec,
+        key_cache,
+        key=aligned(key),
+        value=aligned(value),
+        query=None if query is None else aligned(query),
+        query_output=None if query is None else output,
+        key_cache=key_cache,
+        value_cache=value_cache,
+        slots=dense(slots),
+        positions=dense(positions),
+        cos_sin=dense(cos_sin),
+        query_norm=dense(query_norm),
+        key_norm=dense(key_norm),
+        epsilon=eps,
+        key_scale=key_scale,
+        value_scale=value_scale,
+    )
+    return output
+
+
+def write_cache(
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slots: Tensor,
+    *,
+    query: Tensor | None = None,
+    positions: Tensor | None = None,
+    cos_sin: Tensor | None = None,
+    interleaved: bool = False,
+    query_norm: Tensor | None = None,
+    key_norm: Tensor | None = None,
+    eps: float = 1e-6,
+    key_scale: float | None = None,
+    value_scale: float | None = None,
+) -> Tensor | None:
+    """Stores [..., heads, D] at `slots` [...], after any QK norm and RoPE. Returns the new query.
+
+    A slot is page * page size + place, or -1. A row of `cos_sin` [positions, rotary_dim] has its
+    cosines, then its sines.
+    """
+    for name, tensor in (("key", key), ("value", value), ("query", query)):
+        if tensor is not None and tensor.dim() < 2:
+            refuse(name, "[..., heads, D]", describe(tensor))
+    if cos_sin is not None:
+        _require_rank("cos_sin", cos_sin, "positions", "rotary_dim")
+    output = _write_cache(
+        rows_of(key, 2),
+        rows_of(value, 2),
+        None if query is None else rows_of(query, 2),
+        key_cache,
+        value_cache,
+        slots.flatten(),
+        None if positions is None else positions.flatten(),
+        cos_sin,
+        query_norm,
+        key_norm,
+        interleaved,
+        eps,
+        key_scale,
+        value_scale,
+    )
+    return None if query is None else output.view(query.shape)

@@ -1,0 +1,311 @@
+"""The experts of a mixture-of-experts layer, on Sluice's grouped GEMMs."""
+
+import os
+from collections.abc import Callable, Sequence
+
+import sluice
+import torch
+from torch import Tensor
+
+from ._layout import parse_layout
+from ._matrix import Matrix
+from ._packed import PackedModule, as_matrix, default_dtype
+from ._quantize import quantize_weights
+from ._runtime import aligned, borrow, bucket, dense, describe, operator, refuse, rows_of, run
+
+GATES = {
+    "swiglu": sluice.GateFunction.SwiGLU,
+    "geglu": sluice.GateFunction.GeGLU,
+    "geglu-tanh": sluice.GateFunction.GeGLUTanh,
+    "clamped-swiglu": sluice.GateFunction.ClampedSwiGLU,
+}
+Weights = Tensor | Sequence[Tensor | Matrix | sluice.MatrixView]
+
+
+def _allocate_like_input(input: Tensor, *others: object) -> Tensor:
+    return input.new_empty(input.shape)
+
+
+@operator("moe", _allocate_like_input)
+def _moe(
+    input: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    up: Tensor,
+    down: Tensor,
+    up_bias: Tensor | None,
+    down_bias: Tensor | None,
+    up_layout: str,
+    down_layout: str,
+    gate: str,
+    limit: float,
+) -> Tensor:
+    first, second = parse_layout(up_layout), parse_layout(down_layout)
+    x = aligned(first.as_activation(input))
+    output = x.new_empty(x.shape)
+    spec = {
+        "gate_up": first.spec,
+        "down": second.spec,
+        "top_k": ids.shape[1],
+        "max_tokens": bucket(len(x)),
+        "gate": sluice.Gate(function=GATES[gate], limit=limit),
+    }
+    run(
+        sluice.MoePlan,
+        spec,
+        up,
+        input=x,
+        ids=ids.contiguous(),
+        weights=weights.contiguous(),
+        gate_up=first.wrap(up),
+        down=second.wrap(down),
+        gate_up_bias=dense(up_bias),
+        down_bias=dense(down_bias),
+        output=output,
+    )
+    return output.to(input.dtype)
+
+
+def _allocate_grouped(
+    input: Tensor, sorted_ids: Tensor, packed: Tensor, bias: Tensor | None, layout: str
+) -> Tensor:
+    return input.new_zeros(input.shape[0], parse_layout(layout).n)
+
+
+@operator("grouped_linear", _allocate_grouped)
+def _grouped_linear(
+    input: Tensor, sorted_ids: Tensor, packed: Tensor, bias: Tensor | None, layout: str
+) -> Tensor:
+    """Each row by the matrix that its id names. Those of id -1 give zeros."""
+    known, rows = parse_layout(layout), len(input)
+    output = _allocate_grouped(input, sorted_ids, packed, bias, layout)
+    if rows == 0:
+        return output
+    indices = torch.arange(known.matrices + 1, dtype=sorted_ids.dtype, device=input.device)
+    offsets = torch.searchsorted(sorted_ids, indices, out_int32=True)
+    heights = offsets.diff(append=offsets[-1:] + 1)
+    # One more group, of one row, is skipped unless some id is out of range. Then it is the fault.
+    is_bad = (sorted_ids[0] < -1) | (sorted_ids[-1] >= known.matrices)
+    indices[-1] = torch.where(is_bad, known.matrices, -1)
+    offsets[-1:].zero_()
+    groups = sluice.RowGroups(
+        indices=borrow(indices), rows=borrow(heights), offsets=borrow(offsets)
+    )
+    spec = {
+        "bank": known.spec,
+        "max_groups": known.matrices + 1,
+        "max_group_rows": bucket(rows),
+        "max_rows": bucket(rows),
+        "output": input.dtype,
+    }
+    x, bank = aligned(known.as_activation(input)), known.wrap(packed)
+    run(
+        sluice.VariablePlan,
+        spec,
+        packed,
+        groups,
+        input=x,
+        bank=bank,
+        bias=dense(bias),
+        output=output,
+    )
+    return output
+
+
+class Experts(PackedModule):
+    """For each token, the sum over j of weights[j] * down[e](activation(gate[e](x), up[e](x))),
+    where e = ids[j]. An id of -1 adds nothing.
+
+    `gate` and `up` are [E, inner, hidden] and `down` is [E, hidden, inner], each as a tensor or as
+    a matrix for each expert. Biases are [E, N]. `format` rounds those that are plain.
+
+    `activation` is "swiglu", "geglu", "geglu-tanh" or "clamped-swiglu" (with `limit`), which are
+    fused into the GEMM. Or it is any function of (gate, up), or of up alone if `gate` is None.
+    """
+
+    def __init__(
+        self,
+        gate: Weights | None,
+        up: Weights,
+        down: Weights,
+        *,
+        format: str | sluice.WeightFormat | None = None,
+        activation: str | Callable[..., Tensor] = "swiglu",
+        limit: float = 7.0,
+        gate_bias: Tensor | None = None,
+        up_bias: Tensor | None = None,
+        down_bias: Tensor | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        given = {"gate": gate, "up": up, "down": down}
+        banks = {k: [as_matrix(x) for x in bank] for k, bank in given.items() if bank is not None}
+        if not banks["up"]:
+            refuse("up", "one or more experts", "none")
+        first = banks["up"][0]
+        super().__init__(dtype or default_dtype(first))
+        device = first.codes.device if device is None else device
+        self.num_experts = len(banks["up"])
+        self.inner_features, self.hidden_features = first.shape
+        self.activation, self.limit = activation, float(limit)
+        self._names = {"up": list(banks)[:-1], "down": ["down"]}
+        if isinstance(activation, str) and (activation not in GATES or gate is None):
+            expected = "a function" if gate is None else f"a function or one of {', '.join(GATES)}"
+            refuse("activation", expected, repr(activation))
+        for name, bank in banks.items():
+            expected_shapes = [first.shape[:: -1 if name == "down" else 1]] * self.num_experts
+            if (shapes := [each.shape for each in bank]) != expected_shapes:
+                got = f"{len(shapes)} of {' and '.join(str(list(x)) for x in set(shapes))}"
+                refuse(name, f"{self.num_experts} matrices {list(expected_shapes[0])}", got)
+        biases = {"gate": gate_bias, "up": up_bias, "down": down_bias}
+        if gate is None and gate_bias is not None:
+            refuse("gate_bias", "none without a gate", describe(gate_bias))
+        for buffer, names in self._names.items():
+            shape = self.num_experts, banks[buffer][0].shape[0]
+            bias = _joined_bias({name: biases[name] for name in names}, shape)
+            bias = None if bias is None else bias.to(device, self.dtype)
+            self.register_buffer(f"{buffer}_bias", bias, persistent=False)
+            weights = [
+                _rounded(matrices, format, device)
+                for matrices in zip(*(banks[name] for name in names), strict=True)
+            ]
+            is_gated = buffer == "up" and isinstance(activation, str)
+            self._require_16_bits(weights[0][0], self.dtype)
+            self._pack(buffer, weights, device, is_bank=True, is_gated=is_gated)
+
+    @classmethod
+    def from_checkpoint(
+        cls,
+        checkpoint: sluice.Checkpoint | str | os.PathLike[str],
+        experts: str,
+        names: tuple[str | None, str, str] = ("gate_proj", "up_proj", "down_proj"),
+        **options: object,
+    ) -> "Experts":
+        """Such as "model.layers.0.mlp.experts", stored as a layer for each, with any biases.
+
+        `names` are those of the gate, up and down layers. `options` are the constructor's.
+        """
+        if not isinstance(checkpoint, sluice.Checkpoint):
+            checkpoint = sluice.Checkpoint.open(checkpoint)
+        arguments: dict[str, object] = {"gate": None}
+        for role, name in zip(("gate", "up", "down"), names, strict=True):
+            if name is None:
+                continue
+            bank = arguments[role] = checkpoint.bank(f"{experts}.{name}")
+            biases = [f"{experts}.{index}.{name}.bias" for index in range(len(bank))]
+            if any(map(checkpoint.has_tensor, biases)):
+                rows = [torch.from_dlpack(checkpoint.tensor(each)) for each in biases]
+                arguments[f"{role}_bias"] = torch.stack(rows)
+        return cls(**arguments, **options)  # type: ignore[arg-type]
+
+    def forward(self, input: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        """`input` is [..., hidden]. `ids` and `weights` are [..., top_k]."""
+        if input.shape[-1:] != (self.hidden_features,):
+            refuse("input", f"[..., {self.hidden_features}]", describe(input))
+        x = rows_of(input)
+        if ids.dim() == 0 or ids.shape[:-1].numel() != x.shape[0] or ids.is_floating_point():
+            refuse("ids", f"integers [..., top_k] for {x.shape[0]} tokens", describe(ids))
+        if weights.shape != ids.shape:
+            refuse("weights", list(ids.shape), describe(weights))
+        if x.dtype != self.dtype and torch.is_autocast_enabled(x.device.type):
+            x = x.to(self.dtype)
+        ids, weights = rows_of(ids), rows_of(weights)
+        layouts = self._contents["up"].layout, self._contents["down"].layout
+        if isinstance(self.activation, str):
+            tensors = self.up, self.down, self.up_bias, self.down_bias
+            return _moe(x, ids, weights, *tensors, *layouts, self.activation, self.limit).view_as(
+                input
+            )
+        sorted_ids, order = ids.flatten().sort(stable=True)
+        inner = _grouped_linear(
+            x[order // ids.shape[1]], sorted_ids, self.up, self.up_bias, layouts[0]
+        )
+        inner = self.activation(*inner.chunk(len(self._names["up"]), -1))
+        rows = _grouped_linear(inner, sorted_ids, self.down, self.down_bias, layouts[1])
+        by_token = torch.empty_like(rows).index_copy_(0, order, rows).unflatten(0, ids.shape)
+        return (by_token * weights.float().unsqueeze(-1)).sum(1).to(x.dtype).view_as(input)
+
+    def expert(self, index: int) -> dict[str, Matrix]:
+        """That expert's "gate", "up" and "down", as new tensors on the module's device."""
+        self._require_index(index)
+        return {
+            name: matrix
+            for buffer, names in self._names.items()
+            for name, matrix in zip(names, self._unpack(buffer, index), strict=True)
+        }
+
+    def overwrite_(self, index: int, **weights: Tensor | Matrix) -> "Experts":
+        """Replaces one expert's `gate` and `up`, its `down`, or all. Captured graphs see it.
+
+        Tensors are quantised. Biases are rows of `up_bias` (gate first) and `down_bias`.
+        """
+        self._require_index(index)
+        groups = {k: names for k, names in self._names.items() if names[0] in weights}
+        if not weights or weights.keys() != {name for names in groups.values() for name in names}:
+            refuse("weights", f"{' and '.join(self._names['up'])}, down, or all", list(weights))
+        replaced = {}
+        for buffer, names in groups.items():
+            format = parse_layout(self._contents[buffer].layout).format
+            matrices = _rounded([as_matrix(weights[name]) for name in names], format, self.device)
+            self._require_like(buffer, index, matrices, " and ".join(names))
+            replaced[buffer] = matrices
+        for buffer, matrices in replaced.items():
+            self._overwrite(buffer, index, matrices)
+        return self
+
+    @property
+    def format(self) -> str:
+        """Or both, as in "nvfp4/bf16", if the down projection has another."""
+        return "/".join(dict.fromkeys(x.layout.split()[0] for x in self._contents.values()))
+
+    def extra_repr(self) -> str:
+        named = f", activation={self.activation}" if isinstance(self.activation, str) else ""
+        return (
+            f"num_experts={self.num_experts}, hidden_features={self.hidden_features}, "
+            f"inner_features={self.inner_features}, format={self.format}{named}"
+        )
+
+    def _require_index(self, index: int) -> None:
+        if not 0 <= index < self.num_experts:
+            refuse("index", f"0 to {self.num_experts - 1}", index)
+
+    @staticmethod
+    def _require_16_bits(matrix: Matrix, dtype: torch.dtype) -> None:
+        if matrix.scales is None and dtype == torch.float32:
+            refuse("dtype", "bfloat16 or float16 for experts that are not quantised", "float32")
+
+    def _move(self, buffer: str, device: torch.device, dtype: torch.dtype) -> None:
+        for contents in self._contents.values():
+            self._require_16_bits(contents.outlines[0][0], dtype)
+        super()._move(buffer, device, dtype)
+
+    def _prefix(self, buffer: str, index: int, part: int) -> str:
+        return f"{index}.{self._names[buffer][part]}_proj."
+
+    def _biases(self) -> dict[str, Tensor]:
+        return {
+            f"{self._prefix(buffer, index, part)}bias": bias
+            for buffer, names in self._names.items()
+            if (stacked := getattr(self, f"{buffer}_bias")) is not None
+            for index, row in enumerate(stacked)
+            for part, bias in enumerate(row.chunk(len(names)))
+        }
+
+
+def _rounded(
+    matrices: Sequence[Matrix], format: str | sluice.WeightFormat | None, device: torch.device | str
+) -> Sequence[Matrix]:
+    if format is None or any(each.scales is not None for each in matrices):
+        return matrices
+    return quantize_weights([each.codes.to(device) for each in matrices], format)
+
+
+def _joined_bias(biases: dict[str, Tensor | None], shape: tuple[int, int]) -> Tensor | None:
+    given = [bias for bias in biases.values() if bias is not None]
+    for name, bias in biases.items():
+        if bias is not None and bias.shape != shape:
+            refuse(f"{name}_bias", list(shape), describe(bias))
+    if not given:
+        return None
+    parts = [torch.zeros_like(given[0]) if x is None else x.detach() for x in biases.values()]
+    return torch.cat(parts, 1)

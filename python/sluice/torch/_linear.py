@@ -1,0 +1,208 @@
+"""A linear layer on Sluice's GEMM."""
+
+import os
+from collections.abc import Sequence
+
+import sluice
+import torch
+from torch import Tensor, nn
+
+from ._layout import parse_layout
+from ._matrix import Matrix, format_name
+from ._packed import PackedModule, as_matrix, default_dtype
+from ._quantize import dequantize, quantize_weights
+from ._runtime import aligned, borrow, bucket, describe, operator, refuse, stream_of
+from ._weight_view import WeightView
+
+_plans: dict[tuple[str, int, int, torch.dtype], sluice.LinearPlan] = {}
+
+
+def _allocate_output(input: Tensor, packed: Tensor, bias: Tensor | None, layout: str) -> Tensor:
+    known = parse_layout(layout)
+    shape = input.shape
+    if not shape or shape[-1] != known.k:
+        refuse("input", f"[..., {known.k}]", describe(input))
+    return input.new_empty((*shape[:-1], known.n))
+
+
+def _multiply(input: Tensor, packed: Tensor, bias: Tensor | None, layout: str) -> Tensor:
+    """Written out, not through run(), because its host time is held against nn.Linear's."""
+    output = _allocate_output(input, packed, bias, layout)
+    known, dtype, ordinal = parse_layout(layout), input.dtype, packed.get_device()
+    if input.get_device() != ordinal:
+        refuse("input", f"a tensor on {packed.device}", f"one on {input.device}")
+    if dtype != known.activation:
+        input = known.as_activation(input)
+    rows = input.numel() // known.k
+    if rows == 0:
+        return output
+    if known.k % 8 or input.data_ptr() % 16 or not input.is_contiguous():
+        x = borrow(input := aligned(input.reshape(rows, known.k)))
+    elif input.dim() == 2:
+        x = borrow(input)
+    else:
+        x = borrow(input.view(rows, known.k))
+    y = borrow(output if output.dim() == 2 else output.view(rows, known.n))
+    stream = stream_of(packed)
+    key = layout, ordinal, bucket(rows), dtype
+    if (plan := _plans.get(key)) is None:
+        plan = sluice.LinearPlan(stream, weight=known.spec, max_rows=key[2], output=dtype)
+        _plans[key] = plan
+    if bias is None:
+        plan.execute(stream, weight=known.wrap(packed), input=x, output=y)
+    else:
+        bias = bias.contiguous()
+        plan.execute(stream, weight=known.wrap(packed), input=x, output=y, bias=borrow(bias))
+    return output
+
+
+_linear = operator("linear", _allocate_output)(_multiply)
+
+
+def _needs_dispatcher(input: Tensor, bias: Tensor | None) -> bool:
+    """Whether anything may want to see the operator: a tracer, a mode, a subclass or autograd."""
+    return (
+        torch.compiler.is_compiling()
+        or type(input) is not Tensor
+        or input.requires_grad
+        or (bias is not None and bias.requires_grad)
+        or input.is_meta
+        or input.is_neg()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._get_tracing_state() is not None
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
+class Linear(PackedModule):
+    """input @ weight.T + bias, with the weight packed in any of Sluice's formats.
+
+    `weight` is [N, K]: a tensor, a `Matrix`, or up to 8 matrices whose rows follow each other.
+    `dtype` is that of the inputs: by default a plain weight's own, or else bfloat16.
+    """
+
+    def __init__(
+        self,
+        weight: Tensor | Matrix | sluice.MatrixView | Sequence[Matrix],
+        bias: Tensor | None = None,
+        *,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        matrices = _matrices_of(weight)
+        super().__init__(dtype or default_dtype(matrices[0]))
+        device = matrices[0].codes.device if device is None else device
+        self.in_features = matrices[0].shape[1]
+        self.out_features = sum(each.shape[0] for each in matrices)
+        if bias is not None and bias.shape != (self.out_features,):
+            refuse("bias", [self.out_features], describe(bias))
+        self._pack("packed", [matrices], device)
+        if bias is not None:
+            bias = nn.Parameter(bias.detach().to(device, self.dtype, copy=True), False)
+        self.register_parameter("bias", bias)
+
+    @classmethod
+    def from_linear(
+        cls,
+        module: nn.Linear,
+        format: str | sluice.WeightFormat | None = None,
+        *,
+        device: torch.device | str | None = None,
+    ) -> "Linear":
+        """With the module's weight rounded to `format`, or as it is. The module is not changed."""
+        weight = module.weight.detach().to(device)
+        matrix = Matrix.plain(weight) if format is None else quantize_weights([weight], format)[0]
+        dtype = default_dtype(matrix) if matrix.scales is None else weight.dtype
+        return cls(matrix, module.bias, dtype=dtype).train(module.training)
+
+    @classmethod
+    def from_checkpoint(
+        cls,
+        checkpoint: sluice.Checkpoint | str | os.PathLike[str],
+        layer: str,
+        *,
+        device: torch.device | str = "cpu",
+        dtype: torch.dtype | None = None,
+    ) -> "Linear":
+        """A layer such as "model.layers.0.mlp.up_proj", as it is stored, with any bias."""
+        if not isinstance(checkpoint, sluice.Checkpoint):
+            checkpoint = sluice.Checkpoint.open(checkpoint)
+        name = f"{layer}.bias"
+        bias = torch.from_dlpack(checkpoint.tensor(name)) if checkpoint.has_tensor(name) else None
+        matrix = Matrix.from_view(checkpoint.matrix(layer))
+        if matrix.scales is None and layer in sluice.conv1d_layers(checkpoint):
+            matrix = Matrix.plain(matrix.codes.T)
+        return cls(matrix, bias, device=device, dtype=dtype)
+
+    @classmethod
+    def from_codes(
+        cls,
+        format: str | sluice.WeightFormat,
+        codes: Tensor,
+        scales: Tensor,
+        *,
+        bias: Tensor | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        **parts: object,
+    ) -> "Linear":
+        """`parts` are the other keywords of `sluice.MatrixView`, such as `global_scale`."""
+        format = sluice.parse_weight_format(format_name(format))
+        view = sluice.MatrixView(format=format, codes=codes, scales=scales, **parts)
+        return cls(view, bias, device=device, dtype=dtype)
+
+    def forward(self, input: Tensor) -> Tensor:
+        layout, bias = self._contents["packed"].layout, self._parameters["bias"]
+        if input.dtype != self.dtype and torch.is_autocast_enabled(input.device.type):
+            input = input.to(self.dtype)
+        multiply = _linear if _needs_dispatcher(input, bias) else _multiply
+        return multiply(input, self._buffers["packed"], bias, layout)
+
+    @property
+    def format(self) -> str:
+        return self._contents["packed"].layout.split()[0]
+
+    @property
+    def weight(self) -> Tensor:
+        """The values, read-only. They are unpacked for each operator that reads them."""
+        if torch.compiler.is_compiling():
+            # A graph has only the packed bytes. This is pruned if only its type or shape is read.
+            identity = torch.eye(self.in_features, dtype=self.dtype, device=self.packed.device)
+            return _linear(identity, self.packed, None, self._contents["packed"].layout).T
+        like = torch.empty(self.out_features, self.in_features, dtype=self.dtype, device="meta")
+        return WeightView(like, self.device, self.dequantize)
+
+    def matrices(self) -> list[Matrix]:
+        """The codes and scales that were packed, as new tensors on the module's device."""
+        return self._unpack("packed", 0)
+
+    def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
+        """The weight's values, [N, K], as a new tensor."""
+        return torch.cat([dequantize(each, dtype or self.dtype) for each in self.matrices()])
+
+    def overwrite_(self, weight: Tensor | Matrix | Sequence[Matrix]) -> "Linear":
+        """Replaces the weight in place, so that captured graphs see it. A tensor is quantised."""
+        if isinstance(weight, Tensor):
+            weight = quantize_weights([weight.to(self.device)], self.format)
+        matrices = _matrices_of(weight)
+        self._require_like("packed", 0, matrices, "weight")
+        self._overwrite("packed", 0, matrices)
+        return self
+
+    def extra_repr(self) -> str:
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, "
+            f"bias={self.bias is not None}, format={self.format}"
+        )
+
+    def _prefix(self, buffer: str, index: int, part: int) -> str:
+        return "" if len(self._contents[buffer].outlines[0]) == 1 else f"{part}."
+
+
+def _matrices_of(weight: Tensor | Matrix | sluice.MatrixView | Sequence[Matrix]) -> list[Matrix]:
+    if not isinstance(weight, Sequence):
+        return [as_matrix(weight)]
+    if not weight:
+        refuse("weight", "one or more matrices", "none")
+    return [as_matrix(each) for each in weight]

@@ -1,0 +1,291 @@
+"""Modules whose weights exist only packed, and which save, copy and move them unpacked."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import sluice
+import torch
+from torch import Tensor, nn
+
+from ._layout import layout_text, parse_layout
+from ._matrix import PLAIN_DTYPES, Matrix, plain_format
+from ._runtime import describe, refuse, stream_of
+from ._state import PART_NAMES, matrix_from_state, state_of
+
+# Pickled as a tensor: it takes the device that torch.load maps to, and shows that data has arrived.
+_MARK = 0x51CE
+
+
+@dataclass
+class Contents:
+    """What a buffer of packed bytes holds: a weight, or a bank of them."""
+
+    layout: str
+    is_gated: bool
+    # For each weight its matrices. Codes are meta tensors, and other parts are on the CPU.
+    outlines: list[list[Matrix]]
+
+
+def _outline(matrix: Matrix) -> Matrix:
+    codes = matrix.codes.to("meta")
+    return replace(matrix, codes=codes).map(lambda x: x if x.is_meta else x.to("cpu", copy=True))
+
+
+class PackedModule(nn.Module):
+    """Packed bytes are buffers, so that tracing sees them, but never part of what is saved."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        plain_format(dtype)
+        self.dtype = dtype
+        self._contents: dict[str, Contents] = {}
+
+    @property
+    def device(self) -> torch.device:
+        return getattr(self, next(iter(self._contents))).device
+
+    def _prefix(self, buffer: str, index: int, part: int) -> str:
+        """Of that matrix's keys in the state dict."""
+        raise NotImplementedError
+
+    def _biases(self) -> dict[str, Tensor]:
+        """Keys of the state dict for what is not a parameter, and the memory of each."""
+        return {}
+
+    def _pack(
+        self,
+        buffer: str,
+        weights: Sequence[Sequence[Matrix]],
+        device: torch.device | str,
+        *,
+        is_bank: bool = False,
+        is_gated: bool = False,
+    ) -> None:
+        text = layout_text(weights, self.dtype, is_bank, is_gated)
+        contents = Contents(text, is_gated, [[] for _ in weights])
+        self._fill(buffer, contents, torch.empty(0, device=device).device, weights.__getitem__)
+
+    def _fill(
+        self,
+        buffer: str,
+        contents: Contents,
+        device: torch.device,
+        weight_at: Callable[[int], Sequence[Matrix]],
+    ) -> None:
+        """Replaces the buffer only once all is packed, a weight at a time."""
+        size = parse_layout(contents.layout).size_bytes(device)
+        packed = torch.zeros(size, dtype=torch.uint8, device=device)
+        for index in range(len(contents.outlines)):
+            _write(packed, contents, index, weight_at(index))
+        self._contents[buffer] = contents
+        self.register_buffer(buffer, packed, persistent=False)
+
+    def _overwrite(self, buffer: str, index: int, matrices: Sequence[Matrix]) -> None:
+        _write(getattr(self, buffer), self._contents[buffer], index, matrices)
+
+    def _require_like(self, buffer: str, index: int, matrices: Sequence[Matrix], name: str) -> None:
+        """Refuses, while nothing is yet overwritten, matrices that cannot replace that weight."""
+        contents = self._contents[buffer]
+        layout = parse_layout(contents.layout)
+        expected = [(each.format, each.shape) for each in contents.outlines[index]]
+        if not layout.matrices:
+            expected = [(layout.format, (layout.n, layout.k))]
+            rows = sum(each.shape[0] for each in matrices)
+            got = [*{(each.format, (rows, each.shape[1])) for each in matrices}]
+        else:
+            got = [(each.format, each.shape) for each in matrices]
+        if got != expected:
+            refuse(name, *(" and ".join(f"{f}{list(s)}" for f, s in x) for x in (expected, got)))
+
+    def _unpack(self, buffer: str, index: int) -> list[Matrix]:
+        """New tensors on the module's device."""
+        packed, contents = getattr(self, buffer), self._contents[buffer]
+        matrices = [
+            replace(each, codes=torch.zeros_like(each.codes, device=packed.device)).map(
+                lambda part: part.to(packed.device, copy=part.is_cpu)
+            )
+            for each in contents.outlines[index]
+        ]
+        if not packed.is_meta:
+            sluice.unpack(*_place(packed, contents, index), [each.view() for each in matrices])
+        return matrices
+
+    def _weights(self) -> Iterator[tuple[str, int]]:
+        for buffer, contents in self._contents.items():
+            for index in range(len(contents.outlines)):
+                yield buffer, index
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "PackedModule":
+        probe = fn(torch.empty(1, dtype=self.dtype, device=self.device))
+        plain_format(probe.dtype)
+        for buffer in list(self._contents):
+            self._move(buffer, probe.device, probe.dtype)
+        self.dtype = probe.dtype
+        packed = {buffer: self._buffers.pop(buffer) for buffer in self._contents}
+        try:
+            return super()._apply(fn, recurse)
+        finally:
+            self._buffers.update(packed)
+
+    def _move(self, buffer: str, device: torch.device, dtype: torch.dtype) -> None:
+        old, source = self._contents[buffer], getattr(self, buffer).device
+        is_bank = parse_layout(old.layout).matrices > 0
+        text = layout_text(old.outlines, dtype, is_bank, old.is_gated)
+        if (text, device) == (old.layout, source):
+            return
+
+        def weight_at(index: int) -> list[Matrix]:
+            if source.type != "meta":
+                return self._unpack(buffer, index)
+            blank = old.outlines[index]  # For to_empty().
+            return [replace(x, codes=torch.zeros_like(x.codes, device=device)) for x in blank]
+
+        self._fill(buffer, Contents(text, old.is_gated, list(old.outlines)), device, weight_at)
+
+    def _save_to_state_dict(
+        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+    ) -> None:
+        where = "meta" if self.device.type == "meta" else "cpu"
+        for buffer, index in self._weights():
+            for part, matrix in enumerate(self._unpack(buffer, index)):
+                for name, tensor in state_of(matrix.to(where)).items():
+                    destination[prefix + self._prefix(buffer, index, part) + name] = tensor
+        for name, bias in self._biases().items():
+            destination[prefix + name] = bias.to(where, copy=True)
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(
+        self,
+        state: Mapping[str, Any],
+        prefix: str,
+        metadata: dict[str, Any],
+        strict: bool,
+        missing: list[str],
+        unexpected: list[str],
+        errors: list[str],
+    ) -> None:
+        others = dict(state)
+        loaded: dict[tuple[str, int], list[Matrix]] = {}
+        try:
+            for buffer, index in self._weights():
+                matrices = []
+                outlines = self._contents[buffer].outlines[index]
+                for part, like in enumerate(outlines):
+                    start = prefix + self._prefix(buffer, index, part)
+                    own = {x: others.pop(start + x) for x in PART_NAMES if start + x in others}
+                    if own:
+                        matrices.append(_read_matrix(own, like, start))
+                    else:
+                        missing.extend(start + name for name in state_of(like))
+                if matrices:
+                    # Those that the dict lacks stay as they are.
+                    is_whole = len(matrices) == len(outlines)
+                    if not is_whole:
+                        refuse(start + "weight", "all the matrices that are packed as one", "some")
+                    self._require_like(buffer, index, matrices, start + "weight")
+                    loaded[buffer, index] = matrices
+            given = state.get(prefix + "bias")
+            own = self._parameters.get("bias")
+            if given is not None and own is not None and given.shape != own.shape:
+                refuse(prefix + "bias", list(own.shape), describe(given))
+            biases = []
+            for name, bias in self._biases().items():
+                if (given := others.pop(prefix + name, None)) is None:
+                    missing.append(prefix + name)
+                elif given.shape != bias.shape:
+                    refuse(prefix + name, list(bias.shape), describe(given))
+                else:
+                    biases.append((bias, given))
+            for (buffer, index), matrices in loaded.items():
+                self._overwrite(buffer, index, matrices)
+            for bias, given in biases:
+                bias.copy_(given.detach())
+        except sluice.Error as error:
+            errors.append(str(error))
+            return
+        super()._load_from_state_dict(others, prefix, metadata, strict, missing, unexpected, errors)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = dict(super().__getstate__())
+        state["_buffers"] = {k: v for k, v in self._buffers.items() if k not in self._contents}
+
+        def fields(buffer: str, index: int) -> list[dict[str, object]]:
+            matrices = self._contents[buffer].outlines[index]
+            if self.device.type != "meta":
+                matrices = [each.to("cpu") for each in self._unpack(buffer, index)]
+            # The pickle module cannot load FP8 tensors.
+            return [vars(each.map(_bytes_for_fp8)) for each in matrices]
+
+        state["_contents"] = {
+            buffer: {
+                "is_bank": parse_layout(contents.layout).matrices > 0,
+                "is_gated": contents.is_gated,
+                "weights": [fields(buffer, index) for index in range(len(contents.outlines))],
+            }
+            for buffer, contents in self._contents.items()
+        }
+        state["mark"] = torch.tensor(_MARK, device=self.device)
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        mark, stored = state.pop("mark"), state["_contents"]
+        if not mark.is_meta and mark != _MARK:
+            refuse("file", "torch.save's zip format", "its legacy one, which reads data too late")
+        super().__setstate__(state | {"_contents": {}, "_buffers": dict(state["_buffers"])})
+        for buffer, each in stored.items():
+            weights = [
+                [Matrix(**fields).checked() for fields in parts] for parts in each["weights"]
+            ]
+            self._pack(
+                buffer, weights, mark.device, is_bank=each["is_bank"], is_gated=each["is_gated"]
+            )
+
+
+def _bytes_for_fp8(part: Tensor) -> Tensor:
+    return part.view(torch.uint8) if part.element_size() == 1 else part
+
+
+def _read_matrix(state: Mapping[str, Tensor], like: Matrix, prefix: str) -> Matrix:
+    try:
+        return matrix_from_state(state, like)
+    except KeyError as error:
+        refuse(prefix + "weight", f"{like.format} with {error.args[0]}", ", ".join(state))
+    except sluice.Error as error:
+        error.args = (f"{prefix}{error}",)
+        raise
+
+
+def _place(packed: Tensor, contents: Contents, index: int) -> tuple[Any, ...]:
+    """The first arguments of repack() and unpack()."""
+    layout = parse_layout(contents.layout)
+    return stream_of(packed), layout.wrap(packed), *([index] if layout.matrices else [])
+
+
+def _write(packed: Tensor, contents: Contents, index: int, matrices: Sequence[Matrix]) -> None:
+    layout = parse_layout(contents.layout)
+    if layout.format in PLAIN_DTYPES:
+        matrices = [
+            Matrix.plain(x.codes.to(layout.activation)) if x.format in PLAIN_DTYPES else x
+            for x in matrices
+        ]
+    if not packed.is_meta:
+        # PyTorch uploads them, so that its allocator can reuse the memory.
+        uploaded = [each.to(packed.device) for each in matrices]
+        sluice.repack(*_place(packed, contents, index), [each.view() for each in uploaded])
+    contents.outlines[index] = [_outline(each) for each in matrices]
+
+
+def as_matrix(weight: Tensor | Matrix | sluice.MatrixView) -> Matrix:
+    if isinstance(weight, Matrix):
+        return weight.checked()
+    if isinstance(weight, sluice.MatrixView):
+        return Matrix.from_view(weight)
+    if not isinstance(weight, Tensor):
+        refuse("weight", "a tensor or a Matrix", type(weight).__name__)
+    return Matrix.plain(weight)
+
+
+def default_dtype(matrix: Matrix) -> torch.dtype:
+    return PLAIN_DTYPES.get(matrix.format, torch.bfloat16)

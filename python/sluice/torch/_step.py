@@ -1,0 +1,204 @@
+"""The small operations of a step: norms, routing and sampling."""
+
+import sluice
+import torch
+from torch import Tensor
+
+from ._runtime import bucket, dense, describe, operator, refuse, require_axes, rows_of, run
+
+_SCORINGS = {
+    "softmax": sluice.Scoring.SoftmaxThenTopK,
+    "top-k-softmax": sluice.Scoring.TopKThenSoftmax,
+    "sigmoid": sluice.Scoring.Sigmoid,
+}
+
+
+def _dense_rows(tensor: Tensor) -> Tensor:
+    """Rows may be apart, as the last token's logits of each sequence are."""
+    rows = rows_of(tensor)
+    return rows if rows.stride(1) == 1 and rows.stride(0) >= rows.shape[1] else rows.contiguous()
+
+
+def _allocate_norm(
+    input: Tensor, residual: Tensor | None, *others: object
+) -> tuple[Tensor, Tensor]:
+    return input.new_empty(input.shape), input.new_empty(0 if residual is None else input.shape)
+
+
+@operator("rms_norm", _allocate_norm)
+def _rms_norm(
+    input: Tensor, residual: Tensor | None, weight: Tensor | None, eps: float, weight_offset: float
+) -> tuple[Tensor, Tensor]:
+    output, total = _allocate_norm(input, residual)
+    x = _dense_rows(input)
+    spec = {
+        "k": x.shape[1],
+        "max_rows": bucket(len(x)),
+        "dtype": x.dtype,
+        "weight": None if weight is None else weight.dtype,
+    }
+    run(
+        sluice.RmsNormPlan,
+        spec,
+        x,
+        input=x,
+        residual=None if residual is None else _dense_rows(residual),
+        weight=dense(weight),
+        output=output.view(x.shape),
+        sum=None if residual is None else total.view(x.shape),
+        epsilon=eps,
+        weight_offset=weight_offset,
+    )
+    return output, total
+
+
+def rms_norm(
+    input: Tensor, weight: Tensor | None = None, eps: float = 1e-6, *, weight_offset: float = 0.0
+) -> Tensor:
+    """input / sqrt(mean(input^2) + eps) * (weight + weight_offset), along the last axis."""
+    require_axes("input", input, "K")
+    return _rms_norm(input, None, weight, eps, weight_offset)[0]
+
+
+def add_rms_norm(
+    input: Tensor,
+    residual: Tensor,
+    weight: Tensor | None = None,
+    eps: float = 1e-6,
+    *,
+    weight_offset: float = 0.0,
+) -> tuple[Tensor, Tensor]:
+    """The norm of input + residual, and that sum, from one kernel."""
+    require_axes("input", input, "K")
+    if residual.shape != input.shape:
+        refuse("residual", list(input.shape), describe(residual))
+    return _rms_norm(input, residual, weight, eps, weight_offset)
+
+
+def _allocate_routes(
+    logits: Tensor, selection_bias: Tensor | None, top_k: int, *others: object
+) -> tuple[Tensor, Tensor]:
+    shape = *logits.shape[:-1], top_k
+    return logits.new_empty(shape, dtype=torch.int32), logits.new_empty(shape, dtype=torch.float32)
+
+
+@operator("route", _allocate_routes)
+def _route(
+    logits: Tensor,
+    selection_bias: Tensor | None,
+    top_k: int,
+    scoring: str,
+    renormalize: bool,
+    groups: int,
+    top_groups: int,
+    scale: float,
+) -> tuple[Tensor, Tensor]:
+    ids, weights = _allocate_routes(logits, selection_bias, top_k)
+    spec = {
+        "experts": logits.shape[-1],
+        "top_k": top_k,
+        "scoring": _SCORINGS[scoring],
+        "renormalize": renormalize,
+        "groups": groups,
+        "top_groups": top_groups,
+        "logits": logits.dtype,
+    }
+    run(
+        sluice.RoutingPlan,
+        spec,
+        logits,
+        logits=_dense_rows(logits),
+        selection_bias=dense(selection_bias),
+        ids=rows_of(ids),
+        weights=rows_of(weights),
+        scale=scale,
+    )
+    return ids, weights
+
+
+def route(
+    logits: Tensor,
+    top_k: int,
+    *,
+    scoring: str = "softmax",
+    renormalize: bool = False,
+    groups: int = 1,
+    top_groups: int = 1,
+    selection_bias: Tensor | None = None,
+    scale: float = 1.0,
+) -> tuple[Tensor, Tensor]:
+    """The `ids` and `weights` [..., top_k] that `Experts` takes, from logits [..., experts].
+
+    `scoring` is "softmax" (over all experts), "top-k-softmax" (over the chosen) or "sigmoid".
+    """
+    require_axes("logits", logits, "experts")
+    if scoring not in _SCORINGS:
+        refuse("scoring", f"one of {', '.join(_SCORINGS)}", repr(scoring))
+    if top_k < 1:
+        refuse("top_k", "1 or more", top_k)
+    return _route(logits, selection_bias, top_k, scoring, renormalize, groups, top_groups, scale)
+
+
+def _allocate_tokens(logits: Tensor, *others: object) -> Tensor:
+    return logits.new_empty(logits.shape[:-1], dtype=torch.int64)
+
+
+@operator("sample", _allocate_tokens, mutates=("seeds",))
+def _sample(
+    logits: Tensor,
+    seeds: Tensor,
+    temperature: Tensor | None,
+    top_k: Tensor | None,
+    top_p: Tensor | None,
+) -> Tensor:
+    tokens = _allocate_tokens(logits)
+    options = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
+    own_seeds = seeds.contiguous()
+    run(
+        sluice.SamplePlan,
+        {"vocabulary": logits.shape[-1], "logits": logits.dtype},
+        logits,
+        logits=_dense_rows(logits),
+        seeds=own_seeds.view(-1),
+        tokens=tokens.view(-1),
+        **{name: None if x is None else x.contiguous().view(-1) for name, x in options.items()},
+    )
+    if own_seeds is not seeds:
+        seeds.copy_(own_seeds)
+    return tokens
+
+
+def sample(
+    logits: Tensor,
+    *,
+    temperature: Tensor | float | None = None,
+    top_k: Tensor | int | None = None,
+    top_p: Tensor | float | None = None,
+    seeds: Tensor | None = None,
+) -> Tensor:
+    """Draws int64 tokens [...] from logits [..., vocabulary]. A temperature of 0 is greedy.
+
+    Each option is a number, or has one for each row. `seeds` are int64 [...], a generator for each
+    row, and move on in place. Without them, PyTorch's generator seeds the call.
+    """
+    require_axes("logits", logits, "vocabulary")
+    rows = logits.shape[:-1]
+
+    def for_each_row(name: str, option: Tensor | float | None, dtype: torch.dtype) -> Tensor | None:
+        if not isinstance(option, Tensor):
+            return None if option is None else logits.new_full(rows, option, dtype=dtype)
+        if option.dim() > 0 and option.shape != rows:
+            refuse(name, f"a number or {list(rows)}", describe(option))
+        return option.detach().to(dtype).expand(rows)
+
+    if seeds is None:
+        seeds = torch.randint(1 << 62, rows, device=logits.device)
+    elif seeds.shape != rows:
+        refuse("seeds", f"int64{list(rows)}", describe(seeds))
+    return _sample(
+        logits.detach(),
+        seeds,
+        for_each_row("temperature", temperature, torch.float32),
+        for_each_row("top_k", top_k, torch.int32),
+        for_each_row("top_p", top_p, torch.float32),
+    )

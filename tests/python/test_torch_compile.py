@@ -1,0 +1,126 @@
+"""sluice.torch under opcheck, torch.compile and CUDA graphs."""
+
+import pytest
+from api_support import random, torch
+from torch_support import assert_near, plain_linear, random_experts, random_routes, st
+
+nn = torch.nn
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+class Step(nn.Module):
+    """Calls every operator, on [tokens, 64]."""
+
+    def __init__(self, device):
+        super().__init__()
+        self.qkv = st.Linear.from_linear(plain_linear(192, device=device), "nvfp4")
+        self.router = st.Linear.from_linear(plain_linear(4, device=device))
+        self.fused = random_experts(device)
+        self.unfused = random_experts(device, activation=nn.ReLU(), has_gate=False)
+        for name in ("keys", "values"):
+            self.register_buffer(name, random(2, 16, 1, 64, device=device))
+
+    def forward(self, x):
+        slots = torch.arange(x.shape[0], device=x.device)
+        q, k, v = self.qkv(st.rms_norm(x)).unflatten(1, (3, 1, 64)).unbind(1)
+        q = st.write_cache(k, v, self.keys, self.values, slots, query=q)
+        table = torch.arange(2, device=x.device)[None]
+        paged = st.paged_attention(q, self.keys, self.values, table, slots[-1:] + 1)
+        x, total = st.add_rms_norm(paged[:, 0], st.attention(q, k, v)[:, 0])
+        x = st.dequantize(st.quantize(x, "nvfp4"))
+        routes = st.route(self.router(x), 2)
+        logits = self.fused(x, *routes)
+        return logits, self.unfused(total, *routes), st.sample(logits, seeds=slots.clone())
+
+
+def assert_same_step(actual, expected):
+    assert torch.equal(actual[0], expected[0])
+    assert_near(actual[1], expected[1])  # The compiler may fuse its weighted sum.
+    assert torch.equal(actual[2], expected[2])
+
+
+def test_every_operator_passes_opcheck(device):
+    step, calls = Step(device), {}
+
+    class Recorder(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if op.namespace == "sluice":
+                calls[op] = args
+            return op(*args, **(kwargs or {}))
+
+    with Recorder():
+        step(random(5, 64, device=device))
+    assert len(calls) == 10
+    for op, args in calls.items():
+        torch.library.opcheck(op, args)
+
+
+def test_one_graph_serves_every_number_of_tokens(device):
+    step = Step(device)
+    # The CPU's inductor takes long to build its C++, so one small test below has it.
+    backend = "inductor" if device == "cuda" else "aot_eager"
+    compiled = torch.compile(step, fullgraph=True, dynamic=True, backend=backend)
+    compiled(random(5, 64, device=device))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for tokens in (3, 17, 30):
+            x = random(tokens, 64, device=device, seed=tokens)
+            assert_same_step(compiled(x), step(x))
+
+
+def test_layers_of_one_shape_share_one_compilation(device):
+    layers = [st.Linear.from_linear(plain_linear(seed=i, device=device), "nvfp4") for i in range(3)]
+    experts = [random_experts(device, seed=i) for i in range(3)]
+    inputs = random_routes(device)
+    call = torch.compile(lambda a, b, x, *routes: a(b(x, *routes)), fullgraph=True)
+    call(layers[0], experts[0], *inputs)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for a, b in zip(layers, experts, strict=True):
+            assert torch.equal(call(a, b, *inputs), a(b(*inputs)))
+
+
+def test_a_compiled_forward_runs_with_autograd_on_and_its_backward_raises(device):
+    layer = st.Linear.from_linear(plain_linear(64, device=device), "nvfp4")
+    model = nn.Sequential(plain_linear(64, device=device), layer)
+    x = random(3, 64, device=device)
+    output = torch.compile(model, fullgraph=True, backend="aot_eager")(x)
+    assert torch.equal(output, model(x))
+    with pytest.raises(RuntimeError, match="for inference"):
+        output.sum().backward()
+
+
+def test_compiled_code_reads_the_weight(device):
+    layer = st.Linear.from_linear(plain_linear(device=device), "nvfp4")
+    read = torch.compile(lambda: layer.weight + 0, fullgraph=True, backend="aot_eager")
+    assert_near(read(), layer.dequantize())
+
+
+def test_export_keeps_the_operator(device):
+    layer = st.Linear.from_linear(plain_linear(device=device), "nvfp4")
+    x = random(3, 64, device=device)
+    assert torch.equal(torch.export.export(layer, (x,)).module()(x), layer(x))
+
+
+@torch.no_grad()
+def test_reduce_overhead(cuda):
+    step = Step("cuda")
+    compiled = torch.compile(step, fullgraph=True, mode="reduce-overhead")
+    skips = torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+    for seed in range(5):
+        x = random(5, 64, device="cuda", seed=seed)
+        assert_same_step(compiled(x), step(x))
+    assert torch._dynamo.utils.counters["inductor"]["cudagraph_skips"] == skips
+
+
+def test_a_capture_with_no_warm_up(cuda):
+    step, x = Step("cuda"), random(20, 64, device="cuda")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        outputs = step(x)
+    for seed in range(2):
+        x.copy_(random(20, 64, seed=seed))
+        graph.replay()
+        assert_same_step(outputs, step(x))

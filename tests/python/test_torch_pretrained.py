@@ -1,0 +1,244 @@
+"""from_pretrained gives the logits of the dequantised folder in plain transformers."""
+
+import copy
+import json
+import os
+import warnings
+
+import pytest
+from api_support import refused, sluice, torch
+from torch_support import QUANTIZED, assert_near, int4_parts, st
+
+transformers = pytest.importorskip("transformers", reason="needs the transformers package")
+safetensors = pytest.importorskip("safetensors.torch")
+
+TOKENS = torch.arange(3, 15).reshape(2, 6)
+SIZES = {
+    "vocab_size": 64,
+    "hidden_size": 128,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "pad_token_id": 0,
+    "initializer_range": 0.06,
+}
+# Every expert is chosen, so that rounding cannot change a route.
+EXPERTS = SIZES | {"num_local_experts": 3, "num_experts_per_tok": 3}
+QWEN = SIZES | {"num_experts": 3, "num_experts_per_tok": 3, "moe_intermediate_size": 64}
+GROUPS = {"n_routed_experts": 3, "n_group": 1, "topk_group": 1, "num_experts_per_tok": 3}
+GROUPS |= {"moe_intermediate_size": 64}
+LATENT = {"kv_lora_rank": 32, "q_lora_rank": 32, "qk_rope_head_dim": 32, "qk_nope_head_dim": 32}
+LATENT |= {"v_head_dim": 32, "num_key_value_heads": 4, "first_k_dense_replace": 1}
+MODELS = {
+    "llama": SIZES,
+    "qwen2": SIZES | {"tie_word_embeddings": True},
+    "mistral": SIZES | {"sliding_window": 4},
+    "gemma2": SIZES,
+    "phi3": SIZES,
+    "gpt_neox": SIZES,
+    "gpt2": {"vocab_size": 64, "n_positions": 16, "n_embd": 64, "n_layer": 1, "n_head": 2},
+    "mamba": {"vocab_size": 64, "hidden_size": 64, "num_hidden_layers": 1, "time_step_rank": 32},
+    "mixtral": EXPERTS,
+    "qwen3_moe": QWEN,
+    "qwen2_moe": QWEN | {"shared_expert_intermediate_size": 64},
+    "deepseek_v3": SIZES | GROUPS | LATENT,
+    "gpt_oss": EXPERTS,
+    "granitemoe": EXPERTS,
+    "nemotron_h": SIZES | GROUPS | {"hybrid_override_pattern": "*E"},
+    "llama4_text": EXPERTS | {"intermediate_size_mlp": 64},
+}
+NAMED = {"llama4_text": "experts interface"}
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    """The folder of a seeded model, by its type."""
+    root = tmp_path_factory.mktemp("models")
+
+    def save(kind):
+        if not (root / kind).exists():
+            torch.manual_seed(0)
+            config = transformers.AutoConfig.for_model(kind, **MODELS[kind])
+            model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+            for name, values in model.named_parameters():
+                if name.endswith("bias"):
+                    values.data.normal_(0, 0.05)
+            model.save_pretrained(root / kind)
+        return root / kind
+
+    return save
+
+
+def quantized(source, folder, format_):
+    format_ = sluice.parse_weight_format(format_)
+    sluice.quantize_checkpoint(sluice.Checkpoint.open(source), folder / "small", format=format_)
+    return folder / "small"
+
+
+def dequantized(source):
+    sluice.dequantize_checkpoint(sluice.Checkpoint.open(source), source.parent / "plain")
+    return source.parent / "plain"
+
+
+def load_plain(folder, dtype=torch.float32):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+
+
+@torch.no_grad()
+def assert_logits_of(model, folder, tokens=TOKENS):
+    """As near to float32 as transformers' own bf16 is."""
+    exact = load_plain(folder)(tokens).logits
+    rounding = (load_plain(folder, torch.bfloat16)(tokens).logits - exact).norm() / exact.norm()
+    assert_near(model(tokens.to(model.device)).logits, exact, 1.5 * rounding + 2**-9)
+
+
+def formats_in(model):
+    return {each.format for each in model.modules() if isinstance(each, st.Linear | st.Experts)}
+
+
+def load(folder, device, *arguments, kind=None, **options):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Sluice did not")
+        if kind not in NAMED:
+            return st.from_pretrained(folder, device, *arguments, **options)
+        with pytest.warns(UserWarning, match=NAMED[kind]):
+            return st.from_pretrained(folder, device, *arguments, **options)
+
+
+@pytest.mark.parametrize(
+    ("kind", "format_"),
+    [
+        *[(kind, "nvfp4") for kind in MODELS],
+        *[(kind, each) for kind in ("qwen3_moe", "gpt_oss") for each in QUANTIZED[1:]],
+    ],
+)
+def test_a_quantised_folder(device, saved, tmp_path, kind, format_):
+    folder = quantized(saved(kind), tmp_path, format_)
+    model = load(folder, device, kind=kind)
+    assert format_ in formats_in(model)
+    stacks = [x for x in model.parameters() if x.dim() == 3 and x.shape[1] > 1]
+    assert kind in NAMED or not stacks
+    assert_logits_of(model, dequantized(folder))
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_a_plain_folder(device, saved, kind):
+    model = load(saved(kind), device, kind=kind)
+    assert formats_in(model) == {"bf16"}
+    assert_logits_of(model, saved(kind))
+
+
+@pytest.mark.parametrize(
+    ("kind", "format_"), [("llama", "nvfp4"), ("gpt2", "mxfp8"), ("mixtral", "mxfp4")]
+)
+def test_quantising_while_loading_or_later_is_as_the_command(
+    device, saved, tmp_path, kind, format_
+):
+    stored = load(quantized(saved(kind), tmp_path, format_), device)
+    expected, tokens = stored.state_dict(), TOKENS.to(device)
+    later = st.quantize_(load_plain(saved(kind), torch.bfloat16).to(device), format_)
+    for model in (load(saved(kind), device, format_), later):
+        state = model.state_dict()
+        assert state.keys() == expected.keys()
+        for name, tensor in state.items():
+            assert torch.equal(tensor.cpu().float(), expected[name].cpu().float()), name
+        assert_near(model(tokens).logits, stored(tokens).logits, 0.02)
+        with pytest.raises(ValueError, match="not serializable"):
+            model.save_pretrained(tmp_path / "saved")
+
+
+@pytest.mark.parametrize("layout", ["AWQ", "GPTQ"])
+def test_int4_folders(device, saved, tmp_path, layout):
+    tensors = safetensors.load_file(saved("qwen3_moe") / "model.safetensors")
+    for name in [each for each in tensors if each.endswith("_proj.weight")]:
+        parts, _ = int4_parts(layout, *tensors.pop(name).shape, 32, act_order=layout == "GPTQ")
+        names = {"qweight": "codes", "scales": "scales", "qzeros": "zeros", "g_idx": "group_index"}
+        tensors |= {name[:-6] + k: parts[v] for k, v in names.items() if parts[v] is not None}
+    config = json.loads((saved("qwen3_moe") / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": layout.lower(), "bits": 4, "group_size": 32}
+    config["quantization_config"] |= {"desc_act": True, "sym": False} if layout == "GPTQ" else {}
+    (folder := tmp_path / "small").mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+    safetensors.save_file(tensors, folder / "model.safetensors")
+    model = load(folder, device)
+    assert formats_in(model) == {"int4", "bf16"}
+    assert_logits_of(model, dequantized(folder))
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("kind", ["llama", "mistral", "qwen3_moe"])
+def test_generating_from_padded_prompts(device, saved, tmp_path, kind, cache):
+    folder = quantized(saved(kind), tmp_path, "nvfp4")
+    model, plain = load(folder, device), load_plain(dequantized(folder))
+    assert model.config._attn_implementation == "sluice"
+    for mask in ([[1] * 6], [[1] * 6] * 2, [[0, 0, 1, 1, 1, 1], [1, 1, 0, 1, 1, 1]]):
+        mask = torch.tensor(mask)
+        result = model.generate(
+            TOKENS[: len(mask)].to(device),
+            attention_mask=mask.to(device),
+            min_new_tokens=4,
+            max_new_tokens=4,
+            cache_implementation=cache,
+            disable_compile=True,
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+        mask = torch.nn.functional.pad(mask, (0, 4), value=1)
+        positions = (mask.cumsum(1) - 1).clamp(min=0)
+        exact = plain(result.sequences.cpu(), mask, position_ids=positions).logits[:, 5:-1]
+        assert_near(torch.stack(result.logits, 1), exact, 0.03)
+
+
+def test_a_compiled_generate_is_one_graph(device, saved):
+    model = load(saved("qwen3_moe"), device, "nvfp4")
+    options = {"max_new_tokens": 5, "cache_implementation": "static", "output_logits": True}
+    options |= {"return_dict_in_generate": True, "suppress_tokens": [*range(8), *range(9, 64)]}
+    eager = model.generate(TOKENS.to(device), disable_compile=True, **options)
+    settings = {} if device == "cuda" else {"backend": "aot_eager", "mode": None}
+    config = transformers.CompileConfig(fullgraph=True, **settings)
+    config._compile_all_devices = True
+    graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    compiled = model.generate(TOKENS.to(device), compile_config=config, **options)
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == graphs + 1
+    assert_near(torch.stack(compiled.logits), torch.stack(eager.logits), 0.03)
+
+
+def test_a_model_outlives_its_folder_and_is_copied(saved, tmp_path):
+    folder = quantized(saved("nemotron_h"), tmp_path, "nvfp4")
+    model = load(folder, "cpu")
+    before = model(TOKENS).logits
+    (folder / "model.safetensors").unlink()
+    assert torch.equal(copy.deepcopy(model)(TOKENS).logits, before)
+
+
+def test_what_would_load_wrongly_is_refused(saved, tmp_path):
+    folder = quantized(saved("llama"), tmp_path, "nvfp4")
+    with refused("format: expected None for a checkpoint in nvfp4, got fp8"):
+        load(folder, "cpu", "fp8")
+    with refused("name_or_folder: expected a model's folder"):
+        load(tmp_path / "missing", "cpu")
+    tensors = safetensors.load_file(folder / "model.safetensors")
+    kept = {k: v.clone() for k, v in tensors.items() if "layers.1.mlp.up_proj" not in k}
+    safetensors.save_file(kept, folder / "model.safetensors")
+    with refused(
+        "every weight of LlamaForCausalLM, got none for model.layers.1.mlp.up_proj.weight"
+    ):
+        load(folder, "cpu")
+
+
+def test_a_trained_model_by_its_name(device, tmp_path):
+    name = os.environ.get("SLUICE_SMOLLM", "HuggingFaceTB/SmolLM2-135M-Instruct")
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        model = load(name, device, "nvfp4")
+    except OSError as error:
+        pytest.skip(f"this test needs {name}: {error}")
+    chat = [{"role": "user", "content": "What is the capital of France?"}]
+    inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    answer = model.generate(**inputs.to(device), max_new_tokens=7)[0, -7:]
+    assert tokenizer.decode(answer) == "The capital of France is Paris."
+    source = os.path.dirname(transformers.utils.cached_file(name, "config.json"))
+    folder = quantized(source, tmp_path, "nvfp4")
+    assert_logits_of(load(folder, device), dequantized(folder), answer[None].cpu())
