@@ -223,6 +223,34 @@ def runtime_table(rows: list[Row]) -> str:
     )
 
 
+def start_table(rows: list[Row]) -> str:
+    lines = ([row["case"].capitalize(), f"{row['us'] / 1e6:.1f}"] for row in rows)
+    return table("A cold start.", ["Point", "Seconds"], lines)
+
+
+def torch_table(rows: list[Row]) -> str:
+    lines = ([row["format"], f"{row['us']:.1f}", peer(row, "pytorch")] for row in rows)
+    headings = ["Format", "`sluice.torch.Linear`", "`nn.Linear` in bf16"]
+    return table("Host time of an eager call, in µs.", headings, lines)
+
+
+def generate_table(rows: list[Row]) -> str:
+    lines = (
+        [
+            row["format"],
+            f"{1e6 / row['us']:.0f}",
+            f"{1e6 / row['peers']['transformers']:.0f}",
+            f"{row['peers']['transformers'] / row['us']:.2f}",
+            f"{row['model_bytes'] / 1e9:.1f}",
+            f"{row['peak_load_bytes'] / row['model_bytes']:.2f}",
+        ]
+        for row in rows
+    )
+    headings = ["Format", "Tokens/s", "Plain transformers in bf16", "Speed-up", "Model, GB"]
+    title = "transformers' `generate` at the shape of Llama 3.1 8B, batch 1."
+    return table(title, [*headings, "Peak while loading, over the model"], lines)
+
+
 def main() -> None:
     page = ROOT / "docs" / "performance.md"
     text = page.read_text().split(MARKER)[0] + MARKER
@@ -234,6 +262,9 @@ def main() -> None:
         "step": step_tables,
         "quantize": quantize_table,
         "runtime": runtime_table,
+        "start": start_table,
+        "torch": torch_table,
+        "generate": generate_table,
     }
     for path in sorted((ROOT / "bench" / "results").glob("*.json"), reverse=True):
         results = json.loads(path.read_bytes())

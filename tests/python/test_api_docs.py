@@ -9,7 +9,8 @@ from api_support import sluice, torch
 safetensors = pytest.importorskip("safetensors.torch")
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+# test_torch_pretrained.py runs those of sluice.torch.
+PAGES = [page for page in sorted(ROOT.glob("docs/*.md")) if page.name != "torch.md"]
 FIRST, *OTHERS = [
     example
     for page in PAGES

@@ -182,6 +182,22 @@ def test_quantize_converts_a_model_and_says_what_it_kept(device):
     assert_near(model["q_proj"].weight, layers["q_proj"].weight, 0.13)
 
 
+@pytest.mark.parametrize(
+    ("forward", "is_linear"),
+    [
+        (lambda self, x: x @ self.weight.T + self.bias, True),
+        (lambda self, x: x @ self.weight.T, False),
+        (lambda self, x: (x @ self.weight.T + self.bias).clamp_(max=1e4), False),
+        (lambda self, x: (nn.Linear.forward(self, x), None), False),
+        (lambda self, x, scale: scale * nn.Linear.forward(self, x), False),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Sluice did not convert")
+def test_a_subclass_is_converted_only_if_it_computes_the_same(forward, is_linear):
+    model = nn.Sequential(type("Own", (nn.Linear,), {"forward": forward})(64, 48))
+    assert isinstance(st.quantize_(model, "fp8")[0], st.Linear) == is_linear
+
+
 @pytest.mark.filterwarnings("ignore:Sluice did not convert")
 def test_a_parent_that_reads_the_weights_still_works(device):
     torch.manual_seed(0)

@@ -3,7 +3,9 @@
 import copy
 import json
 import os
+import re
 import warnings
+from pathlib import Path
 
 import pytest
 from api_support import refused, sluice, torch
@@ -12,6 +14,7 @@ from torch_support import QUANTIZED, assert_near, int4_parts, st
 transformers = pytest.importorskip("transformers", reason="needs the transformers package")
 safetensors = pytest.importorskip("safetensors.torch")
 
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS = torch.arange(3, 15).reshape(2, 6)
 SIZES = {
     "vocab_size": 64,
@@ -38,6 +41,12 @@ MODELS = {
     "gemma2": SIZES,
     "phi3": SIZES,
     "gpt_neox": SIZES,
+    "falcon": {
+        "vocab_size": 64,
+        "hidden_size": 64,
+        "num_attention_heads": 2,
+        "num_hidden_layers": 1,
+    },
     "gpt2": {"vocab_size": 64, "n_positions": 16, "n_embd": 64, "n_layer": 1, "n_head": 2},
     "mamba": {"vocab_size": 64, "hidden_size": 64, "num_hidden_layers": 1, "time_step_rank": 32},
     "mixtral": EXPERTS,
@@ -46,6 +55,7 @@ MODELS = {
     "deepseek_v3": SIZES | GROUPS | LATENT,
     "gpt_oss": EXPERTS,
     "granitemoe": EXPERTS,
+    "sarvam_moe": QWEN | {"first_k_dense_replace": 1, "n_group": 1, "topk_group": 1},
     "nemotron_h": SIZES | GROUPS | {"hybrid_override_pattern": "*E"},
     "llama4_text": EXPERTS | {"intermediate_size_mlp": 64},
 }
@@ -58,6 +68,8 @@ def saved(tmp_path_factory):
     root = tmp_path_factory.mktemp("models")
 
     def save(kind):
+        if kind not in transformers.CONFIG_MAPPING:
+            pytest.skip(f"transformers {transformers.__version__} has no {kind}")
         if not (root / kind).exists():
             torch.manual_seed(0)
             config = transformers.AutoConfig.for_model(kind, **MODELS[kind])
@@ -78,8 +90,9 @@ def quantized(source, folder, format_):
 
 
 def dequantized(source):
-    sluice.dequantize_checkpoint(sluice.Checkpoint.open(source), source.parent / "plain")
-    return source.parent / "plain"
+    folder = source.parent / "plain"
+    sluice.dequantize_checkpoint(sluice.Checkpoint.open(source), folder, dtype=torch.float32)
+    return folder
 
 
 def load_plain(folder, dtype=torch.float32):
@@ -147,6 +160,40 @@ def test_quantising_while_loading_or_later_is_as_the_command(
         assert_near(model(tokens).logits, stored(tokens).logits, 0.02)
         with pytest.raises(ValueError, match="not serializable"):
             model.save_pretrained(tmp_path / "saved")
+
+
+def test_ignored_layers_and_banks_are_not_quantised(saved):
+    model = load(saved("qwen3_moe"), "cpu", "fp8", ignore=["*.down_proj", "*.0.self_attn.*"])
+    first, second = model.model.layers
+    assert type(first.self_attn.q_proj) is torch.nn.Linear
+    assert (second.self_attn.q_proj.format, second.mlp.experts.format) == ("fp8", "fp8/bf16")
+    assert model.sluice_kept["lm_head"] == "output head"
+
+
+def test_rows_that_transformers_moves_are_followed_and_other_changes_are_named():
+    from sluice.torch._traced import Sources, Traced
+
+    stored = [st.quantize(torch.randn(256, 128) * 10**i, "fp8-block", span="block") for i in (0, 1)]
+    sources, values = Sources(), [st.dequantize(each) for each in stored]
+    traced = [sources.add(str(i), x.shape, lambda x=x: x) for i, x in enumerate(stored)]
+    for move in (
+        lambda a, b: torch.cat([a, b]).split([200, 312])[1],
+        lambda a, b: a.view(4, 32, 2, 128).transpose(1, 2).reshape(256, 128),
+        lambda a, b: torch.stack([a.T, b.T]).contiguous()[1].T[128:],
+    ):
+        moved = torch.cat([st.dequantize(each) for each in move(*traced).matrices()])
+        assert torch.equal(moved, move(*values))
+    assert not sources.expanded_by_loader
+    for change in (
+        lambda a, b: torch.cat([a, b], 1),
+        lambda a, b: a[:, :64],
+        lambda a, b: a[:, 1:3],
+        lambda a, b: a.reshape(128, 256),
+        lambda a, b: a + b,
+    ):
+        assert not isinstance(change(*traced), Traced)
+        assert torch.equal(change(*traced), change(*values))
+    assert sources.expanded_by_loader == {"0", "1"}
 
 
 @pytest.mark.parametrize("layout", ["AWQ", "GPTQ"])
@@ -228,17 +275,36 @@ def test_what_would_load_wrongly_is_refused(saved, tmp_path):
         load(folder, "cpu")
 
 
-def test_a_trained_model_by_its_name(device, tmp_path):
-    name = os.environ.get("SLUICE_SMOLLM", "HuggingFaceTB/SmolLM2-135M-Instruct")
+@pytest.fixture(scope="module")
+def smollm():
+    """Its name on the Hub, or the folder SLUICE_SMOLLM."""
+    name = os.environ.get("SLUICE_SMOLLM", SMOLLM)
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-        model = load(name, device, "nvfp4")
+        transformers.AutoTokenizer.from_pretrained(name)
     except OSError as error:
         pytest.skip(f"this test needs {name}: {error}")
+    return name
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/torch.md"])
+def test_the_docs_examples_run(device, smollm, page):
+    examples = re.findall(
+        r"```python\n(.*?)```", (Path(__file__).parents[2] / page).read_text(), re.S
+    )
+    names = {}
+    exec("".join(examples).replace(SMOLLM, smollm).replace('"cuda"', repr(device)), names)
+    assert formats_in(names["model"]) == {names["layer"].format} == {"nvfp4"}
+
+
+def test_a_trained_model_by_its_name(device, smollm, tmp_path):
+    tokenizer, model = (
+        transformers.AutoTokenizer.from_pretrained(smollm),
+        load(smollm, device, "nvfp4"),
+    )
     chat = [{"role": "user", "content": "What is the capital of France?"}]
     inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
-    answer = model.generate(**inputs.to(device), max_new_tokens=7)[0, -7:]
-    assert tokenizer.decode(answer) == "The capital of France is Paris."
-    source = os.path.dirname(transformers.utils.cached_file(name, "config.json"))
+    tokens = model.generate(**inputs.to(device), max_new_tokens=7).cpu()
+    assert tokenizer.decode(tokens[0, -7:]) == "The capital of France is Paris."
+    source = os.path.dirname(transformers.utils.cached_file(smollm, "config.json"))
     folder = quantized(source, tmp_path, "nvfp4")
-    assert_logits_of(load(folder, device), dequantized(folder), answer[None].cpu())
+    assert_logits_of(load(folder, device), dequantized(folder), tokens)

@@ -5,6 +5,7 @@ import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from fnmatch import fnmatchcase
+from itertools import cycle
 from typing import TypeVar
 
 import sluice
@@ -12,8 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from ._linear import Linear
+from ._linear_subclasses import acts_as_linear
 from ._matrix import PLAIN_DTYPES, Matrix, format_name
-from ._model_experts import convert_experts, is_experts, obstacle
+from ._model_experts import Formats, convert_experts, is_experts, obstacle
 from ._packed import PackedModule
 from ._quantize import SCALE_BLOCKS, quantize_weights, suits
 from ._runtime import refuse
@@ -25,6 +27,7 @@ Progress = Callable[[list[list[str]]], Iterable[list[str]]]
 _IGNORED = "ignored"
 _TIED = "its weight is shared with another module"
 _NAMED_AT_MOST = 4
+_BANK_NAMES = ("gate_up_proj", "gate_proj", "up_proj"), ("down_proj",)
 
 
 def _is_conv1d(module: nn.Module) -> bool:
@@ -60,8 +63,9 @@ class Conversion:
         self.ignore = [ignore] if isinstance(ignore, str) else list(ignore)
         self.kept: dict[str, str] = {}
         self._expected: set[str] = set()
+        self._embeddings = {id(x.weight) for x in model.modules() if isinstance(x, nn.Embedding)}
         self._aliases: dict[str, list[str]] = {}
-        self._formats: dict[str, str | None] = {}
+        self._formats: dict[str, Formats] = {}
 
     def run(self, progress: Progress = iter, packs_plain: bool = False) -> None:
         """With `packs_plain`, layers that are not to be quantised still move to Sluice."""
@@ -103,7 +107,7 @@ class Conversion:
             if first != name or not self._choose(name, module, is_tied, packs_plain):
                 continue
             key: object = name
-            if self._formats[name] == "nvfp4" and not is_experts(module):
+            if self._formats[name] == ("nvfp4",):
                 weight = _weight_of(module)
                 key = sluice.fusion_group(name), weight.shape[1], weight.dtype, weight.device
             groups[key].append(name)
@@ -118,11 +122,16 @@ class Conversion:
                 self.keep(name, "it does not use transformers' experts interface")
             return False
         is_stored = any(isinstance(each, Traced) for each in own)
-        is_ignored = any(fnmatchcase(name, pattern) for pattern in self.ignore)
+        is_ignored = self._ignores(name)
         role = "" if is_experts(module) else sluice.protected_role(name)
-        format = None if is_ignored or role else self.format
-        if reason := _TIED if is_tied else _obstacle(module, format):
-            self.keep(name, reason, is_expected=bool(role) or is_ignored)
+        formats: Formats = (None if is_ignored or role else self.format,)
+        if is_experts(module):
+            banks = [self._ignores(*(f"{name}.{leaf}" for leaf in each)) for each in _BANK_NAMES]
+            formats = tuple(None if is_kept else formats[0] for is_kept in banks)
+            is_ignored = is_ignored or all(banks)
+        if reason := _TIED if is_tied else _obstacle(module, formats):
+            is_head = is_tied and any(id(each) in self._embeddings for each in own)
+            self.keep(name, reason, is_expected=bool(role) or is_ignored or is_head)
             return False
         # Models reach into their routers, and may run them in another type.
         if not is_stored and (is_ignored or role == "router" or (role and not packs_plain)):
@@ -130,13 +139,17 @@ class Conversion:
             return False
         if role and self.format:
             self.keep(name, role, is_expected=True)
+        format = formats[0]
         if format and not is_experts(module) and not suits(format, _weight_of(module).shape[1]):
             self.keep(name, _misfit(format))
-            format = None
+            formats = (None,)
             if not packs_plain:
                 return False
-        self._formats[name] = format
+        self._formats[name] = formats
         return True
+
+    def _ignores(self, *names: str) -> bool:
+        return any(fnmatchcase(name, pattern) for name in names for pattern in self.ignore)
 
     def _convert_group(self, names: list[str]) -> None:
         modules = [self.model.get_submodule(name) for name in names]
@@ -146,25 +159,25 @@ class Conversion:
             if not expand_parameters(modules[0]):
                 raise
             self.keep(names[0], f"{error}; it is dequantised")
-            if is_experts(modules[0]) and obstacle(modules[0], None):
+            if is_experts(modules[0]) and obstacle(modules[0], (None, None)):
                 return
-            converted = self._convert(modules, None)
+            converted = self._convert(modules, (None, None))
         for name, old, new in zip(names, modules, converted, strict=True):
-            format = self._formats[name]
-            if format and new.format != format:
-                self.keep(name, _misfit(format))
+            for asked, got in zip(self._formats[name], cycle(new.format.split("/"))):
+                if asked and asked != got:
+                    self.keep(name, _misfit(asked))
             for alias in self._aliases[name]:
                 parent, _, leaf = alias.rpartition(".")
                 setattr(self.model.get_submodule(parent), leaf, new.train(old.training))
 
-    def _convert(self, modules: list[nn.Module], format: str | None) -> list[PackedModule]:
+    def _convert(self, modules: list[nn.Module], formats: Formats) -> list[PackedModule]:
         device = self.device or next(modules[0].parameters()).device
         if is_experts(modules[0]):
-            return [convert_experts(modules[0], format, device)]
+            return [convert_experts(modules[0], formats, device)]
         weights = [_weight_of(module) for module in modules]
         if isinstance(weights[0], Traced):
             each = [weights[0].matrices()]
-        elif format is None:
+        elif (format := formats[0]) is None:
             each = [[Matrix.plain(weights[0])]]
         else:
             each = [[x] for x in quantize_weights([x.to(device) for x in weights], format)]
@@ -178,7 +191,7 @@ def _misfit(format: str) -> str:
     return f"{format} needs K to be a multiple of {SCALE_BLOCKS[format]}"
 
 
-def _obstacle(module: nn.Module, format: str | None) -> str | None:
+def _obstacle(module: nn.Module, formats: Formats) -> str | None:
     """Why a module of Sluice's would not do all that this one does."""
     if "forward" in vars(module) or module._forward_hooks or module._forward_pre_hooks:
         return "it has hooks"
@@ -188,13 +201,13 @@ def _obstacle(module: nn.Module, format: str | None) -> str | None:
         if type(each) not in (nn.Parameter, Traced):
             return f"it has a parameter of class {type(each).__name__}"
     if is_experts(module):
-        return obstacle(module, format)
+        return obstacle(module, formats)
     if isinstance(module, nn.modules.linear.NonDynamicallyQuantizableLinear):
         return "its parent multiplies by its weight"
-    if not _is_conv1d(module) and type(module).forward is not nn.Linear.forward:
-        return f"{type(module).__name__} has a forward of its own"
     if others := module.state_dict().keys() - {"weight", "bias"}:
         return f"it has more than a weight and a bias: {', '.join(sorted(others))}"
+    if not _is_conv1d(module) and not acts_as_linear(module):
+        return f"{type(module).__name__} has a forward of its own"
     return None
 
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import sluice
 import torch
@@ -19,7 +20,7 @@ GATES = {
     "geglu-tanh": sluice.GateFunction.GeGLUTanh,
     "clamped-swiglu": sluice.GateFunction.ClampedSwiGLU,
 }
-Weights = Tensor | Sequence[Tensor | Matrix | sluice.MatrixView]
+Weights: TypeAlias = Tensor | Sequence[Tensor | Matrix | sluice.MatrixView]
 
 
 def _allocate_like_input(input: Tensor, *others: object) -> Tensor:
@@ -179,7 +180,7 @@ class Experts(PackedModule):
         checkpoint: sluice.Checkpoint | str | os.PathLike[str],
         experts: str,
         names: tuple[str | None, str, str] = ("gate_proj", "up_proj", "down_proj"),
-        **options: object,
+        **options: Any,
     ) -> "Experts":
         """Such as "model.layers.0.mlp.experts", stored as a layer for each, with any biases.
 
@@ -187,7 +188,7 @@ class Experts(PackedModule):
         """
         if not isinstance(checkpoint, sluice.Checkpoint):
             checkpoint = sluice.Checkpoint.open(checkpoint)
-        arguments: dict[str, object] = {"gate": None}
+        arguments: dict[str, Any] = {"gate": None}
         for role, name in zip(("gate", "up", "down"), names, strict=True):
             if name is None:
                 continue
@@ -196,7 +197,7 @@ class Experts(PackedModule):
             if any(map(checkpoint.has_tensor, biases)):
                 rows = [torch.from_dlpack(checkpoint.tensor(each)) for each in biases]
                 arguments[f"{role}_bias"] = torch.stack(rows)
-        return cls(**arguments, **options)  # type: ignore[arg-type]
+        return cls(**arguments, **options)
 
     def forward(self, input: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         """`input` is [..., hidden]. `ids` and `weights` are [..., top_k]."""

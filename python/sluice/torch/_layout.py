@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import sluice
 import torch
@@ -29,18 +30,18 @@ class Layout:
             group_size=group_size,
             act_order=bool(act_order),
         )
-        self.spec = (
+        self.spec: Any = (
             sluice.BankSpec(weight=weight, matrices=self.matrices) if self.matrices else weight
         )
-        self._handles: dict[tuple[int, int], sluice.PackedWeight | sluice.PackedBank] = {}
+        self._handles: dict[tuple[int, int], Any] = {}
 
     def size_bytes(self, device: torch.device) -> int:
         is_gpu = device.type == "cuda"
         where = sluice.Device.cuda(device.index) if is_gpu else sluice.Device.host()
         return sluice.packed_bytes(self.spec, where)
 
-    def wrap(self, packed: Tensor) -> sluice.PackedWeight | sluice.PackedBank:
-        """A handle is only an address, so it serves any tensor that comes to lie there."""
+    def wrap(self, packed: Tensor) -> Any:
+        """A PackedWeight or PackedBank. It is only an address, so it serves any tensor there."""
         key = packed.data_ptr(), packed.nbytes
         if (handle := self._handles.get(key)) is None:
             if len(self._handles) >= _MOST_HANDLES:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from typing import Any
 
 import sluice
 import torch
@@ -145,7 +146,7 @@ class Linear(PackedModule):
         bias: Tensor | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
-        **parts: object,
+        **parts: Any,
     ) -> "Linear":
         """`parts` are the other keywords of `sluice.MatrixView`, such as `global_scale`."""
         format = sluice.parse_weight_format(format_name(format))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import sluice
 import torch
@@ -96,15 +97,20 @@ class Matrix:
     def view(self) -> sluice.MatrixView:
         """For Sluice's plans. It borrows the tensors, so keep this matrix alive."""
         rule = sluice.GlobalScaleRule
+        parts: dict[str, Any] = {name: borrow(part) for name, part in self._parts().items()}
         return sluice.MatrixView(
             format=sluice.parse_weight_format(self.format),
             global_scale_rule=rule.Divide if self.global_scale_divides else rule.Multiply,
             group_size=self.group_size,
-            **{name: borrow(part) for name, part in self._parts().items()},
+            **parts,
         )
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Matrix":
         return replace(self, **{name: function(part) for name, part in self._parts().items()})
+
+    def as_bytes(self) -> "Matrix":
+        """With FP8 parts as uint8, since pickle and many of PyTorch's operators take no FP8."""
+        return self.map(lambda part: part.view(torch.uint8) if part.element_size() == 1 else part)
 
     def to(self, device: torch.device | str) -> "Matrix":
         """On that device, with contiguous parts."""
@@ -130,7 +136,7 @@ class Matrix:
         return replace(self, codes=self.codes[taken], scales=scales, zeros=zeros)
 
     def _parts(self) -> dict[str, Tensor]:
-        return {name: part for name in _PARTS if (part := getattr(self, name)) is not None}
+        return {name: getattr(self, name) for name in _PARTS if getattr(self, name) is not None}
 
 
 def _nibbles(words: Tensor) -> Tensor:

@@ -29,9 +29,9 @@ def _listed_decode(
     """Reads a cache [batch, heads, keys, D] in place, as a pool with a page for each key."""
     batch, heads, keys, dim = key.shape
     shape, strides = ((batch * heads - heads + 1) * keys, 1, heads, dim), (dim, dim, keys * dim, 1)
-    pools = (each.contiguous().as_strided(shape, strides) for each in (key, value))
+    key, value = (each.contiguous().as_strided(shape, strides) for each in (key, value))
     settings = False, 0, 0.0, scale, 1.0, 1.0, 1, False
-    return attend(query, *pools, None, None, table, lengths, None, *settings)[0]
+    return attend(query, key, value, None, None, table, lengths, None, *settings)[0]
 
 
 def _listed_keys(key: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -11,6 +11,9 @@ from ._matrix import Matrix
 from ._quantize import quantize_weights, suits
 from ._traced import Traced, Untraceable
 
+# To round each GEMM of a module to, in order. None leaves a weight as it is.
+Formats = tuple[str | None, ...]
+
 _MOST_FUSED_EXPERTS = 1024
 _DECLARATIONS = ("has_gate", "has_bias", "is_transposed", "_apply_gate", "down_proj")
 
@@ -23,7 +26,7 @@ def _up_name(module: nn.Module) -> str:
     return "gate_up_proj" if module.has_gate else "up_proj"
 
 
-def obstacle(module: nn.Module, format: str | None) -> str | None:
+def obstacle(module: nn.Module, formats: Formats) -> str | None:
     """Why `Experts` cannot stand in for the module."""
     known = {name + tail for name in (_up_name(module), "down_proj") for tail in ("", "_bias")}
     others = [name for name in module.state_dict() if name not in known]
@@ -31,7 +34,8 @@ def obstacle(module: nn.Module, format: str | None) -> str | None:
         return f"its experts have more than linear layers: {', '.join(others) or 'a norm'}"
     if getattr(module, "_is_expert_parallel", False):
         return "its experts are sharded"
-    for weights in (_as_rows(module, name) for name in (_up_name(module), "down_proj")):
+    for name, format in zip((_up_name(module), "down_proj"), formats, strict=True):
+        weights = _as_rows(module, name)
         is_rounded = format is not None and suits(format, weights.shape[2])
         if weights.dtype == torch.float32 and not (is_rounded or isinstance(weights, Traced)):
             return "Sluice has no grouped GEMM in float32"
@@ -107,12 +111,12 @@ def _matrices(banks: list[Tensor], format: str | None, device: torch.device) -> 
     return [list(bank) for bank in zip(*weights, strict=True)]
 
 
-def convert_experts(module: nn.Module, format: str | None, device: torch.device) -> Experts:
+def convert_experts(module: nn.Module, formats: Formats, device: torch.device) -> Experts:
     """The module gives up its weights."""
     up_name = _up_name(module)
     stacked = _as_rows(module, up_name)
-    *gate, up = _matrices(_halves(module, stacked), format, device)
-    (down,) = _matrices([_as_rows(module, "down_proj")], format, device)
+    *gate, up = _matrices(_halves(module, stacked), formats[0], device)
+    (down,) = _matrices([_as_rows(module, "down_proj")], formats[1], device)
     options: dict[str, Any] = {"activation": ModelActivation(module)}
     if gate and len(up) <= _MOST_FUSED_EXPERTS:
         with torch.no_grad(), torch.autocast("cpu", enabled=False):

@@ -108,7 +108,7 @@ class PackedModule(nn.Module):
             for each in contents.outlines[index]
         ]
         if not packed.is_meta:
-            sluice.unpack(*_place(packed, contents, index), [each.view() for each in matrices])
+            _call(sluice.unpack, packed, contents, index, matrices)
         return matrices
 
     def _weights(self) -> Iterator[tuple[str, int]]:
@@ -214,8 +214,7 @@ class PackedModule(nn.Module):
             matrices = self._contents[buffer].outlines[index]
             if self.device.type != "meta":
                 matrices = [each.to("cpu") for each in self._unpack(buffer, index)]
-            # The pickle module cannot load FP8 tensors.
-            return [vars(each.map(_bytes_for_fp8)) for each in matrices]
+            return [vars(each.as_bytes()) for each in matrices]
 
         state["_contents"] = {
             buffer: {
@@ -243,10 +242,6 @@ class PackedModule(nn.Module):
             )
 
 
-def _bytes_for_fp8(part: Tensor) -> Tensor:
-    return part.view(torch.uint8) if part.element_size() == 1 else part
-
-
 def _read_matrix(state: Mapping[str, Tensor], like: Matrix, prefix: str) -> Matrix:
     try:
         return matrix_from_state(state, like)
@@ -257,10 +252,17 @@ def _read_matrix(state: Mapping[str, Tensor], like: Matrix, prefix: str) -> Matr
         raise
 
 
-def _place(packed: Tensor, contents: Contents, index: int) -> tuple[Any, ...]:
-    """The first arguments of repack() and unpack()."""
+def _call(
+    function: Callable[..., None],
+    packed: Tensor,
+    contents: Contents,
+    index: int,
+    matrices: list[Matrix],
+) -> None:
+    """repack() or unpack(), of a weight or of one matrix of a bank."""
     layout = parse_layout(contents.layout)
-    return stream_of(packed), layout.wrap(packed), *([index] if layout.matrices else [])
+    place = (layout.wrap(packed), index) if layout.matrices else (layout.wrap(packed),)
+    function(stream_of(packed), *place, [each.view() for each in matrices])
 
 
 def _write(packed: Tensor, contents: Contents, index: int, matrices: Sequence[Matrix]) -> None:
@@ -272,8 +274,7 @@ def _write(packed: Tensor, contents: Contents, index: int, matrices: Sequence[Ma
         ]
     if not packed.is_meta:
         # PyTorch uploads them, so that its allocator can reuse the memory.
-        uploaded = [each.to(packed.device) for each in matrices]
-        sluice.repack(*_place(packed, contents, index), [each.view() for each in uploaded])
+        _call(sluice.repack, packed, contents, index, [x.to(packed.device) for x in matrices])
     contents.outlines[index] = [_outline(each) for each in matrices]
 
 

@@ -77,14 +77,19 @@ def _plain_config(checkpoint: sluice.Checkpoint) -> Any:
         return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
 
 
-def _model_class(config: Any) -> Any:
+def _class_and_config(config: Any) -> tuple[Any, Any]:
+    """The class that the config names, or else the one that AutoModelForCausalLM would take."""
     import transformers
 
     for name in config.architectures or ():
         named = getattr(transformers, name, None)
         if getattr(named, "config_class", None) is type(config):
-            return named
-    return transformers.AutoModelForCausalLM
+            return named, config
+    kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    if kind is None:
+        refuse("architectures", "a class that transformers has", config.architectures)
+    is_text_only = kind.config_class is config.sub_configs.get("text_config")
+    return kind, config.get_text_config() if is_text_only else config
 
 
 def from_pretrained(
@@ -119,12 +124,12 @@ def from_pretrained(
         if format not in (stored := _stored_formats(checkpoint)):
             refuse("format", f"None for a checkpoint in {' and '.join(sorted(stored))}", format)
         format = None
-    config = _plain_config(checkpoint)
+    kind, config = _class_and_config(_plain_config(checkpoint))
     dtype = dtype or PLAIN_DTYPES.get(format or "") or config.dtype or torch.bfloat16
     plain_format(dtype)
     sources = Sources()
     with torch.device("cpu"):
-        model, report = _model_class(config).from_pretrained(
+        model, report = kind.from_pretrained(
             None,
             config=config,
             state_dict=stand_in_state(checkpoint, sources),

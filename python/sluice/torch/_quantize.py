@@ -132,5 +132,6 @@ def _dequantize(
 
 def dequantize(matrix: Matrix, dtype: torch.dtype = torch.bfloat16) -> Tensor:
     """The values, [N, K], on the device of the codes."""
+    matrix = matrix.as_bytes()
     parts = (matrix.codes, matrix.scales, matrix.global_scale, matrix.zeros, matrix.group_index)
     return _dequantize(*parts, matrix.format, matrix.global_scale_divides, matrix.group_size, dtype)

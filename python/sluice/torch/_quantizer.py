@@ -37,8 +37,7 @@ class SluiceQuantizer(HfQuantizer):
         device = torch.device(settings.device)
         self.conversion = Conversion(model, settings.format, settings.ignore, device)
         self.conversion.run(lambda x: logging.tqdm(x, desc="Packing weights"), packs_plain=True)
-        for name in expand_parameters(model):
-            holder = name.rpartition(".")[0]
+        for holder in dict.fromkeys(name.rpartition(".")[0] for name in expand_parameters(model)):
             reason = self.conversion.kept.get(holder, "it is no linear layer")
             self.conversion.keep(holder, f"{reason}; it is dequantised")
         use_sluice_attention(model)

@@ -14,7 +14,7 @@ from ._traced import Sources, Traced
 
 def stand_in_state(checkpoint: sluice.Checkpoint, sources: Sources) -> dict[str, Any]:
     """Quantised weights are `Traced`. The others are slices of files, as transformers has them."""
-    files = [safe_open(path, framework="pt") for path in checkpoint.files()]
+    files: list[Any] = [safe_open(path, framework="pt") for path in checkpoint.files()]
     state: dict[str, Any] = {
         name: files[checkpoint.tensor_info(name).file].get_slice(name)
         for name in checkpoint.tensor_names()
