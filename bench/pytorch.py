@@ -37,13 +37,13 @@ LLAMA_8B = {
 }
 
 
-@torch.no_grad()
 def linear_rows() -> list[Row]:
     plain = torch.nn.Linear(SIZE, SIZE, bias=False, device="cuda", dtype=torch.bfloat16)
+    plain.requires_grad_(False)
     x = torch.randn(1, SIZE, device="cuda", dtype=torch.bfloat16)
     rows = []
     for format in ("nvfp4", "bf16"):
-        layer = sluice.torch.Linear.from_linear(plain, format)
+        layer: Any = sluice.torch.Linear.from_linear(plain, format)
         torch.testing.assert_close(layer(x), x @ layer.dequantize().T, atol=0.02, rtol=0.02)
         sluice.wait_for_kernels()
         row = {"suite": "torch", "case": "linear", "format": format, "m": 1, "n": SIZE, "k": SIZE}
@@ -102,7 +102,7 @@ def generate_rows() -> list[Row]:
     ):
         save_random_model(folder)
         torch.cuda.empty_cache()
-        shared = {"barrier": manager.Barrier(len(formats)), "lock": manager.Lock()}
+        shared: dict[str, Any] = {"barrier": manager.Barrier(len(formats)), "lock": manager.Lock()}
         plain, *ours = pool.map(partial(time_generate, folder, **shared), formats)
     common = {"suite": "generate", "case": "llama-3.1-8b", "m": 1, "batch": 1}
     return [

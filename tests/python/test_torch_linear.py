@@ -35,7 +35,7 @@ def test_every_format_and_type(device, format_, dtype):
 
 @pytest.mark.parametrize("format_", QUANTIZED)
 def test_weights_are_rounded_as_the_host_rounds_them(device, format_):
-    plain = plain_linear(144, 160)
+    plain = plain_linear(1100, 4096)  # More than one band of rows.
     view = sluice.MatrixView(format=sluice.WeightFormat.BF16, codes=plain.weight.detach())
     rounded = sluice.quantize(view, sluice.parse_weight_format(format_))
     values = torch.from_dlpack(sluice.dequantize(rounded, torch.float32))

@@ -1,6 +1,7 @@
 """Linear and Experts are saved, copied, moved and overwritten as any module is."""
 
 import copy
+import gc
 import io
 import pickle
 
@@ -136,6 +137,7 @@ def test_the_legacy_file_format_is_refused_and_not_misread():
 
 
 def test_the_gpu_holds_one_copy(cuda):
+    gc.collect()
     before = torch.cuda.memory_allocated()
     layer = st.Linear.from_linear(plain_linear(2048, 2048, device="cuda"), "nvfp4")
     state = layer.state_dict()

@@ -1,6 +1,7 @@
 """from_pretrained gives the logits of the dequantised folder in plain transformers."""
 
 import copy
+import gc
 import json
 import os
 import re
@@ -160,6 +161,30 @@ def test_quantising_while_loading_or_later_is_as_the_command(
         assert_near(model(tokens).logits, stored(tokens).logits, 0.02)
         with pytest.raises(ValueError, match="not serializable"):
             model.save_pretrained(tmp_path / "saved")
+
+
+@pytest.mark.parametrize("format_", [None, "nvfp4"])
+def test_a_plain_models_state_dict_loads_even_with_transposed_weights(saved, format_):
+    model = load(saved("gpt2"), "cpu", format_)
+    before = model(TOKENS).logits
+    for source in (load_plain(saved("gpt2"), torch.bfloat16), model):
+        model.load_state_dict(source.state_dict())
+        assert torch.equal(model(TOKENS).logits, before)
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
+def test_loading_needs_little_more_memory_than_the_packed_model(cuda, tmp_path, kind):
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "vocab_size": 4096, "head_dim": 128}
+    sizes |= {"num_hidden_layers": 4, "moe_intermediate_size": 512, "num_experts": 16}
+    with torch.device("cuda"):
+        config = transformers.AutoConfig.for_model(kind, **MODELS[kind] | sizes)
+        transformers.AutoModelForCausalLM.from_config(config).bfloat16().save_pretrained(tmp_path)
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    model = load(tmp_path, "cuda", "nvfp4")
+    size = sum(each.nbytes for each in [*model.parameters(), *model.buffers()])
+    assert torch.cuda.max_memory_allocated() - before <= 1.15 * size
 
 
 def test_ignored_layers_and_banks_are_not_quantised(saved):

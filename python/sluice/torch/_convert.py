@@ -109,7 +109,7 @@ class Conversion:
             key: object = name
             if self._formats[name] == ("nvfp4",):
                 weight = _weight_of(module)
-                key = sluice.fusion_group(name), weight.shape[1], weight.dtype, weight.device
+                key = sluice.fusion_group(name), weight.dtype, weight.device
             groups[key].append(name)
             sizes[key] += sum(each.numel() for each in module.parameters(False))
         return [groups[key] for key, _ in sizes.most_common()]
@@ -166,6 +166,7 @@ class Conversion:
             for asked, got in zip(self._formats[name], cycle(new.format.split("/"))):
                 if asked and asked != got:
                     self.keep(name, _misfit(asked))
+            new.is_conv1d = _is_conv1d(old)
             for alias in self._aliases[name]:
                 parent, _, leaf = alias.rpartition(".")
                 setattr(self.model.get_submodule(parent), leaf, new.train(old.training))
@@ -180,7 +181,7 @@ class Conversion:
         elif (format := formats[0]) is None:
             each = [[Matrix.plain(weights[0])]]
         else:
-            each = [[x] for x in quantize_weights([x.to(device) for x in weights], format)]
+            each = [[x] for x in quantize_weights(weights, format, device)]
         return [
             Linear(matrices, module.bias, device=device, dtype=weights[0].dtype)
             for module, matrices in zip(modules, each, strict=True)

@@ -298,7 +298,7 @@ def _rounded(
 ) -> Sequence[Matrix]:
     if format is None or any(each.scales is not None for each in matrices):
         return matrices
-    return quantize_weights([each.codes.to(device) for each in matrices], format)
+    return quantize_weights([each.codes for each in matrices], format, device)
 
 
 def _joined_bias(biases: dict[str, Tensor | None], shape: tuple[int, int]) -> Tensor | None:

@@ -112,10 +112,10 @@ class Linear(PackedModule):
         device: torch.device | str | None = None,
     ) -> "Linear":
         """With the module's weight rounded to `format`, or as it is. The module is not changed."""
-        weight = module.weight.detach().to(device)
-        matrix = Matrix.plain(weight) if format is None else quantize_weights([weight], format)[0]
+        weight = module.weight.detach()
+        (matrix,) = quantize_weights([weight], format or Matrix.plain(weight).format, device)
         dtype = default_dtype(matrix) if matrix.scales is None else weight.dtype
-        return cls(matrix, module.bias, dtype=dtype).train(module.training)
+        return cls(matrix, module.bias, device=device, dtype=dtype).train(module.training)
 
     @classmethod
     def from_checkpoint(
@@ -185,7 +185,7 @@ class Linear(PackedModule):
     def overwrite_(self, weight: Tensor | Matrix | Sequence[Matrix]) -> "Linear":
         """Replaces the weight in place, so that captured graphs see it. A tensor is quantised."""
         if isinstance(weight, Tensor):
-            weight = quantize_weights([weight.to(self.device)], self.format)
+            weight = quantize_weights([weight], self.format, self.device)
         matrices = _matrices_of(weight)
         self._require_like("packed", 0, matrices, "weight")
         self._overwrite("packed", 0, matrices)

@@ -105,7 +105,7 @@ def _matrices(banks: list[Tensor], format: str | None, device: torch.device) -> 
                 raise Untraceable("an expert is made of several stored matrices")
             weights.append([run[0] for run in runs])
         elif format is not None and suits(format, parts[0].shape[1]):
-            weights.append(quantize_weights([part.to(device) for part in parts], format))
+            weights.append(quantize_weights(parts, format, device))
         else:
             weights.append([Matrix.plain(part) for part in parts])
     return [list(bank) for bank in zip(*weights, strict=True)]

@@ -35,6 +35,9 @@ def _outline(matrix: Matrix) -> Matrix:
 class PackedModule(nn.Module):
     """Packed bytes are buffers, so that tracing sees them, but never part of what is saved."""
 
+    # It stands for a module whose plain weight is [K, N], and has that in state dicts too.
+    is_conv1d = False
+
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()
         plain_format(dtype)
@@ -149,6 +152,8 @@ class PackedModule(nn.Module):
         where = "meta" if self.device.type == "meta" else "cpu"
         for buffer, index in self._weights():
             for part, matrix in enumerate(self._unpack(buffer, index)):
+                if self.is_conv1d and matrix.scales is None:
+                    matrix = Matrix.plain(matrix.codes.T)
                 for name, tensor in state_of(matrix.to(where)).items():
                     destination[prefix + self._prefix(buffer, index, part) + name] = tensor
         for name, bias in self._biases().items():
@@ -175,7 +180,7 @@ class PackedModule(nn.Module):
                     start = prefix + self._prefix(buffer, index, part)
                     own = {x: others.pop(start + x) for x in PART_NAMES if start + x in others}
                     if own:
-                        matrices.append(_read_matrix(own, like, start))
+                        matrices.append(self._read_matrix(own, like, start))
                     else:
                         missing.extend(start + name for name in state_of(like))
                 if matrices:
@@ -205,6 +210,17 @@ class PackedModule(nn.Module):
             errors.append(str(error))
             return
         super()._load_from_state_dict(others, prefix, metadata, strict, missing, unexpected, errors)
+
+    def _read_matrix(self, state: dict[str, Tensor], like: Matrix, prefix: str) -> Matrix:
+        if self.is_conv1d and state.keys() == {"weight"}:
+            state = {"weight": state["weight"].t()}
+        try:
+            return matrix_from_state(state, like, self.device)
+        except KeyError as error:
+            refuse(prefix + "weight", f"{like.format} with {error.args[0]}", ", ".join(state))
+        except sluice.Error as error:
+            error.args = (f"{prefix}{error}",)
+            raise
 
     def __getstate__(self) -> dict[str, Any]:
         state = dict(super().__getstate__())
@@ -240,16 +256,6 @@ class PackedModule(nn.Module):
             self._pack(
                 buffer, weights, mark.device, is_bank=each["is_bank"], is_gated=each["is_gated"]
             )
-
-
-def _read_matrix(state: Mapping[str, Tensor], like: Matrix, prefix: str) -> Matrix:
-    try:
-        return matrix_from_state(state, like)
-    except KeyError as error:
-        refuse(prefix + "weight", f"{like.format} with {error.args[0]}", ", ".join(state))
-    except sluice.Error as error:
-        error.args = (f"{prefix}{error}",)
-        raise
 
 
 def _call(

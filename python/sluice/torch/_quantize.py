@@ -1,5 +1,6 @@
 """Rounding tensors to a format, and reading them back."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -12,6 +13,7 @@ from ._runtime import bucket, describe, operator, refuse, require_axes, rows_of,
 
 # The values of a row that share a scale; 0 for all of them.
 SCALE_BLOCKS = {"nvfp4": 16, "mxfp4": 32, "mxfp8": 32, "fp8-block": 128, "fp8": 0}
+_BAND_VALUES = 1 << 22
 _SPANS = {
     "row": sluice.ScaleSpan.Row,
     "block": sluice.ScaleSpan.Block,
@@ -76,23 +78,45 @@ def suits(format: str, k: int) -> bool:
     return format not in ("nvfp4", "mxfp4", "mxfp8") or k % SCALE_BLOCKS[format] == 0
 
 
-def quantize_weights(weights: Sequence[Tensor], format: str | sluice.WeightFormat) -> list[Matrix]:
-    """Weights of one K in any format but INT4. In NVFP4 they share a global scale."""
+def quantize_weights(
+    weights: Sequence[Tensor],
+    format: str | sluice.WeightFormat,
+    device: torch.device | str | None = None,
+) -> list[Matrix]:
+    """Weights in any format but INT4. In NVFP4 they share a global scale.
+
+    `device` does the work, a band of rows at a time, and the results lie where the weights do.
+    """
     format = format_name(format)
     weights = [Matrix.plain(weight).codes for weight in weights]
     if format in PLAIN_DTYPES:
         return [Matrix.plain(weight.to(PLAIN_DTYPES[format])) for weight in weights]
-    for weight in weights:
-        if weight.numel() == 0 or not torch.stack(weight.aminmax()).isfinite().all():
-            refuse("weight", "finite values", f"{describe(weight)} with none, or with NaN or inf")
-    if format != "nvfp4" or len(weights) == 1:
-        span = "block" if format == "fp8-block" else "row"
-        return [quantize(weight, format, span=span) for weight in weights]
-    joined = quantize(torch.cat(weights), format)
-    assert joined.scales is not None
-    heights = [len(weight) for weight in weights]
-    pairs = zip(joined.codes.split(heights), joined.scales.split(heights), strict=True)
-    return [replace(joined, codes=codes, scales=scales) for codes, scales in pairs]
+    largest = max(map(_largest_magnitude, weights))
+    return [_quantize_weight(weight, format, largest, device) for weight in weights]
+
+
+def _largest_magnitude(weight: Tensor) -> float:
+    largest = float(torch.stack(weight.aminmax()).abs().max()) if weight.numel() else math.nan
+    if not math.isfinite(largest):
+        refuse("weight", "finite values", f"{describe(weight)} with none, or with NaN or inf")
+    return largest
+
+
+def _quantize_weight(
+    weight: Tensor, format: str, largest: float, device: torch.device | str | None
+) -> Matrix:
+    k = weight.shape[1]
+    if not suits(format, k):
+        refuse("weight", f"K to be a multiple of {SCALE_BLOCKS[format]}", describe(weight))
+    bands = []
+    for rows in weight.split(128 * max(1, _BAND_VALUES // (128 * k))):
+        band = rows.to(device)
+        if format == "nvfp4":  # One more row gives every band the same global scale.
+            band = torch.cat([band, band.new_full((1, k), largest)])
+        rounded = quantize(band, format, span="block" if format == "fp8-block" else "row")
+        bands.append(rounded.rows(torch.arange(len(rows), device="cpu")).to(weight.device))
+    codes, scales = zip(*((band.codes, band.scales) for band in bands), strict=True)
+    return replace(bands[0], codes=torch.cat(codes), scales=torch.cat(scales))
 
 
 def _allocate_values(

@@ -32,13 +32,13 @@ def state_of(matrix: Matrix) -> dict[str, Tensor]:
     return {name: part for name, part in parts.items() if part is not None}
 
 
-def matrix_from_state(state: Mapping[str, Tensor], like: Matrix) -> Matrix:
-    """One in the format of `like`, to which a plain weight is rounded. Raises KeyError."""
+def matrix_from_state(state: Mapping[str, Tensor], like: Matrix, device: torch.device) -> Matrix:
+    """One in the format of `like`, to which `device` rounds a plain weight. Raises KeyError."""
     codes = state["weight_packed"] if "weight_packed" in state else state["weight"]
     if codes.is_floating_point() and codes.element_size() > 1:
         if len(state) > 1:
             refuse("weight", f"{like.format} codes beside {', '.join(state)}", describe(codes))
-        return quantize_weights([codes], like.format)[0]
+        return quantize_weights([codes], like.format, device)[0]
     for one, other in _ALTERNATIVES:
         if one in state and other in state:
             refuse("weight", f"{one} or {other}", "both")
