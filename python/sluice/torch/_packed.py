@@ -28,8 +28,10 @@ class Contents:
 
 
 def _outline(matrix: Matrix) -> Matrix:
-    codes = matrix.codes.to("meta")
-    return replace(matrix, codes=codes).map(lambda x: x if x.is_meta else x.to("cpu", copy=True))
+    def kept(part: Tensor) -> Tensor:
+        return part.to("meta" if part is matrix.codes else "cpu", copy=True).contiguous()
+
+    return matrix.map(kept)
 
 
 class PackedModule(nn.Module):
