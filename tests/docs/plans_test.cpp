@@ -44,7 +44,7 @@ TEST_P(PlanExample, LinearWithAQuantizedInput) {
 
 TEST_P(PlanExample, LinearWithAGate) {
   const Stream& stream = this->stream();
-  const MatrixView gate = ones(64, 64), up = gate;
+  const MatrixView gate = ones(64, 64), up = ones(64, 64);
   const TensorView y = all({1, 64});
 #include "linear-3.inc"
   plan.execute(stream, {.input = all({1, 64}), .weight = weight, .output = y});
