@@ -13,6 +13,7 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +55,12 @@ def linear_rows() -> list[Row]:
 
 def time_generate(folder: str, format: str | None, barrier: Any, lock: Any) -> Row:
     """Of plain transformers if there is no format. The models compile at once, and run in turn."""
+    token_times: list[float] = []
+
+    def note_time(tokens: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        token_times.append(time.perf_counter())
+        return scores
+
     try:
         if format is None:
             model = transformers.AutoModelForCausalLM.from_pretrained(folder).to("cuda")
@@ -66,10 +73,10 @@ def time_generate(folder: str, format: str | None, barrier: Any, lock: Any) -> R
             model.generate,
             prompt,
             attention_mask=torch.ones_like(prompt),
-            min_new_tokens=NEW_TOKENS,
             max_new_tokens=NEW_TOKENS,
             cache_implementation="static",
             pad_token_id=0,
+            logits_processor=[note_time],
         )
         for _ in range(2):
             generate()
@@ -82,7 +89,11 @@ def time_generate(folder: str, format: str | None, barrier: Any, lock: Any) -> R
             start = time.perf_counter()
             assert generate().cpu().shape == (1, PROMPT + NEW_TOKENS)
             times.append(time.perf_counter() - start)
-    return row | {"us": 1e6 * statistics.median(times) / NEW_TOKENS}
+    steps = [end - start for start, end in pairwise(token_times[-NEW_TOKENS:])]
+    return row | {
+        "us": 1e6 * statistics.median(times) / NEW_TOKENS,
+        "step_us": 1e6 * statistics.median(steps),
+    }
 
 
 def save_random_model(folder: str) -> None:
@@ -104,9 +115,10 @@ def generate_rows() -> list[Row]:
         torch.cuda.empty_cache()
         shared: dict[str, Any] = {"barrier": manager.Barrier(len(formats)), "lock": manager.Lock()}
         plain, *ours = pool.map(partial(time_generate, folder, **shared), formats)
+    peers = {"transformers": plain["us"], "transformers-step": plain["step_us"]}
     common = {"suite": "generate", "case": "llama-3.1-8b", "m": 1, "batch": 1}
     return [
-        common | {"format": format, "peers": {"transformers": plain["us"]}} | row
+        common | {"format": format, "peers": peers} | row
         for format, row in zip(formats[1:], ours, strict=True)
     ]
 

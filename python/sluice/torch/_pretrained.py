@@ -136,6 +136,7 @@ def from_pretrained(
             dtype=dtype,
             quantization_config=SluiceConfig(format, ignore, str(device)),
             output_loading_info=True,
+            use_kernels=False,  # It would fetch kernels for the CPU, which the model is to leave.
         )
     if missing := sorted(report["missing_keys"]):
         got = f"none for {missing[0]}" + (f" and {len(missing) - 1} more" if missing[1:] else "")
