@@ -48,8 +48,9 @@ def linear_rows() -> list[Row]:
         torch.testing.assert_close(layer(x), x @ layer.dequantize().T, atol=0.02, rtol=0.02)
         sluice.wait_for_kernels()
         row = {"suite": "torch", "case": "linear", "format": format, "m": 1, "n": SIZE, "k": SIZE}
-        peers = {"pytorch": host_us(partial(plain, x))}
-        rows.append(row | {"us": host_us(partial(layer, x)), "peers": peers})
+        pairs = [(host_us(partial(layer, x)), host_us(partial(plain, x))) for _ in range(REPEATS)]
+        ours, theirs = map(statistics.median, zip(*pairs, strict=True))
+        rows.append(row | {"us": ours, "peers": {"pytorch": theirs}})
     return rows
 
 

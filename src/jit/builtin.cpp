@@ -73,8 +73,10 @@ auto& kernel_slots() {
 }  // namespace
 
 Source BuiltinKernel::source() const {
-  Source source{
-      .name = name + ".cu", .text = text, .options = {"--device-as-default-execution-space"}};
+  // --minimal leaves out built-ins that no kernel uses, and NVRTC parses those under a lock.
+  Source source{.name = name + ".cu",
+                .text = text,
+                .options = {"--device-as-default-execution-space", "--minimal"}};
   add_headers(text, source.headers);
   return source;
 }
@@ -111,16 +113,17 @@ void precompile_builtins(const std::vector<BuiltinKernel>& kernels,
 KernelSet::KernelSet(cuda::ContextState& context, const std::vector<BuiltinKernel>& kernels) {
   const Compiler compiler = Compiler::shared();
   auto& [mutex, slots] = kernel_slots();
-  for (const BuiltinKernel& kernel : kernels) {
-    const size_t rank = entries_.size();
+  entries_.resize(kernels.size());
+  for (size_t index = kernels.size(); index-- > 0;) {
+    const BuiltinKernel& kernel = kernels[index];
     std::unique_lock lock(mutex);
     KernelSlot& slot =
         slots.try_emplace({context.raw(), kernel.text}, context, kernel).first->second;
-    Entry& entry = entries_.emplace_back(Entry{&slot.loaded, &slot, slot.pending.lock()});
+    Entry& entry = entries_[index] = {&slot.loaded, &slot, slot.pending.lock()};
     if (slot.loaded != nullptr || entry.compilation) continue;
     lock.unlock();
     entry.compilation =
-        start_compile(compiler, kernel.source(), context.properties().architecture(), rank);
+        start_compile(compiler, kernel.source(), context.properties().architecture());
     lock.lock();
     slot.pending = entry.compilation;
   }

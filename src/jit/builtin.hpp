@@ -50,8 +50,8 @@ struct KernelSlot;
 /// A plan's kernels on one context. Any thread may use it.
 class KernelSet {
  public:
-  /// Loads those that are in the cache, and leaves the rest to the compiler threads. These take
-  /// every set's first kernel before any set's second, so list those of a decode step first.
+  /// Loads those that are in the cache, and leaves the rest to the compiler threads. Idle threads
+  /// start from the last, so list the largest tiles last.
   KernelSet(cuda::ContextState& context, const std::vector<BuiltinKernel>& kernels);
 
   /// The first use of one that was not in the cache waits for the compiler, throws its error, and

@@ -30,7 +30,7 @@ class CompilePool {
   }
 
   /// Returns the compilation, or an earlier one with the same key.
-  Shared add(detail::CompilerState& compiler, const std::optional<std::string>& key, size_t rank,
+  Shared add(detail::CompilerState& compiler, const std::optional<std::string>& key, size_t length,
              Shared compilation) {
     const std::lock_guard lock(mutex_);
     std::erase_if(by_key_, [](const auto& entry) { return entry.second.expired(); });
@@ -40,7 +40,7 @@ class CompilePool {
       known = compilation;
     }
     ++compiler.misses;
-    queue_.emplace(rank, compilation);
+    queue_.emplace(length, compilation);
     start_threads();
     return compilation;
   }
@@ -113,7 +113,8 @@ class CompilePool {
 
   std::mutex mutex_;
   std::condition_variable_any worker_ended_;
-  std::multimap<size_t, Shared::weak_type> queue_;
+  /// Longest text first: wide wgmma tiles take seven times as long as others, and would end last.
+  std::multimap<size_t, Shared::weak_type, std::greater<>> queue_;
   std::map<std::pair<const detail::CompilerState*, std::string>, Shared::weak_type> by_key_;
   std::vector<Worker> workers_{std::clamp(std::thread::hardware_concurrency(), 1U, kMostThreads)};
   int pauses_ = 0;
@@ -136,8 +137,7 @@ bool guard_main_thread_exit() {
 
 }  // namespace
 
-Shared start_compile(const Compiler& compiler, Source source, const std::string& architecture,
-                     size_t rank) {
+Shared start_compile(const Compiler& compiler, Source source, const std::string& architecture) {
   detail::CompilerState& state = compiler.backend();
   const auto key = state.key(source, architecture);
   if (auto binary = state.find(key)) {
@@ -147,11 +147,12 @@ Shared start_compile(const Compiler& compiler, Source source, const std::string&
   }
   nvrtc::version();  // Loads NVRTC, so that its absence is reported here.
   guard_main_thread_exit();
+  const size_t length = source.text.size();
   auto build = [compiler, source = std::move(source), architecture, key] {
     return compiler.backend().build(source, architecture, key);
   };
   return CompilePool::instance().add(
-      state, key, rank,
+      state, key, length,
       std::make_shared<Compilation>(std::async(std::launch::deferred, std::move(build))));
 }
 
@@ -160,7 +161,7 @@ std::vector<Binary> compile_all(const Compiler& compiler, const std::vector<Sour
   std::vector<Shared> compilations;
   compilations.reserve(sources.size());
   for (const Source& source : sources) {
-    compilations.push_back(start_compile(compiler, source, architecture, 0));
+    compilations.push_back(start_compile(compiler, source, architecture));
   }
   std::vector<Binary> binaries;
   binaries.reserve(sources.size());

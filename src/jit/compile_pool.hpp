@@ -12,10 +12,10 @@ namespace sluice {
 /// `get()` compiles on the calling thread if no other has begun, and throws the compiler's error.
 using Compilation = std::shared_future<Binary>;
 
-/// A cache miss is queued, lowest `rank` first, and is shared by all who ask for it meanwhile. It
+/// A cache miss is queued, and is shared by all who ask for it meanwhile. It
 /// is dropped if they all let go before it begins. Throws NoCompiler.
 std::shared_ptr<const Compilation> start_compile(const Compiler& compiler, Source source,
-                                                 const std::string& architecture, size_t rank);
+                                                 const std::string& architecture);
 
 /// Compiles in parallel, through the cache, and waits.
 std::vector<Binary> compile_all(const Compiler& compiler, const std::vector<Source>& sources,

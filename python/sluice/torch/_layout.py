@@ -50,13 +50,15 @@ class Layout:
             handle = self._handles[key] = kind(self.spec, borrow(packed))
         return handle
 
-    def as_activation(self, input: Tensor) -> Tensor:
-        """f32 is rounded for a quantised weight, whose GEMM has 16-bit inputs."""
-        if input.dtype == self.activation:
-            return input
-        if input.dtype != torch.float32 or self.format in PLAIN_DTYPES:
+    def require_activation(self, input: Tensor) -> None:
+        """A quantised weight, whose GEMM has 16-bit inputs, also takes f32 and rounds it."""
+        is_rounded = input.dtype == torch.float32 and self.format not in PLAIN_DTYPES
+        if input.dtype != self.activation and not is_rounded:
             own = str(self.activation).removeprefix("torch.")
             refuse("input", f"{own}, or the module moved .to() its type", describe(input))
+
+    def as_activation(self, input: Tensor) -> Tensor:
+        self.require_activation(input)
         return input.to(self.activation)
 
 

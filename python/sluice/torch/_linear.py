@@ -7,53 +7,69 @@ from typing import Any
 import sluice
 import torch
 from torch import Tensor, nn
+from torch._C import _get_tracing_state, _len_torch_dispatch_stack
+from torch.compiler import is_compiling
 
-from ._layout import parse_layout
+from ._layout import Layout, parse_layout
 from ._matrix import Matrix, format_name
 from ._packed import PackedModule, as_matrix, default_dtype
 from ._quantize import dequantize, quantize_weights
-from ._runtime import aligned, borrow, bucket, describe, operator, refuse, stream_of
+from ._runtime import aligned, borrow, bucket, describe, operator, plan_of, refuse, stream_of
 from ._weight_view import WeightView
 
-_plans: dict[tuple[str, int, int, torch.dtype], sluice.LinearPlan] = {}
+_MOST_CALLS = 4096
+_calls: dict[tuple[object, ...], "_Call"] = {}
 
 
 def _allocate_output(input: Tensor, packed: Tensor, bias: Tensor | None, layout: str) -> Tensor:
-    known = parse_layout(layout)
-    shape = input.shape
-    if not shape or shape[-1] != known.k:
-        refuse("input", f"[..., {known.k}]", describe(input))
-    return input.new_empty((*shape[:-1], known.n))
+    return input.new_empty(_output_shape(input, parse_layout(layout)))
+
+
+def _output_shape(input: Tensor, layout: Layout) -> tuple[int, ...]:
+    if input.shape[-1:] != (layout.k,):
+        refuse("input", f"[..., {layout.k}]", describe(input))
+    return *input.shape[:-1], layout.n
+
+
+class _Call:
+    """All that follows from a layout and from an input's shape, type and device."""
+
+    def __init__(self, input: Tensor, packed: Tensor, layout: str) -> None:
+        self.layout = known = parse_layout(layout)
+        self.output_shape = _output_shape(input, known)
+        if input.device != packed.device:
+            refuse("input", f"a tensor on {packed.device}", f"one on {input.device}")
+        known.require_activation(input)
+        rows = input.numel() // known.k
+        self.input_rows, self.output_rows = (rows, known.k), (rows, known.n)
+        self.is_matrix = input.dim() == 2
+        # Whether a contiguous input that starts on a 16-byte boundary is read as it is.
+        self.is_direct = input.dtype == known.activation and known.k % 8 == 0 and input.dim() <= 6
+        spec = {"weight": known.spec, "max_rows": bucket(rows), "output": input.dtype}
+        self.execute = plan_of(sluice.LinearPlan, spec, packed).execute
 
 
 def _multiply(input: Tensor, packed: Tensor, bias: Tensor | None, layout: str) -> Tensor:
-    """Written out, not through run(), because its host time is held against nn.Linear's."""
-    output = _allocate_output(input, packed, bias, layout)
-    known, dtype, ordinal = parse_layout(layout), input.dtype, packed.get_device()
-    if input.get_device() != ordinal:
-        refuse("input", f"a tensor on {packed.device}", f"one on {input.device}")
-    if dtype != known.activation:
-        input = known.as_activation(input)
-    rows = input.numel() // known.k
-    if rows == 0:
-        return output
-    if known.k % 8 or input.data_ptr() % 16 or not input.is_contiguous():
-        x = borrow(input := aligned(input.reshape(rows, known.k)))
-    elif input.dim() == 2:
-        x = borrow(input)
+    """Its host time is held against nn.Linear's, so it calls PyTorch as little as it can."""
+    key = layout, input.shape, input.dtype, input.get_device()
+    if (call := _calls.get(key)) is None or packed.get_device() != key[3]:
+        if len(_calls) >= _MOST_CALLS:
+            _calls.clear()
+        call = _calls[key] = _Call(input, packed, layout)
+    output = input.new_empty(*call.output_shape)
+    if call.is_direct and input.is_contiguous() and input.data_ptr() % 16 == 0:
+        x, y = borrow(input), borrow(output)
+        if not call.is_matrix:
+            x, y = x.reshape(call.input_rows), y.reshape(call.output_rows)
     else:
-        x = borrow(input.view(rows, known.k))
-    y = borrow(output if output.dim() == 2 else output.view(rows, known.n))
-    stream = stream_of(packed)
-    key = layout, ordinal, bucket(rows), dtype
-    if (plan := _plans.get(key)) is None:
-        plan = sluice.LinearPlan(stream, weight=known.spec, max_rows=key[2], output=dtype)
-        _plans[key] = plan
+        input = aligned(call.layout.as_activation(input).reshape(call.input_rows))
+        x, y = borrow(input), borrow(output.view(call.output_rows))
+    stream, weight = stream_of(packed), call.layout.wrap(packed)
     if bias is None:
-        plan.execute(stream, weight=known.wrap(packed), input=x, output=y)
+        call.execute(stream, weight=weight, input=x, output=y)
     else:
         bias = bias.contiguous()
-        plan.execute(stream, weight=known.wrap(packed), input=x, output=y, bias=borrow(bias))
+        call.execute(stream, weight=weight, input=x, output=y, bias=borrow(bias))
     return output
 
 
@@ -63,16 +79,14 @@ _linear = operator("linear", _allocate_output)(_multiply)
 def _needs_dispatcher(input: Tensor, bias: Tensor | None) -> bool:
     """Whether anything may want to see the operator: a tracer, a mode, a subclass or autograd."""
     return (
-        torch.compiler.is_compiling()
+        is_compiling()
         or type(input) is not Tensor
         or input.requires_grad
         or (bias is not None and bias.requires_grad)
         or input.is_meta
         or input.is_neg()
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._get_tracing_state() is not None
-        or torch._C._are_functorch_transforms_active()
-        or torch.autograd.forward_ad._current_level >= 0
+        or _len_torch_dispatch_stack() > 0
+        or _get_tracing_state() is not None
     )
 
 
@@ -167,7 +181,7 @@ class Linear(PackedModule):
     @property
     def weight(self) -> Tensor:
         """The values, read-only. They are unpacked for each operator that reads them."""
-        if torch.compiler.is_compiling():
+        if is_compiling():
             # A graph has only the packed bytes. This is pruned if only its type or shape is read.
             identity = torch.eye(self.in_features, dtype=self.dtype, device=self.packed.device)
             return _linear(identity, self.packed, None, self._contents["packed"].layout).T

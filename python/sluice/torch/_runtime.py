@@ -50,14 +50,19 @@ def stream_of(tensor: Tensor) -> sluice.Stream:
     return sluice.Context.host().create_stream()
 
 
+def plan_of(kind: Any, spec: dict[str, object], like: Tensor) -> Any:
+    """The plan of that class and spec, on the device of `like`."""
+    key = (kind, like.get_device(), *spec.items())
+    if (plan := _plans.get(key)) is None:
+        plan = _plans[key] = kind(stream_of(like), **spec)
+    return plan
+
+
 def run(
     kind: Any, spec: dict[str, object], like: Tensor, *leading: object, **operands: Any
 ) -> None:
-    """Executes the plan of that class and spec, on the device of `like`."""
-    stream = stream_of(like)
-    key = (kind, like.get_device(), *spec.items())
-    if (plan := _plans.get(key)) is None:
-        plan = _plans[key] = kind(stream, **spec)
+    """Executes such a plan on the current stream."""
+    plan, stream = plan_of(kind, spec, like), stream_of(like)
     views = {
         name: borrow(value) if isinstance(value, Tensor) else value
         for name, value in operands.items()
