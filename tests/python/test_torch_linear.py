@@ -180,6 +180,8 @@ def test_quantize_converts_a_model_and_says_what_it_kept(device):
     scales = [model[name].state_dict()["weight_global_scale"] for name in ("q_proj", "k_proj")]
     assert scales[0] == scales[1]
     assert_near(model["q_proj"].weight, layers["q_proj"].weight, 0.13)
+    with pytest.warns(UserWarning, match="already on Sluice, in nvfp4"):
+        st.quantize_(nn.Sequential(model["a"]), "fp8")
 
 
 @pytest.mark.parametrize(

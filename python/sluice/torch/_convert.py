@@ -118,6 +118,8 @@ class Conversion:
         """Whether to convert the module, and to which format."""
         own = list(module.parameters(False))
         if not (isinstance(module, nn.Linear) or _is_conv1d(module) or is_experts(module)):
+            if isinstance(module, PackedModule) and self.format not in (None, module.format):
+                self.keep(name, f"it is already on Sluice, in {module.format}")
             if "expert" in name.lower() and any(each.dim() == 3 for each in own):
                 self.keep(name, "it does not use transformers' experts interface")
             return False

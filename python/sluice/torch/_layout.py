@@ -19,7 +19,7 @@ class Layout:
 
     def __init__(self, text: str) -> None:
         self.format, activation, *numbers = text.split()
-        self.n, self.k, group_size, act_order, is_gated, self.matrices = map(int, numbers)
+        self.n, self.k, group_size, self.act_order, is_gated, self.matrices = map(int, numbers)
         self.activation = PLAIN_DTYPES[activation]
         weight = sluice.WeightSpec(
             format=sluice.parse_weight_format(self.format),
@@ -28,7 +28,7 @@ class Layout:
             activation=self.activation,
             gating=sluice.Gating.Halves if is_gated else sluice.Gating.Off,
             group_size=group_size,
-            act_order=bool(act_order),
+            act_order=bool(self.act_order),
         )
         self.spec: Any = (
             sluice.BankSpec(weight=weight, matrices=self.matrices) if self.matrices else weight

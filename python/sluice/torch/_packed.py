@@ -93,15 +93,20 @@ class PackedModule(nn.Module):
         """Refuses, while nothing is yet overwritten, matrices that cannot replace that weight."""
         contents = self._contents[buffer]
         layout = parse_layout(contents.layout)
-        expected = [(each.format, each.shape) for each in contents.outlines[index]]
-        if not layout.matrices:
-            expected = [(layout.format, (layout.n, layout.k))]
-            rows = sum(each.shape[0] for each in matrices)
-            got = [*{(each.format, (rows, each.shape[1])) for each in matrices}]
-        else:
-            got = [(each.format, each.shape) for each in matrices]
-        if got != expected:
-            refuse(name, *(" and ".join(f"{f}{list(s)}" for f, s in x) for x in (expected, got)))
+
+        def text(format: str, n: int, k: int, group_size: int) -> str:
+            return f"{format}[{n}, {k}]" + f" in groups of {min(group_size, k)}" * bool(group_size)
+
+        def texts(parts: Sequence[Matrix]) -> str:
+            if layout.matrices:
+                return " and ".join(text(x.format, *x.shape, x.group_size) for x in parts)
+            n = sum(x.shape[0] for x in parts)  # A lone weight may be cut anywhere.
+            return " and ".join({text(x.format, n, x.shape[1], x.group_size) for x in parts})
+
+        if (got := texts(matrices)) != (expected := texts(contents.outlines[index])):
+            refuse(name, expected, got)
+        if not layout.act_order and any(each.group_index is not None for each in matrices):
+            refuse(name, f"{expected} with no act-order", "a group_index")
 
     def _unpack(self, buffer: str, index: int) -> list[Matrix]:
         """New tensors on the module's device."""
