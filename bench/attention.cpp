@@ -6,13 +6,14 @@
 
 #include "core/sizes.hpp"
 #include "data.hpp"
+#include "ops/attention/batch.hpp"
 #include "ops/attention/reference.hpp"
 #include "timing.hpp"
 
 namespace sluice::bench {
 namespace {
 
-using Heads = std::array<int64_t, 3>;
+using Heads = std::array<int64_t, 4>;
 constexpr int64_t kPageSize = 16;
 
 struct Batch {
@@ -49,14 +50,18 @@ class Case {
     plan_.emplace(stream, spec);
     const int64_t rows =
         spec.page_size > 0 ? deal_pages(spec) * spec.page_size : key_starts_.back();
-    const int64_t width = spec.kv_heads * spec.head_dim;
     const DType cache = spec.cache.value_or(spec.dtype);
     const Dims shape{spec.max_tokens, spec.query_heads, spec.head_dim};
     const int copies = rotation_count(bytes());
-    const TensorView keys = random_activations(stream, cache, 2 * copies * rows, width);
+    const int64_t value_dim = attention::value_dim(spec);
+    const TensorView keys =
+        random_activations(stream, cache, copies * rows, spec.kv_heads * spec.head_dim);
+    const TensorView values =
+        random_activations(stream, cache, copies * rows, spec.kv_heads * value_dim);
     const TensorView queries = random_activations(stream, spec.dtype, copies, element_count(shape));
 
-    AttentionOperands operands{.output = stream.allocate(spec.dtype, shape)};
+    AttentionOperands operands{
+        .output = stream.allocate(spec.dtype, {spec.max_tokens, spec.query_heads, value_dim})};
     stream.fill_bytes(operands.output, 0xFF);
     if (cache == DType::E4M3) operands.key_scale = operands.value_scale = 1.F / 128;
     if (!decodes) operands.query_starts = to_device(stream, host_view(query_starts_));
@@ -68,13 +73,13 @@ class Case {
       operands.key_starts = to_device(stream, host_view(key_starts_));
     }
     for (int copy = 0; copy < copies; ++copy) {
-      const auto pool = [&](int index) {
-        return keys.slice(0, index * rows, (index + 1) * rows)
-            .reshape(pool_shape(rows, spec.kv_heads));
+      const auto pool = [&](const TensorView& all, int64_t dim) {
+        return all.slice(0, copy * rows, (copy + 1) * rows)
+            .reshape(pool_shape(rows, spec.kv_heads, dim));
       };
       operands.query = queries.slice(0, copy, copy + 1).reshape(shape);
-      operands.key = pool(2 * copy);
-      operands.value = pool(2 * copy + 1);
+      operands.key = pool(keys, spec.head_dim);
+      operands.value = pool(values, value_dim);
       copies_.push_back(operands);
     }
   }
@@ -84,15 +89,15 @@ class Case {
   /// Keys, values, queries and outputs.
   [[nodiscard]] int64_t bytes() const {
     const AttentionSpec& s = spec();
-    return 2 * (byte_size(s.cache.value_or(s.dtype), key_starts_.back() * s.kv_heads * s.head_dim) +
-                byte_size(s.dtype, s.max_tokens * s.query_heads * s.head_dim));
+    return byte_size(s.cache.value_or(s.dtype), key_starts_.back() * s.kv_heads * both_dims()) +
+           byte_size(s.dtype, s.max_tokens * s.query_heads * both_dims());
   }
 
   /// Of a causal prefill, by the convention that half of the square counts.
   [[nodiscard]] double operations() const {
     const double squares = std::inner_product(lengths_.begin(), lengths_.end(), lengths_.begin(),
                                               0.0, std::plus<>(), std::multiplies<double>());
-    return 2 * squares * static_cast<double>(spec().query_heads * spec().head_dim);
+    return squares * static_cast<double>(spec().query_heads * both_dims());
   }
 
   [[nodiscard]] double time_us() const {
@@ -104,6 +109,8 @@ class Case {
   }
 
  private:
+  [[nodiscard]] int64_t both_dims() const { return spec().head_dim + attention::value_dim(spec()); }
+
   /// Returns how many there are.
   int64_t deal_pages(const AttentionSpec& spec) {
     width_ = ceil_div(spec.max_context, spec.page_size);
@@ -117,16 +124,14 @@ class Case {
     return std::ssize(entries);
   }
 
-  [[nodiscard]] Dims pool_shape(int64_t rows, int64_t heads) const {
+  [[nodiscard]] Dims pool_shape(int64_t rows, int64_t heads, int64_t dim) const {
     const int64_t page_size = spec().page_size;
-    return page_size > 0 ? Dims{rows / page_size, page_size, heads, spec().head_dim}
-                         : Dims{rows, heads, spec().head_dim};
+    return page_size > 0 ? Dims{rows / page_size, page_size, heads, dim} : Dims{rows, heads, dim};
   }
 
   /// The last queries of one sequence, for the heads of one KV head.
   void check(int64_t sequence, int64_t kv_head) const {
     const AttentionOperands& timed = copies_.back();
-    const int64_t dim = spec().head_dim;
     const auto fetch = [&](const TensorView& view, int64_t begin, int64_t end, int64_t width) {
       const int64_t pitch = width * spec().kv_heads;
       return to_host(stream_, view.reshape({view.size() / pitch, pitch})
@@ -139,6 +144,7 @@ class Case {
     const int64_t end = query_starts_[sequence + 1];
     const int64_t tokens = decodes_ ? 1 : std::min(lengths_[sequence], 8);
     const auto heads = [&](const TensorView& view) {
+      const int64_t dim = view.shape[2];
       return fetch(view, end - tokens, end, one.query_heads * dim)
           .reshape({tokens, one.query_heads, dim});
     };
@@ -146,7 +152,8 @@ class Case {
     const int64_t rows =
         one.page_size > 0 ? timed.key.shape[0] * one.page_size : lengths_[sequence];
     const auto pool = [&](const TensorView& view) {
-      return fetch(view, first, first + rows, dim).reshape(pool_shape(rows, 1));
+      const int64_t dim = view.shape[view.rank() - 1];
+      return fetch(view, first, first + rows, dim).reshape(pool_shape(rows, 1, dim));
     };
     AttentionOperands sample{.query = heads(timed.query),
                              .key = pool(timed.key),
@@ -184,9 +191,10 @@ struct Entry {
 };
 
 std::vector<Entry> entries_of(const AttentionCases& cases, bool decodes) {
-  std::vector<Heads> all_heads{{32, 8, 128}, {64, 8, 64}};
-  if (!decodes) all_heads.push_back({16, 8, 256});
-  if (!cases.heads.empty()) all_heads = {{cases.heads[0], cases.heads[1], cases.heads[2]}};
+  std::vector<Heads> all_heads{{32, 8, 128, 128}, {64, 8, 64, 64}};
+  if (!decodes) all_heads.push_back({16, 8, 256, 256});
+  if (!cases.heads.empty())
+    all_heads = {{cases.heads[0], cases.heads[1], cases.heads[2], cases.heads.back()}};
   std::vector<Batch> batches{uniform(1, 512), uniform(1, 2048), uniform(1, 8192), uniform(1, 16384),
                              uniform(16, 1024)};
   if (decodes) {
@@ -206,7 +214,7 @@ std::vector<Entry> entries_of(const AttentionCases& cases, bool decodes) {
 }
 
 Row measure(const Stream& stream, const AttentionCases& cases, const Entry& entry, Floor& floor) {
-  const auto [query_heads, kv_heads, head_dim] = entry.heads;
+  const auto [query_heads, kv_heads, head_dim, value_dim] = entry.heads;
   const std::vector<int32_t>& lengths = entry.batch.lengths;
   const DType cache = cases.fp8 ? DType::E4M3 : DType::BF16;
   const Case timed(stream,
@@ -215,7 +223,8 @@ Row measure(const Stream& stream, const AttentionCases& cases, const Entry& entr
                     .head_dim = head_dim,
                     .page_size = entry.page_size,
                     .cache = cache,
-                    .portable = cases.portable},
+                    .portable = cases.portable,
+                    .value_dim = value_dim},
                    lengths, entry.decodes);
   const double us = timed.time_us();
   Row row{{"suite", entry.decodes ? "decode" : "prefill"},
@@ -228,6 +237,7 @@ Row measure(const Stream& stream, const AttentionCases& cases, const Entry& entr
           {"batch", lengths.size()},
           {"context", timed.spec().max_context},
           {"us", us}};
+  if (value_dim != head_dim) row["value_dim"] = value_dim;
   if (entry.decodes) {
     const double floor_us = floor.read_us(timed.bytes());
     row["floor_us"] = floor_us;

@@ -6,8 +6,8 @@
 namespace sluice::bench {
 
 struct AttentionCases {
-  /// Query heads, KV heads and their size. By default those of Llama 3 8B and gpt-oss and, in
-  /// prefill, Gemma's.
+  /// Query heads, KV heads, their size, and that of values if it differs. By default those of Llama
+  /// 3 8B and gpt-oss and, in prefill, Gemma's.
   std::vector<int64_t> heads{};
   /// Sequences, and keys in each. By default a range from 1 x 512 to 256 x 1k and 1 x 128k.
   std::vector<int64_t> batch{};

@@ -87,9 +87,9 @@ void add_attention_options(CLI::App* command, bench::AttentionCases& cases,
   command->add_option("--suite", cases.suite, "By default both")
       ->check(CLI::IsMember({"decode", "prefill"}));
   command->add_option("--heads", cases.heads, "One shape of heads; by default three")
-      ->type_name("QUERY,KV,DIM")
+      ->type_name("QUERY,KV,DIM[,VALUE_DIM]")
       ->delimiter(',')
-      ->expected(3)
+      ->expected(3, 4)
       ->check(extent);
   command->add_option("--batch", cases.batch, "One batch; by default a range")
       ->type_name("SEQUENCES,KEYS")

@@ -15,7 +15,8 @@ void bind_attention(nb::module_& module) {
              defaulted("page_size", &Spec::page_size), defaulted("dtype", &Spec::dtype),
              defaulted("cache", &Spec::cache), defaulted("causal", &Spec::causal),
              defaulted("window", &Spec::window), defaulted("soft_cap", &Spec::soft_cap),
-             defaulted("portable", &Spec::portable), defaulted("poll_faults", &Spec::poll_faults)));
+             defaulted("portable", &Spec::portable), defaulted("poll_faults", &Spec::poll_faults),
+             defaulted("value_dim", &Spec::value_dim)));
 
   def_plan<CacheWritePlan>(
       module, "CacheWrite", "Normalises and rotates queries and keys, and stores keys and values.",
@@ -25,14 +26,16 @@ void bind_attention(nb::module_& module) {
              defaulted("dtype", &CacheWriteSpec::dtype), defaulted("cache", &CacheWriteSpec::cache),
              defaulted("rotary_dim", &CacheWriteSpec::rotary_dim),
              defaulted("interleaved", &CacheWriteSpec::interleaved),
-             defaulted("poll_faults", &CacheWriteSpec::poll_faults)));
+             defaulted("poll_faults", &CacheWriteSpec::poll_faults),
+             defaulted("value_dim", &CacheWriteSpec::value_dim)));
 
   def_plan<PageCopyPlan>(module, "PageCopy", "Copies whole pages within a cache.",
                          Fields(required("page_size", &PageCopySpec::page_size),
                                 required("kv_heads", &PageCopySpec::kv_heads),
                                 required("head_dim", &PageCopySpec::head_dim),
                                 defaulted("cache", &PageCopySpec::cache),
-                                defaulted("poll_faults", &PageCopySpec::poll_faults)));
+                                defaulted("poll_faults", &PageCopySpec::poll_faults),
+                                defaulted("value_dim", &PageCopySpec::value_dim)));
 }
 
 }  // namespace sluice::python

@@ -1,6 +1,7 @@
 #include "attention/schedule.hpp"
 
 #include <algorithm>
+#include <array>
 
 #include "attention/kernels/arguments.cuh"
 #include "core/fail.hpp"
@@ -18,13 +19,23 @@ constexpr int kPortableSharedBytes = 99 << 10;
 /// Half of Hopper's 228 KB, less what the driver keeps for each block.
 constexpr int kHalfSharedBytes = 113 << 10;
 
+/// The sizes of keys and of values that have kernels, smallest first. Others are padded to one.
+constexpr auto kHeadShapes = std::to_array<std::array<int, 2>>(
+    {{32, 32}, {64, 64}, {80, 80}, {96, 96}, {128, 128}, {192, 128}, {256, 256}, {512, 512}});
+
 Tiling plain_tiling(const AttentionSpec& spec, bool is_hopper) {
-  const int dim = static_cast<int>(spec.head_dim);
+  const int64_t given_value_dim = spec.value_dim.value_or(spec.head_dim);
+  const auto [head_dim, value_dim] = *std::ranges::find_if(kHeadShapes, [&](const auto& shape) {
+    return shape[0] >= spec.head_dim && shape[1] >= given_value_dim;
+  });
+  const bool padded = head_dim != spec.head_dim || value_dim != given_value_dim;
   const int bytes = bit_width(spec.cache.value_or(spec.dtype)) / 8;
-  return {.head_dim = dim,
+  return {.head_dim = head_dim,
+          .value_dim = value_dim,
+          .padded = padded,
           .cache_bytes = bytes,
           .soft_cap = spec.soft_cap != 0,
-          .tma = is_hopper && dim * bytes % kChunkBytes == 0 &&
+          .tma = is_hopper && !padded && head_dim * bytes % kChunkBytes == 0 &&
                  (spec.page_size == 0 || spec.page_size >= 16)};
 }
 
@@ -43,11 +54,14 @@ Tiling completed(Tiling tiling, int64_t page_size, int shared_bytes, int most_st
 Launch decode_launch(const AttentionSpec& spec, bool is_hopper, int sms, int packs) {
   Tiling tiling = plain_tiling(spec, is_hopper);
   tiling.decodes = true;
-  tiling.warps_columns = divide_up(tiling.head_dim, 128);
-  tiling.warps_keys = 4 / tiling.warps_columns;
-  tiling.keys = 128 / tiling.key_chunks();
-  tiling =
-      completed(tiling, spec.page_size, is_hopper ? kHalfSharedBytes : kPortableSharedBytes, 3);
+  // Warps that share keys both do Q K^T, which is worth it only to keep a second stage.
+  for (tiling.warps_columns = divide_up(tiling.value_dim, 128);; tiling.warps_columns *= 2) {
+    tiling.warps_keys = 4 / tiling.warps_columns;
+    tiling.keys = 32 * tiling.warps_keys * divide_up(tiling.value_dim, 128) / tiling.chunks(1);
+    tiling =
+        completed(tiling, spec.page_size, is_hopper ? kHalfSharedBytes : kPortableSharedBytes, 3);
+    if (tiling.stages > 1) break;
+  }
 
   // One block can use its SM's share of the bandwidth and a little more. Where that would leave too
   // many idle, some get two. Nor can one widen e4m3 as fast as it comes, but twice the blocks take
@@ -65,12 +79,14 @@ Launch decode_launch(const AttentionSpec& spec, bool is_hopper, int sms, int pac
 Tiling prefill_tiling(const AttentionSpec& spec, bool is_hopper, int shared_bytes) {
   Tiling tiling = plain_tiling(spec, is_hopper);
   const int dim = tiling.head_dim;
-  tiling.warpgroups = is_hopper && dim <= 256;
+  tiling.warpgroups = is_hopper;
   if (tiling.warpgroups) {
     if (tiling.widens()) tiling.tma = false;
     // At 64, the softmax takes as long as the GEMMs, so it needs a third warpgroup to hide in.
     tiling.warps_rows = dim == 64 && tiling.tma ? 12 : 8;
-    tiling.keys = dim == 256 ? 64 : 128;
+    tiling.keys = dim == 512 ? 32 : dim == 256 ? 64 : 128;
+    // Registers hold no more columns. Wider values take a launch for each half.
+    tiling.value_dim = std::min(tiling.value_dim, 256);
     return completed(tiling, spec.page_size, shared_bytes, dim <= 64 ? 4 : 2);
   }
   tiling.warps_rows = 8 / divide_up(dim, 128);
@@ -80,7 +96,8 @@ Tiling prefill_tiling(const AttentionSpec& spec, bool is_hopper, int shared_byte
 }
 
 std::string initializer(const Tiling& t) {
-  return concat("{.head_dim = ", t.head_dim, ", .cache_bytes = ", t.cache_bytes,
+  return concat("{.head_dim = ", t.head_dim, ", .value_dim = ", t.value_dim,
+                ", .padded = ", t.padded, ", .cache_bytes = ", t.cache_bytes,
                 ", .soft_cap = ", t.soft_cap, ", .box_keys = ", t.box_keys,
                 ", .decodes = ", t.decodes, ", .tma = ", t.tma, ", .warpgroups = ", t.warpgroups,
                 ", .warps_rows = ", t.warps_rows, ", .warps_keys = ", t.warps_keys,
@@ -95,7 +112,7 @@ BuiltinKernel kernel(const Tiling& tiling, DType dtype) {
   if (tiling.warpgroups) {
     text += device::Wgmma{dtype, tiling.keys}.definition();
     text += device::Wgmma{.operand = tiling.widens() ? DType::F16 : dtype,
-                          .columns = tiling.head_dim,
+                          .columns = tiling.value_dim,
                           .a_in_registers = true,
                           .transposes_b = true}
                 .definition();

@@ -30,7 +30,8 @@ void check_layout(const OperandRow& row, const TensorView& view, Device device, 
           ", got ", strides);
   if (std::ranges::count(shape, 0) > 0) return;
   const int64_t element = bit_width(view.dtype) / 8;
-  const int64_t alignment = std::max(row.alignment, element);
+  const bool has_odd_heads = row.is_heads && shape[shape.rank() - 1] * element % 16 != 0;
+  const int64_t alignment = has_odd_heads ? 8 : std::max(row.alignment, element);
   require(view.data != nullptr, name, ": expected memory, got a null pointer");
   require((reinterpret_cast<uintptr_t>(view.data) & (alignment - 1)) == 0, name,
           ": expected an address that is a multiple of ", alignment, ", got ", view.data);

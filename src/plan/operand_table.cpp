@@ -21,6 +21,7 @@ OperandTable finished(OperandTable table, const void* blank_operands) {
       row.help += (row.help.empty() ? "" : " ") + text;
     };
     if (row.alignment > 1) add("Rows start on 16-byte boundaries.");
+    if (row.is_heads) add("8 will do where a row's bytes are not a multiple of 16.");
     if (row.is_contiguous) add("Contiguous.");
     if (row.twins.empty()) continue;
     std::string twins = row.twins[0];

@@ -54,6 +54,10 @@ constexpr ScalarRange kScaleRange{"2^-40 to 2^40", 0x1p-40, 0x1p40};
 struct OperandRow : OperandInfo {
   /// Each run along the last axis starts on a 16-byte boundary.
   OperandRow aligned() && { return with(&OperandRow::alignment, kInputAlignment); }
+  /// The same, but 8 bytes will do for runs that are not a multiple of 16 bytes long.
+  OperandRow aligned_heads() && {
+    return std::move(*this).aligned().with(&OperandRow::is_heads, true);
+  }
   OperandRow contiguous() && { return with(&OperandRow::is_contiguous, true); }
   /// The first of three axes may have a stride of 0.
   OperandRow broadcast() && { return with(&OperandRow::broadcasts, true); }
@@ -72,6 +76,7 @@ struct OperandRow : OperandInfo {
   const void* field = nullptr;  ///< In the blank operands that the table is made from.
   const void* output_field = nullptr;
   int64_t alignment = 1;
+  bool is_heads = false;
   bool is_contiguous = false;
   bool broadcasts = false;
   bool is_narrowed = false;

@@ -4,6 +4,7 @@
 
 #include "core/sizes.hpp"
 #include "differential/trial.hpp"
+#include "ops/attention/batch.hpp"
 #include "ops/attention/reference.hpp"
 #include "ops/attention_fixture.hpp"
 #include "ops/bank_fixture.hpp"
@@ -13,10 +14,17 @@ namespace {
 
 using namespace test;
 
+/// With the least alignment that heads of its size need.
+TensorView scatter_heads(Trial& trial, const TensorView& heads) {
+  const bool is_odd =
+      heads.is_set() && byte_size(heads.dtype, heads.shape[heads.rank() - 1]) % 16 != 0;
+  return trial.scatter(heads, is_odd ? 8 : 16);
+}
+
 TEST_P(DifferentialPaths, Attention) {
   run_trials(24, [](Trial& trial) {
     AttentionSpec spec{.kv_heads = trial.extent(2, 8),
-                       .head_dim = trial.pick({32, 64, 64, 80, 96, 128, 128, 256, 512}),
+                       .head_dim = trial.pick({32, 64, 64, 80, 96, 120, 128, 128, 256, 512}),
                        .max_context = trial.pick({0, 0, 1 << 16}),
                        .page_size = trial.coin() ? 0 : 1 << trial.between(0, 7),
                        .dtype = trial.pick({DType::BF16, DType::F16}),
@@ -26,6 +34,7 @@ TEST_P(DifferentialPaths, Attention) {
                        .portable = trial.portable};
     spec.query_heads = spec.kv_heads * trial.extent(3, 40 / spec.kv_heads);
     if (trial.coin()) spec.cache = DType::E4M3;
+    if (trial.between(0, 3) == 0) spec.value_dim = 8 * trial.between(1, 64);
     const bool has_equal_shares = trial.between(0, 2) == 0;
     std::vector<Lengths> lengths(trial.extent(3, 12));
     const int64_t most_queries = trial.extent(4, 150);
@@ -55,7 +64,7 @@ TEST_P(DifferentialPaths, Attention) {
     Operands operands = host;
     for (const auto heads :
          {&Operands::query, &Operands::key, &Operands::value, &Operands::output}) {
-      operands.*heads = trial.scatter(host.*heads, 16);
+      operands.*heads = scatter_heads(trial, host.*heads);
     }
     for (const auto other : {&Operands::lse, &Operands::query_starts, &Operands::key_starts,
                              &Operands::page_table, &Operands::key_lengths, &Operands::sinks}) {
@@ -71,19 +80,30 @@ TEST_P(DifferentialPaths, Attention) {
 
 TEST_P(Differential, CacheWrite) {
   run_trials(60, [](Trial& trial) {
-    const int64_t dim = 16 * trial.extent(4, 32);
+    const int64_t dim = 8 * trial.extent(8, 64);
+    const int64_t value_dim = trial.coin() ? dim : 8 * trial.extent(8, 64);
     const DType dtype = trial.pick({DType::BF16, DType::F16});
     const DType cache = trial.pick({dtype, DType::E4M3});
     const int64_t rotary_dim = trial.pick({int64_t{0}, dim, dim, 2 * trial.between(1, dim / 2)});
-    const CacheWriteSpec spec{
-        trial.extent(4, 40) - 1, trial.extent(3, 9), dim, dtype, cache, rotary_dim, trial.coin()};
+    const CacheWriteSpec spec{trial.extent(4, 40) - 1,
+                              trial.extent(3, 9),
+                              dim,
+                              dtype,
+                              cache,
+                              rotary_dim,
+                              trial.coin(),
+                              false,
+                              value_dim};
     const int64_t tokens = trial.extent(5, 100);
     const int64_t page_size = trial.extent(5, 40);
     const int64_t pages = ceil_div(tokens, page_size) + 1;
     const Dims pool = trial.coin() ? Dims{pages, page_size, spec.kv_heads, dim}
                                    : Dims{pages * page_size, spec.kv_heads, dim};
+    Dims value_pool = pool;
+    value_pool[pool.rank() - 1] = value_dim;
     trial.note(tokens, " tokens of ", spec.query_heads, " query heads in ", dtype, " to ", cache,
-               pool, ", rotary_dim ", rotary_dim, ", interleaved ", spec.interleaved);
+               pool, " and ", value_pool, ", rotary_dim ", rotary_dim, ", interleaved ",
+               spec.interleaved);
 
     std::vector<int64_t> slots = permutation(trial, pages * page_size);
     slots.resize(tokens);
@@ -92,9 +112,9 @@ TEST_P(Differential, CacheWrite) {
       return trial.normal(trial.pick({DType::F32, dtype}), shape);
     };
     CacheWriteOperands host{.key = trial.normal(dtype, {tokens, spec.kv_heads, dim}),
-                            .value = trial.normal(dtype, {tokens, spec.kv_heads, dim}),
+                            .value = trial.normal(dtype, {tokens, spec.kv_heads, value_dim}),
                             .key_cache = filled(cache, pool, 7),
-                            .value_cache = filled(cache, pool, 5),
+                            .value_cache = filled(cache, value_pool, 5),
                             .slots = index_tensor(trial.index_type(), slots),
                             .key_norm = trial.maybe(floats({dim})),
                             .epsilon = trial.pick({1e-6F, 0.25F}),
@@ -114,7 +134,7 @@ TEST_P(Differential, CacheWrite) {
     const auto all_heads = {&Operands::query,        &Operands::key,       &Operands::value,
                             &Operands::query_output, &Operands::key_cache, &Operands::value_cache};
     Operands operands = host;
-    for (const auto heads : all_heads) operands.*heads = trial.scatter(host.*heads, 16);
+    for (const auto heads : all_heads) operands.*heads = scatter_heads(trial, host.*heads);
     for (const auto other : {&Operands::slots, &Operands::positions, &Operands::cos_sin,
                              &Operands::query_norm, &Operands::key_norm}) {
       operands.*other = trial.scatter(host.*other);
@@ -131,8 +151,12 @@ TEST_P(Differential, CacheWrite) {
 
 TEST_P(Differential, PageCopy) {
   run_trials(100, [](Trial& trial) {
-    const PageCopySpec spec{trial.extent(5, 40), trial.extent(3, 8), 16 * trial.extent(3, 32),
-                            trial.pick({DType::BF16, DType::F16, DType::E4M3})};
+    const PageCopySpec spec{trial.extent(5, 40),
+                            trial.extent(3, 8),
+                            8 * trial.extent(6, 64),
+                            trial.pick({DType::BF16, DType::F16, DType::E4M3}),
+                            false,
+                            8 * trial.extent(6, 64)};
     const int64_t pages = 1 + trial.extent(6, 30);
     const Dims pool{pages, spec.page_size, spec.kv_heads, spec.head_dim};
     trial.note(spec.cache, pool);
@@ -147,8 +171,9 @@ TEST_P(Differential, PageCopy) {
       if (sources[i] >= 0 && destinations[i] >= 0) origins[destinations[i]] = sources[i];
     }
     const TensorView keys = trial.normal(spec.cache, pool);
-    const TensorView values = trial.normal(spec.cache, pool);
-    const PageCopyOperands operands{trial.scatter(keys, 16), trial.scatter(values, 16),
+    const TensorView values = trial.normal(
+        spec.cache, {pages, spec.page_size, spec.kv_heads, attention::value_dim(spec)});
+    const PageCopyOperands operands{scatter_heads(trial, keys), scatter_heads(trial, values),
                                     trial.shift(index_tensor(trial.index_type(), sources)),
                                     trial.shift(index_tensor(trial.index_type(), destinations))};
     PageCopyPlan(trial.stream, spec).execute(trial.stream, operands);

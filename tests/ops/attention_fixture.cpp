@@ -7,6 +7,7 @@
 
 #include "core/fail.hpp"
 #include "core/sizes.hpp"
+#include "ops/attention/batch.hpp"
 #include "ops/attention/reference.hpp"
 
 namespace sluice::test {
@@ -35,23 +36,21 @@ TensorView not_numbers(DType dtype, const Dims& shape) {
 /// Fills rows with random stretches of one pattern, which is much faster than drawing each value.
 class RowFiller {
  public:
-  RowFiller(Random& random, DType dtype, int64_t row_length)
-      : random_(random),
-        length_(row_length),
-        pattern_(random.normal(dtype, {kStarts + row_length})) {}
+  RowFiller(Random& random, DType dtype, int64_t longest_row)
+      : random_(random), pattern_(random.normal(dtype, {kStarts + longest_row})) {}
 
   void fill(const TensorView& tensor, int64_t row) {
     const DType dtype = tensor.dtype;
+    const int64_t length = tensor.shape[tensor.rank() - 2] * tensor.shape[tensor.rank() - 1];
     std::memcpy(
-        static_cast<uint8_t*>(tensor.data) + byte_size(dtype, row * length_),
+        static_cast<uint8_t*>(tensor.data) + byte_size(dtype, row * length),
         static_cast<uint8_t*>(pattern_.data) + byte_size(dtype, random_.between(0, kStarts)),
-        byte_size(dtype, length_));
+        byte_size(dtype, length));
   }
 
  private:
   static constexpr int64_t kStarts = 20000;
   Random& random_;
-  int64_t length_;
   TensorView pattern_;
 };
 
@@ -77,13 +76,16 @@ void add_cache(AttentionCase& given, const std::vector<Lengths>& lengths, Random
                                                 : 0);
   std::iota(free_pages.begin(), free_pages.end(), 0);
   std::shuffle(free_pages.begin(), free_pages.end(), std::mt19937(random.between(0, 1000)));
-  const Dims shape = page_size > 0
-                         ? Dims{std::ssize(free_pages), page_size, spec.kv_heads, spec.head_dim}
-                         : Dims{last_of(starts), spec.kv_heads, spec.head_dim};
-  operands.key = not_numbers(dtype, shape);
-  operands.value = not_numbers(dtype, shape);
+  const auto pool = [&](int64_t dim) {
+    return not_numbers(dtype, page_size > 0
+                                  ? Dims{std::ssize(free_pages), page_size, spec.kv_heads, dim}
+                                  : Dims{last_of(starts), spec.kv_heads, dim});
+  };
+  operands.key = pool(spec.head_dim);
+  operands.value = pool(attention::value_dim(spec));
 
-  RowFiller filler(random, dtype, spec.kv_heads * spec.head_dim);
+  RowFiller filler(random, dtype,
+                   spec.kv_heads * std::max(spec.head_dim, attention::value_dim(spec)));
   std::vector<int64_t> key_lengths;
   for (const auto& [queries, keys] : lengths) {
     const int64_t sequence = std::ssize(key_lengths);
@@ -135,11 +137,12 @@ TensorView transposed(TensorView view, int first, int second) {
 }
 
 std::string text_of(const AttentionSpec& spec) {
-  return concat(spec.query_heads, " query and ", spec.kv_heads, " KV heads of ", spec.head_dim,
-                " in ", spec.dtype, ", cache ", spec.cache.value_or(spec.dtype), ", page size ",
-                spec.page_size, ", causal ", spec.causal, ", window ", spec.window, ", soft cap ",
-                spec.soft_cap, ", portable ", spec.portable, ", at most ", spec.max_tokens,
-                " tokens, ", spec.max_batch, " sequences and ", spec.max_context, " keys");
+  return concat(spec.query_heads, " query and ", spec.kv_heads, " KV heads of ", spec.head_dim, "/",
+                attention::value_dim(spec), " in ", spec.dtype, ", cache ",
+                spec.cache.value_or(spec.dtype), ", page size ", spec.page_size, ", causal ",
+                spec.causal, ", window ", spec.window, ", soft cap ", spec.soft_cap, ", portable ",
+                spec.portable, ", at most ", spec.max_tokens, " tokens, ", spec.max_batch,
+                " sequences and ", spec.max_context, " keys");
 }
 
 AttentionCase::AttentionCase(const AttentionSpec& shape, const std::vector<Lengths>& lengths,
@@ -157,7 +160,7 @@ AttentionCase::AttentionCase(const AttentionSpec& shape, const std::vector<Lengt
   RowFiller filler(random, spec.dtype, spec.query_heads * spec.head_dim);
   for (int64_t token = 0; token < tokens; ++token) filler.fill(operands.query, token);
   add_cache(*this, lengths, random);
-  operands.output = not_numbers(spec.dtype, operands.query.shape);
+  operands.output = not_numbers(spec.dtype, {tokens, spec.query_heads, attention::value_dim(spec)});
   operands.lse = not_numbers(DType::F32, {tokens, spec.query_heads});
   // A few keys then have most of the weight, so that a wrong one shows.
   operands.scale = 3 / std::sqrt(spec.head_dim);

@@ -28,7 +28,9 @@ TEST_P(AttentionChecks, BadSpecsAreRefusedByName) {
   using Spec = AttentionSpec;
   EXPECT_THAT(with(&Spec::query_heads, 7), refuses("query_heads: expected a multiple of the 2"));
   EXPECT_THAT(with(&Spec::kv_heads, 0), refuses("kv_heads: expected 1 to 1024, got 0"));
-  EXPECT_THAT(with(&Spec::head_dim, 72), refuses("head_dim: expected 32, 64, 80"));
+  EXPECT_THAT(with(&Spec::head_dim, 76),
+              refuses("head_dim: expected a multiple of 8 up to 512, got 76"));
+  EXPECT_THAT(with(&Spec::value_dim, 520), refuses("value_dim: expected a multiple of 8 up to"));
   EXPECT_THAT(with(&Spec::max_tokens, INT64_MAX), refuses("max_tokens: expected 1 to"));
   EXPECT_THAT(with(&Spec::max_batch, 0), refuses("max_batch"));
   EXPECT_THAT(with(&Spec::max_context, 1 << 28), refuses("max_context"));
@@ -107,6 +109,21 @@ TEST_P(AttentionChecks, OneSequenceIsCheckedOnTheHost) {
       refuses("key_starts: expected at most 1 sequences, got i32[3]"));
 }
 
+TEST_P(AttentionChecks, OnlyFp8HeadsOfOddSizesMayLieOnEightBytes) {
+  const auto shifted = [&](int64_t head_dim, int64_t bytes) {
+    const AttentionCase given({1, 1, head_dim, 1, 1, 1, 0, DType::BF16, DType::E4M3}, {{1, 1}});
+    AttentionOperands operands = given.on(stream());
+    operands.key =
+        to_device(stream(), filled(DType::E4M3, {1, 1, 64}, 1)).slice(2, bytes, bytes + head_dim);
+    return [this, spec = given.spec, operands] {
+      AttentionPlan(stream(), spec).execute(stream(), operands);
+    };
+  };
+  EXPECT_NO_THROW(shifted(24, 8)());
+  EXPECT_THAT(shifted(24, 4), refuses("key: expected an address that is a multiple of 8"));
+  EXPECT_THAT(shifted(32, 8), refuses("key: expected an address that is a multiple of 16"));
+}
+
 TEST(AttentionBound, OneKeyTooFewIsOutsideIt) {
   AttentionCase given(kSpec, {{1, 1000}});
   given.operands.scale = {};
@@ -120,11 +137,12 @@ TEST(AttentionBound, OneKeyTooFewIsOutsideIt) {
 TEST(AttentionSchedule, FitsEveryCard) {
   for (const DeviceProperties& device :
        {DeviceProperties{"H100", 90, 132, 227 << 10}, {"L4", 89, 58, 99 << 10}}) {
-    for (const int64_t head_dim : {32, 64, 80, 96, 128, 256, 512}) {
+    for (int64_t head_dim = 8; head_dim <= 512; head_dim += 8) {
       for (const int64_t page_size : {0, 1, 16, 1024}) {
         for (const DType cache : {DType::BF16, DType::E4M3}) {
-          const attention::Schedule schedule = attention::choose_schedule(
-              {40, 8, head_dim, 100, 1, 100, page_size, DType::BF16, cache}, device);
+          AttentionSpec spec{40, 8, head_dim, 100, 1, 100, page_size, DType::BF16, cache};
+          spec.value_dim = std::min<int64_t>(head_dim, 128);
+          const attention::Schedule schedule = attention::choose_schedule(spec, device);
           for (const attention::Launch& launch :
                {schedule.decode, schedule.prefill.value_or(attention::Launch{})}) {
             EXPECT_LE(launch.tiling.shared_bytes(), device.shared_bytes_per_block);
@@ -144,6 +162,7 @@ TEST_P(AttentionKernels, CompilesWithNoWarning) {
   const DeviceProperties& device = GetParam();
   for (const AttentionSpec& spec :
        {AttentionSpec{32, 8, 128, 100, 1, 100, 16},
+        {.query_heads = 8, .kv_heads = 8, .head_dim = 184, .max_tokens = 100, .value_dim = 120},
         {.query_heads = 8, .kv_heads = 8, .head_dim = 128, .max_tokens = 100, .soft_cap = 50},
         {.query_heads = 8,
         .kv_heads = 8,

@@ -45,6 +45,30 @@ SLUICE_TEST_HEAD_DIM(128)
 SLUICE_TEST_HEAD_DIM(256)
 SLUICE_TEST_HEAD_DIM(512)
 
+TEST_P(AttentionShapes, PaddedAndUnequalHeads) {
+  for (const auto [head_dim, value_dim] :
+       {std::array{8, 8}, {72, 72}, {160, 64}, {192, 192}, {24, 264}, {328, 40}}) {
+    for (const DType cache : {DType::BF16, DType::E4M3}) {
+      AttentionSpec spec = heads(4, 2, head_dim, 16);
+      spec.value_dim = value_dim;
+      spec.cache = cache;
+      expect_right({spec, kMixture});
+    }
+  }
+}
+
+TEST_P(AttentionShapes, KeysOf192AndValuesOf128WithAWindowAndSinks) {
+  for (const int64_t page_size : {0, 16}) {
+    AttentionSpec spec = heads(16, 2, 192, page_size);
+    spec.value_dim = 128;
+    expect_right({spec, {{1, 5000}, {9, 20000}}});
+    spec.window = 128;
+    AttentionCase given(spec, kMixture);
+    given.operands.sinks = generate(DType::F32, {16}, [](int64_t head) { return head - 6; });
+    expect_right(given);
+  }
+}
+
 TEST_P(AttentionShapes, EveryRatioOfHeads) {
   for (const auto [query_heads, kv_heads] :
        {std::array{3, 3}, {6, 2}, {10, 2}, {14, 2}, {16, 1}, {34, 2}, {71, 1}, {150, 150}}) {
@@ -113,6 +137,7 @@ TEST_P(AttentionShapes, LogitsThatKeepRising) {
 TEST_P(AttentionShapes, LongKeysAreMergedInSeveralRounds) {
   for (const int64_t queries : {1, 9}) expect_right({heads(4, 1, 128, 16), {{queries, 40000}}});
   expect_right({heads(2, 1, 256, 16), {{1, 3000}, {70, 5000}, {1, 2}, {9, 3000}}});
+  expect_right({heads(2, 1, 512, 16), {{1, 3000}, {20, 9000}}});
 }
 
 TEST_P(AttentionShapes, BlocksTakeManyPiecesOfWork) {

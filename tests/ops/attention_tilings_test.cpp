@@ -15,21 +15,31 @@ using namespace test;
 
 constexpr int kSlices = 32;
 
-bool is_valid(const AttentionSpec& spec) {
-  try {
-    (void)AttentionPlan(Context::host().create_stream(), spec);
-    return true;
-  } catch (const Error&) {
-    return false;
+/// For each shape of heads that has kernels, padded or not, wide sizes that select it.
+std::vector<std::pair<int, int>> head_sizes(const DeviceProperties& device) {
+  std::set<std::tuple<int, int, bool>> seen;
+  std::vector<std::pair<int, int>> sizes;
+  for (int sum = 1024; sum >= 16; sum -= 8) {
+    for (int keys = std::max(8, sum - 512); keys <= std::min(512, sum - 8); keys += 8) {
+      const AttentionSpec spec{
+          .query_heads = 1, .kv_heads = 1, .head_dim = keys, .value_dim = sum - keys};
+      const attention::Tiling tiling = attention::choose_schedule(spec, device).decode.tiling;
+      if (seen.emplace(tiling.head_dim, tiling.value_dim, tiling.padded).second) {
+        // Padding on one side alone would leave the other's untried.
+        sizes.emplace_back(keys, sum - keys - (tiling.padded ? 8 : 0));
+      }
+    }
   }
+  return sizes;
 }
 
 /// All that selects a kernel, in every combination.
-std::vector<AttentionSpec> all_specs() {
+std::vector<AttentionSpec> all_specs(const DeviceProperties& device) {
   std::vector<AttentionSpec> specs;
   AttentionSpec spec{.query_heads = 6, .kv_heads = 2, .max_tokens = 256, .max_context = 1};
-  for (spec.head_dim = 8; spec.head_dim <= 1024; spec.head_dim += 8) {
-    if (!is_valid(spec)) continue;
+  for (const auto& [head_dim, value_dim] : head_sizes(device)) {
+    spec.head_dim = head_dim;
+    spec.value_dim = value_dim;
     for (const int page_size : {0, 1, 2, 4, 8, 16, 32, 64, 128, 256}) {
       for (int options = 0; options < 16; ++options) {
         AttentionSpec& each = specs.emplace_back(spec);
@@ -48,7 +58,7 @@ std::vector<AttentionSpec> all_specs() {
 std::vector<AttentionSpec> specs_to_test(const DeviceProperties& device) {
   std::set<std::string> seen;
   std::vector<AttentionSpec> kept;
-  for (const AttentionSpec& spec : all_specs()) {
+  for (const AttentionSpec& spec : all_specs(device)) {
     const size_t before = seen.size();
     const attention::Schedule schedule = attention::choose_schedule(spec, device);
     for (const BuiltinKernel& kernel : attention::kernels(schedule, spec.dtype)) {

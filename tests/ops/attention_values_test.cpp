@@ -54,6 +54,15 @@ TEST_P(AttentionValues, QueriesBeforeTheFirstKeyGetZero) {
   }
 }
 
+TEST_P(AttentionValues, EachHeadOf120GetsTheValueOfItsGroup) {
+  AttentionCase given({.query_heads = 21, .kv_heads = 7, .head_dim = 120}, {{1, 1}});
+  EXPECT_THAT(run(given), IsEmpty());
+  for (int64_t head = 0; head < 21; ++head) {
+    EXPECT_EQ(rows(given.operands.output.reshape({21, 120}), head, head + 1),
+              rows(given.operands.value.reshape({7, 120}), head / 3, head / 3 + 1));
+  }
+}
+
 TEST_P(AttentionValues, SequencesWithNoKeysGetZero) {
   for (const AttentionSpec& spec : {kPacked, kPaged}) {
     AttentionCase given(spec, {{1, 0}, {30, 0}});

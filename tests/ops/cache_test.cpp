@@ -132,7 +132,7 @@ TEST_P(CacheWrite, BadSlotsAndPositionsAreReported) {
 }
 
 TEST_P(CacheWrite, BadInputIsRefusedByName) {
-  EXPECT_THAT([&] { CacheWritePlan(stream(), {1, 1, 24}); }, refuses("head_dim"));
+  EXPECT_THAT([&] { CacheWritePlan(stream(), {1, 1, 20}); }, refuses("head_dim"));
   EXPECT_THAT([&] { CacheWritePlan(stream(), {.kv_heads = 1, .head_dim = 16, .rotary_dim = 7}); },
               refuses("rotary_dim: expected an even number up to 16, got 7"));
   const Write write(stream(), {.query_heads = 2, .kv_heads = 2, .head_dim = 64});

@@ -32,6 +32,18 @@ def test_dense_attention(device, leading, options):
     assert_near(lse, exact_lse, 1e-5)
 
 
+@pytest.mark.parametrize("sizes", [(192, 128), (24, 40)], ids=str)
+def test_keys_and_values_of_unequal_sizes(device, sizes):
+    query, key = (random(20, count, sizes[0], device=device, seed=count) for count in (4, 2))
+    value = random(20, 2, sizes[1], device=device)
+    exact = softmax_attention(query, key, value)[0]
+    assert_near(st.attention(query, key, value), exact)
+    caches = [key.new_zeros(2, 16, 2, size) for size in sizes]
+    slots = torch.arange(20, device=device)
+    st.write_cache(key, value, *caches, slots)
+    assert_near(st.paged_attention(query, *caches, slots[None, :2], slots[-1:] + 1), exact)
+
+
 def test_packed_attention_and_rows_in_no_sequence(device):
     query, key, value = (heads(device, 12, 2, seed=i) for i in range(3))
     output = st.packed_attention(query, key, value, torch.tensor([0, 3, 3, 10], device=device))

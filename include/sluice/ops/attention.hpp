@@ -9,7 +9,7 @@ namespace sluice {
 struct AttentionSpec {
   int64_t query_heads = 0;  ///< A multiple of kv_heads.
   int64_t kv_heads = 0;
-  int64_t head_dim = 0;     ///< 32, 64, 80, 96, 128, 256 or 512.
+  int64_t head_dim = 0;     ///< Of queries and keys: a multiple of 8, up to 512.
   int64_t max_tokens = 0;   ///< The most queries in a call.
   int64_t max_batch = 1;    ///< The most sequences in a call.
   int64_t max_context = 0;  ///< The most keys in a sequence.
@@ -28,6 +28,8 @@ struct AttentionSpec {
   bool portable = false;
   /// Leaves faults to status(). By default they are thrown.
   bool poll_faults = false;
+  /// Of values and outputs: a multiple of 8 up to 512, and by default head_dim.
+  std::optional<int64_t> value_dim{};
 
   bool operator==(const AttentionSpec&) const = default;
 };

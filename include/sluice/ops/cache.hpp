@@ -11,7 +11,7 @@ namespace sluice {
 struct CacheWriteSpec {
   int64_t query_heads = 0;  ///< 0 if there are no queries.
   int64_t kv_heads = 0;
-  int64_t head_dim = 0;       ///< A multiple of 16, up to 512.
+  int64_t head_dim = 0;       ///< A multiple of 8, up to 512.
   DType dtype = DType::BF16;  ///< bf16 or f16.
   /// Of the cache: e4m3, or by default `dtype`.
   std::optional<DType> cache{};
@@ -21,6 +21,8 @@ struct CacheWriteSpec {
   bool interleaved = false;
   /// Leaves faults to status(). By default they are thrown.
   bool poll_faults = false;
+  /// Of values: a multiple of 8 up to 512, and by default head_dim.
+  std::optional<int64_t> value_dim{};
 
   bool operator==(const CacheWriteSpec&) const = default;
 };
@@ -56,10 +58,12 @@ class CacheWritePlan : public Plan<CacheWriteSpec, CacheWriteOperands> {
 struct PageCopySpec {
   int64_t page_size = 0;
   int64_t kv_heads = 0;
-  int64_t head_dim = 0;       ///< A multiple of 16, up to 512.
+  int64_t head_dim = 0;       ///< A multiple of 8, up to 512.
   DType cache = DType::BF16;  ///< bf16, f16 or e4m3.
   /// Leaves faults to status(). By default they are thrown.
   bool poll_faults = false;
+  /// Of values: a multiple of 8 up to 512, and by default head_dim.
+  std::optional<int64_t> value_dim{};
 
   bool operator==(const PageCopySpec&) const = default;
 };

@@ -12,10 +12,12 @@ _MOST_KEYS = 1 << 27
 _MOST_KEYS_IN_BATCH = 1 << 34
 
 
-def _allocate_attention(query: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+def _allocate_attention(
+    query: Tensor, key: Tensor, value: Tensor, *others: Any
+) -> tuple[Tensor, Tensor]:
     with_lse = others[-1]
     lse = query.new_empty(query.shape[:2] if with_lse else (0,), dtype=torch.float32)
-    return query.new_empty(query.shape), lse
+    return query.new_empty(*query.shape[:2], value.shape[-1]), lse
 
 
 def attend(
@@ -36,7 +38,7 @@ def attend(
     max_query_length: int | None,
     with_lse: bool,
 ) -> tuple[Tensor, Tensor]:
-    output, lse = _allocate_attention(query, with_lse)
+    output, lse = _allocate_attention(query, key, value, with_lse)
     if len(query) == 0:
         return output, lse
     if query_starts is not None:  # The kernels leave rows that are in no sequence.
@@ -53,6 +55,7 @@ def attend(
         "query_heads": query.shape[1],
         "kv_heads": key.shape[-2],
         "head_dim": query.shape[2],
+        "value_dim": value.shape[-1],
         "max_tokens": bucket(len(query)),
         "max_batch": max_batch,
         "max_context": min(bucket(context), _MOST_KEYS, _MOST_KEYS_IN_BATCH // max_batch),
@@ -106,7 +109,7 @@ def _call(
 ) -> Any:
     settings = causal, window, soft_cap, scale, key_scale, value_scale, max_query_length
     output, lse = _attention(rows_of(query, 2), *tensors, sinks, *settings, return_lse)
-    output = output.view(query.shape)
+    output = output.view(*query.shape[:-1], output.shape[-1])
     return (output, lse.view(query.shape[:-1])) if return_lse else output
 
 
@@ -118,6 +121,7 @@ def _require_rank(operand: str, tensor: Tensor, *axes: str) -> None:
 def attention(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Any:
     """softmax(scale * query @ key.T) @ value, for [..., tokens, heads, D], with any GQA.
 
+    Values, and so the output, may have another D than keys.
     Options: `causal` (True: the last query lines up with the last key), `window`, `soft_cap`,
     `scale`, `sinks`, `key_scale` and `value_scale` for FP8 keys, and `return_lse`.
     """
@@ -125,8 +129,8 @@ def attention(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Any:
         refuse("query", "[..., tokens, heads, D]", describe(query))
     if key.dim() != query.dim() or key.shape[:-3] != query.shape[:-3]:
         refuse("key", f"[..., keys, heads, D] to match {describe(query)}", describe(key))
-    if value.shape != key.shape:
-        refuse("value", list(key.shape), describe(value))
+    if value.shape[:-1] != key.shape[:-1]:
+        refuse("value", f"all but the last axis of {describe(key)}", describe(value))
     batch, keys = query.shape[:-3].numel(), key.shape[-3]
     if options.get("causal", True) and keys < query.shape[-3]:
         refuse("key", f"as many keys as the causal query's {query.shape[-3]}", describe(key))
@@ -177,6 +181,7 @@ def paged_attention(
     if query.dim() < 3:
         refuse("query", "[..., tokens, heads, D]", describe(query))
     _require_rank("key_cache", key_cache, "pages", "page size", "heads", "D")
+    _require_rank("value_cache", value_cache, "pages", "page size", "heads", "D")
     _require_rank("page_table", page_table, "sequences", "most pages")
     tensors = key_cache, value_cache, query_starts, None, page_table, key_lengths
     return _call(query, tensors, **options)
@@ -208,6 +213,7 @@ def _write_cache(
         "query_heads": 0 if query is None else query.shape[1],
         "kv_heads": key.shape[1],
         "head_dim": key.shape[2],
+        "value_dim": value.shape[2],
         "dtype": key.dtype,
         "cache": key_cache.dtype,
         "rotary_dim": 0 if cos_sin is None else cos_sin.shape[1],

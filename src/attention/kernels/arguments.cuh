@@ -85,6 +85,9 @@ struct Arguments {
   MergeSlot* merge_slots;
   TileCounter* tile_counter;
   FaultRecord* status;
+
+  /// The operands' own sizes of keys and of values, for a padded tiling.
+  int dims[2];
 };
 
 }  // namespace sluice::device::attention

@@ -27,7 +27,7 @@ struct PortableLoader {
   static constexpr bool kWidens = kTiling.widens();
   static constexpr int kKeys = kTiling.keys / kTiling.loader_warps();
   static constexpr int kRounds = divide_up(kKeys, kWarpSize);
-  static constexpr int kColumns = kTiling.head_dim * kTiling.cache_bytes / 16;
+  static constexpr int kColumns = kTiling.dim(kSide) * kTiling.cache_bytes / 16;
   /// So many lanes copy one key together.
   static constexpr int kLanes = kColumns > 4 ? 8 : kColumns;
   static constexpr int kKeysAtOnce = kWarpSize / kLanes;
@@ -102,10 +102,28 @@ struct PortableLoader {
       for (int first_column = 0; first_column < kColumns; first_column += kLanes) {
         const int column = first_column + lane % kLanes;
         if (kColumns % kLanes != 0 && column >= kColumns) continue;
-        cp_async<16>(place_of(first_row + first, first_column), source + 16 * column,
-                     live >> first & 1 ? 16 : 0);
+        copy_column(place_of(first_row + first, first_column), source, column, live >> first & 1);
       }
     }
+  }
+
+  void copy_column(uint32_t place, const uint8_t* key, int column, bool is_live) const {
+    if constexpr (!kTiling.padded) {
+      cp_async<16>(place, key + 16 * column, is_live ? 16 : 0);
+    } else {
+      // A head is a multiple of 8 elements, and is aligned only to those.
+      constexpr int kBytes = 8 * kTiling.cache_bytes;
+#pragma unroll
+      for (int byte = 0; byte < 16; byte += kBytes) {
+        const int offset = 16 * column + byte;
+        const bool exists = offset < arguments.dims[kSide] * kTiling.cache_bytes;
+        cp_async<kBytes>(place + byte, key + (exists ? offset : 0), is_live && exists ? kBytes : 0);
+      }
+    }
+  }
+
+  static uint32_t tile_offset(uint32_t key, uint32_t column) {
+    return Shared::template tile_offset<kSide>(key, column);
   }
 
   /// Of this lane's 16 bytes among those from that row and column on. Bytes to be widened land in
@@ -114,9 +132,8 @@ struct PortableLoader {
     const uint32_t lane = lane_index();
     const uint32_t column = kWidens ? lane % kLanes * 2 + lane % kLanes / 4 : lane % kLanes;
     // In two terms, of which the first is the same for most calls and the second a constant.
-    return pipeline.buffer() +
-           Shared::key_offset(share * kKeys + first_row % 8 + lane / kLanes, column) +
-           Shared::key_offset(first_row / 8 * 8, first_column << kWidens);
+    return pipeline.buffer() + tile_offset(share * kKeys + first_row % 8 + lane / kLanes, column) +
+           tile_offset(first_row / 8 * 8, first_column << kWidens);
   }
 
   /// Each lane rewrites what it copied.
@@ -129,7 +146,7 @@ struct PortableLoader {
 #pragma unroll 1
       for (int first = 0; first < kKeys; first += kBatch * kKeysAtOnce) {
         const auto place = [&](int i) {
-          return place_of(i * kKeysAtOnce, 0) + Shared::key_offset(first / 8 * 8, 2 * column);
+          return place_of(i * kKeysAtOnce, 0) + tile_offset(first / 8 * 8, 2 * column);
         };
         uint4 codes[kBatch];
 #pragma unroll
@@ -157,6 +174,7 @@ template <Tiling kTiling, int kSide>
 struct TmaLoader {
   using Shared = SharedMemory<kTiling>;
   static constexpr int kBoxKeys = kTiling.box_keys;
+  static constexpr int kTileBytes = kTiling.tile_bytes(kSide);
   static constexpr int kPrefetchedTiles = 2;
 
   const Arguments& arguments;
@@ -203,7 +221,7 @@ struct TmaLoader {
 #pragma unroll 1
       for (int tile = 0; tile < work.tiles; ++tile) {
         const int key = work.first_key + tile * kTiling.keys;
-        fill(work, key, Shared::kTileBytes, [&](Barrier barrier) {
+        fill(work, key, kTileBytes, [&](Barrier barrier) {
           if (!elect_one_lane()) return;
           tma_load(pipeline.buffer(), map, head, work.origin + key, 0, barrier, policy);
         });
@@ -216,7 +234,7 @@ struct TmaLoader {
   /// Each lane looks up and copies one box of the next few tiles.
   void load_pages(const Work& work, const TensorMap& map, int head) {
     constexpr int kBoxes = kTiling.keys / kBoxKeys;
-    constexpr int kBoxBytes = Shared::kTileBytes / kBoxes;
+    constexpr int kBoxBytes = kTileBytes / kBoxes;
     constexpr int kTilesAtOnce = kWarpSize / kBoxes;
     const int lane = lane_index();
     int key = work.first_key + lane * kBoxKeys;
@@ -268,11 +286,11 @@ struct TmaLoader {
   }
 
   void clear(int begin, int end) const {
-    constexpr int kColumns = 8 * kTiling.key_chunks();
+    constexpr int kColumns = 8 * kTiling.chunks(kSide);
 #pragma unroll 2
     for (uint32_t i = begin * kColumns + lane_index(); i < end * kColumns; i += kWarpSize) {
       *shared_pointer<uint4>(pipeline.buffer() +
-                             Shared::key_offset(i / kColumns, i % kColumns)) = {};
+                             Shared::template tile_offset<kSide>(i / kColumns, i % kColumns)) = {};
     }
   }
 };
@@ -312,8 +330,9 @@ void load_queries(const Arguments& arguments, const Work& work,
       for (int chunk = 0; chunk < kTiling.query_chunks(); ++chunk) {
         const int column = 8 * chunk + lane % 8;
         if (column >= kTiling.head_dim / 8) continue;
-        cp_async<16>(pipeline.buffer() + Shared::query_offset(index, column), source + 8 * column,
-                     16);
+        const bool exists = !kTiling.padded || 8 * column < arguments.dims[0];
+        cp_async<16>(pipeline.buffer() + Shared::query_offset(index, column),
+                     source + (exists ? 8 * column : 0), exists ? 16 : 0);
       }
     }
     cp_async_wait_all();

@@ -37,7 +37,7 @@ class DecodeMerger : Rows<kTiling, Element, kAdjacent> {
   __forceinline__ void finish(const typename Base::Accumulators& accum,
                               const RowStatistics (&rows)[2], const Attendance& attendance,
                               float* scratch, const Release& release_scratch) const {
-    static_assert(kWarps * kPartialFloats * 4 <= 2 * kTiling.tile_bytes());
+    static_assert(kWarps * kPartialFloats * 4 <= kTiling.stage_bytes());
     const int splits = work.splits;
     const int units = this->row_count() * kRowUnits;
     // The count is of arrivals and, in its upper half, of those that stay.

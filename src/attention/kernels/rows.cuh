@@ -30,7 +30,7 @@ struct Place {
 /// Of each 16 columns, a lane has 2t, 2t + 1, 2t + 8 and 2t + 9; or with kAdjacent, 4t to 4t + 3.
 template <Tiling kTiling, class Element, bool kAdjacent>
 struct Rows {
-  static constexpr int kDim = kTiling.head_dim;
+  static constexpr int kDim = kTiling.value_dim;
   static constexpr int kGroups = kDim / 16 / kTiling.warps_columns;
   static constexpr int kPartialFloats = kWarpRows * kDim;
   using Accumulators = float[8 * kGroups];
@@ -53,6 +53,10 @@ struct Rows {
   [[nodiscard]] uint16_t* output(Row row) const {
     return arguments.output + (work.first_token + row.token) * arguments.output_stride +
            (work.first_head + row.head) * arguments.output_head_stride;
+  }
+
+  [[nodiscard]] bool has_column(int column) const {
+    return !kTiling.padded || column < arguments.dims[1];
   }
 
   /// Returns what a row's accumulators are multiplied by.
@@ -87,8 +91,9 @@ struct Rows {
       const bool exists = row.is_in(work);
       const float factor = conclude(row, {rows[half].reference, sum_over_lanes<4>(rows[half].sum)},
                                     exists && lane % 4 == 0 && place.along_columns == 0);
-      uint16_t* columns = output(row) + place.along_columns * kGroups * 16 +
-                          (kAdjacent ? lane % 4 * 4 : lane % 2 * 8 + lane / 2 % 2 * 4);
+      const int first_column = place.along_columns * kGroups * 16;
+      const int own_column = kAdjacent ? lane % 4 * 4 : lane % 2 * 8 + lane / 2 % 2 * 4;
+      uint16_t* columns = output(row) + first_column + own_column;
 #pragma unroll
       for (int group = 0; group < kGroups; ++group) {
         const float* own = accum + 8 * group + 2 * half;
@@ -100,7 +105,8 @@ struct Rows {
           first = odd ? theirs : first;
           second = odd ? second : theirs;
         }
-        store_if(exists, columns + 16 * group, first, second);
+        store_if(exists && has_column(first_column + own_column + 16 * group), columns + 16 * group,
+                 first, second);
       }
     }
   }
@@ -135,8 +141,8 @@ struct Rows {
 #pragma unroll
     for (int quad = 0; quad < kQuads; ++quad) {
       const auto [x, y, z, w] = accum[quad];
-      store_if(exists, output(row) + column + 4 * quad, Element::pair(x * factor, y * factor),
-               Element::pair(z * factor, w * factor));
+      store_if(exists && has_column(column + 4 * quad), output(row) + column + 4 * quad,
+               Element::pair(x * factor, y * factor), Element::pair(z * factor, w * factor));
     }
   }
 };

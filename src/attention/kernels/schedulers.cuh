@@ -121,7 +121,8 @@ int schedule_decode(const Arguments& arguments, const Lengths& lengths, FaultRec
 template <Tiling kTiling, class Mask>
 struct PrefillItems {
   /// Packs are taken a few at a time, so that their keys and values stay in L2.
-  static constexpr int kKeysInL2 = (16 << 20) / (2 * kTiling.head_dim * kTiling.cache_bytes);
+  static constexpr int kKeysInL2 =
+      (16 << 20) / ((kTiling.head_dim + kTiling.value_dim) * kTiling.cache_bytes);
 
   int row_tiles;
   int span;  ///< About the most tiles of keys that a tile of rows sees.

@@ -43,7 +43,7 @@ struct Row {
 template <Tiling kTiling>
 struct SharedStorage {
   uint8_t queries[kTiling.query_stages][kTiling.query_bytes()];
-  uint8_t tiles[kTiling.stages][2][kTiling.tile_bytes()];  ///< Keys, then values.
+  uint8_t tiles[kTiling.stages][kTiling.stage_bytes()];  ///< Keys, then values.
   RowStatistics statistics[kTiling.warps_keys][kWarpRows];
   Work works[Tiling::kWorkStages];
   PipelineBarriers<Tiling::kWorkStages> work_barriers;
@@ -58,22 +58,22 @@ template <Tiling kTiling>
 struct SharedMemory {
   using Storage = SharedStorage<kTiling>;
   static_assert(sizeof(Storage) <= kTiling.shared_bytes());
-  static constexpr int kTileBytes = kTiling.tile_bytes();
   using Works = Pipeline<PipelineLayout{Tiling::kWorkStages, SLUICE_OFFSET(Storage, works),
                                         sizeof(Work), SLUICE_OFFSET(Storage, work_barriers)}>;
   using Queries =
       Pipeline<PipelineLayout{kTiling.query_stages, SLUICE_OFFSET(Storage, queries),
                               kTiling.query_bytes(), SLUICE_OFFSET(Storage, query_barriers)}>;
   template <int kSide>
-  using Tiles =
-      Pipeline<PipelineLayout{kTiling.stages, SLUICE_OFFSET(Storage, tiles[0][kSide]),
-                              2 * kTileBytes, SLUICE_OFFSET(Storage, tile_barriers[kSide])}>;
+  using Tiles = Pipeline<PipelineLayout{
+      kTiling.stages, SLUICE_OFFSET(Storage, tiles) + kSide* kTiling.tile_bytes(0),
+      kTiling.stage_bytes(), SLUICE_OFFSET(Storage, tile_barriers[kSide])}>;
   using Keys = Tiles<0>;
   using Values = Tiles<1>;
 
   /// A tile is made of blocks of 8 keys by one chunk. TMA writes consecutive blocks, so a page's
   /// chunks stay together.
-  static constexpr int kGroupPitch = kTiling.box_keys > 0 ? kTiling.key_chunks() * 1024 : 1024;
+  template <int kSide>
+  static constexpr int kGroupPitch = kTiling.box_keys > 0 ? kTiling.chunks(kSide) * 1024 : 1024;
   static constexpr int kChunkPitch = kTiling.box_keys > 0 ? 1024 : kTiling.keys* kChunkBytes;
   static constexpr int kQueryChunkPitch = kTiling.rows() * kChunkBytes;
 
@@ -86,8 +86,10 @@ struct SharedMemory {
   }
 
   /// Columns are 16 bytes wide.
-  static uint32_t key_offset(uint32_t key, uint32_t column) {
-    return key / 8 * kGroupPitch + column / 8 * kChunkPitch + swizzled_offset(key % 8, column % 8);
+  template <int kSide>
+  static uint32_t tile_offset(uint32_t key, uint32_t column) {
+    return key / 8 * kGroupPitch<kSide> + column / 8 * kChunkPitch +
+           swizzled_offset(key % 8, column % 8);
   }
   static uint32_t query_offset(uint32_t row, uint32_t column) {
     return column / 8 * kQueryChunkPitch + swizzled_offset(row, column % 8);

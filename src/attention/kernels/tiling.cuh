@@ -12,7 +12,10 @@ constexpr int kWarpRows = 16;
 constexpr int kChunkBytes = 128;
 
 struct Tiling {
-  int head_dim = 0;
+  int head_dim = 0;  ///< Of queries and keys.
+  int value_dim = 0;
+  /// The operands' heads are narrower than those two, and the loaders add zeros.
+  bool padded = false;
   int cache_bytes = 2;  ///< Of an element of keys and values.
   bool soft_cap = false;
   /// Keys that lie together in a page and make one TMA box; 0 if keys are not paged.
@@ -55,25 +58,30 @@ struct Tiling {
     return warps_per_scheduler > 2 ? 512 / warps_per_scheduler / 8 * 8 : 255;
   }
   [[nodiscard]] constexpr int producer_registers() const {
-    return consumer_warps() > 8 ? 32 : warpgroups && head_dim > 128 ? 40 : 56;
+    return consumer_warps() > 8 ? 32 : warpgroups && value_dim > 128 ? 40 : 56;
   }
   [[nodiscard]] constexpr int consumer_registers() const {
     return registers() + (registers() - producer_registers()) * 4 / consumer_warps() / 8 * 8;
   }
   /// Of a row group's split-KV workspace. In decode, each four come with their row's statistics.
   [[nodiscard]] constexpr int slot_floats() const {
-    return kWarpRows * head_dim * (decodes ? 3 : 2) / 2;
+    return kWarpRows * value_dim * (decodes ? 3 : 2) / 2;
   }
 
   [[nodiscard]] constexpr int query_chunks() const { return divide_up(2 * head_dim, kChunkBytes); }
-  [[nodiscard]] constexpr int key_chunks() const {
-    return divide_up((widens() ? 2 : cache_bytes) * head_dim, kChunkBytes);
+  /// Side 0 is the keys, and side 1 the values.
+  [[nodiscard]] constexpr int dim(int side) const { return side == 0 ? head_dim : value_dim; }
+  [[nodiscard]] constexpr int chunks(int side) const {
+    return divide_up((widens() ? 2 : cache_bytes) * dim(side), kChunkBytes);
   }
   [[nodiscard]] constexpr int query_bytes() const { return rows() * query_chunks() * kChunkBytes; }
-  [[nodiscard]] constexpr int tile_bytes() const { return keys * key_chunks() * kChunkBytes; }
+  [[nodiscard]] constexpr int tile_bytes(int side) const {
+    return keys * chunks(side) * kChunkBytes;
+  }
+  [[nodiscard]] constexpr int stage_bytes() const { return tile_bytes(0) + tile_bytes(1); }
   /// Holds a SharedStorage.
   [[nodiscard]] constexpr int shared_bytes() const {
-    return query_stages * query_bytes() + 2 * stages * tile_bytes() + warps_keys * kWarpRows * 8 +
+    return query_stages * query_bytes() + stages * stage_bytes() + warps_keys * kWarpRows * 8 +
            kWorkStages * kWorkBytes + kBarrierBytes;
   }
 

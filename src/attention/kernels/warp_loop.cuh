@@ -13,13 +13,19 @@ struct WarpLoop {
   using Shared = SharedMemory<kTiling>;
   static constexpr bool kIsFp8 = kTiling.cache_bytes == 1;
   static constexpr int kKeys = kTiling.keys / kTiling.warps_keys;
-  static constexpr int kColumns = kTiling.head_dim / kTiling.warps_columns;
+  static constexpr int kColumns = kTiling.value_dim / kTiling.warps_columns;
   /// Values that one load of four matrices takes from each of 16 keys.
   static constexpr int kLoadWidth = kIsFp8 ? 32 : 16;
   /// Decode's warps merge in the last tile of keys, and in its values too if that is too small.
-  static constexpr bool kScratchHasValues = kTiling.warps_keys * kWarpRows * kTiling.head_dim * 4 >
-                                            kTiling.tile_bytes();
+  static constexpr bool kScratchHasValues = kTiling.warps_keys * kWarpRows * kTiling.value_dim * 4 >
+                                            kTiling.tile_bytes(0);
   using WarpSoftmax = Softmax<kTiling, kKeys>;
+  static uint32_t key_offset(uint32_t key, uint32_t column) {
+    return Shared::template tile_offset<0>(key, column);
+  }
+  static uint32_t value_offset(uint32_t key, uint32_t column) {
+    return Shared::template tile_offset<1>(key, column);
+  }
 
   static __forceinline__ void run(const Arguments& arguments, int warp) {
     const Place<kTiling> place(warp);
@@ -27,7 +33,8 @@ struct WarpLoop {
     auto queries = Shared::Queries::start();
     auto keys = Shared::Keys::start();
     auto values = Shared::Values::start();
-    const uint32_t own_keys = Shared::key_offset(place.along_keys * kKeys, 0);
+    const uint32_t own_keys = key_offset(place.along_keys * kKeys, 0);
+    const uint32_t own_values = value_offset(place.along_keys * kKeys, 0);
     Attendance attendance{&arguments.tile_counter->blocks_started};
     if constexpr (kTiling.decodes) attendance.sign_in();
 #pragma unroll 1
@@ -52,7 +59,7 @@ struct WarpLoop {
         uint32_t weights[kKeys / 4];
         WarpSoftmax::template round<Choose<kIsFp8, F16, Element>>(scores, weights);
         values.wait_until_full();
-        multiply_values(accum, weights, values.buffer() + own_keys, place.along_columns,
+        multiply_values(accum, weights, values.buffer() + own_values, place.along_columns,
                         {live.begin - first_key, live.end - first_key});
         if (!is_scratch || !kScratchHasValues) values.pop();
       }
@@ -87,8 +94,8 @@ struct WarpLoop {
 #pragma unroll
       for (int block = 0; block < kKeys / 16; ++block) {
         uint32_t b[4];
-        load_matrices(b, keys + Shared::key_offset(16 * block, 0) +
-                             Shared::key_offset(lane / 16 * 8 + lane % 8, 2 * load + lane / 8 % 2));
+        load_matrices(b, keys + key_offset(16 * block, 0) +
+                             key_offset(lane / 16 * 8 + lane % 8, 2 * load + lane / 8 % 2));
 #pragma unroll
         for (int i = 0; i < 2 * steps; ++i) {
           const uint32_t* words = b + i % 2 * 2;
@@ -130,8 +137,8 @@ struct WarpLoop {
       for (int load = 0; load < kLoads; ++load) {
         uint32_t b[4];
         load_transposed_matrices(
-            b, values + Shared::key_offset(16 * block, 0) +
-                   Shared::key_offset(lane % 16, 2 * (along_columns * kLoads + load) + lane / 16));
+            b, values + value_offset(16 * block, 0) +
+                   value_offset(lane % 16, 2 * (along_columns * kLoads + load) + lane / 16));
 #pragma unroll
         for (int i = 0; i < 4; ++i) b[i] &= masks[i % 2];
 #pragma unroll

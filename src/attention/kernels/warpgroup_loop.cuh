@@ -30,7 +30,7 @@ struct WarpgroupLoop {
   TileSoftmax softmax;
   float scores[kTiling.keys / 2];
   uint32_t weights[kTiling.keys / 4];
-  float accum[kTiling.head_dim / 2];
+  float accum[kTiling.value_dim / 2];
 
   __forceinline__ void run() {
     if (!take_work(works)) return;
@@ -96,7 +96,7 @@ struct WarpgroupLoop {
 
   __forceinline__ void start_scores() {
     const uint64_t a = swizzled_descriptor(queries.buffer() + warp / 4 * 64 * kChunkBytes);
-    const uint64_t b = swizzled_descriptor(keys.buffer(), Shared::kGroupPitch);
+    const uint64_t b = swizzled_descriptor(keys.buffer(), Shared::template kGroupPitch<0>);
     keys.wait_until_full();
     if constexpr (!kTiling.tma) fence_proxy_async();
     named_barrier_sync<256>(NamedBarrier::PingPong, warp / 4);
@@ -110,15 +110,14 @@ struct WarpgroupLoop {
 
   /// Values are transposed: their rows are along K.
   __forceinline__ void start_values() {
-    const uint64_t b =
-        swizzled_descriptor(values.buffer(), Shared::kGroupPitch, Shared::kChunkPitch);
+    constexpr int kGroupPitch = Shared::template kGroupPitch<1>;
+    const uint64_t b = swizzled_descriptor(values.buffer(), kGroupPitch, Shared::kChunkPitch);
     values.wait_until_full();
     if constexpr (!kTiling.tma) fence_proxy_async();
     warpgroup_fence();
     unroll<kTiling.keys / 16>([&](auto step) SLUICE_INLINE {
-      wgmma_rs<kTiling.head_dim, true>(accum, weights + 4 * step,
-                                       b + step * 2 * Shared::kGroupPitch / 16,
-                                       step > 0 || has_accum);
+      wgmma_rs<kTiling.value_dim, true>(accum, weights + 4 * step, b + step * 2 * kGroupPitch / 16,
+                                        step > 0 || has_accum);
     });
     warpgroup_commit();
     has_accum = true;

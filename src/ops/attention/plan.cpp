@@ -36,11 +36,10 @@ Cache cache_of(const TensorView& view, const void* zeros) {
 
 /// The innermost axis runs over all heads of a key, which leaves four for chunks, keys and pages.
 void encode_cache_map(device::TensorMap& map, const Tiling& tiling, const AttentionSpec& spec,
-                      const Cache& cache, int64_t first_extent) {
+                      const Cache& cache, int64_t first_extent, int chunks) {
   constexpr int kChunkWords = kChunkBytes / 8;
   const int64_t words = (spec.kv_heads - 1) * cache.head_pitch / 8 + kChunkWords;
   const int64_t extent = std::max<int64_t>(first_extent, 1);
-  const int chunks = tiling.key_chunks();
   if (tiling.box_keys == 0) {
     cuda::encode(map, {.data = cache.data,
                        .type = CU_TENSOR_MAP_DATA_TYPE_UINT64,
@@ -119,19 +118,28 @@ Arguments arguments_for(const AttentionSpec& spec, const Schedule& schedule,
       .arrivals = workspace.arrivals,
       .merge_slots = workspace.merge_slots,
       .tile_counter = workspace.tile_counter,
+      .dims = {static_cast<int>(spec.head_dim), static_cast<int>(value_dim(spec))},
   };
 }
 
+/// Once for each slice of the values that the tiling holds. All slices write the same LSE.
 void launch_one(Launches& launches, const AttentionSpec& spec, const Launch& launch,
                 KernelId kernel, const AttentionOperands& operands, Arguments& arguments) {
   const Tiling& tiling = launch.tiling;
-  for (int i = 0; tiling.tma && i < 2; ++i) {
-    encode_cache_map(arguments.cache_maps[i], tiling, spec, arguments.caches[i], arguments.pages);
-  }
   if (tiling.warpgroups) encode_query_map(arguments, operands.query);
-  launches.add(kernel,
-               pdl_launch({launch.grid.x, launch.grid.y}, launch.threads, tiling.shared_bytes()),
-               arguments);
+  while (true) {
+    for (int side = 0; tiling.tma && side < 2; ++side) {
+      encode_cache_map(arguments.cache_maps[side], tiling, spec, arguments.caches[side],
+                       arguments.pages, tiling.chunks(side));
+    }
+    launches.add(kernel,
+                 pdl_launch({launch.grid.x, launch.grid.y}, launch.threads, tiling.shared_bytes()),
+                 arguments);
+    if (arguments.dims[1] <= tiling.value_dim) return;
+    arguments.dims[1] -= tiling.value_dim;
+    arguments.caches[1].data += int64_t{tiling.value_dim} * tiling.cache_bytes;
+    arguments.output += tiling.value_dim;
+  }
 }
 
 }  // namespace
@@ -152,8 +160,7 @@ struct Op<AttentionSpec> : OpOf<AttentionPlan> {
     require_range("query_heads", spec.query_heads, 1, 1024);
     require(spec.query_heads % spec.kv_heads == 0, "query_heads: expected a multiple of the ",
             spec.kv_heads, " kv_heads, got ", spec.query_heads);
-    require(std::ranges::count(std::array{32, 64, 80, 96, 128, 256, 512}, spec.head_dim) > 0,
-            "head_dim: expected 32, 64, 80, 96, 128, 256 or 512, got ", spec.head_dim);
+    attention::require_head_dims(spec.head_dim, spec.value_dim);
     require_range("max_tokens", spec.max_tokens, 1,
                   std::min(int64_t{1} << 24, (1 << 30) / spec.query_heads));
     require_range("max_batch", spec.max_batch, 1, 1 << 16);
@@ -174,6 +181,7 @@ struct Op<AttentionSpec> : OpOf<AttentionPlan> {
             {"query_heads", spec.query_heads},
             {"kv_heads", spec.kv_heads},
             {"head_dim", spec.head_dim},
+            {"value_dim", attention::value_dim(spec)},
             {"page_size", spec.page_size},
             {"tokens", size_up_to(spec.max_tokens)},
             {"sequences", AtMost{spec.max_batch}},
@@ -181,14 +189,18 @@ struct Op<AttentionSpec> : OpOf<AttentionPlan> {
             {"pages", AtMost{kMaxExtent - 1}}};
   }
   static OperandTable table(const Operands& o) {
-    constexpr const char* kQueries = "dtype[tokens, query_heads, head_dim]";
-    constexpr const char* kCache =
-        "cache[keys, kv_heads, head_dim] without page_size | "
-        "cache[pages, page_size, kv_heads, head_dim] with page_size";
-    return {reads("query", o.query, kQueries, "").aligned(),
-            reads("key", o.key, kCache, "").aligned(),
-            reads("value", o.value, kCache, "").aligned(),
-            writes("output", o.output, kQueries,
+    return {reads("query", o.query, "dtype[tokens, query_heads, head_dim]", "").aligned(),
+            reads("key", o.key,
+                  "cache[keys, kv_heads, head_dim] without page_size | "
+                  "cache[pages, page_size, kv_heads, head_dim] with page_size",
+                  "")
+                .aligned_heads(),
+            reads("value", o.value,
+                  "cache[keys, kv_heads, value_dim] without page_size | "
+                  "cache[pages, page_size, kv_heads, value_dim] with page_size",
+                  "")
+                .aligned_heads(),
+            writes("output", o.output, "dtype[tokens, query_heads, value_dim]",
                    "Rows that belong to no sequence are left as they are.")
                 .aligned(),
             writes("lse", o.lse, "f32[tokens, query_heads] | none",

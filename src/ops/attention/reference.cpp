@@ -71,8 +71,9 @@ class Problem {
     const KeyRange live =
         batch_.visible(sequence.keys - sequence.tokens, sequence.keys - 1, sequence.keys);
     const size_t dim = spec_.head_dim;
+    const size_t width = value_dim(spec_);
     HeadCache cache{live, Values((live.end - live.begin) * dim),
-                    Values((live.end - live.begin) * dim)};
+                    Values((live.end - live.begin) * width)};
     for (int64_t key = live.begin; key < live.end; ++key) {
       Dims index{sequence.origin + key, head};
       if (spec_.page_size > 0) {
@@ -84,9 +85,10 @@ class Problem {
         }
         index = {page, key % spec_.page_size, head};
       }
-      const size_t at = (key - live.begin) * dim;
-      decode(operands_.key.dtype, element(operands_.key, index), {&cache.keys[at], dim});
-      decode(operands_.value.dtype, element(operands_.value, index), {&cache.values[at], dim});
+      const size_t at = key - live.begin;
+      decode(operands_.key.dtype, element(operands_.key, index), {&cache.keys[at * dim], dim});
+      decode(operands_.value.dtype, element(operands_.value, index),
+             {&cache.values[at * width], width});
     }
     return cache;
   }
@@ -94,11 +96,12 @@ class Problem {
   [[nodiscard]] ExactRow attend(const Sequence& sequence, const HeadCache& cache, int token,
                                 int64_t head) const {
     const int64_t dim = spec_.head_dim;
+    const int64_t width = value_dim(spec_);
     const int position = sequence.keys - sequence.tokens + token;
     const KeyRange seen = batch_.visible(position, position, sequence.keys);
     const int64_t skipped = seen.begin - cache.live.begin;
     const int64_t count = std::max(seen.end - seen.begin, 0);
-    ExactRow row{sequence.first_token + token, head, Values(dim), Values(dim)};
+    ExactRow row{sequence.first_token + token, head, Values(width), Values(width)};
     Values query(dim);
     decode(spec_.dtype, element(operands_.query, {row.token, head}), query);
 
@@ -135,16 +138,16 @@ class Problem {
     const double relative = (has_f16_weights ? 0x1p-11 : 0x1p-8) + 2 * row.lse_bound;
     const double absolute = has_f16_weights ? 0x1p-25 : 0x1p-126;
     for (int64_t key = 0; key < count; ++key) {
-      const double* stored = &cache.values[(skipped + key) * dim];
+      const double* stored = &cache.values[(skipped + key) * width];
       const double weight = logits[key] / total * operands_.value_scale;
       const double error = weight * relative + absolute * operands_.value_scale;
-      for (int64_t i = 0; i < dim; ++i) {
+      for (int64_t i = 0; i < width; ++i) {
         row.output[i] += weight * stored[i];
         row.bounds[i] += error * std::abs(stored[i]);
       }
     }
     const bool is_f16 = spec_.dtype == DType::F16;
-    for (int64_t i = 0; i < dim; ++i) {
+    for (int64_t i = 0; i < width; ++i) {
       row.bounds[i] += (is_f16 ? 0x1p-11 : 0x1p-8) * (std::abs(row.output[i]) + row.bounds[i]) +
                        (is_f16 ? 0x1p-25 : 0x1p-126);
     }
@@ -179,7 +182,7 @@ Deviation deviation(const AttentionSpec& spec, const AttentionOperands& operands
   Deviation worst;
   std::mutex mutex;
   Problem(spec, operands, &ignored).for_each_row([&](const ExactRow& row) {
-    Values given(spec.head_dim);
+    Values given(value_dim(spec));
     decode(spec.dtype, element(operands.output, {row.token, row.head}), given);
     double share = 0;
     if (operands.lse.is_set()) {

@@ -3,15 +3,15 @@
 // What the cache's two plans share.
 
 #include "core/sizes.hpp"
+#include "ops/attention/batch.hpp"
 #include "ops/cache/kernels/arguments.cuh"
 #include "runtime/vectors.hpp"
 
 namespace sluice::cache {
 
-inline void require_head_shape(int64_t kv_heads, int64_t head_dim) {
-  require_range("kv_heads", kv_heads, 1, 1024);
-  require(head_dim >= 16 && head_dim <= 512 && head_dim % 16 == 0,
-          "head_dim: expected a multiple of 16 up to 512, got ", head_dim);
+void require_head_shape(const auto& spec) {
+  require_range("kv_heads", spec.kv_heads, 1, 1024);
+  attention::require_head_dims(spec.head_dim, spec.value_dim);
 }
 
 /// With three axes, all rows are one page. A view that is not set gives nothing.

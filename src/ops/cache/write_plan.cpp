@@ -17,7 +17,8 @@ using Values = std::vector<double>;
 
 device::cache::Pairing pairing_of(const CacheWriteSpec& spec) {
   return {static_cast<int>(spec.head_dim),
-          static_cast<int>(spec.rotary_dim.value_or(spec.head_dim)), spec.interleaved};
+          static_cast<int>(spec.rotary_dim.value_or(spec.head_dim)), spec.interleaved,
+          static_cast<int>(attention::value_dim(spec))};
 }
 
 Values read(DType dtype, const void* data, int64_t count) {
@@ -83,7 +84,8 @@ void write_reference(const CacheWriteSpec& spec, const CacheWriteOperands& opera
     if (!device::cache::is_in_cache(slot, arguments.slot_count, arguments.status)) continue;
     for (int64_t head = 0; head < spec.kv_heads; ++head) {
       store(keys, head, with_rope(keys, head, operands.key_norm), operands.key_scale);
-      store(values, head, read(spec.dtype, values.input.at(0, token, head), spec.head_dim),
+      store(values, head,
+            read(spec.dtype, values.input.at(0, token, head), attention::value_dim(spec)),
             operands.value_scale);
     }
   }
@@ -97,7 +99,7 @@ struct Op<CacheWriteSpec> : OpOf<CacheWritePlan> {
 
   static void check(const Spec& spec) {
     require_range("query_heads", spec.query_heads, 0, 1024);
-    cache::require_head_shape(spec.kv_heads, spec.head_dim);
+    cache::require_head_shape(spec);
     attention::require_types(spec.dtype, spec.cache);
     const int64_t rotary_dim = spec.rotary_dim.value_or(0);
     require(rotary_dim >= 0 && rotary_dim <= spec.head_dim && rotary_dim % 2 == 0,
@@ -109,50 +111,54 @@ struct Op<CacheWriteSpec> : OpOf<CacheWritePlan> {
             {"query_heads", spec.query_heads},
             {"kv_heads", spec.kv_heads},
             {"head_dim", spec.head_dim},
+            {"value_dim", attention::value_dim(spec)},
             {"rotary_dim", spec.rotary_dim.value_or(spec.head_dim)},
             {"tokens", size_up_to(kMaxExtent - 1)},
             {"positions", AtMost{INT32_MAX}}};
   }
   static OperandTable table(const Operands& o) {
-    constexpr const char* kNew = "dtype[tokens, kv_heads, head_dim]";
-    constexpr const char* kCache =
-        "cache[slots, kv_heads, head_dim] | cache[pages, page_size, kv_heads, head_dim]";
-    return {reads("key", o.key, kNew, "").aligned(),
-            reads("value", o.value, kNew, "").aligned(),
-            reads("query", o.query, "dtype[tokens, query_heads, head_dim] with query_heads",
-                  "Without query_output, it is changed in place.")
-                .aligned()
-                .written_without(o.query_output),
-            writes("query_output", o.query_output,
-                   "dtype[tokens, query_heads, head_dim] with query_heads | none", "")
-                .aligned()
-                .may_be("query"),
-            writes("key_cache", o.key_cache, kCache, "Under 2^31 slots.").aligned(),
-            writes("value_cache", o.value_cache, kCache, "Of key_cache's shape.").aligned(),
-            reads("slots", o.slots, "index[tokens]",
-                  "page * page_size + place in the page. -1 stores nothing.")
-                .reads_i64(),
-            reads("cos_sin", o.cos_sin, "f32 or dtype[positions, rotary_dim] with rotary_dim",
-                  "RoPE's table: a row's cosines, then its sines."),
-            reads("positions", o.positions, "index[tokens] with rotary_dim", "Rows of cos_sin.")
-                .reads_i64(),
-            reads("query_norm", o.query_norm, "f32 or dtype[head_dim] with query_heads | none",
-                  "The weight of an RMS norm of each head, before RoPE."),
-            reads("key_norm", o.key_norm, "f32 or dtype[head_dim] | none", "The same for keys."),
-            scalar("epsilon", o.epsilon, "Of those norms.", kFromZero),
-            scalar("key_scale", o.key_scale,
-                   "Divides the keys that are stored, and e4m3 saturates. Left out, it is 1, and a "
-                   "key that saturates is a fault.",
-                   kScaleRange),
-            scalar("value_scale", o.value_scale, "The same for values.", kScaleRange)};
+    return {
+        reads("key", o.key, "dtype[tokens, kv_heads, head_dim]", "").aligned(),
+        reads("value", o.value, "dtype[tokens, kv_heads, value_dim]", "").aligned(),
+        reads("query", o.query, "dtype[tokens, query_heads, head_dim] with query_heads",
+              "Without query_output, it is changed in place.")
+            .aligned()
+            .written_without(o.query_output),
+        writes("query_output", o.query_output,
+               "dtype[tokens, query_heads, head_dim] with query_heads | none", "")
+            .aligned()
+            .may_be("query"),
+        writes("key_cache", o.key_cache,
+               "cache[slots, kv_heads, head_dim] | cache[pages, page_size, kv_heads, head_dim]",
+               "Under 2^31 slots.")
+            .aligned_heads(),
+        writes("value_cache", o.value_cache,
+               "cache[slots, kv_heads, value_dim] | cache[pages, page_size, kv_heads, value_dim]",
+               "Of key_cache's rank.")
+            .aligned_heads(),
+        reads("slots", o.slots, "index[tokens]",
+              "page * page_size + place in the page. -1 stores nothing.")
+            .reads_i64(),
+        reads("cos_sin", o.cos_sin, "f32 or dtype[positions, rotary_dim] with rotary_dim",
+              "RoPE's table: a row's cosines, then its sines."),
+        reads("positions", o.positions, "index[tokens] with rotary_dim", "Rows of cos_sin.")
+            .reads_i64(),
+        reads("query_norm", o.query_norm, "f32 or dtype[head_dim] with query_heads | none",
+              "The weight of an RMS norm of each head, before RoPE."),
+        reads("key_norm", o.key_norm, "f32 or dtype[head_dim] | none", "The same for keys."),
+        scalar("epsilon", o.epsilon, "Of those norms.", kFromZero),
+        scalar("key_scale", o.key_scale,
+               "Divides the keys that are stored, and e4m3 saturates. Left out, it is 1, and a "
+               "key that saturates is a fault.",
+               kScaleRange),
+        scalar("value_scale", o.value_scale, "The same for values.", kScaleRange)};
   }
   static int64_t slot_count(const TensorView& pool) {
     return pool.shape[0] * (pool.rank() == 4 ? pool.shape[1] : 1);
   }
   static void check(const Spec& /*spec*/, const Operands& o) {
-    require(o.value_cache.shape == o.key_cache.shape,
-            "value_cache: expected the shape of key_cache, ", o.key_cache.shape, ", got ",
-            o.value_cache);
+    require(o.value_cache.rank() == o.key_cache.rank(),
+            "value_cache: expected the rank of key_cache, ", o.key_cache, ", got ", o.value_cache);
     require(slot_count(o.key_cache) < int64_t{1} << 31,
             "key_cache: expected under 2^31 slots, got ", o.key_cache);
   }
@@ -193,11 +199,14 @@ struct Op<CacheWriteSpec> : OpOf<CacheWritePlan> {
     kernel = kernels.add(entry_kernel(
         "cache_write", "ops/cache/kernels/cache.cuh", "cache::WriteArguments", "cache::kThreads",
         concat("using namespace cache;\n  write_cache<Pairing{", pairing.head_dim, ", ",
-               pairing.rotary_dim, ", ", pairing.interleaved, "}, ", element_type(spec.dtype), ", ",
-               element_type(spec.cache.value_or(spec.dtype)), ">(arguments)")));
+               pairing.rotary_dim, ", ", pairing.interleaved, ", ", pairing.value_dim, "}, ",
+               element_type(spec.dtype), ", ", element_type(spec.cache.value_or(spec.dtype)),
+               ">(arguments)")));
   }
   void launch(const Spec& spec, const Operands& o, Launches& launches) const {
-    const int64_t threads = (spec.query_heads + 2 * spec.kv_heads) * pairing_of(spec).lanes();
+    const device::cache::Pairing pairing = pairing_of(spec);
+    const int64_t threads =
+        (spec.query_heads + (1 + pairing.value_slices()) * spec.kv_heads) * pairing.lanes();
     const Grid grid{o.key.shape[0], ceil_div(threads, device::cache::kThreads)};
     launches.add(kernel, pdl_launch(grid, device::cache::kThreads),
                  arguments(spec, o, launches.faults()));

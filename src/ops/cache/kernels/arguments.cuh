@@ -35,7 +35,10 @@ struct Pairing {
   int head_dim;
   int rotary_dim;
   bool interleaved;
+  int value_dim;
 
+  /// Values are stored in slices as wide as a key, of which the last may be short.
+  [[nodiscard]] constexpr int value_slices() const { return divide_up(value_dim, head_dim); }
   /// A lane takes so many consecutive pairs, which lie in two runs of as many values.
   [[nodiscard]] constexpr int run() const {
     const int sizes = 8 | rotary_dim / 2 | (head_dim - rotary_dim) / 2;
@@ -96,7 +99,7 @@ struct CopyArguments {
   uint32_t pages;
   uint32_t page_size;
   uint32_t kv_heads;
-  uint32_t head_bytes;
+  uint32_t head_bytes[2];
   FaultRecord* status;
 
   [[nodiscard]] bool copies(int source, int destination) const {

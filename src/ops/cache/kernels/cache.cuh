@@ -14,17 +14,23 @@ __forceinline__ void write_cache(const WriteArguments& arguments) {
   constexpr int kLanes = kPairing.lanes();
   constexpr int kPairs = kPairing.head_dim / 2;
   constexpr int kPasses = divide_up(kPairs, kLanes * kRun);
+  constexpr int kSlices = kPairing.value_slices();
   const int token = blockIdx.x;
   const int index = (blockIdx.y * kThreads + threadIdx.x) / kLanes;
   const int after_queries = index - arguments.query_heads;
   const int kind = after_queries < 0 ? 0 : after_queries < arguments.kv_heads ? 1 : 2;
-  const int head = kind == 0 ? index : after_queries - (kind - 1) * arguments.kv_heads;
+  const int within = kind == 0 ? index : after_queries - (kind - 1) * arguments.kv_heads;
+  const int head = kind == 2 ? within / kSlices : within;
+  const int first_value = kind == 2 ? within % kSlices * kPairing.head_dim : 0;
   const Part& part = arguments.parts[kind];
   const auto pair_of = [](int pass) -> int {
     return (pass * kLanes + threadIdx.x % kLanes) * kRun;
   };
   const auto has = [&](int pass) {
-    return after_queries < 2 * arguments.kv_heads && pair_of(pass) < kPairs;
+    return after_queries < (1 + kSlices) * arguments.kv_heads && pair_of(pass) < kPairs;
+  };
+  const auto is_in_head = [&](int start) {
+    return kPairing.value_dim == kPairing.head_dim || kind < 2 || start < kPairing.value_dim;
   };
   pdl_launch_dependents();
   if (part.norm != nullptr && has(0)) {
@@ -52,7 +58,8 @@ __forceinline__ void write_cache(const WriteArguments& arguments) {
 #pragma unroll
   for (int i = 0; i < 2 * kPasses; ++i) {
     if (!has(i / 2)) continue;
-    const int start = kPairing.start(pair_of(i / 2), i % 2);
+    const int start = first_value + kPairing.start(pair_of(i / 2), i % 2);
+    if (!is_in_head(start)) continue;
     inputs[i / 2][i % 2] =
         *reinterpret_cast<const Values<Element, kRun>*>(part.input.at(0, token, head) + 2 * start);
     if (part.norm == nullptr) continue;
@@ -114,7 +121,8 @@ __forceinline__ void write_cache(const WriteArguments& arguments) {
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int start = kPairing.start(pair, half);
+      const int start = first_value + kPairing.start(pair, half);
+      if (!is_in_head(start)) continue;
       if (kind == 0) {
         store_values<Element, kRun>(part.output.at(0, token, head), start, own + half * kRun, 1);
       } else {
@@ -126,25 +134,29 @@ __forceinline__ void write_cache(const WriteArguments& arguments) {
 }
 
 /// A row of the grid has one pair of pages.
-inline void copy_pages(const CopyArguments& arguments) {
+template <class Word>
+void copy_pages(const CopyArguments& arguments) {
   pdl_launch_and_wait();
   const int source = arguments.sources[blockIdx.x];
   const int destination = arguments.destinations[blockIdx.x];
   if (!arguments.copies(source, destination)) return;
   if (blockIdx.y == 0) arguments.find_conflict(source, destination, threadIdx.x, kThreads);
-  const uint32_t columns = arguments.head_bytes / 16;
+  const uint32_t columns = max(arguments.head_bytes[0], arguments.head_bytes[1]) / sizeof(Word);
   const uint32_t count = arguments.page_size * arguments.kv_heads * columns;
   for (uint32_t i = blockIdx.y * kThreads + threadIdx.x; i < count; i += gridDim.y * kThreads) {
     const auto word = [&](int pool, int page) {
       const uint32_t head = i / columns;
-      return reinterpret_cast<uint4*>(arguments.pools[pool].at(page, head / arguments.kv_heads,
-                                                               head % arguments.kv_heads)) +
+      return reinterpret_cast<Word*>(arguments.pools[pool].at(page, head / arguments.kv_heads,
+                                                              head % arguments.kv_heads)) +
              i % columns;
     };
-    const uint4 keys = *word(0, source);
-    const uint4 values = *word(1, source);
-    *word(0, destination) = keys;
-    *word(1, destination) = values;
+    const auto has = [&](int pool) {
+      return i % columns * sizeof(Word) < arguments.head_bytes[pool];
+    };
+    const Word keys = has(0) ? *word(0, source) : Word{};
+    const Word values = has(1) ? *word(1, source) : Word{};
+    if (has(0)) *word(0, destination) = keys;
+    if (has(1)) *word(1, destination) = values;
   }
 }
 
