@@ -95,7 +95,10 @@ struct WarpgroupLoop {
   }
 
   __forceinline__ void start_scores() {
-    const uint64_t a = swizzled_descriptor(queries.buffer() + warp / 4 * 64 * kChunkBytes);
+    uint32_t rows = queries.buffer() + warp / 4 * 64 * kChunkBytes;
+    // Or the compiler would keep every step's descriptor across tiles, and spill.
+    if constexpr (kTiling.head_dim > 256) rows = __shfl_sync(kAllLanes, rows, 0);
+    const uint64_t a = swizzled_descriptor(rows);
     const uint64_t b = swizzled_descriptor(keys.buffer(), Shared::template kGroupPitch<0>);
     keys.wait_until_full();
     if constexpr (!kTiling.tma) fence_proxy_async();
