@@ -2,6 +2,7 @@
 
 #include "plans.hpp"
 #include "sluice/ops/cache.hpp"
+#include "sluice/ops/merge_attention.hpp"
 
 namespace sluice::python {
 
@@ -17,6 +18,13 @@ void bind_attention(nb::module_& module) {
              defaulted("window", &Spec::window), defaulted("soft_cap", &Spec::soft_cap),
              defaulted("portable", &Spec::portable), defaulted("poll_faults", &Spec::poll_faults),
              defaulted("value_dim", &Spec::value_dim)));
+
+  def_plan<MergeAttentionPlan>(
+      module, "MergeAttention",
+      "Merges attention's results over separate sets of keys, by their LSEs.",
+      Fields(required("heads", &MergeAttentionSpec::heads),
+             required("value_dim", &MergeAttentionSpec::value_dim),
+             defaulted("dtype", &MergeAttentionSpec::dtype)));
 
   def_plan<CacheWritePlan>(
       module, "CacheWrite", "Normalises and rotates queries and keys, and stores keys and values.",

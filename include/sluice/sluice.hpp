@@ -18,6 +18,7 @@
 #include "sluice/ops/linear.hpp"
 #include "sluice/ops/linear_check.hpp"
 #include "sluice/ops/matmul.hpp"
+#include "sluice/ops/merge_attention.hpp"
 #include "sluice/ops/moe.hpp"
 #include "sluice/ops/quantize.hpp"
 #include "sluice/ops/rms_norm.hpp"

@@ -1,5 +1,6 @@
-// AttentionPlan, and the plans that keep its cache: CacheWritePlan, PageCopyPlan and AdvancePlan.
+// AttentionPlan, the merge of its results, and the plans that keep its cache.
 
+#include <cmath>
 #include <cstring>
 
 #include "core/sizes.hpp"
@@ -75,6 +76,46 @@ TEST_P(DifferentialPaths, Attention) {
     host.lse = trial.gather(operands.lse);
     const auto [share, token, head] = attention::deviation(given.spec, host);
     EXPECT_LE(share, 1) << "token " << token << ", head " << head;
+  });
+}
+
+TEST_P(Differential, MergeAttention) {
+  run_trials(100, [](Trial& trial) {
+    const MergeAttentionSpec spec{trial.extent(4, 130), 8 * trial.extent(8, 64),
+                                  trial.pick({DType::BF16, DType::F16})};
+    const int64_t tokens = trial.extent(5, 40);
+    const int64_t parts = trial.extent(6, 12);
+    trial.note(1 + parts, " parts of ", spec.dtype, Dims{tokens, spec.heads, spec.value_dim});
+    const auto lses = [&](const Dims& shape) {
+      return generate(DType::F32, shape, [&](int64_t) {
+        return trial.between(0, 4) == 0 ? -HUGE_VAL : trial.between(-500, 500) / 100.0;
+      });
+    };
+    MergeAttentionOperands host{
+        trial.normal(spec.dtype, {tokens, spec.heads, spec.value_dim}), lses({tokens, spec.heads}),
+        trial.normal(spec.dtype, {parts, tokens, spec.heads, spec.value_dim}),
+        lses({parts, tokens, spec.heads})};
+    if (parts == 1 && trial.coin()) {
+      host.others = host.others.reshape(host.first.shape);
+      host.others_lse = host.others_lse.reshape(host.first_lse.shape);
+    }
+    MergeAttentionOperands operands{trial.scatter(host.first, 16), trial.scatter(host.first_lse),
+                                    trial.scatter(host.others, 16), trial.scatter(host.others_lse)};
+    operands.output = trial.coin() ? operands.first : trial.blank(spec.dtype, host.first.shape, 16);
+    operands.lse = trial.maybe(trial.coin() ? operands.first_lse
+                                            : trial.blank(DType::F32, host.first_lse.shape));
+    host.output = host.first;
+    host.lse = host.first_lse;
+    MergeAttentionPlan(trial.stream, spec).execute(trial.stream, operands);
+    MergeAttentionPlan(trial.host, spec).execute(trial.host, host);
+    // Parts may cancel, so a small result keeps the fp32 error of its larger terms.
+    expect_within_a_step(trial.gather(operands.output), host.output, 0x1p-6);
+    if (!operands.lse.is_set()) return;
+    const Values given = values_of(trial.gather(operands.lse)), exact = values_of(host.lse);
+    for (size_t i = 0; i < exact.size(); ++i) {
+      if (given[i] == exact[i]) continue;
+      ASSERT_LT(std::abs(given[i] - exact[i]), 0x1p-21 * (1 + parts + std::abs(exact[i])));
+    }
   });
 }
 

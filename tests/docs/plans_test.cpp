@@ -113,11 +113,19 @@ TEST_P(PlanExample, CacheWriteAndAttention) {
   {
     const TensorView k = all({1, 8, 128}), v = all({1, 8, 128}, 3), table = all({1, 128});
     const TensorView slots = ints({0}), positions = ints({0});
-#include "attention-2.inc"
+#include "attention-3.inc"
   }
   const TensorView starts = ints({0, 1}), table = ints({0}).reshape({1, 1}), lengths = ints({1});
 #include "attention-1.inc"
   EXPECT_THAT(read(o), Each(3));
+}
+
+TEST_P(PlanExample, MergeAttention) {
+  const Stream& stream = this->stream();
+  const TensorView o = all({2, 32, 128}), prefix_o = all({2, 32, 128}, 3);
+  const TensorView lse = all({2, 32}, 5, DType::F32), prefix_lse = all({2, 32}, 5, DType::F32);
+#include "attention-2.inc"
+  EXPECT_THAT(read(o), Each(2));
 }
 
 TEST_P(PlanExample, RmsNorm) {

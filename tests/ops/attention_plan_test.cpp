@@ -176,6 +176,7 @@ TEST_P(AttentionKernels, CompilesWithNoWarning) {
   }
   EXPECT_NO_THROW(CacheWritePlan::precompile({32, 8, 128, DType::BF16, DType::E4M3}, device));
   EXPECT_NO_THROW(PageCopyPlan::precompile({16, 8, 128}, device));
+  EXPECT_NO_THROW(MergeAttentionPlan::precompile({8, 128}, device));
 }
 
 }  // namespace

@@ -103,6 +103,10 @@ class SampleMaker {
     operands.key_starts = steps({3}, 16 * pages);
     add<AttentionPlan>("Attention", spec, operands);
 
+    add<MergeAttentionPlan>("MergeAttention", {4, 64},
+                            {queries(), ones({tokens, 4}), values({2, tokens, 4, 64}),
+                             ones({2, tokens, 4}), queries(), ones({tokens, 4})});
+
     const auto small_pool = [&] { return values({4, 16, 2, 64}); };
     add<CacheWritePlan>("CacheWrite", {4, 2, 64},
                         {values({3, 4, 64}), values({3, 2, 64}), values({3, 2, 64}),

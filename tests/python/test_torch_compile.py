@@ -30,7 +30,8 @@ class Step(nn.Module):
         q = st.write_cache(k, v, self.keys, self.values, slots, query=q)
         table = torch.arange(2, device=x.device)[None]
         paged = st.paged_attention(q, self.keys, self.values, table, slots[-1:] + 1)
-        x, total = st.add_rms_norm(paged[:, 0], st.attention(q, k, v)[:, 0])
+        part = st.attention(q, k, v, return_lse=True)
+        x, total = st.add_rms_norm(paged[:, 0], st.merge_attention(*part, *part)[0][:, 0])
         x = st.dequantize(st.quantize(x, "nvfp4"))
         routes = st.route(self.router(x), 2)
         logits = self.fused(x, *routes)
@@ -54,7 +55,7 @@ def test_every_operator_passes_opcheck(device):
 
     with Recorder():
         step(random(5, 64, device=device))
-    assert len(calls) == 10
+    assert len(calls) == 11
     for op, args in calls.items():
         torch.library.opcheck(op, args)
 

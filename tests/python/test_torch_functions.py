@@ -44,6 +44,23 @@ def test_keys_and_values_of_unequal_sizes(device, sizes):
     assert_near(st.paged_attention(query, *caches, slots[None, :2], slots[-1:] + 1), exact)
 
 
+def test_attention_over_chunks_of_keys_merges(device):
+    query, key, value = (heads(device, 2, n, 2, seed=i) for i, n in enumerate((3, 30, 30)))
+    chunks = zip(key.chunk(3, 1), value.chunk(3, 1), strict=True)
+    first, second, third = (st.attention(query, *x, causal=False, return_lse=True) for x in chunks)
+    exact, exact_lse = softmax_attention(query, key, value, causal=False)
+    for output, lse in (
+        st.merge_attention(*st.merge_attention(*first, *second), *third),
+        st.merge_attention(*first, *map(torch.stack, zip(second, third, strict=True))),
+    ):
+        assert_near(output, exact)
+        assert_near(lse, exact_lse, 1e-5)
+    with pytest.raises(
+        sluice.Error, match=r"others_lse: expected \[2, 3, 2\], got float32\[2, 2, 3"
+    ):
+        st.merge_attention(*first, second[0], second[1].mT)
+
+
 def test_packed_attention_and_rows_in_no_sequence(device):
     query, key, value = (heads(device, 12, 2, seed=i) for i in range(3))
     output = st.packed_attention(query, key, value, torch.tensor([0, 3, 3, 10], device=device))

@@ -5,6 +5,7 @@ from ._convert import quantize_
 from ._experts import Experts
 from ._linear import Linear
 from ._matrix import Matrix
+from ._merge import merge_attention
 from ._pretrained import from_pretrained
 from ._quantize import dequantize, quantize
 from ._runtime import synchronize
@@ -18,6 +19,7 @@ __all__ = [
     "attention",
     "dequantize",
     "from_pretrained",
+    "merge_attention",
     "packed_attention",
     "paged_attention",
     "quantize",

@@ -13,12 +13,9 @@ void require_types(DType dtype, std::optional<DType> cache) {
           stored);
 }
 
-void require_head_dims(int64_t head_dim, std::optional<int64_t> value_dim) {
-  for (const auto& [name, dim] :
-       {std::pair{"head_dim", head_dim}, {"value_dim", value_dim.value_or(head_dim)}}) {
-    require(dim >= 8 && dim <= 512 && dim % 8 == 0, name,
-            ": expected a multiple of 8 up to 512, got ", dim);
-  }
+void require_head_dim(const char* name, int64_t dim) {
+  require(dim >= 8 && dim <= 512 && dim % 8 == 0, name,
+          ": expected a multiple of 8 up to 512, got ", dim);
 }
 
 device::attention::Batch batch_of(const AttentionSpec& spec, const AttentionOperands& operands) {

@@ -12,8 +12,8 @@ constexpr int64_t kMostContext = 1 << 27;
 /// bf16 or f16, with a cache of the same type or of e4m3.
 void require_types(DType dtype, std::optional<DType> cache);
 
-/// Multiples of 8, up to 512.
-void require_head_dims(int64_t head_dim, std::optional<int64_t> value_dim);
+/// A multiple of 8, up to 512.
+void require_head_dim(const char* name, int64_t dim);
 
 /// Of any spec with the two sizes.
 int64_t value_dim(const auto& spec) { return spec.value_dim.value_or(spec.head_dim); }

@@ -160,7 +160,8 @@ struct Op<AttentionSpec> : OpOf<AttentionPlan> {
     require_range("query_heads", spec.query_heads, 1, 1024);
     require(spec.query_heads % spec.kv_heads == 0, "query_heads: expected a multiple of the ",
             spec.kv_heads, " kv_heads, got ", spec.query_heads);
-    attention::require_head_dims(spec.head_dim, spec.value_dim);
+    attention::require_head_dim("head_dim", spec.head_dim);
+    attention::require_head_dim("value_dim", attention::value_dim(spec));
     require_range("max_tokens", spec.max_tokens, 1,
                   std::min(int64_t{1} << 24, (1 << 30) / spec.query_heads));
     require_range("max_batch", spec.max_batch, 1, 1 << 16);

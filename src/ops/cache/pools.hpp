@@ -11,7 +11,8 @@ namespace sluice::cache {
 
 void require_head_shape(const auto& spec) {
   require_range("kv_heads", spec.kv_heads, 1, 1024);
-  attention::require_head_dims(spec.head_dim, spec.value_dim);
+  attention::require_head_dim("head_dim", spec.head_dim);
+  attention::require_head_dim("value_dim", attention::value_dim(spec));
 }
 
 /// With three axes, all rows are one page. A view that is not set gives nothing.
