@@ -54,8 +54,9 @@ sluice_unite_by_folder(sluice)
 if(SLUICE_BUILD_TOOLS)
   sluice_require_package(CLI11 "Install it (libcli11-dev), or pass -DSLUICE_BUILD_TOOLS=OFF")
   # The example decoder, which `sluice bench step` also times.
-  add_library(decoder STATIC examples/decoder/config.cpp examples/decoder/decoder.cpp
-                             examples/decoder/weights.cpp)
+  file(GLOB decoder_sources CONFIGURE_DEPENDS examples/decoder/*.cpp)
+  list(FILTER decoder_sources EXCLUDE REGEX "/main\\.cpp$")
+  add_library(decoder STATIC ${decoder_sources})
   target_include_directories(decoder SYSTEM PRIVATE ${json_include})
   target_link_libraries(decoder PUBLIC sluice)
   sluice_unite_by_folder(decoder)

@@ -17,20 +17,21 @@ constexpr ModelShape kShapes[] = {
 decoder::Config config_of(const ModelShape& shape) {
   decoder::Config config{.hidden = shape.hidden,
                          .query_heads = shape.query_heads,
-                         .kv_heads = shape.kv_heads,
                          .head_dim = shape.head_dim,
+                         .value_dim = shape.head_dim,
                          .epsilon = 1e-5F,
-                         .top_k = shape.top_k,
-                         .renormalize = !shape.is_gpt_oss};
+                         .rotaries = {decoder::Rotary{}},
+                         .routing = {.top_k = shape.top_k, .renormalize = !shape.is_gpt_oss}};
   for (int64_t value = 0; value < shape.head_dim; value += 2) {
-    config.rotary.frequencies.push_back(
+    config.rotaries[0].frequencies.push_back(
         std::pow(5e5, -static_cast<double>(value) / shape.head_dim));
   }
   for (int64_t layer = 0; layer < shape.layers; ++layer) {
-    config.windows.push_back(shape.is_gpt_oss && layer % 2 == 0 ? 128 : 0);
+    config.layers.push_back(
+        {.kv_heads = shape.kv_heads, .window = shape.is_gpt_oss && layer % 2 == 0 ? 128 : 0});
   }
   if (shape.is_gpt_oss) {
-    config.scoring = Scoring::TopKThenSoftmax;
+    config.routing.scoring = Scoring::TopKThenSoftmax;
     config.expert_gate = {GateFunction::ClampedSwiGLU};
   }
   return config;

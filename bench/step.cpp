@@ -56,11 +56,12 @@ int64_t step_bytes(const Stream& stream, const RandomModel& model, const decoder
   const decoder::Config& config = model.config;
   const int64_t batch = decoder.tokens().size();
   int64_t bytes = model.shared_bytes;
-  for (size_t layer = 0; layer < config.windows.size(); ++layer) {
-    const int64_t keys =
-        config.windows[layer] > 0 ? std::min(config.windows[layer], context) : context;
-    bytes += byte_size(DType::BF16, 2 * batch * keys * config.kv_heads * config.head_dim);
-    if (config.top_k == 0) continue;
+  for (size_t layer = 0; layer < config.layers.size(); ++layer) {
+    const decoder::LayerConfig& own = config.layers[layer];
+    const int64_t keys = own.window > 0 ? std::min(own.window, context) : context;
+    bytes +=
+        byte_size(DType::BF16, batch * keys * own.kv_heads * (config.head_dim + config.value_dim));
+    if (config.routing.top_k == 0) continue;
     const Buffer<int> ids = fetch<int>(stream, decoder.routes(layer).slice(0, 0, batch));
     bytes += std::ssize(std::set(ids.data(), ids.data() + ids.size())) * model.expert_bytes;
   }

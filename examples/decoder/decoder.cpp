@@ -10,10 +10,6 @@ namespace {
 using sluice::DType;
 using sluice::TensorView;
 
-constexpr int64_t kPageSize = 16;
-
-TensorView top(const TensorView& view, int64_t rows) { return view.slice(0, 0, rows); }
-
 /// Each position's cosines, then its sines.
 TensorView rotary_table(const sluice::Stream& stream, const Rotary& rotary, int64_t positions) {
   const int64_t pairs = std::ssize(rotary.frequencies);
@@ -45,21 +41,23 @@ Decoder::Decoder(const sluice::Stream& stream, Config config, Weights weights, c
       max_rows_(std::max(limits.batch, limits.chunk)),
       advance_(stream, {.page_size = kPageSize}),
       embed_(stream, {.format = weights_.embedding.format, .output = weights_.dtype}),
-      cache_write_(stream,
-                   {config_.query_heads, config_.kv_heads, config_.head_dim, weights_.dtype}),
       sample_(stream, {.vocabulary = weights_.head.weight.spec().n, .logits = DType::F32}) {
   const int64_t batch = limits.batch;
   const int64_t pages = (limits.context + kPageSize - 1) / kPageSize;
-  const sluice::Dims pool{batch * pages, kPageSize, config_.kv_heads, config_.head_dim};
-  while (states_.size() < weights_.layers.size()) {
-    states_.push_back({stream.allocate(weights_.dtype, pool), stream.allocate(weights_.dtype, pool),
-                       stream.allocate(DType::I32, {max_rows_, config_.top_k})});
+  for (const LayerConfig& layer : config_.layers) {
+    const auto pool = [&](int64_t dim) {
+      return stream.allocate(weights_.dtype, {batch * pages, kPageSize, layer.kv_heads, dim});
+    };
+    states_.push_back({pool(config_.head_dim), pool(config_.value_dim),
+                       stream.allocate(DType::I32, {max_rows_, config_.routing.top_k})});
   }
   // A server would deal pages out as sequences grow. Here each has its own from the start.
   page_table_ = stream.allocate(DType::I32, {batch, pages});
   stream.copy_blocking(page_table_.reshape({batch * pages}),
                        sluice::host_view(counting<int>(batch * pages)));
-  rotary_table_ = rotary_table(stream, config_.rotary, pages * kPageSize);
+  for (const Rotary& rotary : config_.rotaries) {
+    rotary_tables_.push_back(rotary_table(stream, rotary, pages * kPageSize));
+  }
   lengths_ = stream.allocate<int>(batch);
   starts_ = stream.allocate<int>(batch + 1);
   tokens_ = stream.allocate<int>(max_rows_);
@@ -88,9 +86,9 @@ void Decoder::precompile(const sluice::DeviceProperties& gpu) const {
   };
   add(advance_);
   add(embed_);
-  add(cache_write_);
   add(sample_);
   std::ranges::for_each(linears_, add);
+  std::ranges::for_each(cache_writes_, add);
   std::ranges::for_each(attentions_, add);
   std::ranges::for_each(routings_, add);
   std::ranges::for_each(mixtures_, add);
@@ -149,100 +147,6 @@ void Decoder::run_layers(int64_t rows, int64_t longest_query) {
     run_attention(layer, hidden, longest_query);
     run_feed_forward(layer, hidden);
   }
-}
-
-void Decoder::run_attention(size_t layer, const TensorView& hidden, int64_t longest_query) {
-  const Layer& weights = weights_.layers[layer];
-  const LayerState& cache = states_[layer];
-  const int64_t rows = hidden.shape[0];
-  const int64_t query_heads = config_.query_heads;
-  const int64_t kv_heads = config_.kv_heads;
-  const int64_t head_dim = config_.head_dim;
-
-  const TensorView qkv =
-      scratch("qkv", hidden.dtype, rows, (query_heads + 2 * kv_heads) * head_dim);
-  project(weights.qkv, weights.attention_norm, hidden, qkv);
-  const auto heads = [&](int64_t first, int64_t count) {
-    return qkv.reshape({rows, query_heads + 2 * kv_heads, head_dim}).slice(1, first, first + count);
-  };
-  const TensorView slots = top(slots_, rows);
-  const TensorView positions = top(positions_, rows);
-  const TensorView query = heads(0, query_heads);
-  const TensorView key = heads(query_heads, kv_heads);
-  const TensorView value = heads(query_heads + kv_heads, kv_heads);
-  cache_write_.execute(stream_, {.query = query,
-                                 .key = key,
-                                 .value = value,
-                                 .key_cache = cache.keys,
-                                 .value_cache = cache.values,
-                                 .slots = slots,
-                                 .positions = positions,
-                                 .cos_sin = rotary_table_,
-                                 .query_norm = weights.query_norm,
-                                 .key_norm = weights.key_norm,
-                                 .epsilon = config_.epsilon});
-
-  const TensorView mixed = scratch("mixed", hidden.dtype, rows, query_heads * head_dim);
-  attentions_
-      .get(stream_, {.query_heads = query_heads,
-                     .kv_heads = kv_heads,
-                     .head_dim = head_dim,
-                     .max_tokens = max_rows_,
-                     .max_batch = limits_.batch,
-                     .max_context = limits_.context,
-                     .page_size = kPageSize,
-                     .dtype = hidden.dtype,
-                     .window = config_.windows[layer]})
-      .execute(stream_, {.query = query,
-                         .key = cache.keys,
-                         .value = cache.values,
-                         .output = mixed.reshape({rows, query_heads, head_dim}),
-                         .query_starts = starts_,
-                         .page_table = page_table_,
-                         .key_lengths = lengths_,
-                         .sinks = weights.sinks,
-                         .max_query_length = longest_query});
-  add_linear(weights.attention_output, mixed, hidden);
-}
-
-void Decoder::run_feed_forward(size_t layer, const TensorView& hidden) {
-  const Layer& weights = weights_.layers[layer];
-  const int64_t rows = hidden.shape[0];
-  if (const auto* mlp = std::get_if<Mlp>(&weights.feed_forward)) {
-    const TensorView inner = scratch("inner", hidden.dtype, rows, mlp->down.weight.spec().k);
-    project(mlp->gate_up, weights.feed_forward_norm, hidden, inner);
-    return add_linear(mlp->down, inner, hidden);
-  }
-
-  const auto& experts = std::get<Experts>(weights.feed_forward);
-  const int64_t count = experts.down.spec().matrices;
-  const TensorView scores = scratch("scores", DType::F32, rows, count);
-  const TensorView shares = scratch("shares", DType::F32, rows, config_.top_k);
-  const TensorView ids = top(routes(layer), rows);
-  const TensorView input = scratch("normalized", hidden.dtype, rows, config_.hidden);
-  project(experts.router, weights.feed_forward_norm, hidden, scores, input);
-  routings_
-      .get(stream_, {.experts = count,
-                     .top_k = config_.top_k,
-                     .scoring = config_.scoring,
-                     .renormalize = config_.renormalize,
-                     .logits = DType::F32})
-      .execute(stream_, {.logits = scores, .ids = ids, .weights = shares});
-  mixtures_
-      .get(stream_, {.gate_up = experts.gate_up.spec(),
-                     .down = experts.down.spec(),
-                     .top_k = config_.top_k,
-                     .max_tokens = max_rows_,
-                     .gate = config_.expert_gate})
-      .execute(stream_, {.input = input,
-                         .ids = ids,
-                         .weights = shares,
-                         .gate_up = experts.gate_up,
-                         .down = experts.down,
-                         .gate_up_bias = experts.gate_up_bias,
-                         .down_bias = experts.down_bias,
-                         .residual = hidden,
-                         .output = hidden});
 }
 
 void Decoder::run_head(const TensorView& logits) {

@@ -62,6 +62,11 @@ class Decoder {
   [[nodiscard]] sluice::TensorView routes(size_t layer) const { return states_[layer].expert_ids; }
 
  private:
+  static constexpr int64_t kPageSize = 16;
+  static sluice::TensorView top(const sluice::TensorView& view, int64_t rows) {
+    return view.slice(0, 0, rows);
+  }
+
   struct LayerState {
     sluice::TensorView keys;
     sluice::TensorView values;
@@ -93,16 +98,17 @@ class Decoder {
 
   sluice::AdvancePlan advance_;
   sluice::EmbeddingPlan embed_;
-  sluice::CacheWritePlan cache_write_;
   sluice::SamplePlan sample_;
   Plans<sluice::LinearPlan> linears_;
+  Plans<sluice::CacheWritePlan> cache_writes_;
   Plans<sluice::AttentionPlan> attentions_;
   Plans<sluice::RoutingPlan> routings_;
   Plans<sluice::MoePlan> mixtures_;
 
   std::map<std::pair<std::string, int64_t>, sluice::TensorView> scratch_;
   std::vector<LayerState> states_;
-  sluice::TensorView rotary_table_, page_table_, lengths_;
+  std::vector<sluice::TensorView> rotary_tables_;
+  sluice::TensorView page_table_, lengths_;
   sluice::TensorView tokens_, starts_, positions_, slots_, hidden_;
   sluice::SampleOperands sampling_;
 };

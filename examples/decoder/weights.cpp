@@ -51,29 +51,31 @@ class Loader {
         .layers = std::move(layers),
         .final_norm = tensor("model.norm.weight"),
         .head = linear({stored("lm_head", "model.embed_tokens")}, false)};
-    if (indices.size() == config_.windows.size()) refuse_unread_tensors();
+    if (indices.size() == config_.layers.size()) refuse_unread_tensors();
     return weights;
   }
 
  private:
   [[nodiscard]] Layer layer(size_t index) {
     const std::string prefix = std::string(kLayers) + std::to_string(index) + ".";
+    const LayerConfig& own = config_.layers[index];
     const std::string attention = prefix + "self_attn.";
     require_rows(attention + "q_proj", config_.query_heads * config_.head_dim);
-    require_rows(attention + "k_proj", config_.kv_heads * config_.head_dim);
-    require_rows(attention + "v_proj", config_.kv_heads * config_.head_dim);
+    require_rows(attention + "k_proj", own.kv_heads * config_.head_dim);
+    require_rows(attention + "v_proj", own.kv_heads * config_.value_dim);
+    const bool has_sink_bias = checkpoint_.has_tensor(attention + "attention_sink_bias");
     const auto tensor_if = [&](bool exists, const char* name) {
       return exists ? tensor(attention + name) : TensorView{};
     };
     return {.attention_norm = tensor(prefix + "input_layernorm.weight"),
             .qkv = linear({attention + "q_proj", attention + "k_proj", attention + "v_proj"},
-                          config_.attention_bias),
+                          config_.qkv_bias),
             .query_norm = tensor_if(config_.head_norms, "q_norm.weight"),
             .key_norm = tensor_if(config_.head_norms, "k_norm.weight"),
-            .sinks = tensor_if(config_.sinks, "sinks"),
-            .attention_output = linear({attention + "o_proj"}, config_.attention_bias),
+            .sinks = tensor_if(own.sinks, has_sink_bias ? "attention_sink_bias" : "sinks"),
+            .attention_output = linear({attention + "o_proj"}, config_.output_bias),
             .feed_forward_norm = tensor(prefix + "post_attention_layernorm.weight"),
-            .feed_forward = feed_forward(prefix + "mlp.", config_.experts[index])};
+            .feed_forward = feed_forward(prefix + "mlp.", own.experts)};
   }
 
   [[nodiscard]] std::variant<Mlp, Experts> feed_forward(const std::string& mlp, int64_t count) {
@@ -93,7 +95,10 @@ class Loader {
                                    is_joined ? config_.stacked_gating : Gating::Halves),
                    .down = bank(experts, {"down_proj"}, count, Gating::None),
                    .gate_up_bias = bank_bias(experts, gate_up, count),
-                   .down_bias = bank_bias(experts, {"down_proj"}, count)};
+                   .down_bias = bank_bias(experts, {"down_proj"}, count),
+                   .selection_bias = config_.selection_bias
+                                         ? tensor(mlp + "gate.e_score_correction_bias", DType::F32)
+                                         : TensorView{}};
   }
 
   /// Layers with one input are joined, to be one GEMM.
@@ -172,10 +177,11 @@ class Loader {
     return checkpoint_.matrix(layer);
   }
 
-  /// In the activations' type.
-  [[nodiscard]] TensorView tensor(const std::string& name) {
+  /// By default in the activations' type.
+  [[nodiscard]] TensorView tensor(const std::string& name, std::optional<DType> dtype = {}) {
     note_read({name});
-    return to_device(stream_, values_of(name), dtype_, checkpoint_.tensor(name).shape);
+    return to_device(stream_, values_of(name), dtype.value_or(dtype_),
+                     checkpoint_.tensor(name).shape);
   }
 
   /// A bias that is missing is zero, as in transformers.
@@ -207,8 +213,9 @@ class Loader {
   [[nodiscard]] bool affects_logits(const std::string& name) const {
     // Other heads and further layers serve training, or drafting.
     if (!name.starts_with("model.") && !name.starts_with("lm_head.")) return false;
+    if (name.starts_with("model.mtp.")) return false;
     if (name.starts_with(kLayers) &&
-        std::strtoull(name.c_str() + kLayers.size(), nullptr, 10) >= config_.windows.size()) {
+        std::strtoull(name.c_str() + kLayers.size(), nullptr, 10) >= config_.layers.size()) {
       return false;
     }
     // AutoGPTQ gives every layer a bias, of zeros where it had none.
@@ -255,7 +262,7 @@ Weights load_weights(const sluice::Stream& stream, const sluice::Checkpoint& che
   if (const auto adapter = checkpoint.folder() / "adapter_config.json"; exists(adapter)) {
     throw std::runtime_error(adapter.string() + ": expected no adapter; merge it into the model");
   }
-  std::vector<size_t> all(config.windows.size());
+  std::vector<size_t> all(config.layers.size());
   std::iota(all.begin(), all.end(), 0);
   return Loader(stream, checkpoint, config).weights(all);
 }
@@ -263,12 +270,12 @@ Weights load_weights(const sluice::Stream& stream, const sluice::Checkpoint& che
 Weights load_distinct_layers(const sluice::Stream& stream, const sluice::Checkpoint& checkpoint,
                              Config& config) {
   const Config whole = config;
-  config.windows = config.experts = {};
+  config.layers.clear();
   const Names names = checkpoint.tensor_names();
   using Tensors = std::vector<std::tuple<std::string, std::string, std::vector<int64_t>>>;
   std::set<std::pair<int64_t, Tensors>> kinds;
   std::vector<size_t> indices;
-  for (size_t index = 0; index < whole.windows.size(); ++index) {
+  for (size_t index = 0; index < whole.layers.size(); ++index) {
     const std::string prefix = std::string(kLayers) + std::to_string(index) + ".";
     Tensors tensors;
     for (const std::string& name : names) {
@@ -276,10 +283,9 @@ Weights load_distinct_layers(const sluice::Stream& stream, const sluice::Checkpo
       const sluice::TensorInfo& info = checkpoint.tensor_info(name);
       tensors.emplace_back(name.substr(prefix.size()), info.dtype, info.shape);
     }
-    if (!kinds.emplace(whole.windows[index], tensors).second) continue;
+    if (!kinds.emplace(whole.layers[index].window, tensors).second) continue;
     indices.push_back(index);
-    config.windows.push_back(whole.windows[index]);
-    config.experts.push_back(whole.experts[index]);
+    config.layers.push_back(whole.layers[index]);
   }
   return Loader(stream, checkpoint, whole).weights(indices);
 }

@@ -24,6 +24,7 @@ struct Experts {
   sluice::PackedBank down;
   sluice::TensorView gate_up_bias{};
   sluice::TensorView down_bias{};
+  sluice::TensorView selection_bias{};  ///< f32.
 };
 
 struct Layer {
@@ -38,7 +39,7 @@ struct Layer {
 };
 
 struct Weights {
-  sluice::DType dtype;  ///< Of the activations, and of every vector here.
+  sluice::DType dtype;  ///< Of the activations, and by default of the vectors here.
   sluice::MatrixView embedding;
   std::vector<Layer> layers;
   sluice::TensorView final_norm;

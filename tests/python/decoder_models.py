@@ -48,6 +48,19 @@ FAMILIES = {
         "swiglu_limit": 1.5,
         "rope_parameters": STRETCHED | {"rope_type": "yarn", "truncate": False},
     },
+    "mimo_v2_flash": {
+        "num_hidden_layers": 3,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 1,
+        "head_dim": 192,
+        "layer_types": ["full_attention", "sliding_attention", "full_attention"],
+        "sliding_window": 16,
+        "attention_bias": True,
+        "n_routed_experts": 6,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 96,
+        "routed_scaling_factor": 1.5,
+    },
 }
 
 
@@ -63,12 +76,15 @@ def keep_routes_clear(model, experts):
             values.zero_()[range(experts), torch.randperm(experts)] = 3
         elif name.endswith("router.bias"):
             values.zero_()[0] = -100
-        elif name.endswith("experts.down_proj") and model.config.model_type == "qwen3_moe":
+        elif name.endswith("experts.down_proj") and model.config.model_type != "gpt_oss":
             values[:, :experts] = 0
         elif "experts.down_proj" in name:
             values[..., :experts] = 0
         elif "o_proj" in name or "down_proj" in name:
             values[:experts] = 0
+    for name, values in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            values.zero_()[0] = -2
 
 
 def save_model(folder, family, dtype=torch.bfloat16):

@@ -18,7 +18,7 @@ def test_the_reference_page_is_current():
 
 def test_help_has_types_and_shapes():
     text = sluice.AttentionPlan.execute.__doc__
-    assert "output: dtype[tokens, query_heads, head_dim], written" in text
+    assert "output: dtype[tokens, query_heads, value_dim], written" in text
     assert "key_scale: float = 1, " in text
 
 

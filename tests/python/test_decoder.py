@@ -46,6 +46,7 @@ def test_other_plain_types_match(dtype, traces_of, tmp_path):
     [
         ("qwen3_moe", ["nvfp4"]),
         ("qwen3", ["fp8-block"]),
+        ("mimo_v2_flash", ["fp8-block"]),
         ("llama", ["mxfp8", "--ignore", "*0.self_attn.k_proj"]),
     ],
 )
@@ -110,7 +111,7 @@ def test_what_cannot_be_run_is_named(tmp_path):
         ({}, [307], "token ids from 0 to 306, got 307"),
         ({}, ["one"], "stdin: expected token ids, got one"),
         ({}, [], "stdin: expected a line of token ids"),
-        ({"model_type": "gemma"}, [1], 'qwen3_moe or gpt_oss, got "gemma"'),
+        ({"model_type": "gemma"}, [1], 'gpt_oss or mimo_v2_flash, got "gemma"'),
         ({"hidden_size": "128"}, [1], 'hidden_size: expected a positive number, got "128"'),
         ({"head_dim": 32}, [1], "q_proj: expected [128, 128] by config.json, got [256, 128]"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, [1], 'or yarn, got "dynamic"'),

@@ -8,6 +8,7 @@ from decoder_support import assert_within_bf16_error, run, torch, trace
 
 PROMPT = [(7 * i * i + 3) % 307 for i in range(40)]
 LAYER = "model.layers.0."
+MIMO = "mimo_v2_flash"
 YARN = {"rope_type": "yarn", "rope_theta": 1000.0, "factor": 8.0}
 TRAINED = "original_max_position_embeddings"
 
@@ -61,6 +62,9 @@ def traces_of(tmp_path):
             },
         ),
         ("qwen3_moe", {"sliding_window": 5, "mlp_only_layers": [1], "hidden_act": "swish"}),
+        (MIMO, {"sliding_window_size": 4, "attention_value_scale": None}),
+        (MIMO, {"rope_parameters": ..., "mlp_layer_types": ..., "attention_value_scale": ...}),
+        (MIMO, {"n_group": 3, "topk_group": 1, "norm_topk_prob": False}),
     ],
 )
 def test_a_setting_is_applied_as_transformers_applies_it(family, settings, copy_of, traces_of):
@@ -131,6 +135,10 @@ def test_a_missing_bias_is_zero_and_leaves_the_others(copy_of, traces_of):
         ("qwen3_moe", {"norm_topk_prob": "true"}, "norm_topk_prob: expected true or false"),
         ("qwen3_moe", {"mlp_only_layers": [0, 1]}, LAYER + "mlp.gate_proj"),
         ("gpt_oss", {"num_local_experts": 4}, "router: expected [4, 128] by config.json"),
+        (MIMO, {"rope_parameters": {"full_attention": YARN}}, 'rope_type: expected "default"'),
+        (MIMO, {"rope_parameters": YARN}, "expected settings for full_attention"),
+        (MIMO, {"partial_rotary_factor": 0.5}, "partial_rotary_factor: expected 0.334"),
+        (MIMO, {"layer_types": ...}, "layers.2.self_attn.k_proj: expected [384, 128]"),
     ],
 )
 def test_a_setting_that_cannot_be_applied_is_named(family, settings, text, copy_of):
@@ -151,6 +159,7 @@ def test_a_setting_that_cannot_be_applied_is_named(family, settings, text, copy_
         ("qwen3_moe", LAYER + "mlp.gate.e_score_correction_bias", torch.ones(6)),
         ("gpt_oss", LAYER + "self_attn.sinks", ...),
         ("gpt_oss", LAYER + "mlp.router.bias", ...),
+        (MIMO, "model.layers.1.mlp.gate.e_score_correction_bias", ...),
     ],
 )
 def test_a_tensor_too_many_or_too_few_is_named(family, name, values, copy_of):

@@ -1,0 +1,176 @@
+#include "families.hpp"
+
+#include <algorithm>
+
+#include "rotary.hpp"
+
+namespace decoder {
+namespace {
+
+/// Whether a list gives a layer the second of two kinds. Nothing if there is no such list.
+std::optional<bool> is_listed_as(const Json& json, const char* key, size_t layer,
+                                 const std::string& first, const std::string& second) {
+  const Json kinds = at(json, key);
+  if (kinds.is_null()) return {};
+  const Json kind = kinds.is_array() && layer < kinds.size() ? kinds[layer] : Json();
+  if (kind != first && kind != second)
+    refuse(key, first + " or " + second + " for each layer", kinds);
+  return kind == second;
+}
+
+std::optional<bool> is_listed_as_sliding(const Json& json, size_t layer) {
+  return is_listed_as(json, "layer_types", layer, "full_attention", "sliding_attention");
+}
+
+int64_t sliding_window(const Json& json) { return count(json, "sliding_window", {}, 1 << 30); }
+
+bool qwen_may_slide(const Json& json) {
+  return flag(json, "use_sliding_window") && !json["sliding_window"].is_null();
+}
+
+const char* experts_key(const Json& json) {
+  return json.contains("num_experts") ? "num_experts" : "num_local_experts";
+}
+
+void llama(const Json& json, Config& config) {
+  config.rotaries = {shared_rotary(json, config.head_dim)};
+  config.mlp_bias = flag(json, "mlp_bias");
+}
+
+void qwen3(const Json& json, Config& config) {
+  config.rotaries = {shared_rotary(json, config.head_dim)};
+  config.head_norms = true;
+  for (size_t layer = 0; layer < config.layers.size(); ++layer) {
+    std::optional<bool> slides = is_listed_as_sliding(json, layer);
+    if (!slides && qwen_may_slide(json)) {
+      const Json& first = json["max_window_layers"];
+      if (!first.is_number()) refuse("max_window_layers", "a number", first);
+      slides = first <= layer;
+    }
+    if (slides != true) continue;
+    if (!flag(json, "use_sliding_window"))
+      refuse("use_sliding_window", "true, as layer_types slide", false);
+    config.layers[layer].window = sliding_window(json);
+  }
+}
+
+/// It pays no heed to layer_types.
+void qwen3_moe(const Json& json, Config& config) {
+  config.rotaries = {shared_rotary(json, config.head_dim)};
+  config.head_norms = true;
+  config.routing.top_k = count(json, "num_experts_per_tok");
+  config.routing.renormalize = flag(json, "norm_topk_prob");
+  const Json dense = at(json, "mlp_only_layers");
+  if (!dense.is_null() && !dense.is_array()) refuse("mlp_only_layers", "a list", dense);
+  for (size_t layer = 0; layer < config.layers.size(); ++layer) {
+    if (qwen_may_slide(json)) config.layers[layer].window = sliding_window(json);
+    if (at(json, experts_key(json)) != 0 && std::ranges::count(dense, Json(layer)) == 0 &&
+        (layer + 1) % count(json, "decoder_sparse_step", 1) == 0) {
+      config.layers[layer].experts = count(json, experts_key(json), 128);
+    }
+  }
+}
+
+void gpt_oss(const Json& json, Config& config) {
+  if (at(json, "rope_scaling").empty() && at(json, "rope_parameters").is_null()) {
+    refuse("rope_parameters", "gpt-oss's YaRN settings", Json());
+  }
+  config.rotaries = {shared_rotary(json, config.head_dim)};
+  config.mlp_bias = true;
+  config.router = "router";
+  config.routing.top_k = count(json, "num_experts_per_tok");
+  config.routing.scoring = sluice::Scoring::TopKThenSoftmax;
+  config.expert_gate = {sluice::GateFunction::ClampedSwiGLU,
+                        static_cast<float>(number(json, "swiglu_limit", 7))};
+  config.stacked_gating = sluice::Gating::Interleaved;
+  for (size_t index = 0; index < config.layers.size(); ++index) {
+    LayerConfig& layer = config.layers[index];
+    if (is_listed_as_sliding(json, index).value_or(index % 2 == 0))
+      layer.window = sliding_window(json);
+    layer.sinks = true;
+    layer.experts = count(json, experts_key(json), 128);
+  }
+}
+
+/// Its sliding layers have sinks, twice the KV heads and a RoPE of their own.
+void mimo_v2_flash(const Json& stated, Config& config) {
+  Json json = stated;
+  if (at(json, "rope_parameters").is_null()) {
+    json["rope_parameters"] = {{"full_attention", {{"rope_theta", 5e6}}},
+                               {"sliding_attention", {{"rope_theta", 1e4}}}};
+  }
+  if (!at(json, "sliding_window_size").is_null()) {  // It leaves out the query's own key.
+    json["sliding_window"] = count(json, "sliding_window_size", {}, 1 << 29) + 1;
+  }
+  for (const char* type : {"full_attention", "sliding_attention"}) {
+    config.rotaries.push_back(rotary_of_layer_type(json, type, config.head_dim, 0.334));
+  }
+  config.value_dim = count(json, "v_head_dim");
+  config.value_scale = static_cast<float>(number(json, "attention_value_scale", 1));
+  config.output_bias = false;
+  config.routing = {.top_k = count(json, "num_experts_per_tok"),
+                    .scoring = sluice::Scoring::Sigmoid,
+                    .renormalize = flag(json, "norm_topk_prob", true),
+                    .groups = count(json, "n_group", 1),
+                    .top_groups = count(json, "topk_group", 1)};
+  config.selection_bias = true;
+  config.routing_scale = static_cast<float>(number(json, "routed_scaling_factor", 1));
+  for (size_t index = 0; index < config.layers.size(); ++index) {
+    LayerConfig& layer = config.layers[index];
+    if (is_listed_as_sliding(json, index).value_or(index > 0 && index % 6 != 5)) {
+      layer = {.kv_heads = 2 * layer.kv_heads,
+               .window = sliding_window(json),
+               .rotary = 1,
+               .sinks = true};
+    }
+    if (is_listed_as(json, "mlp_layer_types", index, "dense", "sparse").value_or(index > 0)) {
+      layer.experts = count(json, "num_local_experts", count(json, "n_routed_experts", 256));
+    }
+  }
+}
+
+}  // namespace
+
+const Family& family_of(const Json& model_type) {
+  static const std::vector<Family> families{{"llama", {{"max_position_embeddings", 2048}}, llama},
+                                            {"qwen3",
+                                             {{"max_position_embeddings", 32768},
+                                              {"sliding_window", 4096},
+                                              {"head_dim", 128},
+                                              {"max_window_layers", 28}},
+                                             qwen3},
+                                            {"qwen3_moe",
+                                             {{"max_position_embeddings", 32768},
+                                              {"sliding_window", 4096},
+                                              {"num_key_value_heads", 4},
+                                              {"num_experts_per_tok", 8}},
+                                             qwen3_moe},
+                                            {"gpt_oss",
+                                             {{"max_position_embeddings", 131072},
+                                              {"sliding_window", 128},
+                                              {"head_dim", 64},
+                                              {"num_key_value_heads", 8},
+                                              {"num_experts_per_tok", 4},
+                                              {"attention_bias", true},
+                                              {"rms_norm_eps", 1e-5},
+                                              {"rope_theta", 15e4}},
+                                             gpt_oss},
+                                            {"mimo_v2_flash",
+                                             {{"sliding_window", 129},
+                                              {"head_dim", 192},
+                                              {"v_head_dim", 128},
+                                              {"num_key_value_heads", 4},
+                                              {"num_experts_per_tok", 8},
+                                              {"attention_value_scale", 0.707},
+                                              {"rms_norm_eps", 1e-5}},
+                                             mimo_v2_flash}};
+  std::string names;
+  for (const Family& family : families) {
+    if (model_type == family.model_type) return family;
+    if (!names.empty()) names += &family == &families.back() ? " or " : ", ";
+    names += family.model_type;
+  }
+  refuse("model_type", names, model_type);
+}
+
+}  // namespace decoder

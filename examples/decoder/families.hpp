@@ -1,0 +1,19 @@
+#pragma once
+
+#include "config.hpp"
+#include "settings.hpp"
+
+namespace decoder {
+
+struct Family {
+  const char* model_type;
+  /// What transformers takes for the settings that a config leaves out.
+  Json defaults;
+  /// Adds its own to what all families share. Each layer starts with full attention and an MLP.
+  void (*complete)(const Json& json, Config& config);
+};
+
+/// Refuses one that the decoder does not run.
+const Family& family_of(const Json& model_type);
+
+}  // namespace decoder

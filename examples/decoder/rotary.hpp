@@ -1,0 +1,15 @@
+#pragma once
+
+#include "config.hpp"
+#include "settings.hpp"
+
+namespace decoder {
+
+/// The RoPE of a config whose layers all have the same, over the whole head.
+Rotary shared_rotary(const Json& json, int64_t head_dim);
+
+/// That of one type of layer, in a config with settings for each type.
+Rotary rotary_of_layer_type(const Json& json, const char* type, int64_t head_dim,
+                            double default_share);
+
+}  // namespace decoder

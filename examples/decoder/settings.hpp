@@ -1,0 +1,52 @@
+#pragma once
+
+// Reads config.json's values, and refuses a bad one by its key.
+
+#include <cmath>
+#include <nlohmann/json.hpp>
+#include <optional>
+
+namespace decoder {
+
+using Json = nlohmann::json;
+
+[[noreturn]] inline void refuse(const std::string& key, const std::string& expected,
+                                const Json& got) {
+  throw std::runtime_error("config.json: " + key + ": expected " + expected + ", got " +
+                           got.dump());
+}
+
+/// A missing key counts as null.
+inline Json at(const Json& object, const char* key) {
+  return object.contains(key) ? object[key] : Json();
+}
+
+inline double number(const Json& object, const char* key, std::optional<double> fallback = {}) {
+  const Json value = at(object, key);
+  if (value.is_null() && fallback) return *fallback;
+  if (!value.is_number() || value <= 0) refuse(key, "a positive number", value);
+  return value;
+}
+
+inline int64_t count(const Json& object, const char* key, std::optional<double> fallback = {},
+                     int64_t most = 1 << 16) {
+  const double value = number(object, key, fallback);
+  if (value != std::floor(value) || value < 1 || value > static_cast<double>(most)) {
+    refuse(key, "a whole number from 1 to " + std::to_string(most), value);
+  }
+  return static_cast<int64_t>(value);
+}
+
+inline bool flag(const Json& object, const char* key, bool fallback = false) {
+  if (!object.contains(key)) return fallback;
+  const Json& value = object[key];
+  if (!value.is_boolean() && !value.is_null()) refuse(key, "true or false", value);
+  return value == true;
+}
+
+inline void require_default(const Json& object, const char* key, const Json& only) {
+  const Json value = at(object, key);
+  if (!value.is_null() && value != only) refuse(key, only.dump(), value);
+}
+
+}  // namespace decoder
