@@ -209,12 +209,14 @@ class ForcedKernel {
     const bool quantizes = spec_.types.inputs.starts_with("RoundedInputs");
     if (quantizes) {
       source.input = losslessly_quantizable(weight, height);
+    } else if (spec_.has_widened_inputs) {
+      source.input = small_integers(DType::BF16, {height, weight.k});
     } else {
       add_input(random_, source, weight.activation, height, true);
     }
     GroupedOperands operands = grouped_operands(stream, bank, source, 0);
     ASSERT_EQ(operands.bank.spec().weight, weight);
-    if (quantizes && weight.format == WeightFormat::NVFP4) {
+    if (source.input.is_set() && weight.activation == DType::E2M1) {
       operands.quantized_input.global_scale = to_device(stream, filled(DType::F32, {1}, 1));
     }
     const int64_t pitch = round_up(width(weight), random_.pick({1, 8}));
