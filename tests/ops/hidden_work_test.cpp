@@ -48,6 +48,7 @@ extern "C" __global__ void hold(const volatile int* released) {
     constexpr int64_t kMostRows = 4096;
     const PackedWeight weight = pack(stream(), {.codes = stream().allocate(DType::BF16, {n, k})});
     const LinearPlan plan(stream(), {.weight = weight.spec(), .max_rows = kMostRows});
+    wait_for_kernels();  // With a cold cache, ours would be loaded by the first calls.
     const TensorView input = stream().allocate(DType::BF16, {kMostRows, k});
     const TensorView output = stream().allocate(DType::BF16, {kMostRows, n});
     volatile int& flag = released.wait_for<int>()[0];
