@@ -64,7 +64,8 @@ def time_generate(folder: str, format: str | None, barrier: Any, lock: Any) -> R
 
     try:
         if format is None:
-            model = transformers.AutoModelForCausalLM.from_pretrained(folder).to("cuda")
+            load = transformers.AutoModelForCausalLM.from_pretrained
+            model = load(folder, use_kernels=False).to("cuda")
         else:
             model = sluice.torch.from_pretrained(folder, "cuda", format)
         size = sum(each.nbytes for each in [*model.parameters(), *model.buffers()])

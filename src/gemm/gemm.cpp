@@ -164,7 +164,8 @@ int threads_with_padding(const Tiling& tiling, int registers) {
 Gemm::Gemm(const Tiling& tiling, const GemmTypes& types, int64_t n, int64_t k, KernelList& kernels)
     : tiling(tiling),
       kernel(kernels.add(gemm_kernel(tiling, types))),
-      sms(kernels.device.multiprocessors) {
+      sms(kernels.device.multiprocessors),
+      shared_bytes(tiling.shared_bytes()) {
   const int chunks = types.dequantizer.chunks(k);
   pacing = choose_pacing(tiling, chunks);
   // On a kernel of a microsecond or two, starting the padding warps costs more than it saves.
@@ -181,8 +182,7 @@ void Gemm::launch(Launches& launches, const GemmCall& call) const {
                                            : std::min(arguments.work.count, sms);
   const int threads =
       is_padded ? threads_with_padding(tiling, launches.registers(kernel)) : tiling.threads();
-  launches.add(kernel, pdl_launch({blocks}, threads, tiling.shared_bytes(), tiling.cluster),
-               arguments);
+  launches.add(kernel, pdl_launch({blocks}, threads, shared_bytes, tiling.cluster), arguments);
 }
 
 }  // namespace sluice::gemm

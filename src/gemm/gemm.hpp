@@ -48,6 +48,7 @@ struct Gemm {
   int sms;  ///< That its tiles are shared among.
   device::Pacing pacing{};
   bool is_padded;
+  int shared_bytes;
 };
 
 }  // namespace sluice::gemm

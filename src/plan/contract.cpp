@@ -141,58 +141,107 @@ void require_apart(const Region& written, const Region& other) {
 
 }  // namespace
 
+int64_t Shortcut::match(const TensorView& view, ExtentValues& values) const {
+  const auto type = static_cast<uint32_t>(view.dtype);
+  if (type >= 32 || (types >> type & 1) == 0 || view.rank() != rank ||
+      view.strides.rank() != rank || (is_written && view.read_only) || view.data == nullptr) {
+    return 0;
+  }
+  int64_t count = 1;
+  for (int axis = rank - 1; axis >= 0; --axis) {
+    const int64_t length = view.shape[axis];
+    const int64_t known = extents[axis] < 0 ? 0 : values[extents[axis]];
+    if (length < 1 || length > limits[axis] || view.strides[axis] != count ||
+        (known >= 0 && length != numbers[axis] + known) || (count *= length) > UINT32_MAX) {
+      return 0;
+    }
+  }
+  const int64_t element = bit_width(view.dtype) / 8;
+  const uintptr_t starts = reinterpret_cast<uintptr_t>(view.data) | view.shape[rank - 1] * element;
+  if ((starts & (std::max<int64_t>(alignment, element) - 1)) != 0) return 0;
+  for (int axis = 0; axis < rank; ++axis) {
+    if (extents[axis] >= 0) values[extents[axis]] = view.shape[axis] - numbers[axis];
+  }
+  return count * element;
+}
+
 Contract::Contract(const OperandTable& table, const Symbols& symbols, Device device)
     : table_(table), device_(device) {
   forms_.reserve(table.size());
-  for (const OperandRow& row : table) forms_.emplace_back(row, symbols, extents_);
+  for (const OperandRow& row : table) {
+    const Form& form = forms_.emplace_back(row, symbols, extents_);
+    if (row.kind <= OperandInfo::Kind::Bank || row.range)
+      shortcuts_.push_back(form.shortcut(forms_.size() - 1, extents_));
+  }
+  for (int index = 0; index < std::ssize(extents_); ++index) {
+    if (extents_[index].is_size) size_extent_ = index;
+  }
 }
 
 Extent Contract::size() const {
-  const auto found = std::ranges::find(extents_, true, &Extent::is_size);
-  return found != extents_.end() ? *found : Extent{{kMaxExtent}, "rows"};
+  return size_extent_ >= 0 ? extents_[size_extent_] : Extent{{kMaxExtent}, "rows"};
+}
+
+void Contract::check_row(size_t index, const void* operands, ExtentValues& values,
+                         CheckedCall& call) const {
+  using enum OperandInfo::Kind;
+  const OperandRow& row = table_[index];
+  const Form& form = forms_[index];
+  switch (row.kind) {
+    case Tensor: {
+      const auto& view = row.in<TensorView>(operands);
+      form.match(static_cast<int>(view.dtype), view.shape, extents_, values);
+      const bool writes = is_written(row, operands);
+      check_layout(row, view, device_, writes);
+      add_region(call, row, nullptr, view, writes);
+      call.needs_narrowing |= row.is_narrowed && view.dtype == DType::I64;
+      break;
+    }
+    case Matrix: {
+      const auto& matrix = row.in<MatrixView>(operands);
+      check_matrix(row, matrix, device_);
+      form.match(static_cast<int>(matrix.format), {matrix.n(), matrix.k()}, extents_, values);
+      for_each_part(matrix, [&](const char* name, const TensorView& part) {
+        if (part.device == device_) add_region(call, row, name, part, row.is_written);
+      });
+      break;
+    }
+    case Weight:
+      check_packed(row, row.in<PackedWeight>(operands), form.bank().weight, device_, call);
+      break;
+    case Bank: check_packed(row, row.in<PackedBank>(operands), form.bank(), device_, call); break;
+    case Float: check_range(row, std::optional(row.in<float>(operands))); break;
+    case Int32: check_range(row, std::optional(row.in<int32_t>(operands))); break;
+    case MaybeFloat: check_range(row, row.in<std::optional<float>>(operands)); break;
+    case MaybeInt64: check_range(row, row.in<std::optional<int64_t>>(operands)); break;
+  }
 }
 
 void Contract::check(const void* operands, CheckedCall& call) const {
-  using enum OperandInfo::Kind;
   ExtentValues values;
   values.fill(-1);
-  for (size_t index = 0; index < forms_.size(); ++index) {
-    const OperandRow& row = table_[index];
-    const Form& form = forms_[index];
-    const auto is_given = [&](const TensorView& view) {
-      if (!view.is_set() && !form.may_be_absent()) form.refuse("none", extents_, values);
-      return view.is_set();
-    };
-    switch (row.kind) {
-      case Tensor: {
-        const auto& view = row.in<TensorView>(operands);
-        if (!is_given(view)) break;
-        form.match(static_cast<int>(view.dtype), view.shape, extents_, values);
-        const bool writes = is_written(row, operands);
-        check_layout(row, view, device_, writes);
-        add_region(call, row, nullptr, view, writes);
-        call.needs_narrowing |= row.is_narrowed && view.dtype == DType::I64;
-        break;
+  for (const Shortcut& shortcut : shortcuts_) {
+    const void* field = static_cast<const std::byte*>(operands) + shortcut.offset;
+    if (shortcut.kind == OperandInfo::Kind::Float) {
+      const float value = *static_cast<const float*>(field);
+      if (value >= shortcut.least && value <= shortcut.most) continue;
+    } else if (shortcut.kind <= OperandInfo::Kind::Matrix) {
+      const TensorView& view = shortcut.kind == OperandInfo::Kind::Tensor
+                                   ? *static_cast<const TensorView*>(field)
+                                   : static_cast<const MatrixView*>(field)->codes;
+      if (!view.is_set()) {
+        if (!shortcut.may_be_absent) forms_[shortcut.row].refuse("none", extents_, values);
+        continue;
       }
-      case Matrix: {
-        const auto& matrix = row.in<MatrixView>(operands);
-        if (!is_given(matrix.codes)) break;
-        check_matrix(row, matrix, device_);
-        form.match(static_cast<int>(matrix.format), {matrix.n(), matrix.k()}, extents_, values);
-        for_each_part(matrix, [&](const char* name, const TensorView& part) {
-          if (part.device == device_) add_region(call, row, name, part, row.is_written);
-        });
-        break;
+      if (const int64_t bytes = view.device == device_ ? shortcut.match(view, values) : 0) {
+        const auto begin = reinterpret_cast<uintptr_t>(view.data);
+        call.regions.at(call.region_count++) = {&view, &table_[shortcut.row], nullptr,
+                                                begin, begin + bytes,         shortcut.is_written};
+        call.has_work |= shortcut.is_written;
+        continue;
       }
-      case Weight:
-        check_packed(row, row.in<PackedWeight>(operands), form.bank().weight, device_, call);
-        break;
-      case Bank: check_packed(row, row.in<PackedBank>(operands), form.bank(), device_, call); break;
-      case Float: check_range(row, std::optional(row.in<float>(operands))); break;
-      case Int32: check_range(row, std::optional(row.in<int32_t>(operands))); break;
-      case MaybeFloat: check_range(row, row.in<std::optional<float>>(operands)); break;
-      case MaybeInt64: check_range(row, row.in<std::optional<int64_t>>(operands)); break;
     }
+    check_row(shortcut.row, operands, values, call);
   }
 
   for (size_t later = 1; later < call.region_count; ++later) {
@@ -206,11 +255,9 @@ void Contract::check(const void* operands, CheckedCall& call) const {
       }
     }
   }
-  for (size_t index = 0; index < extents_.size(); ++index) {
-    if (!extents_[index].is_size) continue;
-    call.size = values[index];
-    call.has_work = call.size > 0;
-  }
+  if (size_extent_ < 0) return;
+  call.size = values[size_extent_];
+  call.has_work = call.size > 0;
 }
 
 }  // namespace sluice::detail

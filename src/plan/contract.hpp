@@ -13,13 +13,36 @@ struct Extent : AtMost {
 /// Their values in a call so far; -1 until an operand has one.
 using ExtentValues = std::array<int64_t, 8>;
 
+/// What most calls need to know of a row, in one cache line: the driver's work between two calls
+/// evicts the table from L1. It knows a tensor's usual case, which is its first form with no gaps.
+struct alignas(64) Shortcut {
+  static constexpr int kMostAxes = 4;
+
+  /// The bytes of a usual tensor, whose extents it then sets. Otherwise 0.
+  int64_t match(const TensorView& view, ExtentValues& values) const;
+
+  uint32_t offset;
+  uint8_t row;
+  OperandInfo::Kind kind;
+  bool may_be_absent;
+  bool is_written;
+  uint32_t types = 0;  ///< A bit for each DType.
+  uint8_t alignment = 1;
+  uint8_t rank = 0;
+  std::array<int8_t, kMostAxes> extents{};
+  std::array<int32_t, kMostAxes> numbers{};
+  std::array<int32_t, kMostAxes> limits{};
+  float least = 0;  ///< A scalar's range.
+  float most = 0;
+};
+
 /// What one operand may be under one spec.
 class Form {
  public:
   /// Adds to `extents` those that it is the first to name.
   Form(const OperandRow& row, const Symbols& symbols, std::vector<Extent>& extents);
 
-  [[nodiscard]] bool may_be_absent() const { return may_be_absent_; }
+  [[nodiscard]] Shortcut shortcut(size_t row, const std::vector<Extent>& extents) const;
 
   /// Sets the extents that it is the first to have, or throws. `type` is a DType or a WeightFormat.
   void match(int type, const Dims& shape, const std::vector<Extent>& extents,
@@ -88,8 +111,12 @@ class Contract {
   [[nodiscard]] Extent size() const;
 
  private:
+  void check_row(size_t index, const void* operands, ExtentValues& values, CheckedCall& call) const;
+
   const OperandTable& table_;
   Device device_;
+  int size_extent_ = -1;
+  std::vector<Shortcut> shortcuts_;  ///< For the rows that have something to check.
   std::vector<Extent> extents_;
   std::vector<Form> forms_;  ///< One for each row.
 };

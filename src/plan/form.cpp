@@ -92,6 +92,34 @@ Form::Form(const OperandRow& row, const Symbols& symbols, std::vector<Extent>& e
   may_be_absent_ |= alternatives_.empty();
 }
 
+Shortcut Form::shortcut(size_t row, const std::vector<Extent>& extents) const {
+  Shortcut result{static_cast<uint32_t>(row_->offset), static_cast<uint8_t>(row), row_->kind,
+                  may_be_absent_, row_->is_written};
+  if (row_->range) {
+    result.least = static_cast<float>(row_->range->least);
+    result.most = static_cast<float>(row_->range->most);
+  }
+  if (row_->kind != Kind::Tensor || alternatives_.empty() || row_->output_field != nullptr)
+    return result;
+  const auto& [types, axes, has_any_shape] = alternatives_.front();
+  if (axes.empty() || axes.size() > Shortcut::kMostAxes) return result;
+  for (size_t axis = 0; axis < axes.size(); ++axis) {
+    const auto [number, extent] = axes[axis];
+    const int64_t limit = number + (extent < 0 ? 0 : extents[extent].most);
+    if (number > INT32_MAX) return result;
+    result.extents[axis] = static_cast<int8_t>(extent);
+    result.numbers[axis] = static_cast<int32_t>(number);
+    result.limits[axis] = static_cast<int32_t>(std::min<int64_t>(limit, INT32_MAX));
+  }
+  result.rank = axes.size();
+  result.alignment = row_->alignment;
+  for (const int type : types) {
+    const bool is_narrowed = row_->is_narrowed && DType(type) == DType::I64;
+    if (!is_narrowed && bit_width(DType(type)) >= 8) result.types |= 1U << type;
+  }
+  return result;
+}
+
 bool Form::fits(const Alternative& alternative, int type, const Dims& shape,
                 const ExtentValues& values) {
   if (std::ranges::find(alternative.types, type) == alternative.types.end()) return false;

@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -124,6 +125,14 @@ def test_what_cannot_be_run_is_named(tmp_path):
         assert text in result.stderr
 
 
+def wait_until_idle(pid):
+    """Kernels that no call has needed may still be compiling in the background."""
+    before = None
+    while before != (ticks := Path(f"/proc/{pid}/stat").read_text().split()[13:15]):
+        before = ticks
+        time.sleep(0.5)
+
+
 @needs_gpu
 def test_100000_replays_leave_memory_level(tmp_path):
     folder = save_model(tmp_path / "model", "gpt_oss")
@@ -136,6 +145,7 @@ def test_100000_replays_leave_memory_level(tmp_path):
             decoder.stdin.write(b"1 2 3\n")
         for step, _ in enumerate(decoder.stdout):
             if step in (2000, 102_000):
+                wait_until_idle(decoder.pid)
                 pages = int(Path(f"/proc/{decoder.pid}/statm").read_text().split()[1])
                 levels.append((pages, torch.cuda.mem_get_info()[0]))
     assert decoder.returncode == 0

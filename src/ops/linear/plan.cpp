@@ -181,6 +181,8 @@ struct Op<LinearSpec> : OpOf<LinearPlan> {
                    .weight_offset = operands.norm_offset};
       return fused_->launch(launches, call);
     }
+    if (!norm_ && !staging_ && !library_)
+      return gemm_for(rows).launch(launches, call_of(spec, *input, operands));
     const Workspace parts = workspace(spec, launches.workspace(), rows);
     if (norm_) {
       input = operands.normalized.is_set() ? &operands.normalized : &parts.normalized;
