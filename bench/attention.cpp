@@ -210,6 +210,11 @@ std::vector<Entry> entries_of(const AttentionCases& cases, bool decodes) {
       entries.push_back({decodes, heads, batch, kPageSize});
     }
   }
+  if (decodes || !cases.heads.empty() || !cases.batch.empty()) return entries;
+  for (const int64_t keys : {2048, 8192}) {
+    for (const int64_t page_size : {int64_t{0}, kPageSize})
+      entries.push_back({false, {32, 32, 192, 128}, uniform(1, keys), page_size});
+  }
   return entries;
 }
 
@@ -228,7 +233,9 @@ Row measure(const Stream& stream, const AttentionCases& cases, const Entry& entr
                    lengths, entry.decodes);
   const double us = timed.time_us();
   Row row{{"suite", entry.decodes ? "decode" : "prefill"},
-          {"format", cases.fp8 ? "fp8" : "bf16"},
+          {"format", cases.fp8               ? "fp8"
+                     : value_dim != head_dim ? concat(head_dim, "/", value_dim)
+                                             : "bf16"},
           {"case", entry.batch.name + (entry.page_size > 0 && !entry.decodes ? " paged" : "")},
           {"m", timed.spec().max_tokens},
           {"heads", query_heads},

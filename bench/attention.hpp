@@ -19,4 +19,7 @@ struct AttentionCases {
 /// The suites `decode` and `prefill`. Throws if a sampled output of a timed case is wrong.
 void run_attention_suites(const Stream& stream, const AttentionCases& cases, Report& report);
 
+/// `prefix`: decode of a batch that shares most of its keys, with a merge and without.
+void run_prefix_suite(const Stream& stream, Report& report);
+
 }  // namespace sluice::bench

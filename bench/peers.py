@@ -1,7 +1,7 @@
 """Adds the peers that live in Python to a file that `sluice bench --json` wrote.
 
-Run it on the same GPU, straight after the benchmark. It needs torch; the linear and moe
-peers need humming-kernels, and one needs flashinfer-python.
+Run it on the same GPU, straight after the benchmark. It needs torch, and the packages of
+the peers that it times: humming-kernels, flashinfer-python, fa3-fwd, sgl-flash-mla, sgl-deep-gemm.
 """
 
 import argparse
@@ -17,6 +17,9 @@ MODULES = {
     "moe": ["moe"],
     "attention": ["decode", "prefill"],
     "flashinfer": ["decode", "prefill"],
+    "flash_attention_3": ["prefill"],
+    "flash_mla": ["mla", "sparse"],
+    "indexer": ["sparse"],
     "step": ["step"],
 }
 

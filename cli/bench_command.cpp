@@ -7,6 +7,7 @@
 
 #include "bench/attention.hpp"
 #include "bench/fit.hpp"
+#include "bench/latent.hpp"
 #include "bench/linear.hpp"
 #include "bench/moe.hpp"
 #include "bench/quantize.hpp"
@@ -146,6 +147,11 @@ void run_bench(const CLI::App& command, const BenchArguments& arguments) {
   if (is_chosen("linear")) bench::run_linear_suite(stream, linear_cases(arguments), report);
   if (is_chosen("moe")) bench::run_moe_suite(stream, arguments.moe, report);
   if (is_chosen("attention")) bench::run_attention_suites(stream, arguments.attention, report);
+  if (is_chosen("prefix")) bench::run_prefix_suite(stream, report);
+  if (is_chosen("mla")) bench::run_mla_suite(stream, report);
+  if (is_chosen("absorb")) bench::run_absorb_suite(stream, report);
+  if (is_chosen("sparse")) bench::run_sparse_attention_cases(stream, report);
+  if (is_chosen("sparse")) bench::run_indexer_cases(stream, report);
   if (is_chosen("step")) bench::run_step_suite(stream, arguments.step, report);
   if (is_chosen("quantize")) bench::run_quantize_suite(stream, report);
   if (is_chosen("runtime")) bench::run_runtime_suite(stream, report);
@@ -206,6 +212,10 @@ void add_bench_command(CLI::App& app) {
   add_attention_options(
       add_common_options(bench->add_subcommand("attention", "Time AttentionPlan")),
       arguments->attention, extent);
+  add_common_options(bench->add_subcommand("prefix", "Time a shared prefix, with its merge"));
+  add_common_options(bench->add_subcommand("mla", "Time LatentAttentionPlan"));
+  add_common_options(bench->add_subcommand("absorb", "Time HeadLinearPlan"));
+  add_common_options(bench->add_subcommand("sparse", "Time the indexer, top-k and sparse MLA"));
   add_step_options(add_common_options(bench->add_subcommand("step", "Time a whole decode step")),
                    arguments->step);
 

@@ -18,12 +18,16 @@ using device::attention::kChunkBytes;
 constexpr int kPortableSharedBytes = 99 << 10;
 /// Half of Hopper's 228 KB, less what the driver keeps for each block.
 constexpr int kHalfSharedBytes = 113 << 10;
+constexpr int kHopperSharedBytes = 227 << 10;
 
 /// The sizes of keys and of values that have kernels, smallest first. Others are padded to one.
 constexpr auto kHeadShapes = std::to_array<std::array<int, 2>>(
     {{32, 32}, {64, 64}, {80, 80}, {96, 96}, {128, 128}, {192, 128}, {256, 256}, {512, 512}});
 
-Tiling plain_tiling(const AttentionSpec& spec, bool is_hopper) {
+constexpr auto kLatentShapes =
+    std::to_array<std::array<int, 2>>({{128, 128}, {320, 256}, {512, 512}, {576, 512}});
+
+Tiling plain_tiling(const CoreSpec& spec, bool is_hopper) {
   const int64_t given_value_dim = spec.value_dim.value_or(spec.head_dim);
   const auto [head_dim, value_dim] = *std::ranges::find_if(kHeadShapes, [&](const auto& shape) {
     return shape[0] >= spec.head_dim && shape[1] >= given_value_dim;
@@ -36,11 +40,13 @@ Tiling plain_tiling(const AttentionSpec& spec, bool is_hopper) {
           .cache_bytes = bytes,
           .soft_cap = spec.soft_cap != 0,
           .tma = is_hopper && !padded && head_dim * bytes % kChunkBytes == 0 &&
-                 (spec.page_size == 0 || spec.page_size >= 16)};
+                 (spec.page_size == 0 || spec.page_size >= 16) && !spec.listed,
+          .listed = spec.listed};
 }
 
 /// As many stages as fit, and then a second buffer of queries if that fits too.
 Tiling completed(Tiling tiling, int64_t page_size, int shared_bytes, int most_stages) {
+  if (tiling.listed) page_size = 1;
   tiling.box_keys =
       static_cast<int>(std::min<int64_t>(page_size, tiling.tma ? tiling.keys & -tiling.keys : 1));
   tiling.query_stages = 1;
@@ -51,7 +57,7 @@ Tiling completed(Tiling tiling, int64_t page_size, int shared_bytes, int most_st
   return tiling;
 }
 
-Launch decode_launch(const AttentionSpec& spec, bool is_hopper, int sms, int packs) {
+Launch decode_launch(const CoreSpec& spec, bool is_hopper, int sms, int packs) {
   Tiling tiling = plain_tiling(spec, is_hopper);
   tiling.decodes = true;
   // Warps that share keys both do Q K^T, which is worth it only to keep a second stage.
@@ -76,7 +82,7 @@ Launch decode_launch(const AttentionSpec& spec, bool is_hopper, int sms, int pac
           is_hopper && !doubles ? (tiling.tma ? 11 : 9) * device::kWarpSize : tiling.threads()};
 }
 
-Tiling prefill_tiling(const AttentionSpec& spec, bool is_hopper, int shared_bytes) {
+Tiling prefill_tiling(const CoreSpec& spec, bool is_hopper, int shared_bytes) {
   Tiling tiling = plain_tiling(spec, is_hopper);
   const int dim = tiling.head_dim;
   tiling.warpgroups = is_hopper;
@@ -95,6 +101,40 @@ Tiling prefill_tiling(const AttentionSpec& spec, bool is_hopper, int shared_byte
   return completed(tiling, spec.page_size, is_hopper ? shared_bytes : kPortableSharedBytes, 4);
 }
 
+/// All of a latent cache's work is stream-K, with one block on each SM.
+Schedule latent_schedule(const CoreSpec& spec, bool is_hopper, int sms) {
+  using device::attention::Latent;
+  const auto [head_dim, value_dim] = *std::ranges::find_if(kLatentShapes, [&](const auto& shape) {
+    return shape[0] >= spec.head_dim && shape[1] >= spec.value_dim;
+  });
+  const Latent latent = spec.cache == DType::U8     ? Latent::FP8Blocks
+                        : spec.cache == DType::E4M3 ? Latent::FP8
+                                                    : Latent::Plain;
+  const bool padded = head_dim != spec.head_dim || value_dim != spec.value_dim;
+  const bool tma =
+      is_hopper && latent == Latent::Plain && !padded && !spec.listed && spec.page_size >= 16;
+  const Tiling tiling =
+      completed({.head_dim = head_dim,
+                 .value_dim = value_dim,
+                 .padded = padded,
+                 .decodes = true,
+                 .tma = tma,
+                 .warpgroups = is_hopper,
+                 .warps_rows = is_hopper ? 4 : 1,
+                 .warps_columns = is_hopper ? 2 : 4,
+                 .keys = is_hopper ? 64 : 32,
+                 .latent = latent,
+                 .listed = spec.listed},
+                spec.page_size, is_hopper ? kHopperSharedBytes : kPortableSharedBytes, 4);
+  const int heads = static_cast<int>(spec.query_heads);
+  const int packs = divide_up(heads, tiling.rows());
+  const int splits = std::clamp(sms / packs, 1, device::attention::kMostDecodeSplits);
+  return {
+      divide_up(heads, packs),
+      packs,
+      {tiling, {static_cast<uint32_t>(packs), static_cast<uint32_t>(splits)}, tiling.threads()}};
+}
+
 std::string initializer(const Tiling& t) {
   return concat("{.head_dim = ", t.head_dim, ", .value_dim = ", t.value_dim,
                 ", .padded = ", t.padded, ", .cache_bytes = ", t.cache_bytes,
@@ -102,40 +142,57 @@ std::string initializer(const Tiling& t) {
                 ", .decodes = ", t.decodes, ", .tma = ", t.tma, ", .warpgroups = ", t.warpgroups,
                 ", .warps_rows = ", t.warps_rows, ", .warps_keys = ", t.warps_keys,
                 ", .warps_columns = ", t.warps_columns, ", .keys = ", t.keys,
-                ", .stages = ", t.stages, ", .query_stages = ", t.query_stages, "}");
+                ", .stages = ", t.stages, ", .query_stages = ", t.query_stages,
+                ", .latent = Latent{", static_cast<int>(t.latent), "}, .listed = ", t.listed, "}");
 }
 
 BuiltinKernel kernel(const Tiling& tiling, DType dtype) {
+  const char* kind = tiling.is_latent() ? "mla" : tiling.decodes ? "decode" : "prefill";
   const std::string name =
-      concat("sluice_", tiling.decodes ? "decode" : "prefill", "_", tiling.head_dim);
+      concat("sluice_", tiling.listed ? "sparse_" : "", kind, "_", tiling.head_dim);
   std::string text = "#include \"attention/kernels/attention.cuh\"\n";
   if (tiling.warpgroups) {
     text += device::Wgmma{dtype, tiling.keys}.definition();
     text += device::Wgmma{.operand = tiling.widens() ? DType::F16 : dtype,
-                          .columns = tiling.value_dim,
+                          .columns = tiling.value_dim / tiling.warps_columns,
                           .a_in_registers = true,
                           .transposes_b = true}
                 .definition();
   }
-  text +=
-      concat("namespace sluice::device::attention {\nconstexpr Tiling kTiling", initializer(tiling),
-             ";\nextern \"C\" __global__ __maxnreg__(", tiling.registers(), ")\nvoid ", name,
-             "(const __grid_constant__ Arguments arguments) {\n  Attention<kTiling, ",
-             element_type(dtype), ", WindowMask>::run(arguments);\n}\n}\n");
+  text += concat(
+      "namespace sluice::device::attention {\nconstexpr Tiling kTiling", initializer(tiling),
+      ";\nextern \"C\" __global__ __maxnreg__(", tiling.registers(), ")\nvoid ", name,
+      "(const __grid_constant__ Arguments arguments) {\n  Attention<kTiling, ", element_type(dtype),
+      tiling.listed ? ", ListMask" : ", WindowMask", ">::run(arguments);\n}\n}\n");
   return {name, text};
+}
+
+BuiltinKernel merge_kernel(const Tiling& whole, DType dtype) {
+  // Only what it reads, so that caches of all kinds share it.
+  const Tiling tiling{.value_dim = whole.value_dim,
+                      .padded = whole.padded,
+                      .warpgroups = true,
+                      .warps_rows = whole.warps_rows,
+                      .warps_columns = whole.warps_columns,
+                      .latent = device::attention::Latent::Plain};
+  return entry_kernel("mla_merge", "attention/kernels/latent_merge.cuh", "attention::Arguments",
+                      "attention::kMergeThreads, attention::kMergeBlocks",
+                      concat("using namespace attention;\n  merge_latent<Tiling",
+                             initializer(tiling), ", ", element_type(dtype), ">(arguments)"));
 }
 
 }  // namespace
 
-Schedule choose_schedule(const AttentionSpec& spec, const DeviceProperties& device) {
+Schedule choose_schedule(const CoreSpec& spec, const DeviceProperties& device) {
   const bool is_hopper = device.compute_capability == 90 && !spec.portable;
+  if (spec.latent) return latent_schedule(spec, is_hopper, device.multiprocessors);
   const int group = static_cast<int>(spec.query_heads / spec.kv_heads);
   Schedule schedule{.packs_per_group = divide_up(group, device::attention::kWarpRows)};
   schedule.pack = divide_up(group, schedule.packs_per_group);
   schedule.decode = decode_launch(spec, is_hopper, device.multiprocessors,
                                   static_cast<int>(spec.kv_heads) * schedule.packs_per_group);
-  if (spec.max_tokens > schedule.tile_tokens(schedule.decode)) {
-    const Tiling tiling = prefill_tiling(spec, is_hopper, 2 * kHalfSharedBytes + (1 << 10));
+  if (!spec.listed && spec.max_tokens > schedule.tile_tokens(schedule.decode)) {
+    const Tiling tiling = prefill_tiling(spec, is_hopper, kHopperSharedBytes);
     schedule.prefill = {tiling, {static_cast<uint32_t>(device.multiprocessors)}, tiling.threads()};
   }
   return schedule;
@@ -144,6 +201,8 @@ Schedule choose_schedule(const AttentionSpec& spec, const DeviceProperties& devi
 std::vector<BuiltinKernel> kernels(const Schedule& schedule, DType dtype) {
   std::vector<BuiltinKernel> all{kernel(schedule.decode.tiling, dtype)};
   if (schedule.prefill) all.push_back(kernel(schedule.prefill->tiling, dtype));
+  if (schedule.decode.tiling.hands_off())
+    all.push_back(merge_kernel(schedule.decode.tiling, dtype));
   return all;
 }
 

@@ -1,8 +1,8 @@
 #pragma once
 
+#include "attention/core_spec.hpp"
 #include "attention/kernels/tiling.cuh"
 #include "jit/builtin.hpp"
-#include "sluice/ops/attention.hpp"
 #include "sluice/runtime/launch.hpp"
 
 namespace sluice::attention {
@@ -28,9 +28,9 @@ struct Schedule {
 };
 
 /// For a valid spec and a supported device.
-Schedule choose_schedule(const AttentionSpec& spec, const DeviceProperties& device);
+Schedule choose_schedule(const CoreSpec& spec, const DeviceProperties& device);
 
-/// The decode kernel, then the prefill kernel if there is one.
+/// The decode kernel, then the prefill kernel or MLA's merge if there is one.
 std::vector<BuiltinKernel> kernels(const Schedule& schedule, DType dtype);
 
 }  // namespace sluice::attention

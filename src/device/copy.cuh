@@ -35,6 +35,15 @@ inline uint64_t cache_policy(bool read_once) {
   return read_once ? first : normal;
 }
 
+/// For data that is read once, where shared memory leaves L1 little room.
+inline uint2 load_past_l1(const uint2* address) {
+  uint2 words;
+  asm volatile("ld.global.L1::no_allocate.v2.u32 {%0, %1}, [%2];"
+               : "=r"(words.x), "=r"(words.y)
+               : "l"(address));
+  return words;
+}
+
 inline void prefetch_to_l1(const void* address) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }

@@ -17,6 +17,12 @@ inline void load_matrices(uint32_t* words, uint32_t row) { SLUICE_LDMATRIX(""); 
 inline void load_transposed_matrices(uint32_t* words, uint32_t row) { SLUICE_LDMATRIX(".trans"); }
 #undef SLUICE_LDMATRIX
 
+/// Of an 8x8 matrix of 16-bit values, of which lane 4g + t has columns 2t and 2t + 1 of row g.
+inline uint32_t transpose_matrix(uint32_t word) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
+  return word;
+}
+
 /// accum[16x8] += a b, by one warp, over 32 bytes of K.
 template <class Element>
 void warp_mma(float* accum, const uint32_t* a, const uint32_t* b);

@@ -4,8 +4,9 @@
 
 #include "attention/schedule.hpp"
 #include "core/fail.hpp"
+#include "ops/attention/batch.hpp"
 #include "ops/attention/reference.hpp"
-#include "ops/attention_fixture.hpp"
+#include "ops/latent_fixture.hpp"
 #include "support/settings.hpp"
 
 namespace sluice::attention_tilings_test {
@@ -54,13 +55,52 @@ std::vector<AttentionSpec> all_specs(const DeviceProperties& device) {
   return specs;
 }
 
+std::vector<SparseAttentionSpec> all_sparse_specs(const DeviceProperties& device) {
+  std::vector<SparseAttentionSpec> specs;
+  for (const AttentionSpec& each : all_specs(device)) {
+    if (each.page_size > 0) continue;
+    specs.push_back({each.query_heads, each.kv_heads, each.head_dim, 6, 700, each.dtype, each.cache,
+                     each.soft_cap, each.portable, false, each.value_dim});
+  }
+  return specs;
+}
+
+std::vector<LatentAttentionSpec> all_latent_specs() {
+  std::vector<LatentAttentionSpec> specs;
+  for (const auto& [latent_dim, rotary_dim] : {std::pair{512, 64},
+                                               {504, 56},
+                                               {512, 0},
+                                               {400, 24},
+                                               {256, 64},
+                                               {200, 64},
+                                               {128, 0},
+                                               {32, 16}}) {
+    for (const int page_size : {1, 16, 32, 128}) {
+      for (const DType cache : {DType::BF16, DType::F16, DType::E4M3, DType::U8}) {
+        for (int options = 0; options < 8; ++options) {
+          const DType dtype = (options & 1) != 0 ? DType::F16 : DType::BF16;
+          if (cache == DType::U8 ? dtype != DType::BF16 || latent_dim != 512
+                                 : cache != DType::E4M3 && cache != dtype) {
+            continue;
+          }
+          specs.push_back({20, latent_dim, rotary_dim, 0, 1, 400, page_size, dtype, cache, true,
+                           (options & 2) != 0, (options & 4) != 0});
+        }
+      }
+    }
+  }
+  return specs;
+}
+
 /// Each has a kernel that none before it has.
-std::vector<AttentionSpec> specs_to_test(const DeviceProperties& device) {
+template <class Spec>
+std::vector<Spec> specs_to_test(const std::vector<Spec>& all, const DeviceProperties& device) {
   std::set<std::string> seen;
-  std::vector<AttentionSpec> kept;
-  for (const AttentionSpec& spec : all_specs(device)) {
+  std::vector<Spec> kept;
+  for (const Spec& spec : all) {
     const size_t before = seen.size();
-    const attention::Schedule schedule = attention::choose_schedule(spec, device);
+    const attention::Schedule schedule =
+        attention::choose_schedule(attention::core_spec(spec), device);
     for (const BuiltinKernel& kernel : attention::kernels(schedule, spec.dtype)) {
       seen.insert(kernel.text);
     }
@@ -71,25 +111,48 @@ std::vector<AttentionSpec> specs_to_test(const DeviceProperties& device) {
 
 class EveryAttentionTiling : public WithStream, public testing::WithParamInterface<int> {
   void SetUp() override { open(Device::cuda(0)); }
+
+ protected:
+  /// Visits this slice's specs, each with a seed. Neighbours share kernels, so it is a run of them.
+  void for_own(const auto& all, const auto& visit) const {
+    const auto specs = specs_to_test(all, context().properties());
+    ASSERT_GT(std::ssize(specs), kSlices);
+    const size_t end = specs.size() * (GetParam() + 1) / kSlices;
+    for (size_t index = specs.size() * GetParam() / kSlices; index < end; ++index)
+      visit(specs[index], first_seed() + index);
+  }
 };
 INSTANTIATE_TEST_SUITE_P(, EveryAttentionTiling, testing::Range(0, kSlices),
                          [](const auto& info) { return concat("Gpu", info.param); });
 
 TEST_P(EveryAttentionTiling, DecodeAndPrefillStayWithinTheBound) {
-  static const std::vector<AttentionSpec> specs = specs_to_test(context().properties());
-  ASSERT_GT(std::ssize(specs), kSlices);
-  // Neighbours share kernels, so a slice is a run of them.
-  const size_t end = specs.size() * (GetParam() + 1) / kSlices;
-  for (size_t index = specs.size() * GetParam() / kSlices; index < end; ++index) {
-    AttentionCase given(specs[index], {{1, 700}, {150, 150}, {0, 0}, {2, 17}, {23, 1100}, {1, 129}},
-                        first_seed() + index);
+  static const std::vector<AttentionSpec> all = all_specs(context().properties());
+  for_own(all, [&](const AttentionSpec& spec, uint64_t seed) {
+    AttentionCase given(spec, {{1, 700}, {150, 150}, {0, 0}, {2, 17}, {23, 1100}, {1, 129}}, seed);
     const AttentionOperands operands = given.on(stream());
     AttentionPlan(stream(), given.spec).execute(stream(), operands);
     given.operands.output = with_strides_on_host(stream(), operands.output);
     given.operands.lse = with_strides_on_host(stream(), operands.lse);
     EXPECT_LE(attention::deviation(given.spec, given.operands).worst_share_of_bound, 1)
         << text_of(given.spec);
-  }
+  });
+}
+
+TEST_P(EveryAttentionTiling, LatentsStayWithinTheBound) {
+  for_own(all_latent_specs(), [&](const LatentAttentionSpec& spec, uint64_t seed) {
+    LatentCase given(spec, {{1, 700}, {7, 70}, {0, 0}, {2, 17}}, seed);
+    EXPECT_TRUE(run_plan<LatentAttentionPlan>(stream(), given.spec, given.operands).empty());
+    EXPECT_LE(given.share_of_bound(), 1) << text_of(given.spec);
+  });
+}
+
+TEST_P(EveryAttentionTiling, ListsStayWithinTheBound) {
+  static const std::vector<SparseAttentionSpec> all = all_sparse_specs(context().properties());
+  for_own(all, [&](const SparseAttentionSpec& spec, uint64_t seed) {
+    SparseCase given(spec, seed % 2 == 0 ? 0 : 16, spec.max_tokens, seed);
+    EXPECT_TRUE(run_plan<SparseAttentionPlan>(stream(), given.spec, given.operands).empty());
+    EXPECT_LE(given.share_of_bound(), 1) << text_of(attention::core_spec(spec));
+  });
 }
 
 }  // namespace

@@ -12,6 +12,8 @@ class SampleMaker {
   SampleMaker(const Stream& stream, Target target) : stream_(stream), target_(target) {
     add_rows();
     add_attention();
+    add_latent();
+    add_sparse();
     add_gemms();
     add_experts();
   }
@@ -114,6 +116,59 @@ class SampleMaker {
                          values({8, 64}), values({64}), values({64})});
     add<PageCopyPlan>("PageCopy", {16, 2, 64},
                       {small_pool(), small_pool(), steps({2}), steps({2}, 1, 2)});
+  }
+
+  void add_latent() {
+    const int64_t pages = sized(2, 64);
+    const auto pool = [&] { return values({2 * pages, 16, 128}); };
+    LatentAttentionSpec spec{4, 64, 64, 3, 2, 16 * pages, 16};
+    LatentAttentionOperands operands{
+        .query = values({3, 4, 128}),
+        .cache = pool(),
+        .output = values({3, 4, 64}),
+        .lse = ones({3, 4}),
+        .query_starts = ints({3}, [](int64_t i) { return i < 2 ? i : 3; }),
+        .page_table = steps({2, pages}),
+        .key_lengths = steps({2}, -1, 16 * pages),
+        .sinks = ones({4}),
+        .scale = 0.1F};
+    add<LatentAttentionPlan>("LatentAttention", spec, operands);
+    spec.sparse = true;
+    operands.query_starts = operands.page_table = operands.key_lengths = {};
+    operands.slots = steps({3, 8 * pages});
+    operands.list_lengths = steps({3}, -1, 8 * pages);
+    add<LatentAttentionPlan>("LatentAttention", spec, operands);
+
+    add<LatentWritePlan>("LatentWrite", {4, 64, 64},
+                         {values({3, 128}), values({3, 4, 64}), values({3, 4, 64}), pool(),
+                          steps({3}, 5), steps({3}), values({8, 64}), values({64})});
+    add<LatentGatherPlan>(
+        "LatentGather", {64, 64, 16},
+        {pool(), steps({2, 2}), steps({3}, 3), steps({2}), values({6, 64}), values({6, 2, 64})});
+    add<HeadLinearPlan>(
+        "HeadLinear", {WeightFormat::NVFP4, 2, 32, 16},
+        {values({3, 2, 32}), matrix(WeightFormat::NVFP4, 32, 32), values({3, 2, 16})});
+  }
+
+  void add_sparse() {
+    const int64_t listed = sized(4, 1024);
+    const auto pool = [&] { return values({3 * listed, 2, 64}); };
+    add<SparseAttentionPlan>("SparseAttention", {4, 2, 64, 3, listed},
+                             {values({3, 4, 64}), pool(), pool(), values({3, 4, 64}), ones({3, 4}),
+                              steps({3, listed}), steps({3}, -1, listed), ones({4})});
+    add<IndexerWritePlan>(
+        "IndexerWrite", {2, 16, 8},
+        {values({3, 16}), values({3, 2, 16}), values({3, 2}), values({2, 4, 16}, E4M3),
+         ones({2, 4}), values({3, 2, 16}, E4M3), ones({3, 2}), steps({3}, 2), steps({3}),
+         values({4, 8}), values({16}), values({16})});
+    add<IndexerScoresPlan>(
+        "IndexerScores", {2, 16, 4},
+        {values({4, 2, 16}, E4M3), ones({4, 2}), values({4, 4, 16}, E4M3), ones({4, 4}),
+         steps({2, 2}), steps({2}, 3, 5), steps({3}, 2), ones({4, 8}), steps({4}), steps({4})});
+    const int64_t width = sized(8, 1 << 16);
+    add<TopKPlan>(
+        "TopK", {4, 2, width, width / 2},
+        {values({2, width}, F32), steps({2}, -1, width), steps({2, 2}), steps({2}), steps({2, 4})});
   }
 
   void add_gemms() {

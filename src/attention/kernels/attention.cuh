@@ -9,7 +9,11 @@
 //
 //   Decode (stream-K):    warps --named barrier--> block --flag-in-data--> blocks that merge
 //   Prefill (persistent): warpgroup <--ping-pong--> warpgroup; the last KV split to end merges
+//
+// A latent cache has no value warp. latent_loop.cuh shows its warpgroups, and its merge.
 
+#include "attention/kernels/latent_loader.cuh"
+#include "attention/kernels/latent_loop.cuh"
 #include "attention/kernels/loaders.cuh"
 #include "attention/kernels/masks.cuh"
 #include "attention/kernels/schedulers.cuh"
@@ -21,8 +25,9 @@ namespace sluice::device::attention {
 template <Tiling kTiling, class Element, class Mask>
 struct Attention {
   template <int kSide>
-  using Loader =
-      Choose<kTiling.tma, TmaLoader<kTiling, kSide>, PortableLoader<kTiling, kSide, Element>>;
+  using Loader = Choose<kTiling.tma, TmaLoader<kTiling, kSide>,
+                        Choose<kTiling.is_latent(), LatentLoader<kTiling, Element>,
+                               PortableLoader<kTiling, kSide, Element>>>;
   using Shared = SharedMemory<kTiling>;
   static constexpr int kConsumers = kTiling.consumer_warps();
   static constexpr int kWarps = kTiling.threads() / kWarpSize;
@@ -30,7 +35,7 @@ struct Attention {
   static __forceinline__ void run(const Arguments& arguments) {
     const int warp = warp_index();
     if constexpr (kTiling.tma) {
-      if (warp == kConsumers || warp == kConsumers + 1) {
+      if (warp == kConsumers || (warp == kConsumers + 1 && !kTiling.is_latent())) {
         prefetch_tensor_map(arguments.cache_maps[warp - kConsumers]);
       }
     }
@@ -40,9 +45,12 @@ struct Attention {
     Shared::create();
     if (warp >= kWarps) return idle_as_padding();
     if (warp < kConsumers) {
-      if constexpr (kTiling.moves_registers()) grow_registers<kTiling.consumer_registers()>();
+      if constexpr (kTiling.moves_registers() && !kTiling.hands_off())
+        grow_registers<kTiling.consumer_registers()>();
       pdl_wait();
-      if constexpr (kTiling.warpgroups) {
+      if constexpr (kTiling.hands_off()) {
+        LatentLoop<kTiling, Element, Mask>::run(arguments, warp);
+      } else if constexpr (kTiling.warpgroups) {
         WarpgroupLoop<kTiling, Element, Mask> loop{arguments, warp};
         loop.run();
       } else {
@@ -53,6 +61,8 @@ struct Attention {
       if (warp != kConsumers) pdl_wait();
       if (warp == kConsumers) {
         lead(arguments);
+      } else if constexpr (kTiling.is_latent()) {
+        follow_latent(arguments, warp - kConsumers);
       } else if constexpr (kTiling.widens()) {
         help_to_widen(arguments, warp - kConsumers);
       } else if (warp == kConsumers + 1) {
@@ -117,8 +127,13 @@ struct Attention {
     };
 #pragma unroll 1
     for (;; rehearses = false) {
-      const int tiles = schedule_decode<kTiling, Mask>(
-          arguments, lengths, rehearses ? nullptr : arguments.status, take);
+      FaultRecord* const status = rehearses ? nullptr : arguments.status;
+      int tiles;
+      if constexpr (kTiling.is_latent()) {
+        tiles = schedule_latent<kTiling, Mask>(arguments, lengths, status, take);
+      } else {
+        tiles = schedule_decode<kTiling, Mask>(arguments, lengths, status, take);
+      }
       if (!rehearses) return;
       pdl_wait();
       if (tiles <= Loader<0>::kPrefetchedTiles) pdl_launch_dependents();
@@ -140,6 +155,25 @@ struct Attention {
       if (producer == 2) load_queries<kTiling>(arguments, work, queries);
       loader.load(work);
     });
+  }
+
+  /// Producer 2 loads the queries. Without TMA, all producers share the tiles.
+  static __forceinline__ void follow_latent(const Arguments& arguments, int producer) {
+    auto queries = Shared::Queries::start();
+    if constexpr (kTiling.tma) {
+      if (producer != 2) return;
+      follow([&](const Work& work) { load_queries<kTiling>(arguments, work, queries); });
+    } else {
+      Loader<0> loader{arguments, producer};
+      follow([&](const Work& work) SLUICE_INLINE {
+        // A stage is free sooner than the one buffer of queries.
+        const int tiles_first = queries.index > 0;
+        loader.load(work, [&](int tiles_done) {
+          if (producer == 2 && tiles_done == tiles_first)
+            load_queries<kTiling>(arguments, work, queries);
+        });
+      });
+    }
   }
 
   template <class Load>

@@ -10,14 +10,31 @@
 namespace sluice::device::attention {
 
 /// Where the table names the page of keys [key, key + count). Null unless one of them is live.
-inline const uint32_t* page_entry(const Arguments& arguments, const Work& work, int key,
-                                  int count) {
+template <bool kListed = false>
+const uint32_t* page_entry(const Arguments& arguments, const Work& work, int key, int count) {
   if (key >= work.live.end || key + count <= work.live.begin) return nullptr;
   return arguments.page_table + work.origin * arguments.table_stride +
-         (key >> arguments.page_shift);
+         (kListed ? key : key >> arguments.page_shift);
 }
 
 inline uint32_t read_page(const uint32_t* entry) { return entry != nullptr ? *entry : 0; }
+
+/// Of a key in the cache, given its entry of the table. Negative for one that is not to be read.
+template <Tiling kTiling>
+int64_t offset_of(const Arguments& arguments, const Work& work, const Cache& cache, int key,
+                  const uint32_t& entry) {
+  if (key < work.live.begin || key >= work.live.end) return -1;
+  if constexpr (kTiling.box_keys == 0) return (int64_t{work.origin} + key) * cache.key_pitch;
+  if (kTiling.listed && entry == ~0U) return -1;
+  const uint32_t page = kTiling.listed ? entry >> arguments.page_shift : entry;
+  if (page < arguments.pages) {
+    const int place =
+        (kTiling.listed ? static_cast<int>(entry) : key) & (1 << arguments.page_shift) - 1;
+    return page * cache.page_pitch + place * cache.key_pitch;
+  }
+  report(arguments.status, Fault::PageId);
+  return -1;
+}
 
 /// Brings tiles by cp.async, for any page size and head size. Keys that are not live become zeros.
 template <Tiling kTiling, int kSide, class Element>
@@ -48,8 +65,8 @@ struct PortableLoader {
     const auto look_up = [&] {
 #pragma unroll
       for (int round = 0; kPaged && round < kRounds; ++round) {
-        pages[round] =
-            read_page(page_entry(arguments, work, first_key + round * kWarpSize + lane, 1));
+        pages[round] = read_page(
+            page_entry<kTiling.listed>(arguments, work, first_key + round * kWarpSize + lane, 1));
       }
     };
     look_up();
@@ -58,7 +75,8 @@ struct PortableLoader {
       int64_t offsets[kRounds];
 #pragma unroll
       for (int round = 0; round < kRounds; ++round) {
-        offsets[round] = offset_of(work, cache, first_key + round * kWarpSize + lane, pages[round]);
+        offsets[round] = offset_of<kTiling>(arguments, work, cache,
+                                            first_key + round * kWarpSize + lane, pages[round]);
       }
       first_key += kTiling.keys;
       look_up();
@@ -76,17 +94,6 @@ struct PortableLoader {
         pipeline.advance();
       }
     }
-  }
-
-  /// Negative for a key that is not to be read.
-  int64_t offset_of(const Work& work, const Cache& cache, int key, const uint32_t& page) const {
-    if (key < work.live.begin || key >= work.live.end) return -1;
-    if constexpr (!kPaged) return (int64_t{work.origin} + key) * cache.key_pitch;
-    if (page < arguments.pages) {
-      return page * cache.page_pitch + (key & (1 << arguments.page_shift) - 1) * cache.key_pitch;
-    }
-    report(arguments.status, Fault::PageId);
-    return -1;
   }
 
   /// Each lane has the offset of one key.
@@ -195,7 +202,7 @@ struct TmaLoader {
       return;
     const uint32_t page = read_page(likely_entry);
 #pragma unroll
-    for (int which = 0; which < 2; ++which) {
+    for (int which = 0; which < (kTiling.is_latent() ? 1 : 2); ++which) {
       const TensorMap& map = arguments.cache_maps[which];
       if constexpr (kBoxKeys == 0) {
         tma_prefetch(map, head_of(work, which), work.origin + key, 0);
@@ -268,7 +275,8 @@ struct TmaLoader {
   void fill(const Work& work, int first_key, int bytes, const Copy& copy) {
     const int begin = max(work.live.begin - first_key, 0);
     const int end = min(work.live.end - first_key, kTiling.keys);
-    const bool clears = kTiling.warpgroups && kSide == 1 && end - begin < kTiling.keys;
+    const bool clears =
+        kTiling.warpgroups && (kSide == 1 || kTiling.is_latent()) && end - begin < kTiling.keys;
     const Barrier barrier = clears ? Shared::landing() : pipeline.full();
     pipeline.wait_until_empty();
     if (lane_index() == 0) barrier.arrive_expecting(bytes);

@@ -23,6 +23,10 @@ struct WindowMask {
     return {arguments.batch.visible(work.position + work.tokens - 1, work.position, work.live.end)};
   }
 
+  /// Before a tile's scores are computed: starts any loads that apply() needs.
+  template <int kKeys>
+  void look_ahead(const Arguments& /*arguments*/, const Work& /*work*/, int /*first_key*/) {}
+
   /// To a warp's scores, in Softmax's layout. It must also hide the keys that are not live.
   template <int kScores>
   __forceinline__ void apply(const Arguments& arguments, const Work& work, int first_row,
@@ -47,6 +51,43 @@ struct WindowMask {
         if ((i / 2 * 8 + i % 2 < edge) == kBehind) {
           scores[i / 2 * 4 + 2 * half + i % 2] = minus_infinity();
         }
+      }
+    }
+  }
+};
+
+/// Sparse attention: a query sees the entries of its list that are not -1.
+struct ListMask {
+  int slots[2];  ///< Of a warp's keys, a lane to each.
+
+  static KeyRange visible(const Batch& /*batch*/, int /*first*/, int /*last*/, int keys) {
+    return {0, keys};
+  }
+  static ListMask of(const Arguments& /*arguments*/, const Work& /*work*/) { return {}; }
+
+  template <int kKeys>
+  void look_ahead(const Arguments& arguments, const Work& work, int first_key) {
+    static_assert(kKeys <= 2 * kWarpSize);
+    const uint32_t* list = arguments.page_table + work.origin * arguments.table_stride;
+#pragma unroll
+    for (int round = 0; round < divide_up(kKeys, kWarpSize); ++round) {
+      const int key = first_key + round * kWarpSize + lane_index();
+      slots[round] = key < work.live.end ? static_cast<int>(list[key]) : -1;
+    }
+  }
+
+  template <int kScores>
+  __forceinline__ void apply(const Arguments& /*arguments*/, const Work& /*work*/,
+                             int /*first_row*/, int /*first_key*/, float (&scores)[kScores]) const {
+    constexpr int kRoundScores = kScores < 16 ? kScores : 16;
+#pragma unroll
+    for (int round = 0; round < kScores / kRoundScores; ++round) {
+      const uint32_t padding = __ballot_sync(kAllLanes, slots[round] == -1);
+      if (padding == 0) continue;
+      const uint32_t own = padding >> lane_index() % 4 * 2;
+#pragma unroll
+      for (int i = 0; i < kRoundScores; ++i) {
+        if (own >> i / 4 * 8 + i % 2 & 1) scores[round * kRoundScores + i] = minus_infinity();
       }
     }
   }

@@ -24,7 +24,7 @@ Work whole_work(const Arguments& arguments, const Sequence& sequence, int token,
   return {.tiles = max(divide_up(seen.end - first_key, kTiling.keys), 1),
           .first_key = first_key,
           .live = Mask::visible(batch, first_position, sequence.keys - 1, sequence.keys),
-          .origin = sequence.origin,
+          .origin = kTiling.listed ? sequence.first_token : sequence.origin,
           .kv_head = kv_head,
           .first_token = sequence.first_token + token,
           .tokens = tokens,
@@ -69,6 +69,20 @@ auto survey(const Lengths& lengths, FaultRecord* status, const Cost& cost) {
   return total;
 }
 
+/// Cuts a whole work, which lies at `offset` among all tiles, down to this block's slice of them.
+template <Tiling kTiling>
+__forceinline__ void take_slice(Work& work, int offset, int cost, uint32_t quota, int end) {
+  const int first_block = offset / quota;
+  const int skipped = max(static_cast<int>(blockIdx.y * quota) - offset, 0);
+  work.split = blockIdx.y - first_block;
+  work.splits = (offset + work.tiles - 1) / quota - first_block + 1;
+  // A block has at most two split works, its first and its last.
+  work.first_slot = 2 * (blockIdx.x * gridDim.y + first_block);
+  work.first_key += skipped * kTiling.keys;
+  work.is_last = offset + cost >= end;
+  work.tiles = min(work.tiles, end - offset) - skipped;
+}
+
 /// Stream-K: lays the tiles of all sequences end to end, and gives each block of a column of the
 /// grid an equal slice. Columns are packs of heads, which so read a page at about the same time.
 /// Returns the tiles in a slice.
@@ -99,19 +113,75 @@ int schedule_decode(const Arguments& arguments, const Lengths& lengths, FaultRec
 
     Work work = whole_work<kTiling, Mask>(arguments, sequence, 0, blockIdx.x);
     const int offset = before + inclusive_sum(own) - own;
-    const int first_block = offset / quota;
-    const int skipped = max(begin - offset, 0);
-    work.split = blockIdx.y - first_block;
-    work.splits = (offset + work.tiles - 1) / quota - first_block + 1;
-    // A block has at most two split sequences, its first and its last.
-    work.first_slot = 2 * (blockIdx.x * gridDim.y + first_block);
-    work.first_key += skipped * kTiling.keys;
-    work.is_last = offset + own >= end;
-    work.tiles = min(work.tiles, end - offset) - skipped;
+    take_slice<kTiling>(work, offset, own, quota, end);
 #pragma unroll 1
     for (uint32_t lanes = __ballot_sync(kAllLanes, own > 0 && work.tiles > 0); lanes != 0;
          lanes &= lanes - 1) {
       if (!start(__ffs(lanes) - 1, work)) return quota;
+    }
+  }
+  return quota;
+}
+
+/// Stream-K for a latent cache, whose sequences may have any number of tiles of rows: its items.
+/// Partial sums are as large as two tiles of keys, so where giving every item the same number of
+/// blocks is nearly as even, it does that, and no block has two items.
+template <Tiling kTiling, class Mask, class Start>
+int schedule_latent(const Arguments& arguments, const Lengths& lengths, FaultRecord* status,
+                    const Start& start) {
+  constexpr int kFinishCost = 1;  // In tiles.
+  constexpr int kSplitCost = 3;
+  const auto items_of = [&](const Sequence& sequence) {
+    return divide_up(sequence.tokens, arguments.tile_tokens);
+  };
+  const auto tiles_of = [](const Sequence& sequence) {
+    return sequence.tokens > 0 ? max(divide_up(sequence.keys, kTiling.keys), 1) : 0;
+  };
+  int items = 0;
+  int longest = 0;
+  const int total =
+      __reduce_add_sync(kAllLanes, survey(lengths, status, [&](const Sequence& sequence) {
+                          items += items_of(sequence);
+                          longest = max(longest, tiles_of(sequence));
+                          return items_of(sequence) * (tiles_of(sequence) + kFinishCost);
+                        }));
+  items = __reduce_add_sync(kAllLanes, items);
+  longest = __reduce_max_sync(kAllLanes, longest);
+  if (items == 0) return 0;
+
+  const int blocks = gridDim.y;
+  const int item_blocks = longest < kSplitCost ? min(blocks / items, 1) : blocks / items;
+  int quota = divide_up(total, blocks);
+  const bool is_aligned = item_blocks > 0 && divide_up(longest, item_blocks) <= quota + kSplitCost;
+  if (is_aligned) quota = divide_up(longest, item_blocks);
+  const int begin = blockIdx.y * quota;
+  const int end = begin + quota;
+
+  int passed = 0;
+#pragma unroll 1
+  for (int first = 0; first < arguments.batch.size && passed < end; first += kWarpSize) {
+    const Sequence sequence = lengths.from(first);
+    const int cost = is_aligned ? item_blocks * quota : tiles_of(sequence) + kFinishCost;
+    const int own = items_of(sequence) * cost;
+    const int before = passed;
+    passed += __reduce_add_sync(kAllLanes, own);
+    if (passed <= begin) continue;
+
+    const int first_offset = before + inclusive_sum(own) - own;
+    const int end_offset = min(first_offset + own, end);
+    int item = max(begin - first_offset, 0) / cost;
+    // The lanes with items in this block's slice take turns, each until it has none left.
+#pragma unroll 1
+    while (true) {
+      const int offset = first_offset + item * cost;
+      const uint32_t lanes = __ballot_sync(kAllLanes, offset < end_offset);
+      if (lanes == 0) break;
+      const int lane = __ffs(lanes) - 1;
+      Work work =
+          whole_work<kTiling, Mask>(arguments, sequence, item * arguments.tile_tokens, blockIdx.x);
+      take_slice<kTiling>(work, offset, cost, quota, end);
+      if (lane_index() == lane) ++item;
+      if (__shfl_sync(kAllLanes, work.tiles, lane) > 0 && !start(lane, work)) return quota;
     }
   }
   return quota;

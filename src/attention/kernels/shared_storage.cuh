@@ -44,6 +44,7 @@ template <Tiling kTiling>
 struct SharedStorage {
   uint8_t queries[kTiling.query_stages][kTiling.query_bytes()];
   uint8_t tiles[kTiling.stages][kTiling.stage_bytes()];  ///< Keys, then values.
+  SLUICE_OPTIONAL(uint8_t, kTiling.handoff_bytes()) handoff;
   RowStatistics statistics[kTiling.warps_keys][kWarpRows];
   Work works[Tiling::kWorkStages];
   PipelineBarriers<Tiling::kWorkStages> work_barriers;
@@ -69,6 +70,9 @@ struct SharedMemory {
       kTiling.stage_bytes(), SLUICE_OFFSET(Storage, tile_barriers[kSide])}>;
   using Keys = Tiles<0>;
   using Values = Tiles<1>;
+  /// It has the barriers of the values, which a latent cache lacks.
+  using Handoff = Pipeline<PipelineLayout{1, SLUICE_OFFSET(Storage, handoff), 0,
+                                          SLUICE_OFFSET(Storage, tile_barriers[1])}>;
 
   /// A tile is made of blocks of 8 keys by one chunk. TMA writes consecutive blocks, so a page's
   /// chunks stay together.
@@ -100,10 +104,15 @@ struct SharedMemory {
     constexpr int kConsumers = kTiling.consumer_warps();
     constexpr int kLoaders = kTiling.tma ? 1 : kTiling.loader_warps() * kWarpSize;
     if (threadIdx.x < kWarpSize) {
-      Works::start().init_by_warp(kWarpSize, kConsumers + 1 + kTiling.loader_warps());
-      Queries::start().init_by_warp(kTiling.warpgroups ? 1 : kWarpSize, kConsumers);
+      Works::start().init_by_warp(kWarpSize, kConsumers + kTiling.followers());
+      Queries::start().init_by_warp(kTiling.warpgroups ? 1 : kWarpSize,
+                                    kTiling.hands_off() ? 4 : kConsumers);
       Keys::start().init_by_warp(kLoaders, kConsumers);
-      Values::start().init_by_warp(kLoaders, kConsumers);
+      if constexpr (kTiling.hands_off()) {
+        Handoff::start().init_by_warp(4 * kWarpSize, 4);
+      } else {
+        Values::start().init_by_warp(kLoaders, kConsumers);
+      }
       if (threadIdx.x == 0) landing().init(1);
       fence_barrier_init();
     }

@@ -11,6 +11,17 @@ constexpr int kWarpRows = 16;
 /// Rows lie in shared memory as chunks of this many bytes, swizzled.
 constexpr int kChunkBytes = 128;
 
+/// How a latent cache holds a token. The loader widens FP8, so its tiles are always of 16 bits.
+enum class Latent {
+  None,
+  Plain,
+  FP8,
+  FP8Blocks,  ///< 512 e4m3, an f32 scale for each 128, then the rotary part in bf16.
+};
+constexpr int kBlockedLatents = 512;
+constexpr int kScaleBlock = 128;
+constexpr int kBlockedRotaryOffset = kBlockedLatents + kBlockedLatents / kScaleBlock * 4;
+
 struct Tiling {
   int head_dim = 0;  ///< Of queries and keys.
   int value_dim = 0;
@@ -31,6 +42,10 @@ struct Tiling {
   int keys = 0;  ///< In a tile.
   int stages = 0;
   int query_stages = 0;
+  /// MLA: a key's leading columns are its value, so a stage is one tile. All work is stream-K.
+  Latent latent = Latent::None;
+  /// Sparse: each token is a sequence, whose page table lists the slots of single keys.
+  bool listed = false;
 
   static constexpr int kWorkStages = 4;
   static constexpr int kWorkBytes = 64;
@@ -38,8 +53,17 @@ struct Tiling {
 
   /// wgmma reads keys and values from shared memory, so the loaders widen e4m3 there to 16 bits.
   [[nodiscard]] constexpr bool widens() const { return warpgroups && cache_bytes == 1; }
+  [[nodiscard]] constexpr bool is_latent() const { return latent != Latent::None; }
+  /// One warpgroup does the softmax, and hands its weights to a second, for half of the columns.
+  [[nodiscard]] constexpr bool hands_off() const { return is_latent() && warpgroups; }
   /// That share a tile of keys, or of values.
-  [[nodiscard]] constexpr int loader_warps() const { return widens() ? 2 : 1; }
+  [[nodiscard]] constexpr int loader_warps() const {
+    return is_latent() && !tma ? 4 : widens() ? 2 : 1;
+  }
+  /// Producers other than the lead warp.
+  [[nodiscard]] constexpr int followers() const {
+    return !is_latent() ? 1 + loader_warps() : tma ? 1 : 3;
+  }
 
   [[nodiscard]] constexpr int rows() const { return kWarpRows * warps_rows; }
   /// A row group is the warps that have the same rows.
@@ -49,15 +73,16 @@ struct Tiling {
   /// Producers are a whole warpgroup, which hands most of its registers to the consumers.
   [[nodiscard]] constexpr bool moves_registers() const { return warpgroups || (decodes && tma); }
   [[nodiscard]] constexpr int threads() const {
-    return kWarpSize * (consumer_warps() + (moves_registers() ? 4 : 3));
+    return kWarpSize * (consumer_warps() + (moves_registers() || is_latent() ? 4 : 3));
   }
   /// At launch. Decode leaves room for the next kernel, with its padding warps.
   [[nodiscard]] constexpr int registers() const {
-    if (decodes) return tma ? 96 : 128;
+    if (decodes && !is_latent()) return tma ? 96 : 128;
     const int warps_per_scheduler = divide_up(threads(), 4 * kWarpSize);
     return warps_per_scheduler > 2 ? 512 / warps_per_scheduler / 8 * 8 : 255;
   }
   [[nodiscard]] constexpr int producer_registers() const {
+    if (is_latent()) return 120;
     return consumer_warps() > 8 ? 32 : warpgroups && value_dim > 128 ? 40 : 56;
   }
   [[nodiscard]] constexpr int consumer_registers() const {
@@ -65,6 +90,7 @@ struct Tiling {
   }
   /// Of a row group's split-KV workspace. In decode, each four come with their row's statistics.
   [[nodiscard]] constexpr int slot_floats() const {
+    if (hands_off()) return kWarpRows * (value_dim + 2);
     return kWarpRows * value_dim * (decodes ? 3 : 2) / 2;
   }
 
@@ -72,17 +98,21 @@ struct Tiling {
   /// Side 0 is the keys, and side 1 the values.
   [[nodiscard]] constexpr int dim(int side) const { return side == 0 ? head_dim : value_dim; }
   [[nodiscard]] constexpr int chunks(int side) const {
-    return divide_up((widens() ? 2 : cache_bytes) * dim(side), kChunkBytes);
+    return divide_up((widens() ? 2 : cache_bytes) * dim(is_latent() ? 0 : side), kChunkBytes);
   }
   [[nodiscard]] constexpr int query_bytes() const { return rows() * query_chunks() * kChunkBytes; }
   [[nodiscard]] constexpr int tile_bytes(int side) const {
-    return keys * chunks(side) * kChunkBytes;
+    return is_latent() && side == 1 ? 0 : keys * chunks(side) * kChunkBytes;
   }
   [[nodiscard]] constexpr int stage_bytes() const { return tile_bytes(0) + tile_bytes(1); }
+  /// A tile's weights, then each row's statistics.
+  [[nodiscard]] constexpr int handoff_bytes() const {
+    return hands_off() ? rows() * (2 * keys + 8) : 0;
+  }
   /// Holds a SharedStorage.
   [[nodiscard]] constexpr int shared_bytes() const {
-    return query_stages * query_bytes() + stages * stage_bytes() + warps_keys * kWarpRows * 8 +
-           kWorkStages * kWorkBytes + kBarrierBytes;
+    return query_stages * query_bytes() + stages * stage_bytes() + handoff_bytes() +
+           warps_keys * kWarpRows * 8 + kWorkStages * kWorkBytes + kBarrierBytes;
   }
 
   bool operator==(const Tiling&) const = default;

@@ -41,7 +41,7 @@ struct WarpLoop {
     for (;; works.pop()) {
       const Work& work = Shared::next_work(works);
       if (work.tiles == 0) return;
-      const Mask mask = Mask::of(arguments, work);
+      Mask mask = Mask::of(arguments, work);
       const KeyRange live = work.live;
       int first_key = work.first_key + place.along_keys * kKeys;
       WarpSoftmax softmax;
@@ -52,16 +52,22 @@ struct WarpLoop {
       for (int left = work.tiles; left > 0; --left, first_key += kTiling.keys) {
         const bool is_scratch = kTiling.decodes && left == 1;
         float scores[kKeys / 2] = {};
+        mask.template look_ahead<kKeys>(arguments, work, first_key);
         keys.wait_until_full();
         multiply_keys(scores, queries.buffer(), place.first_row(), keys.buffer() + own_keys);
-        if (!is_scratch) keys.pop();
+        if (!is_scratch && !kTiling.is_latent()) keys.pop();
         softmax.weigh(arguments, work, mask, place.first_row(), first_key, scores).apply(accum);
         uint32_t weights[kKeys / 4];
         WarpSoftmax::template round<Choose<kIsFp8, F16, Element>>(scores, weights);
-        values.wait_until_full();
-        multiply_values(accum, weights, values.buffer() + own_values, place.along_columns,
-                        {live.begin - first_key, live.end - first_key});
-        if (!is_scratch || !kScratchHasValues) values.pop();
+        if constexpr (kTiling.is_latent()) {
+          multiply_values(accum, weights, keys.buffer() + own_keys, place.along_columns, {});
+          if (!is_scratch) keys.pop();
+        } else {
+          values.wait_until_full();
+          multiply_values(accum, weights, values.buffer() + own_values, place.along_columns,
+                          {live.begin - first_key, live.end - first_key});
+          if (!is_scratch || !kScratchHasValues) values.pop();
+        }
       }
       queries.pop();
 

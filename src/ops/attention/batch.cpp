@@ -1,8 +1,11 @@
 #include "ops/attention/batch.hpp"
 
+#include <bit>
 #include <cmath>
 
-#include "core/fail.hpp"
+#include "core/sizes.hpp"
+#include "plan/operand_table.hpp"
+#include "runtime/vectors.hpp"
 
 namespace sluice::attention {
 
@@ -18,8 +21,66 @@ void require_head_dim(const char* name, int64_t dim) {
           ": expected a multiple of 8 up to 512, got ", dim);
 }
 
-device::attention::Batch batch_of(const AttentionSpec& spec, const AttentionOperands& operands) {
+void require_heads(int64_t query_heads, int64_t kv_heads) {
+  require_range("kv_heads", kv_heads, 1, 1024);
+  require_range("query_heads", query_heads, 1, 1024);
+  require(query_heads % kv_heads == 0, "query_heads: expected a multiple of the ", kv_heads,
+          " kv_heads, got ", query_heads);
+}
+
+void require_max_tokens(int64_t max_tokens, int64_t heads) {
+  require_range("max_tokens", max_tokens, 1, std::min(int64_t{1} << 24, (1 << 30) / heads));
+}
+
+void require_soft_cap(float soft_cap) {
+  require(soft_cap == 0 || (soft_cap >= kScaleRange.least && soft_cap <= kScaleRange.most),
+          "soft_cap: expected ", kScaleRange.text, ", got ", soft_cap);
+}
+
+void require_page_size(int64_t page_size, const char* also) {
+  require(page_size > 0 && page_size <= kMostContext && std::has_single_bit<uint64_t>(page_size),
+          "page_size: expected ", also, "a power of two up to 2^27, got ", page_size);
+}
+
+void require_slots(const char* name, int64_t pages, int64_t page_size) {
+  require(pages * page_size < int64_t{1} << 31, name, ": expected under 2^31 slots, got ", pages,
+          " pages of ", page_size);
+}
+
+void require_near_heads(int64_t kv_heads, const TensorView& key, const TensorView& value) {
+  for (const auto& [name, view] : {std::pair{"key", &key}, {"value", &value}}) {
+    require(
+        view->shape[0] == 0 || kv_heads * pitch_of(*view, view->rank() - 2) < (int64_t{1} << 34),
+        name, ": expected a token's heads to lie within 2^34 bytes, got strides ", view->strides);
+  }
+}
+
+void require_equal_shares(int64_t sequences, const TensorView& query,
+                          const TensorView& query_starts, std::optional<int64_t> max_query_length) {
+  if (query_starts.is_set()) return;
+  const int64_t tokens = query.shape[0];
+  require(sequences > 0 ? tokens % sequences == 0 : tokens == 0,
+          "query: expected a multiple of the ", sequences, " sequences, or query_starts, got ",
+          query);
+  const int64_t longest = max_query_length.value_or(tokens);
+  require(sequences == 0 || tokens / sequences <= longest,
+          "query: expected at most max_query_length, ", longest, ", for each of ", sequences,
+          " sequences, got ", query);
+}
+
+device::attention::Batch batch_of(const CoreSpec& spec, const AttentionOperands& operands) {
   using device::attention::kNoLimit;
+  if (spec.listed) {
+    const Dims& lists = operands.page_table.shape;
+    return {.key_lengths = static_cast<const uint32_t*>(operands.key_lengths.data),
+            .size = static_cast<int>(lists[0]),
+            .tokens = static_cast<uint32_t>(lists[0]),
+            .key_rows = static_cast<uint32_t>(lists[1]),
+            .most_tokens = 1,
+            .most_keys = static_cast<uint32_t>(lists[1]),
+            .behind = kNoLimit,
+            .ahead = kNoLimit};
+  }
   const int64_t size = spec.page_size > 0             ? operands.page_table.shape[0]
                        : operands.key_starts.is_set() ? operands.key_starts.shape[0] - 1
                                                       : 1;

@@ -2,8 +2,10 @@
 
 // What attention's kernels, its reference and its cache share on the host.
 
+#include "attention/core_spec.hpp"
 #include "attention/kernels/sequences.cuh"
-#include "sluice/ops/attention.hpp"
+#include "sluice/ops/latent_attention.hpp"
+#include "sluice/ops/sparse_attention.hpp"
 
 namespace sluice::attention {
 
@@ -15,11 +17,34 @@ void require_types(DType dtype, std::optional<DType> cache);
 /// A multiple of 8, up to 512.
 void require_head_dim(const char* name, int64_t dim);
 
+void require_heads(int64_t query_heads, int64_t kv_heads);
+void require_max_tokens(int64_t max_tokens, int64_t heads);
+void require_soft_cap(float soft_cap);
+/// A power of two. `also` starts the message with what else the caller takes.
+void require_page_size(int64_t page_size, const char* also = "");
+/// A slot is an i32 that is not negative.
+void require_slots(const char* name, int64_t pages, int64_t page_size);
+/// The kernels reach a token's heads with 32-bit offsets.
+void require_near_heads(int64_t kv_heads, const TensorView& key, const TensorView& value);
+/// Without query_starts, the sequences have equal shares of the queries.
+void require_equal_shares(int64_t sequences, const TensorView& query,
+                          const TensorView& query_starts, std::optional<int64_t> max_query_length);
+
 /// Of any spec with the two sizes.
 int64_t value_dim(const auto& spec) { return spec.value_dim.value_or(spec.head_dim); }
 
+/// Each attention plan's spec and valid operands, as the core takes them.
+inline CoreSpec core_spec(const AttentionSpec& spec) { return spec; }
+CoreSpec core_spec(const LatentAttentionSpec& spec);
+CoreSpec core_spec(const SparseAttentionSpec& spec);
+inline const AttentionOperands& core_operands(const AttentionOperands& operands) {
+  return operands;
+}
+AttentionOperands core_operands(const LatentAttentionOperands& operands);
+AttentionOperands core_operands(const SparseAttentionOperands& operands);
+
 /// The sequences of valid operands.
-device::attention::Batch batch_of(const AttentionSpec& spec, const AttentionOperands& operands);
+device::attention::Batch batch_of(const CoreSpec& spec, const AttentionOperands& operands);
 
 /// What the dot product of a query and a stored key is multiplied by.
 double logit_scale(const AttentionSpec& spec, const AttentionOperands& operands);

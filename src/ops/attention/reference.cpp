@@ -8,6 +8,7 @@
 
 #include "formats/host_matrix.hpp"
 #include "ops/attention/batch.hpp"
+#include "ops/attention/latent_cache.hpp"
 
 namespace sluice::attention {
 namespace {
@@ -40,11 +41,13 @@ struct HeadCache {
   KeyRange live;
   Values keys{};
   Values values{};
+  /// Relative. The kernels round a block's scale, and then its product with each code, to bf16.
+  double stored_error = 0;
 };
 
 class Problem {
  public:
-  Problem(const AttentionSpec& spec, const AttentionOperands& operands, device::FaultRecord* status)
+  Problem(const CoreSpec& spec, const AttentionOperands& operands, device::FaultRecord* status)
       : spec_(spec), operands_(operands), batch_(batch_of(spec, operands)), status_(status) {}
 
   /// `visit` is called from several threads.
@@ -67,28 +70,52 @@ class Problem {
   }
 
  private:
+  [[nodiscard]] uint32_t table_entry(int64_t row, int64_t column) const {
+    return *static_cast<const uint32_t*>(element(operands_.page_table, {row, column}));
+  }
+
+  /// The page and the place in it of each key that a sequence can see.
+  [[nodiscard]] std::vector<std::pair<int64_t, int64_t>> places_of(const Sequence& sequence,
+                                                                   KeyRange live) const {
+    const int64_t page_size = operands_.key.rank() == 4 ? operands_.key.shape[1] : 1;
+    std::vector<std::pair<int64_t, int64_t>> places;
+    for (int64_t key = live.begin; key < live.end; ++key) {
+      if (spec_.listed) {
+        const uint32_t slot = table_entry(sequence.first_token, key);
+        if (slot != UINT32_MAX) places.emplace_back(slot / page_size, slot % page_size);
+      } else if (spec_.page_size > 0) {
+        places.emplace_back(table_entry(sequence.origin, key / page_size), key % page_size);
+      } else {
+        places.emplace_back(sequence.origin + key, 0);
+      }
+    }
+    return places;
+  }
+
   [[nodiscard]] HeadCache gather(const Sequence& sequence, int64_t head) const {
-    const KeyRange live =
+    KeyRange live =
         batch_.visible(sequence.keys - sequence.tokens, sequence.keys - 1, sequence.keys);
+    const auto places = places_of(sequence, live);
+    live.end = live.begin + static_cast<int>(places.size());
     const size_t dim = spec_.head_dim;
     const size_t width = value_dim(spec_);
-    HeadCache cache{live, Values((live.end - live.begin) * dim),
-                    Values((live.end - live.begin) * width)};
-    for (int64_t key = live.begin; key < live.end; ++key) {
-      Dims index{sequence.origin + key, head};
-      if (spec_.page_size > 0) {
-        const uint32_t page = *static_cast<const uint32_t*>(
-            element(operands_.page_table, {sequence.origin, key / spec_.page_size}));
-        if (page >= operands_.key.shape[0]) {
-          report(status_, device::Fault::PageId);
-          continue;
-        }
-        index = {page, key % spec_.page_size, head};
+    HeadCache cache{live, Values(places.size() * dim), Values(places.size() * width)};
+    const TensorView& keys = operands_.key;
+    for (size_t at = 0; at < places.size(); ++at) {
+      const auto [page, place] = places[at];
+      if (page >= keys.shape[0]) {
+        report(status_, device::Fault::PageId);
+        continue;
       }
-      const size_t at = key - live.begin;
-      decode(operands_.key.dtype, element(operands_.key, index), {&cache.keys[at * dim], dim});
-      decode(operands_.value.dtype, element(operands_.value, index),
-             {&cache.values[at * width], width});
+      const Dims index = keys.rank() == 4 ? Dims{page, place, head} : Dims{page, head};
+      const std::span key(&cache.keys[at * dim], dim), value(&cache.values[at * width], width);
+      if (spec_.latent) {
+        if (!decode_latent(keys.dtype, element(keys, index), key)) cache.stored_error = 0x1p-7;
+        std::ranges::copy(key.first(width), value.begin());
+      } else {
+        decode(keys.dtype, element(keys, index), key);
+        decode(operands_.value.dtype, element(operands_.value, index), value);
+      }
     }
     return cache;
   }
@@ -98,7 +125,8 @@ class Problem {
     const int64_t dim = spec_.head_dim;
     const int64_t width = value_dim(spec_);
     const int position = sequence.keys - sequence.tokens + token;
-    const KeyRange seen = batch_.visible(position, position, sequence.keys);
+    const KeyRange seen =
+        spec_.listed ? cache.live : batch_.visible(position, position, sequence.keys);
     const int64_t skipped = seen.begin - cache.live.begin;
     const int64_t count = std::max(seen.end - seen.begin, 0);
     ExactRow row{sequence.first_token + token, head, Values(width), Values(width)};
@@ -131,11 +159,14 @@ class Problem {
     double total = std::exp(sink - top);
     for (double& logit : logits) total += logit = std::exp(logit - top);
     row.lse = top + std::log(total);
-    row.lse_bound = 0x1p-20 * (largest_terms + cap + 16) + 0x1p-28 * static_cast<double>(count);
+    row.lse_bound = 0x1p-20 * (largest_terms + cap + 16) + 0x1p-28 * static_cast<double>(count) +
+                    cache.stored_error * largest_terms;
 
     // Weights are rounded to 16 bits for the second GEMM. The smallest vanish in f16.
-    const bool has_f16_weights = operands_.value.dtype != DType::BF16;
-    const double relative = (has_f16_weights ? 0x1p-11 : 0x1p-8) + 2 * row.lse_bound;
+    const bool has_f16_weights =
+        (spec_.latent ? spec_.dtype : operands_.value.dtype) != DType::BF16;
+    const double relative =
+        (has_f16_weights ? 0x1p-11 : 0x1p-8) + 2 * row.lse_bound + cache.stored_error;
     const double absolute = has_f16_weights ? 0x1p-25 : 0x1p-126;
     for (int64_t key = 0; key < count; ++key) {
       const double* stored = &cache.values[(skipped + key) * width];
@@ -154,7 +185,7 @@ class Problem {
     return row;
   }
 
-  const AttentionSpec& spec_;
+  const CoreSpec spec_;
   const AttentionOperands& operands_;
   Batch batch_;
   device::FaultRecord* status_;
@@ -168,7 +199,7 @@ double share_of_bound(double given, double exact, double bound) {
 
 }  // namespace
 
-void reference(const AttentionSpec& spec, const AttentionOperands& operands,
+void reference(const CoreSpec& spec, const AttentionOperands& operands,
                device::FaultRecord* status) {
   Problem(spec, operands, status).for_each_row([&](const ExactRow& row) {
     encode(spec.dtype, row.output, element(operands.output, {row.token, row.head}));
@@ -177,7 +208,7 @@ void reference(const AttentionSpec& spec, const AttentionOperands& operands,
   });
 }
 
-Deviation deviation(const AttentionSpec& spec, const AttentionOperands& operands) {
+Deviation deviation(const CoreSpec& spec, const AttentionOperands& operands) {
   device::FaultRecord ignored{};
   Deviation worst;
   std::mutex mutex;

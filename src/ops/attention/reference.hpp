@@ -1,12 +1,12 @@
 #pragma once
 
+#include "attention/core_spec.hpp"
 #include "device/faults.cuh"
-#include "sluice/ops/attention.hpp"
 
 namespace sluice::attention {
 
 /// Writes the fp64 result for valid operands on the host.
-void reference(const AttentionSpec& spec, const AttentionOperands& operands,
+void reference(const CoreSpec& spec, const AttentionOperands& operands,
                device::FaultRecord* status);
 
 struct Deviation {
@@ -17,6 +17,6 @@ struct Deviation {
 };
 
 /// Compares the output and lse of valid operands on the host with fp64.
-Deviation deviation(const AttentionSpec& spec, const AttentionOperands& operands);
+Deviation deviation(const CoreSpec& spec, const AttentionOperands& operands);
 
 }  // namespace sluice::attention

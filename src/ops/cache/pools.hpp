@@ -1,6 +1,6 @@
 #pragma once
 
-// What the cache's two plans share.
+// What the plans of caches share.
 
 #include "core/sizes.hpp"
 #include "ops/attention/batch.hpp"
@@ -21,6 +21,12 @@ inline device::cache::Heads heads_of(const TensorView& view) {
   const int heads = view.rank() - 2;
   return {static_cast<uint8_t*>(view.data), heads > 1 ? pitch_of(view, 0) : 0,
           pitch_of(view, heads - 1), pitch_of(view, heads)};
+}
+
+/// The same for a view with no axis of heads: [rows, width] or [pages, page_size, width].
+inline device::cache::Heads one_head_of(const TensorView& view) {
+  const int rows = view.rank() - 2;
+  return {static_cast<uint8_t*>(view.data), rows > 0 ? pitch_of(view, 0) : 0, pitch_of(view, rows)};
 }
 
 }  // namespace sluice::cache

@@ -1,10 +1,9 @@
 #include <cmath>
-#include <numeric>
-#include <vector>
 
 #include "formats/host_matrix.hpp"
 #include "ops/attention/batch.hpp"
 #include "ops/cache/pools.hpp"
+#include "ops/cache/writing.hpp"
 #include "plan/plan.hpp"
 #include "runtime/vectors.hpp"
 #include "sluice/ops/cache.hpp"
@@ -13,7 +12,7 @@
 namespace sluice {
 namespace {
 
-using Values = std::vector<double>;
+using cache::Values;
 
 device::cache::Pairing pairing_of(const CacheWriteSpec& spec) {
   return {static_cast<int>(spec.head_dim),
@@ -21,60 +20,23 @@ device::cache::Pairing pairing_of(const CacheWriteSpec& spec) {
           static_cast<int>(attention::value_dim(spec))};
 }
 
-Values read(DType dtype, const void* data, int64_t count) {
-  Values values(count);
-  decode(dtype, data, values);
-  return values;
-}
-
-void normalize(Values& head, const TensorView& norm, double epsilon) {
-  if (!norm.is_set()) return;
-  const double squares = std::inner_product(head.begin(), head.end(), head.begin(), 0.0);
-  const double rms = std::sqrt(squares / static_cast<double>(head.size()) + epsilon);
-  const Values weights = read(norm.dtype, norm.data, std::ssize(head));
-  for (size_t i = 0; i < head.size(); ++i) head[i] *= weights[i] / rms;
-}
-
-void rotate(Values& head, const Values& cos_sin, bool interleaved) {
-  const size_t pairs = cos_sin.size() / 2;
-  for (size_t pair = 0; pair < pairs; ++pair) {
-    double& first = head[interleaved ? 2 * pair : pair];
-    double& second = head[interleaved ? 2 * pair + 1 : pairs + pair];
-    const double cos = cos_sin[pair];
-    const double sin = cos_sin[pairs + pair];
-    std::tie(first, second) = std::pair(first * cos - second * sin, first * sin + second * cos);
-  }
-}
-
 /// In fp64, for valid operands on the host and the arguments that were made from them.
 void write_reference(const CacheWriteSpec& spec, const CacheWriteOperands& operands,
                      const device::cache::WriteArguments& arguments) {
   const auto& [queries, keys, values] = arguments.parts;
-  const int rotary_dim = pairing_of(spec).rotary_dim;
   for (int64_t token = 0; token < operands.key.shape[0]; ++token) {
     const int slot = arguments.slots[token];
-    Values cos_sin;
-    if (rotary_dim > 0 && arguments.can_rotate(arguments.positions[token], slot)) {
-      cos_sin = read(operands.cos_sin.dtype,
-                     row_start(operands.cos_sin, arguments.positions[token]), rotary_dim);
-    }
+    const Values cos_sin = cache::angles_of(arguments, operands.cos_sin, token);
     const auto with_rope = [&](const device::cache::Part& part, int64_t head,
                                const TensorView& norm) {
-      Values row = read(spec.dtype, part.input.at(0, token, head), spec.head_dim);
-      normalize(row, norm, operands.epsilon);
-      rotate(row, cos_sin, spec.interleaved);
+      Values row = cache::read(spec.dtype, part.input.at(0, token, head), spec.head_dim);
+      cache::normalize(row, norm, operands.epsilon);
+      cache::rotate(row, cos_sin, spec.interleaved);
       return row;
     };
     const auto store = [&](const device::cache::Part& part, int64_t head, Values row,
                            std::optional<float> scale) {
-      for (double& value : row) {
-        value /= scale.value_or(1);
-        if (part.must_fit && std::abs(value) > device::cache::kMostThatFits) {
-          report(arguments.status, device::Fault::Saturation);
-        }
-      }
-      encode(operands.key_cache.dtype, row,
-             part.output.at(slot / arguments.page_size, slot % arguments.page_size, head));
+      cache::store(arguments, part, operands.key_cache.dtype, slot, head, std::move(row), scale);
     };
 
     for (int64_t head = 0; head < spec.query_heads; ++head) {
@@ -85,7 +47,7 @@ void write_reference(const CacheWriteSpec& spec, const CacheWriteOperands& opera
     for (int64_t head = 0; head < spec.kv_heads; ++head) {
       store(keys, head, with_rope(keys, head, operands.key_norm), operands.key_scale);
       store(values, head,
-            read(spec.dtype, values.input.at(0, token, head), attention::value_dim(spec)),
+            cache::read(spec.dtype, values.input.at(0, token, head), attention::value_dim(spec)),
             operands.value_scale);
     }
   }
@@ -167,28 +129,16 @@ struct Op<CacheWriteSpec> : OpOf<CacheWritePlan> {
                                                  device::FaultRecord* faults) {
     const auto part = [](const TensorView& input, const TensorView& output, const TensorView& norm,
                          std::optional<float> scale) {
-      return device::cache::Part{
-          cache::heads_of(input), cache::heads_of(output), norm.data,
-          float_type(norm.dtype), 1 / scale.value_or(1),   !scale && output.dtype == DType::E4M3};
+      return cache::part_of(cache::heads_of(input), cache::heads_of(output), output.dtype, norm,
+                            scale);
     };
     const TensorView& pool = o.key_cache;
-    const TensorView& table = o.cos_sin;
-    return {.parts = {part(o.query, o.query_output.is_set() ? o.query_output : o.query,
-                           o.query_norm, 1),
-                      part(o.key, pool, o.key_norm, o.key_scale),
-                      part(o.value, o.value_cache, {}, o.value_scale)},
-            .slots = indices_of(o.slots),
-            .positions = indices_of(o.positions),
-            .cos_sin = table.data,
-            .cos_sin_stride = table.is_set() ? table.strides[0] : 0,
-            .cos_sin_type = float_type(table.dtype),
-            .position_count = static_cast<uint32_t>(table.is_set() ? table.shape[0] : 0),
-            .slot_count = static_cast<uint32_t>(slot_count(pool)),
-            .page_size = static_cast<uint32_t>(pool.shape[pool.rank() - 3]),
-            .query_heads = static_cast<int>(spec.query_heads),
-            .kv_heads = static_cast<int>(spec.kv_heads),
-            .epsilon = o.epsilon,
-            .status = faults};
+    return cache::write_arguments(
+        o,
+        {part(o.query, o.query_output.is_set() ? o.query_output : o.query, o.query_norm, 1),
+         part(o.key, pool, o.key_norm, o.key_scale),
+         part(o.value, o.value_cache, {}, o.value_scale)},
+        slot_count(pool), pool.shape[pool.rank() - 3], spec.query_heads, spec.kv_heads, faults);
   }
   static void reference(const Spec& spec, const Operands& o, device::FaultRecord* faults) {
     write_reference(spec, o, arguments(spec, o, faults));

@@ -5,23 +5,8 @@
 #include "weights/stored/stored.hpp"
 
 namespace sluice {
-namespace {
 
 using device::kFragmentSize;
-
-bool has_whole_fragments(const MatrixView& source) {
-  const bool mixes_rows_or_groups =
-      source.format == WeightFormat::INT4 &&
-      (source.int4_layout != Int4Layout::CompressedTensors || source.group_index.is_set() ||
-       source.group_size % kFragmentSize != 0);
-  const int fragment_bytes = device::code_bits(static_cast<device::StoredFormat>(source.format));
-  const bool has_aligned_scales =
-      reinterpret_cast<uintptr_t>(source.scales.data) % byte_size(source.scales.dtype, 1) == 0;
-  return source.n() > 0 && has_aligned_scales && !mixes_rows_or_groups &&
-         has_aligned_rows(source.codes, std::min(fragment_bytes, 16));
-}
-
-}  // namespace
 
 void Dequantizer::check(WeightFormat format, DType output) {
   name(format);  // Refuses a value that is no format.

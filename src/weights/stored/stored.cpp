@@ -4,6 +4,7 @@
 #include "formats/matrix_copy.hpp"
 #include "runtime/operands.hpp"
 #include "runtime/upload.hpp"
+#include "weights/stored/kernels/fragments.cuh"
 
 namespace sluice {
 namespace {
@@ -43,6 +44,18 @@ TensorView as_bytes(const TensorView& part) {
                  byte_size(part.dtype, is_matrix ? part.shape[1] : part.size())};
   bytes.strides = {is_matrix ? byte_size(part.dtype, part.strides[0]) : 0, 1};
   return bytes;
+}
+
+bool has_whole_fragments(const MatrixView& source) {
+  const bool mixes_rows_or_groups =
+      source.format == WeightFormat::INT4 &&
+      (source.int4_layout != Int4Layout::CompressedTensors || source.group_index.is_set() ||
+       source.group_size % device::kFragmentSize != 0);
+  const int fragment_bytes = device::code_bits(static_cast<device::StoredFormat>(source.format));
+  const bool has_aligned_scales =
+      reinterpret_cast<uintptr_t>(source.scales.data) % byte_size(source.scales.dtype, 1) == 0;
+  return source.n() > 0 && has_aligned_scales && !mixes_rows_or_groups &&
+         has_aligned_rows(source.codes, std::min(fragment_bytes, 16));
 }
 
 bool has_aligned_rows(const TensorView& view, int64_t alignment) {

@@ -19,6 +19,9 @@ device::StoredMatrix stored_matrix(const MatrixView& matrix);
 /// A part that is contiguous, or has unit stride along its rows, as a matrix of bytes.
 TensorView as_bytes(const TensorView& part);
 
+/// Whether scales and whole fragments lie on their alignment, and each fragment under one scale.
+bool has_whole_fragments(const MatrixView& source);
+
 /// Whether every row of a matrix starts on a multiple of `alignment` bytes.
 bool has_aligned_rows(const TensorView& view, int64_t alignment);
 

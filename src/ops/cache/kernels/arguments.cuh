@@ -91,6 +91,51 @@ struct WriteArguments {
   }
 };
 
+struct GatherArguments {
+  Heads cache;
+  Heads latents;
+  Heads rotaries;
+  const uint32_t* page_table;
+  int64_t table_stride;
+  const uint32_t* key_starts;
+  const uint32_t* first_keys;
+  int sequences;
+  uint32_t keys;  ///< Rows of the output.
+  uint32_t pages;
+  uint32_t table_width;
+  int page_shift;
+  int rotary_copies;
+  float scale;
+  FaultRecord* status;
+
+  /// Of every `step`th sequence from `first` on.
+  void check_starts(int first, int step) const {
+    for (int sequence = first; sequence < sequences; sequence += step) {
+      if (key_starts[sequence] > key_starts[sequence + 1] || key_starts[sequence + 1] > keys)
+        report(status, Fault::SequenceLength);
+    }
+  }
+
+  [[nodiscard]] bool is_gathered(uint32_t row) const {
+    return row < keys && row >= key_starts[0] && row < key_starts[sequences];
+  }
+
+  /// Of a row that is_gathered(). Null after a fault.
+  [[nodiscard]] const uint8_t* source(uint32_t row) const {
+    int sequence = 0;
+    for (int end = sequences; end - sequence > 1;) {
+      const int middle = (sequence + end) / 2;
+      (key_starts[middle] <= row ? sequence : end) = middle;
+    }
+    const uint64_t key =
+        uint64_t{row - key_starts[sequence]} + (first_keys != nullptr ? first_keys[sequence] : 0);
+    if (key >> page_shift >= table_width) return report(status, Fault::SequenceLength), nullptr;
+    const uint32_t page = page_table[sequence * table_stride + (key >> page_shift)];
+    if (page >= pages) return report(status, Fault::PageId), nullptr;
+    return cache.at(page, static_cast<int64_t>(key % (uint64_t{1} << page_shift)), 0);
+  }
+};
+
 struct CopyArguments {
   Heads pools[2];
   Indices sources;

@@ -4,30 +4,24 @@
 
 #include "device/sync.cuh"
 #include "ops/dequantize/kernels/arguments.cuh"
+#include "weights/stored/kernels/fragment_reader.cuh"
 
 namespace sluice::device {
 
 template <StoredFormat kFormat, class Output>
-class Dequantizer {
+class Dequantizer : FragmentReader<kFormat, Output> {
+  using Reader = FragmentReader<kFormat, Output>;
+  using Reader::source_, Reader::convert, Reader::kCode, Reader::kBits, Reader::kOutputBits;
+
  public:
   explicit Dequantizer(const DequantizeArguments& arguments)
-      : arguments_(arguments), source_(arguments.source) {
-    // What the format implies becomes constants.
-    source_.format = kFormat;
-    if (kScaling != Scaling::Group) source_.group_index = source_.zeros = nullptr;
-    if (kScaling == Scaling::None) source_.scale_type = ScaleType::None;
-    if (kScaling == Scaling::NV) source_.scale_type = ScaleType::E4M3;
-    if (kScaling == Scaling::MX) source_.scale_type = ScaleType::E8M0;
-    if (kScaling != Scaling::NV && kScaling != Scaling::MX) source_.swizzled = false;
-    if (kBlock > 1) source_.block_columns = kBlock;
-  }
+      : Reader(arguments.source), arguments_(arguments) {}
 
   void run() {
     pdl_launch_and_wait();
     const uint32_t k = (blockIdx.x * blockDim.x + threadIdx.x) * kFragmentSize;
     if (k >= source_.k) return;
-    source_.global_value = source_.stored_global();
-    source_.global_scale = nullptr;
+    this->read_global_scale();
     const int first = blockIdx.y * blockDim.y + threadIdx.y;
     const int stride = gridDim.y * blockDim.y;
     if (arguments_.by_fragments && k + kFragmentSize <= source_.k) {
@@ -39,11 +33,6 @@ class Dequantizer {
 
  private:
   using Storage = typename Output::Storage;
-  static constexpr CodeType kCode = format_traits(kFormat).code;
-  static constexpr Scaling kScaling = format_traits(kFormat).scaling;
-  static constexpr int kBlock = format_traits(kFormat).block;
-  static constexpr int kBits = code_bits(kFormat);
-  static constexpr int kOutputBits = 8 * sizeof(Storage);
   /// Rows whose loads are in flight together.
   static constexpr int kDepth = kBits == 32 ? 2 : 4;
 
@@ -87,7 +76,8 @@ class Dequantizer {
     int from[] = {row};
     look_up(from);
     for (int i = k; i < min(k + kFragmentSize, source_.k); ++i) {
-      *output(row, i) = Output::from_float(from[0] < 0 ? 0 : source_.value<kCode>(from[0], i));
+      *output(row, i) =
+          Output::from_float(from[0] < 0 ? 0 : source_.template value<kCode>(from[0], i));
     }
   }
 
@@ -122,23 +112,7 @@ class Dequantizer {
     }
   }
 
-  [[nodiscard]] Fragment<kOutputBits> convert(const Fragment<kBits>& codes, int zero,
-                                              float step) const {
-    Fragment<kOutputBits> result;
-#pragma unroll
-    for (int i = 0; i < kFragmentSize; i += 2) {
-      float2 pair = kCode == CodeType::E4M3 ? e4m3_pair_to_float(codes.at(i))
-                                            : float2{source_.widen<kCode>(codes.at(i)),
-                                                     source_.widen<kCode>(codes.at(i + 1))};
-      if (kScaling == Scaling::Group) pair = {pair.x - zero, pair.y - zero};
-      const auto bits = Output::pair(pair.x * step, pair.y * step);
-      memcpy(result.words + i * kOutputBits / 32, &bits, sizeof(bits));
-    }
-    return result;
-  }
-
   const DequantizeArguments& arguments_;
-  StoredMatrix source_;
 };
 
 }  // namespace sluice::device

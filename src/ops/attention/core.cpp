@@ -1,0 +1,207 @@
+#include "ops/attention/core.hpp"
+
+#include <bit>
+#include <numbers>
+
+#include "ops/attention/batch.hpp"
+#include "runtime/cuda/tensor_map.hpp"
+#include "runtime/vectors.hpp"
+
+namespace sluice::attention {
+namespace {
+
+using device::attention::Arguments;
+using device::attention::Cache;
+using device::attention::kChunkBytes;
+
+/// The most partial results that a launch leaves, each of 16 rows.
+int64_t slots_of(const Launch& launch) {
+  const int64_t blocks = int64_t{launch.grid.x} * launch.grid.y;
+  if (launch.tiling.decodes) return 2 * blocks * launch.tiling.warps_rows;
+  // The kernel's shares are rounded in f32.
+  return device::attention::kSplitsPerBlock * (blocks + 1 + blocks / 256) *
+         launch.tiling.warps_rows;
+}
+
+/// A view with no keys may have no memory, but a copy needs an address even when it reads nothing.
+Cache cache_of(const TensorView& view, const void* zeros) {
+  if (view.shape[0] == 0) return {static_cast<const uint8_t*>(zeros), 0, 0, 0};
+  const int heads = view.rank() - 2;
+  return {static_cast<const uint8_t*>(view.data), pitch_of(view, 0), pitch_of(view, heads - 1),
+          pitch_of(view, heads)};
+}
+
+/// The innermost axis runs over all heads of a key, which leaves four for chunks, keys and pages.
+void encode_cache_map(device::TensorMap& map, const Tiling& tiling, const CoreSpec& spec,
+                      const Cache& cache, int64_t first_extent, int chunks) {
+  constexpr int kChunkWords = kChunkBytes / 8;
+  const int64_t words = (spec.kv_heads - 1) * cache.head_pitch / 8 + kChunkWords;
+  const int64_t extent = std::max<int64_t>(first_extent, 1);
+  if (tiling.box_keys == 0) {
+    cuda::encode(map, {.data = cache.data,
+                       .type = CU_TENSOR_MAP_DATA_TYPE_UINT64,
+                       .shape = {words, extent, chunks},
+                       .pitches = {cache.key_pitch, kChunkBytes},
+                       .box = {kChunkWords, tiling.keys, chunks},
+                       .swizzle = CU_TENSOR_MAP_SWIZZLE_128B});
+    return;
+  }
+  cuda::encode<5>(map,
+                  {.data = cache.data,
+                   .type = CU_TENSOR_MAP_DATA_TYPE_UINT64,
+                   .shape = {words, 8, chunks, spec.page_size / 8, extent},
+                   .pitches = {cache.key_pitch, kChunkBytes, 8 * cache.key_pitch, cache.page_pitch},
+                   .box = {kChunkWords, 8, chunks, tiling.box_keys / 8, 1},
+                   .swizzle = CU_TENSOR_MAP_SWIZZLE_128B});
+}
+
+void encode_query_map(Arguments& arguments, const TensorView& query) {
+  cuda::encode(arguments.query_map,
+               {.data = query.data,
+                .type = CU_TENSOR_MAP_DATA_TYPE_UINT16,
+                .shape = {query.shape[2], query.shape[1], query.shape[0]},
+                .pitches = {pitch_of(query, 1), pitch_of(query, 0)},
+                .box = {kChunkBytes / 2, arguments.pack, arguments.tile_tokens},
+                .swizzle = CU_TENSOR_MAP_SWIZZLE_128B});
+}
+
+/// Null if the decode kernel takes so many queries.
+const Launch* prefill_for(const Schedule& schedule, int64_t longest) {
+  return schedule.prefill && longest > schedule.tile_tokens(schedule.decode) ? &*schedule.prefill
+                                                                             : nullptr;
+}
+
+Arguments arguments_for(const CoreSpec& spec, const Schedule& schedule,
+                        const AttentionOperands& operands, const device::attention::Batch& batch,
+                        const Core::Workspace& workspace) {
+  const double scale = logit_scale(spec, operands);
+  const double cap = spec.soft_cap;
+  const bool is_paged = operands.page_table.is_set();
+  const int64_t page_size = operands.key.rank() == 4 ? operands.key.shape[1] : 1;
+  return {
+      .batch = batch,
+      .caches = {cache_of(operands.key, workspace.decode_sums),
+                 cache_of(operands.value, workspace.decode_sums)},
+      .page_table = static_cast<const uint32_t*>(operands.page_table.data),
+      .table_stride = is_paged ? operands.page_table.strides[0] : 0,
+      .pages = static_cast<uint32_t>(operands.key.shape[0]),
+      .page_shift = std::countr_zero(static_cast<uint64_t>(page_size)),
+      .query = static_cast<const uint16_t*>(operands.query.data),
+      .query_stride = pitch_of(operands.query, 0) / 2,
+      .query_head_stride = pitch_of(operands.query, 1) / 2,
+      .output = static_cast<uint16_t*>(operands.output.data),
+      .output_stride = pitch_of(operands.output, 0) / 2,
+      .output_head_stride = pitch_of(operands.output, 1) / 2,
+      .lse = static_cast<float*>(operands.lse.data),
+      .lse_stride = operands.lse.is_set() ? operands.lse.strides[0] : 0,
+      .sinks = operands.sinks.data,
+      .sinks_are_f32 = operands.sinks.dtype == DType::F32,
+      .group = static_cast<int>(spec.query_heads / spec.kv_heads),
+      .pack = schedule.pack,
+      .packs_per_group = schedule.packs_per_group,
+      .packs = static_cast<int>(spec.kv_heads) * schedule.packs_per_group,
+      .pack_reciprocal = device::divide_up(1 << 16, schedule.pack),
+      .logit_factor = static_cast<float>((cap > 0 ? cap : scale) * std::numbers::log2e),
+      .cap_factor = static_cast<float>(cap > 0 ? 2 * std::numbers::log2e * scale / cap : 0),
+      .value_scale = operands.value_scale,
+      .arrivals = workspace.arrivals,
+      .merge_slots = workspace.merge_slots,
+      .tile_counter = workspace.tile_counter,
+      .dims = {static_cast<int>(spec.head_dim), static_cast<int>(value_dim(spec))},
+      .split_works = workspace.split_works,
+  };
+}
+
+/// Once for each slice of the values that the tiling holds. All slices write the same LSE.
+void launch_one(Launches& launches, const CoreSpec& spec, const Launch& launch, KernelId kernel,
+                const AttentionOperands& operands, Arguments& arguments) {
+  const Tiling& tiling = launch.tiling;
+  if (tiling.warpgroups) encode_query_map(arguments, operands.query);
+  while (true) {
+    for (int side = 0; tiling.tma && side < (spec.latent ? 1 : 2); ++side) {
+      encode_cache_map(arguments.cache_maps[side], tiling, spec, arguments.caches[side],
+                       arguments.pages, tiling.chunks(side));
+    }
+    launches.add(kernel,
+                 pdl_launch({launch.grid.x, launch.grid.y}, launch.threads, tiling.shared_bytes()),
+                 arguments);
+    if (arguments.dims[1] <= tiling.value_dim) return;
+    arguments.dims[1] -= tiling.value_dim;
+    arguments.caches[1].data += int64_t{tiling.value_dim} * tiling.cache_bytes;
+    arguments.output += tiling.value_dim;
+  }
+}
+
+}  // namespace
+
+Core::Core(const CoreSpec& spec, KernelList& list)
+    : spec(spec), schedule_(choose_schedule(spec, list.device)) {
+  for (const BuiltinKernel& kernel : kernels(schedule_, spec.dtype))
+    kernels_.push_back(list.add(kernel));
+}
+
+Core::Workspace Core::workspace(Carver& carver, int64_t longest) const {
+  const auto sums = [&](Area area, const Launch& launch) {
+    return carver.take<float>(area, slots_of(launch) * launch.tiling.slot_floats());
+  };
+  const Launch& decode = schedule_.decode;
+  if (decode.tiling.hands_off()) {
+    return {.decode_sums = sums(Area::Scratch, decode),
+            .split_works = carver.take<std::byte>(
+                Area::Scratch, int64_t{2} * decode.grid.x * decode.grid.y * Tiling::kWorkBytes)};
+  }
+  Workspace workspace{sums(Area::Zeros, decode),
+                      carver.take<uint32_t>(Area::Zeros, slots_of(decode)),
+                      carver.take<device::attention::TileCounter>(Area::Zeros, 1)};
+  if (const Launch* prefill = prefill_for(schedule_, longest)) {
+    workspace.prefill_sums = sums(Area::Scratch, *prefill);
+    workspace.merge_slots =
+        carver.take<device::attention::MergeSlot>(Area::MergeSlots, slots_of(*prefill));
+  }
+  return workspace;
+}
+
+std::string Core::describe(int64_t longest) const {
+  const Launch* prefill = prefill_for(schedule_, longest);
+  const Launch& launch = prefill != nullptr ? *prefill : schedule_.decode;
+  const Tiling& tiling = launch.tiling;
+  const bool widens = tiling.latent > device::attention::Latent::Plain;
+  return concat(tiling.is_latent() ? "MLA, "
+                : tiling.decodes   ? "decode, "
+                                   : "prefill, ",
+                tiling.warpgroups ? "wgmma " : "mma ", tiling.rows(), "x", tiling.keys,
+                tiling.tma ? ", TMA, "
+                : widens   ? ", widened, "
+                           : ", cp.async, ",
+                launch.grid.x * launch.grid.y, " blocks");
+}
+
+void Core::launch(const AttentionOperands& o, Launches& launches) const {
+  const device::attention::Batch batch = batch_of(spec, o);
+  if (batch.size == 0) return;
+  const Workspace parts = workspace(launches.workspace(), batch.most_tokens);
+  Arguments arguments = arguments_for(spec, schedule_, o, batch, parts);
+  arguments.status = launches.faults();
+  const Launch& decode = schedule_.decode;
+  const Launch* prefill = prefill_for(schedule_, batch.most_tokens);
+  const bool may_be_mixed = o.query_starts.is_set() && batch.size > 1;
+  if (prefill == nullptr || may_be_mixed) {
+    arguments.tile_tokens = arguments.decode_tokens = schedule_.tile_tokens(decode);
+    // TMA brings all of a tile's queries, wanted or not.
+    if (spec.latent)
+      arguments.tile_tokens = std::clamp<int>(batch.most_tokens, 1, arguments.tile_tokens);
+    arguments.partial_sums = parts.decode_sums;
+    launch_one(launches, spec, decode, kernels_.front(), o, arguments);
+  }
+  if (prefill != nullptr) {
+    arguments.tile_tokens = schedule_.tile_tokens(*prefill);
+    arguments.partial_sums = parts.prefill_sums;
+    launch_one(launches, spec, *prefill, kernels_.back(), o, arguments);
+  }
+  if (!decode.tiling.hands_off()) return;
+  LaunchConfig merge = pdl_launch({decode.grid.x, decode.grid.y}, device::attention::kMergeThreads);
+  merge.grid.z = device::attention::kMergeBlocks;
+  launches.add(kernels_.back(), merge, arguments);
+}
+
+}  // namespace sluice::attention

@@ -1,0 +1,67 @@
+#pragma once
+
+// Read by the host's references and by kernels.
+
+#include "attention/kernels/sequences.cuh"
+#include "ops/cache/kernels/arguments.cuh"
+
+namespace sluice::device::indexer {
+
+constexpr int kThreads = 128;
+constexpr int kMostHeads = 128;
+constexpr int kMostDim = 128;
+constexpr int kTileKeys = 64;
+/// A block takes at least so many tiles, which repay its loading of the queries.
+constexpr int kLeastTiles = 2;
+
+struct WriteArguments {
+  /// Its parts are the queries, the keys, and the keys' scales.
+  cache::WriteArguments common;
+  const void* norm_bias;
+  const void* weights;
+  int64_t weight_stride;
+  float* weights_output;
+  int64_t weights_output_stride;
+  FloatType bias_type;
+  FloatType weight_type;
+  float weight_factor;
+};
+
+struct ScoreArguments {
+  attention::Batch batch;
+  cache::Heads queries;
+  cache::Heads keys;
+  cache::Heads scales;
+  const float* weights;
+  int64_t weight_stride;
+  const uint32_t* page_table;
+  int64_t table_stride;
+  float* scores;
+  int64_t score_stride;
+  int* lengths;
+  int* sequences;
+  uint32_t pages;
+  int page_shift;
+  int heads;
+  /// A block has so many consecutive tokens, and an even share of their keys.
+  int window;
+  FaultRecord* status;
+
+  /// The keys that a token sees.
+  [[nodiscard]] static int length_of(const attention::Sequence& sequence, int token) {
+    const int length = sequence.keys - (sequence.first_token + sequence.tokens - 1 - token);
+    return length > 0 ? length : 0;
+  }
+
+  void describe_row(int token, int length, int sequence) const {
+    lengths[token] = length;
+    if (sequences != nullptr) sequences[token] = sequence;
+  }
+
+  [[nodiscard]] uint32_t page_of(int sequence, int key) const {
+    return page_table[sequence * table_stride + (key >> page_shift)];
+  }
+  [[nodiscard]] int place_of(int key) const { return key & ((1 << page_shift) - 1); }
+};
+
+}  // namespace sluice::device::indexer

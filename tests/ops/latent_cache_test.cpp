@@ -1,0 +1,96 @@
+// LatentWritePlan and LatentGatherPlan. tests/differential has their random cases.
+
+#include <cmath>
+
+#include "ops/latent_fixture.hpp"
+#include "support/expect_error.hpp"
+
+namespace sluice::latent_cache_test {
+namespace {
+
+using namespace test;
+using enum DType;
+using testing::Each;
+using testing::ElementsAre;
+using testing::ElementsAreArray;
+using testing::IsEmpty;
+
+using LatentCache = OnEveryContext;
+SLUICE_ON_EVERY_CONTEXT(LatentCache);
+
+TEST_P(LatentCache, ABlockedTokenHasDeepSeeksLayout) {
+  // Blocks of 448, 1, 0 and -3, and a quarter turn of each pair (1, 2).
+  const auto value = [](int64_t i) {
+    return i < 512 ? std::array{448, 1, 0, -3}[i / 128] : 1 + i % 2;
+  };
+  LatentWriteOperands operands{
+      .latent = generate(BF16, {1, 576}, value),
+      .query = generate(BF16, {1, 2, 64}, [](int64_t i) { return 1 + i % 2; }),
+      .cache = generate_bytes({2, 2, 656}, [](int64_t) { return 7; }),
+      .slots = integers({2}),
+      .positions = integers({0}),
+      .cos_sin = generate(F32, {1, 64}, [](int64_t i) { return i >= 32; })};
+  EXPECT_THAT(run_plan<LatentWritePlan>(stream(), {.heads = 2, .cache = U8}, operands), IsEmpty());
+  const TensorView bytes = operands.cache.reshape({4 * 656});
+  const auto part = [&](DType dtype, int64_t first, int64_t count) {
+    return values_of(bytes.slice(0, 2 * 656 + first, 2 * 656 + first + byte_size(dtype, count))
+                         .reinterpret(dtype, {count}));
+  };
+  EXPECT_THAT(part(F32, 512, 4), ElementsAre(2, 0x1p-8, 0x1p-127, 0x1p-7));
+  for (int block = 0; block < 4; ++block)
+    EXPECT_THAT(part(E4M3, 128 * block, 128), Each(std::array{224, 256, 0, -384}[block]));
+  const Values turned =
+      values_of(generate(BF16, {64}, [](int64_t i) { return i % 2 == 0 ? -2 : 1; }));
+  EXPECT_EQ(part(BF16, 528, 64), turned);
+  EXPECT_EQ(values_of(operands.query.slice(1, 1, 2)), turned);
+  EXPECT_THAT(bytes_of(bytes.slice(0, 0, 2 * 656)), Each(7));
+  EXPECT_THAT(bytes_of(bytes.slice(0, 3 * 656, 4 * 656)), Each(7));
+}
+
+TEST_P(LatentCache, BadSlotsPositionsAndValuesAreFaults) {
+  const auto faults_with = [&](int64_t slot, int64_t position, double value) {
+    LatentWriteOperands operands{.latent = filled(BF16, {1, 16}, value),
+                                 .cache = filled(E4M3, {1, 2, 16}, 0),
+                                 .slots = integers({slot}),
+                                 .positions = integers({position}),
+                                 .cos_sin = filled(F32, {2, 8}, 0)};
+    return run_plan<LatentWritePlan>(stream(), {.latent_dim = 8, .rotary_dim = 8, .cache = E4M3},
+                                     operands);
+  };
+  EXPECT_THAT(faults_with(1, 1, 448), IsEmpty());
+  EXPECT_THAT(faults_with(-1, 9, 999), IsEmpty());
+  EXPECT_THAT(faults_with(2, 1, 1), ElementsAre(Fault::PageId));
+  EXPECT_THAT(faults_with(1, 2, 1), ElementsAre(Fault::SequenceLength));
+  EXPECT_THAT(faults_with(1, 1, 999), ElementsAre(Fault::Saturation));
+}
+
+TEST_P(LatentCache, AGatherTakesAChunkOfEachSequence) {
+  // Each token holds its slot's number.
+  const LatentGatherOperands good{
+      .cache = generate(BF16, {4, 2, 16}, [](int64_t i) { return static_cast<int>(i / 16); }),
+      .page_table = integers({3, 1, 0, 9}).reshape({2, 2}),
+      .key_starts = integers({1, 4, 5}),
+      .first_keys = integers({1, 1}),
+      .latent = filled(BF16, {6, 8}, -1),
+      .rotary = filled(BF16, {6, 3, 8}, -1)};
+  const auto expect = [&](LatentGatherOperands operands, const std::vector<double>& rows,
+                          const std::vector<Fault>& faults) {
+    EXPECT_THAT(run_plan<LatentGatherPlan>(stream(), {8, 8, 2}, operands),
+                ElementsAreArray(faults));
+    for (int64_t row = 0; row < std::ssize(rows); ++row) {
+      EXPECT_THAT(values_of(operands.latent.slice(0, row, row + 1)), Each(rows[row])) << row;
+      EXPECT_THAT(values_of(operands.rotary.slice(0, row, row + 1)), Each(rows[row])) << row;
+    }
+  };
+  expect(good, {-1, 7, 2, 3, 1, -1}, {});
+  LatentGatherOperands bad = good;
+  bad.first_keys = integers({2, 2});
+  expect(bad, {-1, 2, 3, 0, 0, -1}, {Fault::PageId, Fault::SequenceLength});
+  bad = good;
+  bad.key_starts = integers({1, 4, 7});
+  bad.first_keys = {};
+  expect(bad, {-1, 6, 7, 2, 0, 1}, {Fault::SequenceLength});
+}
+
+}  // namespace
+}  // namespace sluice::latent_cache_test
