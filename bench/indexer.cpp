@@ -96,7 +96,8 @@ Row time_top_k(const Stream& stream, const SparseBatch& batch, int64_t context, 
       exact(last_row(stream, operands.output));
   const Stream host = Context::host().create_stream();
   TopKPlan(host, plan.spec())
-      .execute(host, {.scores = last_row(stream, operands.scores), .output = exact});
+      .execute(host, {.scores = last_row(stream, operands.scores),
+                      .output = exact.view().reshape({1, kKeptKeys})});
   if (!std::equal(given.data(), given.data() + kKeptKeys, exact.data()))
     throw std::runtime_error(concat("wrong top-k of ", operands.scores));
   const double floor_us = floor.read_us(bytes);

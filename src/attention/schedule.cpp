@@ -167,20 +167,6 @@ BuiltinKernel kernel(const Tiling& tiling, DType dtype) {
   return {name, text};
 }
 
-BuiltinKernel merge_kernel(const Tiling& whole, DType dtype) {
-  // Only what it reads, so that caches of all kinds share it.
-  const Tiling tiling{.value_dim = whole.value_dim,
-                      .padded = whole.padded,
-                      .warpgroups = true,
-                      .warps_rows = whole.warps_rows,
-                      .warps_columns = whole.warps_columns,
-                      .latent = device::attention::Latent::Plain};
-  return entry_kernel("mla_merge", "attention/kernels/latent_merge.cuh", "attention::Arguments",
-                      "attention::kMergeThreads, attention::kMergeBlocks",
-                      concat("using namespace attention;\n  merge_latent<Tiling",
-                             initializer(tiling), ", ", element_type(dtype), ">(arguments)"));
-}
-
 }  // namespace
 
 Schedule choose_schedule(const CoreSpec& spec, const DeviceProperties& device) {
@@ -201,8 +187,6 @@ Schedule choose_schedule(const CoreSpec& spec, const DeviceProperties& device) {
 std::vector<BuiltinKernel> kernels(const Schedule& schedule, DType dtype) {
   std::vector<BuiltinKernel> all{kernel(schedule.decode.tiling, dtype)};
   if (schedule.prefill) all.push_back(kernel(schedule.prefill->tiling, dtype));
-  if (schedule.decode.tiling.hands_off())
-    all.push_back(merge_kernel(schedule.decode.tiling, dtype));
   return all;
 }
 

@@ -30,7 +30,7 @@ struct Schedule {
 /// For a valid spec and a supported device.
 Schedule choose_schedule(const CoreSpec& spec, const DeviceProperties& device);
 
-/// The decode kernel, then the prefill kernel or MLA's merge if there is one.
+/// The decode kernel, then the prefill kernel if there is one.
 std::vector<BuiltinKernel> kernels(const Schedule& schedule, DType dtype);
 
 }  // namespace sluice::attention

@@ -25,6 +25,13 @@ inline void cp_async_arrive(Barrier barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier.address) : "memory");
 }
 
+/// The wait is for all but the latest groups that this thread has committed.
+inline void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int kStillRunning>
+void cp_async_wait() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kStillRunning) : "memory");
+}
+
 inline void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 /// An L2 policy. Data that is read once should leave first, so that it pushes nothing else out.

@@ -1,7 +1,7 @@
 #pragma once
 
-// How blocks of a grid signal each other. Of the counters only arrives_last() orders memory, and no
-// result is waited for until it is used.
+// How blocks of a grid signal each other. Of the counters only arrives_last() and those that say
+// so order memory, and no other result is waited for until it is used.
 
 #include "device/integers.cuh"
 
@@ -23,6 +23,21 @@ inline uint32_t add_unordered(uint32_t* counter, uint32_t amount) {
 inline uint32_t poll(const uint32_t* counter) {
   uint32_t value;
   asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(counter));
+  return value;
+}
+
+/// Both show this thread what was written before the additions that they have seen.
+inline uint32_t add_in_order(uint32_t* counter, uint32_t amount) {
+  uint32_t before;
+  asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], %2;"
+               : "=r"(before)
+               : "l"(counter), "r"(amount)
+               : "memory");
+  return before;
+}
+inline uint32_t poll_in_order(const uint32_t* counter) {
+  uint32_t value;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
   return value;
 }
 

@@ -113,6 +113,7 @@ MatrixView Trial::scatter(MatrixView matrix, int64_t code_alignment) {
   } else {
     scales = scatter(scales);
   }
+  matrix.zeros = scatter(matrix.zeros);
   matrix.global_scale = shift(matrix.global_scale);
   return matrix;
 }

@@ -13,9 +13,6 @@ constexpr int kFanIn = 4;
 constexpr int kMergeLevels = 4;
 /// Prefill may cut long work into about so many splits for each block.
 constexpr int kSplitsPerBlock = 4;
-/// MLA's merge has so many blocks for each block of the kernel before it.
-constexpr int kMergeBlocks = 4;
-constexpr int kMergeThreads = 256;
 
 /// A row's online softmax: its weights are 2^(logit - reference), and `sum` is their total.
 struct alignas(8) RowStatistics {
@@ -91,8 +88,6 @@ struct Arguments {
 
   /// The operands' own sizes of keys and of values, for a padded tiling.
   int dims[2];
-  /// From the latent kernel to its merge: the Works that each block shares with others, up to two.
-  void* split_works;
 };
 
 }  // namespace sluice::device::attention

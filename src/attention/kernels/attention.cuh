@@ -10,7 +10,7 @@
 //   Decode (stream-K):    warps --named barrier--> block --flag-in-data--> blocks that merge
 //   Prefill (persistent): warpgroup <--ping-pong--> warpgroup; the last KV split to end merges
 //
-// A latent cache has no value warp. latent_loop.cuh shows its warpgroups, and its merge.
+// A latent cache has no value warp. latent_loop.cuh shows its warpgroups.
 
 #include "attention/kernels/latent_loader.cuh"
 #include "attention/kernels/latent_loop.cuh"

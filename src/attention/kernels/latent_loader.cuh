@@ -34,27 +34,35 @@ struct LatentLoader {
     int first_key = work.first_key;
     uint32_t entries[kRounds];
     look_up(work, first_key, entries);
+    const auto offset = [&](int round) {
+      return offset_of<kTiling>(arguments, work, arguments.caches[0],
+                                first_key + key_in_tile(round), entries[round]);
+    };
+    const auto next_tile = [&] { look_up(work, first_key += kTiling.keys, entries); };
+    between_tiles(0);
+    if constexpr (kTiling.latent == Latent::Plain) {
 #pragma unroll 1
-    for (int tile = 0;; ++tile) {
-      between_tiles(tile);
-      if (tile == work.tiles) return;
-      int64_t offsets[kRounds];
-#pragma unroll
-      for (int round = 0; round < kRounds; ++round) {
-        offsets[round] = offset_of<kTiling>(arguments, work, arguments.caches[0],
-                                            first_key + key_in_tile(round), entries[round]);
-      }
-      first_key += kTiling.keys;
-      look_up(work, first_key, entries);
-      if constexpr (kTiling.latent == Latent::Plain) {
+      for (int tile = 1; tile <= work.tiles; ++tile) {
+        int64_t offsets[kRounds];
+        unroll<kRounds>([&](auto round) SLUICE_INLINE { offsets[round] = offset(round); });
+        next_tile();
         copy(offsets);
-      } else {
-        Codes codes[kRounds];
-        unroll<kRounds>([&](auto round) SLUICE_INLINE { codes[round] = read(offsets[round]); });
-        if (tile + 1 < work.tiles) ask_l2(first_key, entries);
+        between_tiles(tile);
+      }
+    } else {
+      // The registers are a third stage: each round's are filled again as soon as they are free.
+      Codes codes[kRounds];
+      unroll<kRounds>([&](auto round) SLUICE_INLINE { codes[round] = read(offset(round)); });
+#pragma unroll 1
+      for (int tile = 1; tile <= work.tiles; ++tile) {
+        next_tile();
         pipeline.wait_until_empty();
-        unroll<kRounds>([&](auto round) SLUICE_INLINE { widen(codes[round], place_of(round)); });
-        pipeline.push();
+        unroll<kRounds>([&](auto round) SLUICE_INLINE {
+          widen(codes[round], place_of(round));
+          if (round + 1 == kRounds) pipeline.push();
+          codes[round] = read(tile < work.tiles ? offset(round) : -1);
+        });
+        between_tiles(tile);
       }
     }
   }
@@ -121,36 +129,24 @@ struct LatentLoader {
     return codes;
   }
 
-  /// For the next tile, whose loads cannot start until these registers are free.
-  void ask_l2(int first_key, const uint32_t (&entries)[kRounds]) const {
-    const Cache& cache = arguments.caches[0];
-    const int bytes = kHasScales
-                          ? 2 * arguments.dims[0] - 2 * kBlockedLatents + kBlockedRotaryOffset
-                          : arguments.dims[0];
-#pragma unroll
-    for (int round = 0; round < kRounds; ++round) {
-      const uint32_t page = entries[round] >> (kTiling.listed ? arguments.page_shift : 0);
-      const uint32_t key = kTiling.listed ? entries[round] : first_key + key_in_tile(round);
-      if (page >= arguments.pages) continue;
-      prefetch_to_l2(cache.data + page * cache.page_pitch +
-                     (key & (1 << arguments.page_shift) - 1) * cache.key_pitch +
-                     min(lane_index() % 8 * 128, bytes - 1));
-    }
-  }
-
   static __forceinline__ void widen(const Codes& codes, uint32_t place) {
     const uint32_t scales = BF16::pair(codes.scale, codes.scale);
+    uint32_t carries = 0;
 #pragma unroll
-    for (int chunk = 0; chunk < kCodeChunks; ++chunk) {
+    for (int chunk = kCodeChunks - 1; chunk >= 0; --chunk) {
       const uint32_t scale =
           kHasScales ? __shfl_sync(kAllLanes, scales, chunk * 64 / kScaleBlock, 4) : 0;
       const auto pair = [&](uint32_t word, bool high) {
-        const uint32_t wide = widen_e4m3_pair<Element>(word, high);
+        if constexpr (!Element::kIsBF16) return widen_e4m3_pair<F16>(word, high);
+        if (high) carries |= (word & 0x7F7F7F7F) + 0x01010101;
+        const uint32_t wide = widen_finite_e4m3_pair(word, high);
         return kHasScales ? BF16::multiply(wide, scale) : wide;
       };
       const auto [first, second] = codes.chunks[chunk];
-      *shared_pointer<uint4>(place + chunk * Shared::kChunkPitch) = {
-          pair(first, false), pair(first, true), pair(second, false), pair(second, true)};
+      uint4 words{pair(first, false), pair(first, true), pair(second, false), pair(second, true)};
+      // A NaN anywhere in a key makes its logits NaN, so one will do for all.
+      if (chunk == 0 && (carries & 0x80808080) != 0) words.x = ~0U;
+      *shared_pointer<uint4>(place + chunk * Shared::kChunkPitch) = words;
     }
     if constexpr (kChunks > kCodeChunks)
       *shared_pointer<uint4>(place + kCodeChunks * Shared::kChunkPitch) = codes.rotary;

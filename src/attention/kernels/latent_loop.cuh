@@ -5,10 +5,8 @@
 //
 //   queries <=> warpgroup 0: Q K^T, softmax, P V[left] <=hand-off=> warpgroup 1: P V[right]
 //                        ^=========== latent tiles, read once ===========^
-//
-// A split work leaves partial sums, and the kernel of latent_merge.cuh adds them.
 
-#include "attention/kernels/latent_merge.cuh"
+#include "attention/kernels/merge_latent.cuh"
 
 namespace sluice::device::attention {
 
@@ -16,6 +14,7 @@ template <Tiling kTiling, class Element, class Mask>
 struct LatentLoop {
   using Shared = SharedMemory<kTiling>;
   using TileSoftmax = Softmax<kTiling, kTiling.keys>;
+  using Merger = LatentMerger<kTiling, Element>;
   static constexpr int kColumns = kTiling.value_dim / 2;
   static constexpr int kWords = kTiling.keys / 4;
   static constexpr int kGroupPitch = Shared::template kGroupPitch<0>;
@@ -33,6 +32,7 @@ struct LatentLoop {
   int warp;  ///< In its warpgroup.
   typename Shared::Keys keys = Shared::Keys::start();
   typename Shared::Handoff handoff = Shared::Handoff::start();
+  Attendance attendance{&arguments.tile_counter->blocks_started};
   uint32_t weights[kWords];
   float accum[kColumns / 2];
 
@@ -40,11 +40,11 @@ struct LatentLoop {
     LatentLoop loop{arguments, warp % 4};
     if (warp >= 4) {
       grow_registers<kFollowerRegisters>();
-      if (threadIdx.x == 128) LatentPartials<kTiling>::forget_splits(arguments);
       return loop.for_each_work([&](const Work& work, int tiles)
                                     SLUICE_INLINE { loop.follow(work, tiles); });
     }
     grow_registers<2 * kTiling.consumer_registers() - kFollowerRegisters>();
+    loop.attendance.sign_in();
     auto queries = Shared::Queries::start();
     loop.for_each_work([&](const Work& work, int tiles)
                            SLUICE_INLINE { loop.lead(work, tiles, queries); });
@@ -60,6 +60,7 @@ struct LatentLoop {
 #pragma unroll
       for (float& value : accum) value = 0;
       body(work, tiles);
+      if (work.splits > 1) Merger(arguments, work).merge(attendance);
     }
   }
 
@@ -68,6 +69,7 @@ struct LatentLoop {
     TileSoftmax softmax;
     int first_key = work.first_key;
     queries.wait_until_full();
+    attendance.ask();
 #pragma unroll 1
     for (; tiles > 0; --tiles, first_key += kTiling.keys) {
       float scores[kTiling.keys / 2];
@@ -80,7 +82,7 @@ struct LatentLoop {
       send(softmax.rows, tiles == 1);
       multiply_values(0);
     }
-    finish(work, softmax.rows, 0);
+    Merger(arguments, work).finish(accum, softmax.rows, warp, 0);
   }
 
   __forceinline__ void follow(const Work& work, int tiles) {
@@ -92,8 +94,7 @@ struct LatentLoop {
       multiply_values(1);
     }
     if (lane_index() % 4 != 0) rows[0].sum = rows[1].sum = 0;
-    if (threadIdx.x == 128) LatentPartials<kTiling>::note_if_split(arguments, work);
-    finish(work, rows, 1);
+    Merger(arguments, work).finish(accum, rows, warp, 1);
   }
 
   void wait_for_tile() const {
@@ -170,14 +171,6 @@ struct LatentLoop {
     correction.needed = __any_sync(kAllLanes, has_moved);
     handoff.pop();
     return correction;
-  }
-
-  __forceinline__ void finish(const Work& work, const RowStatistics (&rows)[2], int half) const {
-    const Rows<kTiling, Element, false> own(arguments, work, Place<kTiling>(2 * warp + half));
-    if (own.row_count() <= 0) return;
-    if (work.splits == 1) return own.store(accum, rows);
-    const LatentPartials<kTiling> partials(arguments, work, work.split, warp);
-    own.leave(accum, rows, partials.sums, partials.statistics());
   }
 };
 

@@ -124,7 +124,7 @@ int schedule_decode(const Arguments& arguments, const Lengths& lengths, FaultRec
 }
 
 /// Stream-K for a latent cache, whose sequences may have any number of tiles of rows: its items.
-/// Partial sums are as large as two tiles of keys, so where giving every item the same number of
+/// Partial sums are as large as a tile of keys, so where giving every item the same number of
 /// blocks is nearly as even, it does that, and no block has two items.
 template <Tiling kTiling, class Mask, class Start>
 int schedule_latent(const Arguments& arguments, const Lengths& lengths, FaultRecord* status,

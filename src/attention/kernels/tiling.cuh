@@ -90,7 +90,7 @@ struct Tiling {
   }
   /// Of a row group's split-KV workspace. In decode, each four come with their row's statistics.
   [[nodiscard]] constexpr int slot_floats() const {
-    if (hands_off()) return kWarpRows * (value_dim + 2);
+    if (hands_off()) return kWarpRows * (value_dim / 2 + 8);
     return kWarpRows * value_dim * (decodes ? 3 : 2) / 2;
   }
 

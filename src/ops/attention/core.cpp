@@ -108,7 +108,6 @@ Arguments arguments_for(const CoreSpec& spec, const Schedule& schedule,
       .merge_slots = workspace.merge_slots,
       .tile_counter = workspace.tile_counter,
       .dims = {static_cast<int>(spec.head_dim), static_cast<int>(value_dim(spec))},
-      .split_works = workspace.split_works,
   };
 }
 
@@ -145,12 +144,7 @@ Core::Workspace Core::workspace(Carver& carver, int64_t longest) const {
     return carver.take<float>(area, slots_of(launch) * launch.tiling.slot_floats());
   };
   const Launch& decode = schedule_.decode;
-  if (decode.tiling.hands_off()) {
-    return {.decode_sums = sums(Area::Scratch, decode),
-            .split_works = carver.take<std::byte>(
-                Area::Scratch, int64_t{2} * decode.grid.x * decode.grid.y * Tiling::kWorkBytes)};
-  }
-  Workspace workspace{sums(Area::Zeros, decode),
+  Workspace workspace{sums(decode.tiling.hands_off() ? Area::Scratch : Area::Zeros, decode),
                       carver.take<uint32_t>(Area::Zeros, slots_of(decode)),
                       carver.take<device::attention::TileCounter>(Area::Zeros, 1)};
   if (const Launch* prefill = prefill_for(schedule_, longest)) {
@@ -198,10 +192,6 @@ void Core::launch(const AttentionOperands& o, Launches& launches) const {
     arguments.partial_sums = parts.prefill_sums;
     launch_one(launches, spec, *prefill, kernels_.back(), o, arguments);
   }
-  if (!decode.tiling.hands_off()) return;
-  LaunchConfig merge = pdl_launch({decode.grid.x, decode.grid.y}, device::attention::kMergeThreads);
-  merge.grid.z = device::attention::kMergeBlocks;
-  launches.add(kernels_.back(), merge, arguments);
 }
 
 }  // namespace sluice::attention

@@ -14,18 +14,17 @@ class Core {
   /// For split-KV's partial results.
   struct Workspace {
     float* decode_sums;
-    uint32_t* arrivals = nullptr;
-    device::attention::TileCounter* tile_counter = nullptr;
+    uint32_t* arrivals;
+    device::attention::TileCounter* tile_counter;
     float* prefill_sums = nullptr;
     device::attention::MergeSlot* merge_slots = nullptr;
-    void* split_works = nullptr;
   };
 
   /// Both are for sequences of up to `longest` queries.
   Workspace workspace(Carver& carver, int64_t longest) const;
   [[nodiscard]] std::string describe(int64_t longest) const;
 
-  /// The decode kernel, the prefill kernel, or both; or MLA's kernel and its merge.
+  /// The decode kernel, the prefill kernel, or both.
   void launch(const AttentionOperands& operands, Launches& launches) const;
 
   const CoreSpec spec;

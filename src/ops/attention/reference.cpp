@@ -165,9 +165,11 @@ class Problem {
     // Weights are rounded to 16 bits for the second GEMM. The smallest vanish in f16.
     const bool has_f16_weights =
         (spec_.latent ? spec_.dtype : operands_.value.dtype) != DType::BF16;
-    const double relative =
-        (has_f16_weights ? 0x1p-11 : 0x1p-8) + 2 * row.lse_bound + cache.stored_error;
+    // MLA's splits leave f16, under a scale that follows the largest of a row.
+    const double relative = (has_f16_weights ? 0x1p-11 : 0x1p-8) + (spec_.latent ? 0x1p-11 : 0) +
+                            2 * row.lse_bound + cache.stored_error;
     const double absolute = has_f16_weights ? 0x1p-25 : 0x1p-126;
+    double largest_value = 0;
     for (int64_t key = 0; key < count; ++key) {
       const double* stored = &cache.values[(skipped + key) * width];
       const double weight = logits[key] / total * operands_.value_scale;
@@ -175,10 +177,12 @@ class Problem {
       for (int64_t i = 0; i < width; ++i) {
         row.output[i] += weight * stored[i];
         row.bounds[i] += error * std::abs(stored[i]);
+        largest_value = std::max(largest_value, std::abs(stored[i]) * operands_.value_scale);
       }
     }
     const bool is_f16 = spec_.dtype == DType::F16;
     for (int64_t i = 0; i < width; ++i) {
+      if (spec_.latent) row.bounds[i] += 0x1p-39 * largest_value + 0x1p-126;
       row.bounds[i] += (is_f16 ? 0x1p-11 : 0x1p-8) * (std::abs(row.output[i]) + row.bounds[i]) +
                        (is_f16 ? 0x1p-25 : 0x1p-126);
     }

@@ -91,7 +91,7 @@ struct Op<IndexerScoresSpec> : OpOf<IndexerScoresPlan> {
         cache::Values codes(spec.head_dim);
         double scale = 0, sum = 0;
         if (page < all.pages) {
-          decode(DType::E4M3, all.keys.at(page, all.place_of(key), 0), codes);
+          sluice::decode(DType::E4M3, all.keys.at(page, all.place_of(key), 0), codes);
           scale = read_float(DType::F32, all.scales.at(page, all.place_of(key), 0));
         } else {
           report(all.status, device::Fault::PageId);
@@ -120,44 +120,60 @@ struct Op<IndexerScoresSpec> : OpOf<IndexerScoresPlan> {
     }
   }
 
-  Op(const Spec& spec, KernelList& kernels)
-      : padded_heads(static_cast<int>(round_up(spec.heads, 16))),
-        has_wgmma(kernels.device.compute_capability == 90 && !spec.portable) {
+  struct Kernel {
+    device::indexer::Tiling tiling;
+    KernelId id;
+  };
+  static Kernel kernel_for(const Spec& spec, KernelList& kernels, bool decodes) {
+    const auto heads = static_cast<int>(round_up(spec.heads, 16));
+    // 64 KB of queries leave room for three blocks, and share each read of a key enough for L2.
+    const device::indexer::Tiling tiling{heads,
+                                         static_cast<int>(spec.head_dim),
+                                         kernels.device.compute_capability == 90 && !spec.portable,
+                                         spec.page_size >= 16,
+                                         decodes ? 2 : std::min(512 / heads, 16),
+                                         decodes ? 4 : 1};
     BuiltinKernel source =
         entry_kernel("indexer_scores", "ops/indexer/kernels/scores.cuh", "indexer::ScoreArguments",
-                     concat("indexer::kThreads, ", padded_heads <= 64 ? kResidents : 2),
-                     concat("indexer::Scorer<", padded_heads, ", ", spec.head_dim, ", ", has_wgmma,
-                            ">{arguments}.run()"));
-    if (has_wgmma) {
+                     concat("indexer::kThreads, ", tiling.residents()),
+                     concat("indexer::Scorer<indexer::Tiling{", heads, ", ", tiling.dim, ", ",
+                            tiling.wgmma, ", ", tiling.has_long_pages, ", ", tiling.window, ", ",
+                            tiling.stages, "}>{arguments}.run()"));
+    if (tiling.wgmma)
       source.text.insert(source.text.find('\n') + 1,
-                         device::Wgmma{DType::E4M3, padded_heads, true}.definition());
-    }
-    kernel = kernels.add(source);
+                         device::Wgmma{DType::E4M3, heads, true}.definition());
+    return {tiling, kernels.add(source)};
   }
-  [[nodiscard]] std::string describe(const Spec& /*spec*/, int64_t /*tokens*/) const {
-    return concat(has_wgmma ? "wgmma " : "mma ", device::indexer::kTileKeys, "x", padded_heads);
+  Op(const Spec& spec, KernelList& kernels)
+      : decode(kernel_for(spec, kernels, true)), prefill(kernel_for(spec, kernels, false)) {}
+
+  /// For sequences of up to `longest` queries.
+  [[nodiscard]] const Kernel& choose(int64_t longest) const {
+    return longest <= decode.tiling.window ? decode : prefill;
+  }
+  [[nodiscard]] std::string describe(const Spec& /*spec*/, int64_t longest) const {
+    const device::indexer::Tiling& tiling = choose(longest).tiling;
+    return concat(tiling.wgmma ? "wgmma " : "mma ", device::indexer::kTileKeys, "x", tiling.heads,
+                  ", up to ", tiling.window, " tokens in a block");
   }
 
   void launch(const Spec& spec, const Operands& o, Launches& launches) const {
     using namespace device::indexer;
     Arguments all = arguments(spec, o, launches.faults());
-    // 64 KB of queries leave room for three blocks, and share each read of a key enough for L2.
-    all.window = std::clamp<int>(all.batch.most_tokens, 1, std::min(512 / padded_heads, 16));
+    const auto& [tiling, id] = choose(all.batch.most_tokens);
+    all.window = std::clamp<int>(all.batch.most_tokens, 1, tiling.window);
     const int64_t windows = ceil_div(o.query.shape[0], all.window);
     // Several rounds of blocks even out sequences of different lengths.
     const int64_t wanted =
-        ceil_div(int64_t{4} * kResidents * launches.device().multiprocessors, windows);
+        int64_t{kRounds} * tiling.residents() * launches.device().multiprocessors / windows;
     const int64_t most = ceil_div(all.batch.most_keys, int64_t{kLeastTiles} * kTileKeys);
     const int64_t shares = std::max<int64_t>(std::min(std::max<int64_t>(wanted, 8), most), 1);
-    launches.add(
-        kernel, pdl_launch({windows, shares}, kThreads, all.window * padded_heads * (kMostDim + 4)),
-        all);
+    launches.add(id, pdl_launch({windows, shares}, kThreads, tiling.shared_bytes()), all);
   }
 
-  static constexpr int kResidents = 4;
-  int padded_heads;
-  bool has_wgmma;
-  KernelId kernel;
+  static constexpr int kRounds = 4;
+  Kernel decode;
+  Kernel prefill;
 };
 
 template class Plan<IndexerScoresSpec, IndexerScoresOperands>;

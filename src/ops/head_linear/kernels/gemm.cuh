@@ -25,7 +25,13 @@ class Gemm : FragmentReader<kFormat, Element> {
   explicit Gemm(const Arguments& arguments) : Reader(arguments.weight), arguments_(arguments) {}
 
   __forceinline__ void run() {
-    pdl_launch_and_wait();
+    pdl_launch_dependents();
+    // Only a hint, so it may come before the wait, though the weight is not packed.
+    if (arguments_.by_fragments)
+      for_each([&](auto /*i*/, int row, int column, bool /*exists*/) {
+        prefetch_to_l2(codes_at(row, column));
+      });
+    pdl_wait();
     this->read_global_scale();
     const int begin = blockIdx.y * arguments_.block_tokens;
     const int end = min(begin + arguments_.block_tokens, arguments_.tokens);
@@ -56,18 +62,27 @@ class Gemm : FragmentReader<kFormat, Element> {
                              : int2{first_output_ + along_rows, input + along_columns};
   }
 
-  __forceinline__ void load_weights(Fragment<16> (&weights)[kSteps][4]) const {
+  /// Visits this lane's fragments, with their places in the weight. Those past the head's matrix
+  /// get the place of its last.
+  template <class Body>
+  __forceinline__ void for_each(const Body& body) const {
     constexpr int kRows = kShape.transposed ? kShape.inputs : kShape.outputs;
     constexpr int kColumns = kShape.transposed ? kShape.outputs : kShape.inputs;
     const int first_row = head_ * arguments_.head_rows + arguments_.first_row;
-    // What is past the matrix reads its last fragment, and then becomes zeros.
-    const auto for_each = [&](const auto& body) SLUICE_INLINE {
-      unroll<4 * kSteps>([&](auto i) SLUICE_INLINE {
-        const auto [row, column] = place_of(i / 4, i % 4);
-        body(i, first_row + min(row, kRows - 1), min(column, kColumns - kFragmentSize),
-             row < kRows && column < kColumns);
-      });
-    };
+    unroll<4 * kSteps>([&](auto i) SLUICE_INLINE {
+      const auto [row, column] = place_of(i / 4, i % 4);
+      body(i, first_row + min(row, kRows - 1), min(column, kColumns - kFragmentSize),
+           row < kRows && column < kColumns);
+    });
+  }
+
+  [[nodiscard]] const Fragment<Reader::kBits>* codes_at(int row, uint32_t column) const {
+    return reinterpret_cast<const Fragment<Reader::kBits>*>(source_.codes +
+                                                            row * source_.code_pitch) +
+           column / kFragmentSize;
+  }
+
+  __forceinline__ void load_weights(Fragment<16> (&weights)[kSteps][4]) const {
     if (!arguments_.by_fragments) {
       return for_each([&](auto i, int row, int column, bool exists) SLUICE_INLINE {
         weights[i / 4][i % 4] =
@@ -77,10 +92,8 @@ class Gemm : FragmentReader<kFormat, Element> {
     // No load is used before all are under way.
     Fragment<Reader::kBits> codes[4 * kSteps];
     uint32_t scales[4 * kSteps] = {};
-    for_each([&](auto i, int row, int column, bool /*exists*/) SLUICE_INLINE {
-      codes[i] = reinterpret_cast<const Fragment<Reader::kBits>*>(
-          source_.codes + row * source_.code_pitch)[column / kFragmentSize];
-    });
+    for_each([&](auto i, int row, int column, bool /*exists*/)
+                 SLUICE_INLINE { codes[i] = *codes_at(row, column); });
     const auto load_scales = [&](auto type) SLUICE_INLINE {
       for_each([&](auto i, int row, int column, bool /*exists*/) SLUICE_INLINE {
         scales[i] =

@@ -14,6 +14,28 @@ constexpr int kTileKeys = 64;
 /// A block takes at least so many tiles, which repay its loading of the queries.
 constexpr int kLeastTiles = 2;
 
+struct Tiling {
+  int heads;  ///< A multiple of 16, up to which they are padded with zeros.
+  int dim;
+  bool wgmma;
+  bool has_long_pages;  ///< Of 16 keys or more.
+  int window;           ///< The most tokens that a block has.
+  int stages;
+
+  /// Of 32 bytes along a key.
+  [[nodiscard]] constexpr int steps() const { return dim > 64 ? 4 : 2; }
+  /// A token's MMAs run during the ReLUs of the one before, which takes registers.
+  [[nodiscard]] constexpr bool overlaps() const { return wgmma && stages == 1; }
+  [[nodiscard]] constexpr int residents() const { return heads > 64 ? 2 : stages == 1 ? 3 : 4; }
+  /// Codes and then scales, up to the alignment of the queries.
+  [[nodiscard]] constexpr int ring_bytes() const {
+    return divide_up(stages * kTileKeys * (kMostDim + 4), 1024) * 1024;
+  }
+  [[nodiscard]] constexpr int shared_bytes() const {
+    return ring_bytes() + window * heads * (kMostDim + 4);
+  }
+};
+
 struct WriteArguments {
   /// Its parts are the queries, the keys, and the keys' scales.
   cache::WriteArguments common;

@@ -1,28 +1,22 @@
 #pragma once
 
-// A block is one warpgroup, and several share an SM, so that one's ReLUs hide another's MMAs. Keys
-// go straight to registers, as the rows of A, and meet each of the block's tokens in turn, whose
-// heads are the columns of B. K may come in any order, so a lane takes 16 consecutive bytes of a
-// key, and the queries are permuted to match.
+// A block is one warpgroup, and several share an SM, so that one's ReLUs hide another's MMAs. A
+// tile of keys stays in registers, as the rows of A, and meets each of the block's tokens in turn,
+// whose heads are the columns of B.
 
-#include "device/copy.cuh"
-#include "device/mma.cuh"
-#include "ops/indexer/kernels/arguments.cuh"
+#include "device/predicated.cuh"
+#include "device/unroll.cuh"
+#include "ops/indexer/kernels/key_ring.cuh"
 
 namespace sluice::device::indexer {
 
-/// kHeads is a multiple of 16, up to which the heads are padded with zeros.
-template <int kHeads, int kDim, bool kWgmma>
+template <Tiling kTiling>
 struct Scorer {
-  static constexpr int kSteps = kDim > 64 ? 4 : 2;
+  static constexpr int kHeads = kTiling.heads;
+  static constexpr int kSteps = kTiling.steps();
   static constexpr int kTokenBytes = kHeads * kMostDim;
-  static constexpr int kTilesAhead = 3;
-
-  /// A lane's part of keys g and g + 8 of its warp's 16, and the scale of the one that it stores.
-  struct Keys {
-    uint4 codes[2][kSteps / 2];
-    float scale;
-  };
+  using Keys = uint32_t[kSteps][4];
+  using Dots = float[kHeads / 2];
 
   const ScoreArguments& arguments;
 
@@ -60,8 +54,11 @@ struct Scorer {
   }
 
  private:
-  [[nodiscard]] uint32_t weights_base() const {
-    return shared_base() + arguments.window * kTokenBytes;
+  static uint32_t queries_of(int token) {
+    return shared_base() + kTiling.ring_bytes() + token * kTokenBytes;
+  }
+  static float* weights_of(int token) {
+    return shared_pointer<float>(queries_of(kTiling.window)) + token * kHeads;
   }
 
   __forceinline__ void score_share(const attention::Sequence& sequence, int token,
@@ -73,124 +70,93 @@ struct Scorer {
     const int end = min(begin + each, longest);
     if (begin >= end) return;
     const int warp_key = threadIdx.x / kWarpSize * 16;
-    const int own_key = warp_key + lane_index() / 4 + lane_index() % 2 * 8;
-    Keys next = load_keys(sequence.origin, begin + warp_key, end);
-#pragma unroll
-    for (int ahead = 1; ahead < kTilesAhead; ++ahead)
-      ask_l2(sequence.origin, begin + ahead * kTileKeys + warp_key, end);
-    stage_queries(token, tokens);
+    const int own_key = lane_index() / 4 + lane_index() % 2 * 8;
+    __syncthreads();
+    request_queries(token, tokens);
+    KeyRing<kTiling> ring(arguments, sequence.origin, begin + warp_key, end);
+    cp_async_wait<kTiling.stages>();
+    fence_proxy_async();
+    __syncthreads();
 #pragma unroll 1
     for (int first = begin; first < end; first += kTileKeys) {
-      uint32_t a[kSteps][4];
-#pragma unroll
-      for (int step = 0; step < kSteps; ++step) {
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          const uint4& codes = next.codes[half][step / 2];
-          a[step][half] = step % 2 == 0 ? codes.x : codes.z;
-          a[step][2 + half] = step % 2 == 0 ? codes.y : codes.w;
-        }
-        pin(a[step]);
-      }
-      const float scale = next.scale;
-      next = load_keys(sequence.origin, first + kTileKeys + warp_key, end);
-      ask_l2(sequence.origin, first + kTilesAhead * kTileKeys + warp_key, end);
-      const int key = first + own_key;
+      Keys keys;
+      const float scale = ring.take(keys, own_key);
+      const int key = first + warp_key + own_key;
       float* score = arguments.scores + token * arguments.score_stride + key;
       // Token i sees the key if i is at least this.
       const int first_to_see = lane_index() % 4 < 2 ? key - (longest - tokens) : tokens;
-#pragma unroll 1
-      for (int i = 0; i < tokens; ++i, score += arguments.score_stride) {
-        const float sum = score_tile(a, i);
-        if (i >= first_to_see) *score = sum * scale;
-      }
+      score_tile(keys, tokens, [&](int i, float sum) {
+        store_if(i >= first_to_see, score, sum * scale);
+        score += arguments.score_stride;
+      });
     }
   }
 
-  /// Keys from `end` on, and those of a bad page, are zeros.
-  [[nodiscard]] __forceinline__ Keys load_keys(int sequence, int first, int end) const {
-    const int lane = lane_index();
-    Keys keys{};
-    uint32_t pages[2];
-#pragma unroll
-    for (int half = 0; half < 2; ++half)
-      pages[half] = arguments.page_of(sequence, min(first + lane / 4 + 8 * half, end - 1));
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int key = first + lane / 4 + 8 * half;
-      if (key >= end) continue;
-      if (pages[half] >= arguments.pages) {
-        report(arguments.status, Fault::PageId);
-        continue;
-      }
-      const int place = arguments.place_of(key);
-      const auto* row = reinterpret_cast<const uint4*>(arguments.keys.at(pages[half], place, 0));
-#pragma unroll
-      for (int part = 0; part < kSteps / 2; ++part) {
-        if (4 * part + lane % 4 < kDim / 16) keys.codes[half][part] = row[4 * part + lane % 4];
-      }
-      if (half == lane % 2)
-        keys.scale = *reinterpret_cast<const float*>(arguments.scales.at(pages[half], place, 0));
-    }
-    return keys;
-  }
-
-  void ask_l2(int sequence, int first, int end) const {
-    const int key = first + lane_index() % 16;
-    if (key >= end) return;
-    const uint32_t page = arguments.page_of(sequence, key);
-    if (page >= arguments.pages) return;
-    const int place = arguments.place_of(key);
-    prefetch_to_l2(lane_index() < 16 ? arguments.keys.at(page, place, 0)
-                                     : arguments.scales.at(page, place, 0));
-  }
-
-  /// A lane's weights are consecutive: those of columns 2t and 2t + 1 of each 8.
-  __forceinline__ void stage_queries(int token, int tokens) const {
-    __syncthreads();
+  /// In each 16 weights, a lane's four are consecutive: those of columns 2t and 2t + 1 of each 8.
+  __forceinline__ void request_queries(int token, int tokens) const {
     const int column = threadIdx.x % 8;
 #pragma unroll 4
-    for (int row = threadIdx.x / 8; row < tokens * kHeads; row += kThreads / 8) {
+    for (uint32_t row = threadIdx.x / 8; row < tokens * kHeads; row += kThreads / 8) {
       const int head = row % kHeads;
       const int64_t own = token + row / kHeads;
       const bool exists = head < arguments.heads;
-      uint4 codes{};
-      if (exists && column < kDim / 16)
-        codes = reinterpret_cast<const uint4*>(arguments.queries.at(0, own, head))[column];
-      const float weight = exists ? arguments.weights[own * arguments.weight_stride + head] : 0;
-      const uint32_t words[] = {codes.x, codes.y, codes.z, codes.w};
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        *shared_pointer<uint32_t>(shared_base() + swizzled_offset(row, column / 4 * 4 + i) +
-                                  column % 4 * 4) = words[i];
-      }
+      const bool has_codes = exists && column < kTiling.dim / 16;
+      cp_async<16>(queries_of(0) + swizzled_offset(row, column),
+                   arguments.queries.at(0, own, exists ? head : 0) + (has_codes ? 16 * column : 0),
+                   has_codes ? 16 : 0);
+      if (column != 0) continue;
       const int place = head / 16 * 16 + head / 2 % 4 * 4 + head / 8 % 2 * 2 + head % 2;
-      if (column == 0) shared_pointer<float>(weights_base())[row - head + place] = weight;
+      cp_async<4>(shared_address(weights_of(0) + row - head + place),
+                  arguments.weights + own * arguments.weight_stride + (exists ? head : 0),
+                  exists ? 4 : 0);
     }
-    fence_proxy_async();
-    __syncthreads();
+    cp_async_commit();
   }
 
-  /// Even lanes get the score of key g, and odd ones that of g + 8.
-  [[nodiscard]] __forceinline__ float score_tile(const uint32_t (&a)[kSteps][4], int token) const {
-    const int lane = lane_index();
-    const uint32_t queries = shared_base() + token * kTokenBytes;
-    float dots[kHeads / 2];
-    if constexpr (kWgmma) {
+  template <class Store>
+  static __forceinline__ void score_tile(const Keys& keys, int tokens, const Store& store) {
+    if constexpr (kTiling.overlaps()) {
+      if (tokens == kTiling.window) {
+        Dots dots[2];
+        multiply(dots[0], keys, 0);
+        return unroll<kTiling.window>([&](auto i) SLUICE_INLINE {
+          constexpr bool kHasNext = i + 1 < kTiling.window;
+          if constexpr (kHasNext) multiply(dots[1 - i % 2], keys, i + 1);
+          store(i, add_heads<kHasNext>(dots[i % 2], i));
+        });
+      }
+    }
+#pragma unroll 1
+    for (int i = 0; i < tokens; ++i) {
+      Dots dots;
+      multiply(dots, keys, i);
+      store(i, add_heads<0>(dots, i));
+    }
+  }
+
+  /// With wgmma, it only starts.
+  static __forceinline__ void multiply(Dots& dots, const Keys& keys, int token) {
+    if constexpr (kTiling.wgmma) {
+      const uint64_t queries = swizzled_descriptor(queries_of(0)) + token * (kTokenBytes / 16);
       warpgroup_fence();
 #pragma unroll
       for (int step = 0; step < kSteps; ++step)
-        wgmma_rs<kHeads>(dots, a[step], swizzled_descriptor(queries) + 2 * step, step > 0);
+        wgmma_rs<kHeads>(dots, keys[step], queries + 2 * step, step > 0);
       warpgroup_commit();
     } else {
-      multiply_by_warp(dots, a, queries);
+      multiply_by_warp(dots, keys, queries_of(token));
     }
+  }
+
+  /// Even lanes get the score of key g, and odd ones that of g + 8.
+  template <int kStillRunning>
+  static __forceinline__ float add_heads(Dots& dots, int token) {
+    const float4* own = reinterpret_cast<const float4*>(weights_of(token)) + lane_index() % 4;
     float4 weights[kHeads / 16];
 #pragma unroll
-    for (int i = 0; i < kHeads / 16; ++i)
-      weights[i] = shared_pointer<float4>(weights_base())[(token * kHeads + 16 * i) / 4 + lane % 4];
-    if constexpr (kWgmma) {
-      warpgroup_wait<0>();
+    for (int i = 0; i < kHeads / 16; ++i) weights[i] = own[4 * i];
+    if constexpr (kTiling.wgmma) {
+      warpgroup_wait<kStillRunning>();
       pin(dots);
     }
     float sums[4] = {};
@@ -201,7 +167,7 @@ struct Scorer {
       sums[i % 4] = fmaf(relu(dots[i]), four[i / 4 % 2 * 2 + i % 2], sums[i % 4]);
     }
     const float upper = sums[0] + sums[1], lower = sums[2] + sums[3];
-    const bool is_odd = lane % 2 == 1;
+    const bool is_odd = lane_index() % 2 == 1;
     const float half =
         (is_odd ? lower : upper) + __shfl_xor_sync(kAllLanes, is_odd ? upper : lower, 1);
     return half + __shfl_xor_sync(kAllLanes, half, 2);
