@@ -39,8 +39,8 @@ void check_latent_token(const Stream& stream, LatentAttentionSpec spec,
   const int64_t width = timed.cache.shape[2], count = std::ssize(slots);
   const TensorView rows = timed.cache.reshape({timed.cache.size() / width, width});
   const TensorView seen = stream.allocate(rows.dtype, {count, width});
-  for (int64_t i = 0; i < count; ++i)
-    stream.copy(seen.slice(0, i, i + 1), rows.slice(0, slots[i], slots[i] + 1));
+  SelectRowsPlan(stream, {rows.dtype})
+      .execute(stream, {rows, to_device(stream, host_view(slots)), seen});
   std::vector<int> list(count);
   std::iota(list.begin(), list.end(), 0);
   spec.sparse = true;
@@ -66,11 +66,11 @@ Row time_latent_case(const Stream& stream, const LatentAttentionSpec& spec, cons
   const TensorView tables = to_device(stream, host_view(lists)).reshape({copies * tokens, width});
   const TensorView queries =
       random_activations(stream, spec.dtype, copies * tokens, spec.heads * kBothDims);
-  LatentAttentionOperands operands{
-      .cache = pool,
-      .output = stream.allocate(spec.dtype, {tokens, spec.heads, kLatentDim}),
-      .scale = 1 / std::sqrt(192.F),
-      .cache_scale = pool.dtype == DType::E4M3 ? 1.F / 128 : 1};
+  LatentAttentionOperands operands;
+  operands.cache = pool;
+  operands.output = stream.allocate(spec.dtype, {tokens, spec.heads, kLatentDim});
+  operands.scale = 1 / std::sqrt(192.F);
+  operands.cache_scale = pool.dtype == DType::E4M3 ? 1.F / 128 : 1;
   stream.fill_bytes(operands.output, 0xFF);
   if (!spec.sparse) {
     operands.key_lengths = stream.allocate<int>(tokens);
@@ -156,8 +156,6 @@ void run_sparse_attention_cases(const Stream& stream, Report& report) {
   report.expect(12);
   Floor floor(stream);
   std::mt19937 random(1);
-  std::vector<int> positions(kSparseContext);
-  std::iota(positions.begin(), positions.end(), 0);
   for (const DType cache : {DType::BF16, DType::U8}) {
     for (const auto& [name, tokens, sequences] : kSparseBatches) {
       const bool decodes = tokens == sequences;
@@ -166,9 +164,11 @@ void run_sparse_attention_cases(const Stream& stream, Report& report) {
       const int64_t stored = decodes ? 64 : 1;
       std::vector<int> lists;
       for (int64_t token = 0; token < copies * tokens; ++token) {
-        std::ranges::sample(positions, std::back_inserter(lists), kKeptKeys, random);
-        for (int& slot : std::span(lists).last(kKeptKeys))
-          slot += static_cast<int>(token % stored * kSparseContext);
+        // One from each run of keys, so they are in order, as TopKPlan leaves them.
+        constexpr int64_t kRun = kSparseContext / kKeptKeys;
+        for (int64_t first = 0; first < kSparseContext; first += kRun)
+          lists.push_back(
+              static_cast<int>(token % stored * kSparseContext + first + random() % kRun));
       }
       const TensorView pool = random_latents(stream, cache, stored * kSparseContext);
       for (const int64_t heads : {64, 128}) {

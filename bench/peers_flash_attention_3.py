@@ -13,7 +13,9 @@ def prefill_us(row: Row) -> float:
     ]
     copies = rotation_count(2 * row["m"] * sum(heads * dim for heads, dim in sizes))
     query, key, value = (
-        torch.randn(copies, row["batch"], row["context"], *size, dtype=torch.bfloat16, device="cuda")
+        torch.randn(
+            copies, row["batch"], row["context"], *size, dtype=torch.bfloat16, device="cuda"
+        )
         for size in sizes
     )
 

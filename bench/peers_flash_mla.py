@@ -48,7 +48,8 @@ def sparse_us(heads: int, tokens: int, context: int, decodes: bool, is_fp8: bool
     copies = rotation_count(tokens * KEPT * (656 if is_fp8 else 2 * BOTH)) if decodes else 1
     stored = 64 if decodes else 1
     pool = random(stored * context, BOTH)
-    lists = torch.rand(copies * tokens, context, device="cuda").topk(KEPT).indices.sort().values
+    lists = torch.randint(context // KEPT, (copies * tokens, KEPT), device="cuda")
+    lists += torch.arange(0, context, context // KEPT, device="cuda")
     lists += torch.arange(len(lists), device="cuda")[:, None] % stored * context
     slots, queries = lists.int().view(copies, tokens, 1, KEPT), random(copies, tokens, heads, BOTH)
     blocks, schedule = in_blocks(pool), flash_mla.get_mla_metadata()[0]
@@ -56,7 +57,9 @@ def sparse_us(heads: int, tokens: int, context: int, decodes: bool, is_fp8: bool
     def attend(call: int) -> torch.Tensor:
         query, own = queries[call % copies], slots[call % copies]
         if not is_fp8:
-            return flash_mla.flash_mla_sparse_fwd(query, pool[:, None], own, SCALE, use_legacy=True)[0]
+            return flash_mla.flash_mla_sparse_fwd(
+                query, pool[:, None], own, SCALE, use_legacy=True
+            )[0]
         operands = query[:, None], blocks, None, None, LATENT, schedule
         return flash_mla.flash_mla_with_kvcache(
             *operands, softmax_scale=SCALE, indices=own, use_legacy=True
@@ -75,7 +78,9 @@ def add_peers(rows: list[Row]) -> None:
         elif row["case"].startswith("attention"):
             decodes = row["case"].endswith("decode")
             is_fp8 = decodes and row["format"] == "fp8-cache"
-            us = row["target_us"] = sparse_us(row["heads"], row["m"], row["context"], decodes, is_fp8)
+            us = row["target_us"] = sparse_us(
+                row["heads"], row["m"], row["context"], decodes, is_fp8
+            )
         else:
             continue
         row.setdefault("peers", {})["flash-mla"] = us

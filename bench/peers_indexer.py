@@ -35,7 +35,9 @@ def scores_us(row: Row) -> float:
         pools = torch.cat(parts, 2).view(copies, pages, PAGE_SIZE, 1, DIM + 4)
         table = torch.randperm(pages, dtype=torch.int32, device="cuda").view(batch, -1)
         lengths = torch.full((batch, 1), context, dtype=torch.int32, device="cuda")
-        schedule = deep_gemm.get_paged_mqa_logits_metadata(lengths, PAGE_SIZE, deep_gemm.get_num_sms())
+        schedule = deep_gemm.get_paged_mqa_logits_metadata(
+            lengths, PAGE_SIZE, deep_gemm.get_num_sms()
+        )
         seen = keys[0].float().view(pages, PAGE_SIZE, DIM)[table[-1]].view(-1, DIM)
 
         def score(call: int) -> torch.Tensor:

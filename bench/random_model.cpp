@@ -57,10 +57,13 @@ class Builder {
     const WeightFormat format = shape_.is_gpt_oss ? WeightFormat::BF16 : format_;
     const int64_t queries = shape_.query_heads * shape_.head_dim;
     return {.attention_norm = norm(),
-            .qkv = linear(format, queries + 2 * shape_.kv_heads * shape_.head_dim, shape_.hidden),
-            .query_norm = constants_if(shape_.has_head_norms, shape_.head_dim, 1),
-            .key_norm = constants_if(shape_.has_head_norms, shape_.head_dim, 1),
-            .sinks = constants_if(shape_.is_gpt_oss, shape_.query_heads, 1),
+            .attention =
+                decoder::GroupedAttention{
+                    .qkv = linear(format, queries + 2 * shape_.kv_heads * shape_.head_dim,
+                                  shape_.hidden),
+                    .query_norm = constants_if(shape_.has_head_norms, shape_.head_dim, 1),
+                    .key_norm = constants_if(shape_.has_head_norms, shape_.head_dim, 1),
+                    .sinks = constants_if(shape_.is_gpt_oss, shape_.query_heads, 1)},
             .attention_output = linear(format, shape_.hidden, queries),
             .feed_forward_norm = norm(),
             .feed_forward = feed_forward()};

@@ -41,6 +41,8 @@ void bind(nb::module_& module) {
   bind_grouped(module);
   bind_moe(module);
   bind_attention(module);
+  bind_latent(module);
+  bind_sparse(module);
   bind_step(module);
   bind_ranks(module);
   add_keyword_hints(module);

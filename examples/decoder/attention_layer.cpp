@@ -8,6 +8,7 @@ using sluice::TensorView;
 
 void Decoder::run_attention(size_t layer, const TensorView& hidden, int64_t longest_query) {
   const Layer& weights = weights_.layers[layer];
+  const auto& own_weights = std::get<GroupedAttention>(weights.attention);
   const LayerState& cache = states_[layer];
   const int64_t rows = hidden.shape[0];
   const int64_t query_heads = config_.query_heads;
@@ -16,19 +17,13 @@ void Decoder::run_attention(size_t layer, const TensorView& hidden, int64_t long
   const int64_t head_dim = config_.head_dim;
   const int64_t value_dim = config_.value_dim;
 
-  const TensorView qkv = scratch("qkv", hidden.dtype, rows, weights.qkv.weight.spec().n);
-  project(weights.qkv, weights.attention_norm, hidden, qkv);
-  const auto heads = [&](int64_t first_column, int64_t count, int64_t dim) {
-    TensorView view = qkv.slice(1, first_column, first_column + count * dim);
-    view.shape = {rows, count, dim};
-    view.strides = {qkv.strides[0], dim, 1};
-    return view;
-  };
+  const TensorView qkv = scratch("qkv", hidden.dtype, rows, own_weights.qkv.weight.spec().n);
+  project(own_weights.qkv, weights.attention_norm, hidden, qkv);
   const TensorView slots = top(slots_, rows);
   const TensorView positions = top(positions_, rows);
-  const TensorView query = heads(0, query_heads, head_dim);
-  const TensorView key = heads(query_heads * head_dim, kv_heads, head_dim);
-  const TensorView value = heads((query_heads + kv_heads) * head_dim, kv_heads, value_dim);
+  const TensorView query = heads_of(qkv, 0, query_heads, head_dim);
+  const TensorView key = heads_of(qkv, query_heads * head_dim, kv_heads, head_dim);
+  const TensorView value = heads_of(qkv, (query_heads + kv_heads) * head_dim, kv_heads, value_dim);
   const TensorView& cos_sin = rotary_tables_[own.rotary];
   cache_writes_
       .get(stream_, {.query_heads = query_heads,
@@ -45,8 +40,8 @@ void Decoder::run_attention(size_t layer, const TensorView& hidden, int64_t long
                          .slots = slots,
                          .positions = positions,
                          .cos_sin = cos_sin,
-                         .query_norm = weights.query_norm,
-                         .key_norm = weights.key_norm,
+                         .query_norm = own_weights.query_norm,
+                         .key_norm = own_weights.key_norm,
                          .epsilon = config_.epsilon});
 
   const TensorView mixed = scratch("mixed", hidden.dtype, rows, query_heads * value_dim);
@@ -68,7 +63,7 @@ void Decoder::run_attention(size_t layer, const TensorView& hidden, int64_t long
                          .query_starts = starts_,
                          .page_table = page_table_,
                          .key_lengths = lengths_,
-                         .sinks = weights.sinks,
+                         .sinks = own_weights.sinks,
                          .value_scale = config_.value_scale,
                          .max_query_length = longest_query});
   add_linear(weights.attention_output, mixed, hidden);

@@ -44,13 +44,8 @@ Decoder::Decoder(const sluice::Stream& stream, Config config, Weights weights, c
       sample_(stream, {.vocabulary = weights_.head.weight.spec().n, .logits = DType::F32}) {
   const int64_t batch = limits.batch;
   const int64_t pages = (limits.context + kPageSize - 1) / kPageSize;
-  for (const LayerConfig& layer : config_.layers) {
-    const auto pool = [&](int64_t dim) {
-      return stream.allocate(weights_.dtype, {batch * pages, kPageSize, layer.kv_heads, dim});
-    };
-    states_.push_back({pool(config_.head_dim), pool(config_.value_dim),
-                       stream.allocate(DType::I32, {max_rows_, config_.routing.top_k})});
-  }
+  for (const LayerConfig& layer : config_.layers)
+    states_.push_back(allocate_state(layer, batch * pages));
   // A server would deal pages out as sequences grow. Here each has its own from the start.
   page_table_ = stream.allocate(DType::I32, {batch, pages});
   stream.copy_blocking(page_table_.reshape({batch * pages}),
@@ -79,6 +74,25 @@ Decoder::Decoder(const sluice::Stream& stream, Config config, Weights weights, c
   run_head(top(logits(), 0));
 }
 
+Decoder::LayerState Decoder::allocate_state(const LayerConfig& layer, int64_t pages) const {
+  LayerState state;
+  state.expert_ids = stream_.allocate(DType::I32, {max_rows_, config_.routing.top_k});
+  if (const auto& latent = config_.latent) {
+    state.keys = stream_.allocate(weights_.dtype,
+                                  {pages, kPageSize, latent->latent_dim + latent->rotary_dim});
+  } else {
+    state.keys =
+        stream_.allocate(weights_.dtype, {pages, kPageSize, layer.kv_heads, config_.head_dim});
+    state.values =
+        stream_.allocate(weights_.dtype, {pages, kPageSize, layer.kv_heads, config_.value_dim});
+  }
+  if (const auto& indexer = config_.indexer; indexer && layer.indexes) {
+    state.index_keys = stream_.allocate(DType::E4M3, {pages, kPageSize, indexer->head_dim});
+    state.index_scales = stream_.allocate(DType::F32, {pages, kPageSize});
+  }
+  return state;
+}
+
 void Decoder::precompile(const sluice::DeviceProperties& gpu) const {
   std::vector<std::future<void>> jobs;
   const auto add = [&]<class Plan>(const Plan& plan) {
@@ -90,6 +104,12 @@ void Decoder::precompile(const sluice::DeviceProperties& gpu) const {
   std::ranges::for_each(linears_, add);
   std::ranges::for_each(cache_writes_, add);
   std::ranges::for_each(attentions_, add);
+  std::ranges::for_each(latent_writes_, add);
+  std::ranges::for_each(head_linears_, add);
+  std::ranges::for_each(latent_attentions_, add);
+  std::ranges::for_each(indexer_writes_, add);
+  std::ranges::for_each(indexer_scores_, add);
+  std::ranges::for_each(top_ks_, add);
   std::ranges::for_each(routings_, add);
   std::ranges::for_each(mixtures_, add);
   for (std::future<void>& job : jobs) job.get();
@@ -144,7 +164,11 @@ void Decoder::run_layers(int64_t rows, int64_t longest_query) {
   embed_.execute(stream_,
                  {.table = weights_.embedding, .ids = top(tokens_, rows), .output = hidden});
   for (size_t layer = 0; layer < weights_.layers.size(); ++layer) {
-    run_attention(layer, hidden, longest_query);
+    if (config_.latent) {
+      run_latent_attention(layer, hidden, longest_query);
+    } else {
+      run_attention(layer, hidden, longest_query);
+    }
     run_feed_forward(layer, hidden);
   }
 }
@@ -154,7 +178,8 @@ void Decoder::run_head(const TensorView& logits) {
 }
 
 void Decoder::project(const Linear& linear, const TensorView& norm, const TensorView& hidden,
-                      const TensorView& output, const TensorView& normalized) {
+                      const TensorView& output, const TensorView& normalized,
+                      std::optional<float> epsilon) {
   linears_
       .get(stream_, {.weight = linear.weight.spec(),
                      .max_rows = max_rows_,
@@ -166,7 +191,13 @@ void Decoder::project(const Linear& linear, const TensorView& norm, const Tensor
                          .output = output,
                          .norm_weight = norm,
                          .normalized = normalized,
-                         .norm_epsilon = config_.epsilon});
+                         .norm_epsilon = epsilon.value_or(config_.epsilon)});
+}
+
+void Decoder::multiply(const Linear& linear, const TensorView& input, const TensorView& output) {
+  linears_.get(stream_, {.weight = linear.weight.spec(), .max_rows = max_rows_})
+      .execute(stream_,
+               {.input = input, .weight = linear.weight, .bias = linear.bias, .output = output});
 }
 
 void Decoder::add_linear(const Linear& linear, const TensorView& input, const TensorView& hidden) {
@@ -176,6 +207,14 @@ void Decoder::add_linear(const Linear& linear, const TensorView& input, const Te
                          .bias = linear.bias,
                          .residual = hidden,
                          .output = hidden});
+}
+
+TensorView Decoder::heads_of(const TensorView& rows, int64_t first_column, int64_t count,
+                             int64_t dim) {
+  TensorView view = rows.slice(1, first_column, first_column + count * dim);
+  view.shape = {rows.shape[0], count, dim};
+  view.strides = {rows.strides[0], dim, 1};
+  return view;
 }
 
 TensorView Decoder::scratch(const std::string& name, DType dtype, int64_t rows, int64_t columns) {

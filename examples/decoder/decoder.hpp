@@ -67,21 +67,36 @@ class Decoder {
     return view.slice(0, 0, rows);
   }
 
+  /// [rows, count, dim], from that column of the rows on.
+  static sluice::TensorView heads_of(const sluice::TensorView& rows, int64_t first_column,
+                                     int64_t count, int64_t dim);
+
   struct LayerState {
-    sluice::TensorView keys;
-    sluice::TensorView values;
-    sluice::TensorView expert_ids;
+    sluice::TensorView keys{};  ///< In MLA, the latent cache.
+    sluice::TensorView values{};
+    sluice::TensorView index_keys{};
+    sluice::TensorView index_scales{};
+    sluice::TensorView expert_ids{};
   };
+
+  [[nodiscard]] LayerState allocate_state(const LayerConfig& layer, int64_t pages) const;
 
   void run_layers(int64_t rows, int64_t longest_query);
   void run_attention(size_t layer, const sluice::TensorView& hidden, int64_t longest_query);
+  void run_latent_attention(size_t layer, const sluice::TensorView& hidden, int64_t longest_query);
+  /// Writes `chosen`: the slots that each row attends to.
+  void run_indexer(size_t layer, const Indexer& weights, const sluice::TensorView& normalized,
+                   const sluice::TensorView& query_latent, int64_t longest_query,
+                   const sluice::TensorView& chosen);
   void run_feed_forward(size_t layer, const sluice::TensorView& hidden);
   void run_head(const sluice::TensorView& logits);
 
   /// The GEMM of the hidden rows after a norm, which `normalized` also receives if it is set.
   void project(const Linear& linear, const sluice::TensorView& norm,
                const sluice::TensorView& hidden, const sluice::TensorView& output,
-               const sluice::TensorView& normalized = {});
+               const sluice::TensorView& normalized = {}, std::optional<float> epsilon = {});
+  void multiply(const Linear& linear, const sluice::TensorView& input,
+                const sluice::TensorView& output);
   void add_linear(const Linear& linear, const sluice::TensorView& input,
                   const sluice::TensorView& hidden);
   /// A buffer that all layers share, taken when it is first asked for.
@@ -102,6 +117,12 @@ class Decoder {
   Plans<sluice::LinearPlan> linears_;
   Plans<sluice::CacheWritePlan> cache_writes_;
   Plans<sluice::AttentionPlan> attentions_;
+  Plans<sluice::LatentWritePlan> latent_writes_;
+  Plans<sluice::HeadLinearPlan> head_linears_;
+  Plans<sluice::LatentAttentionPlan> latent_attentions_;
+  Plans<sluice::IndexerWritePlan> indexer_writes_;
+  Plans<sluice::IndexerScoresPlan> indexer_scores_;
+  Plans<sluice::TopKPlan> top_ks_;
   Plans<sluice::RoutingPlan> routings_;
   Plans<sluice::MoePlan> mixtures_;
 

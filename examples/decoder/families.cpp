@@ -7,17 +7,6 @@
 namespace decoder {
 namespace {
 
-/// Whether a list gives a layer the second of two kinds. Nothing if there is no such list.
-std::optional<bool> is_listed_as(const Json& json, const char* key, size_t layer,
-                                 const std::string& first, const std::string& second) {
-  const Json kinds = at(json, key);
-  if (kinds.is_null()) return {};
-  const Json kind = kinds.is_array() && layer < kinds.size() ? kinds[layer] : Json();
-  if (kind != first && kind != second)
-    refuse(key, first + " or " + second + " for each layer", kinds);
-  return kind == second;
-}
-
 std::optional<bool> is_listed_as_sliding(const Json& json, size_t layer) {
   return is_listed_as(json, "layer_types", layer, "full_attention", "sliding_attention");
 }
@@ -108,13 +97,7 @@ void mimo_v2_flash(const Json& stated, Config& config) {
   config.value_dim = count(json, "v_head_dim");
   config.value_scale = static_cast<float>(number(json, "attention_value_scale", 1));
   config.output_bias = false;
-  config.routing = {.top_k = count(json, "num_experts_per_tok"),
-                    .scoring = sluice::Scoring::Sigmoid,
-                    .renormalize = flag(json, "norm_topk_prob", true),
-                    .groups = count(json, "n_group", 1),
-                    .top_groups = count(json, "topk_group", 1)};
-  config.selection_bias = true;
-  config.routing_scale = static_cast<float>(number(json, "routed_scaling_factor", 1));
+  use_sigmoid_routing(json, config);
   for (size_t index = 0; index < config.layers.size(); ++index) {
     LayerConfig& layer = config.layers[index];
     if (is_listed_as_sliding(json, index).value_or(index > 0 && index % 6 != 5)) {
@@ -130,6 +113,16 @@ void mimo_v2_flash(const Json& stated, Config& config) {
 }
 
 }  // namespace
+
+void use_sigmoid_routing(const Json& json, Config& config) {
+  config.routing = {.top_k = count(json, "num_experts_per_tok"),
+                    .scoring = sluice::Scoring::Sigmoid,
+                    .renormalize = flag(json, "norm_topk_prob", true),
+                    .groups = count(json, "n_group", 1),
+                    .top_groups = count(json, "topk_group", 1)};
+  config.selection_bias = true;
+  config.routing_scale = static_cast<float>(number(json, "routed_scaling_factor", 1));
+}
 
 const Family& family_of(const Json& model_type) {
   static const std::vector<Family> families{{"llama", {{"max_position_embeddings", 2048}}, llama},
@@ -163,7 +156,10 @@ const Family& family_of(const Json& model_type) {
                                               {"num_experts_per_tok", 8},
                                               {"attention_value_scale", 0.707},
                                               {"rms_norm_eps", 1e-5}},
-                                             mimo_v2_flash}};
+                                             mimo_v2_flash},
+                                            deepseek_v3_family(),
+                                            deepseek_v32_family(),
+                                            glm_moe_dsa_family()};
   std::string names;
   for (const Family& family : families) {
     if (model_type == family.model_type) return family;

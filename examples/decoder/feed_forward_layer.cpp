@@ -47,6 +47,11 @@ void Decoder::run_feed_forward(size_t layer, const TensorView& hidden) {
                          .down_bias = experts.down_bias,
                          .residual = hidden,
                          .output = hidden});
+  if (const auto& shared = experts.shared) {
+    const TensorView inner = scratch("inner", hidden.dtype, rows, shared->down.weight.spec().k);
+    multiply(shared->gate_up, input, inner);
+    add_linear(shared->down, inner, hidden);
+  }
 }
 
 }  // namespace decoder

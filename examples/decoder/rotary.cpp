@@ -26,8 +26,16 @@ Json rope_of(const Json& json) {
   return rope;
 }
 
+Json type_of(const Json& rope) {
+  return rope.contains("rope_type") ? rope["rope_type"] : at(rope, "type");
+}
+
+double yarn_growth(double rate, double factor) {
+  return 1 + rate * std::log(std::max(factor, 1.0)) / 10;
+}
+
 double yarn_amplitude(const Json& rope, double factor) {
-  const auto growth = [&](double rate) { return 1 + rate * std::log(std::max(factor, 1.0)) / 10; };
+  const auto growth = [&](double rate) { return yarn_growth(rate, factor); };
   const auto is_given = [&](const char* key) {
     return !at(rope, key).is_null() && at(rope, key) != 0;
   };
@@ -39,7 +47,7 @@ double yarn_amplitude(const Json& rope, double factor) {
 
 /// Long contexts slow the slow pairs down by a factor, leave the fast ones, and blend between.
 Rotary rotary_of(const Json& rope, int64_t rotary_dim) {
-  const Json type = rope.contains("rope_type") ? rope["rope_type"] : at(rope, "type");
+  const Json type = type_of(rope);
   const double theta = rope["rope_theta"];
   const double trained = number(rope, "original_max_position_embeddings", 1);
   const auto pairs = static_cast<double>(rotary_dim) / 2;
@@ -86,6 +94,13 @@ Rotary rotary_of(const Json& rope, int64_t rotary_dim) {
 
 Rotary shared_rotary(const Json& json, int64_t head_dim) {
   return rotary_of(rope_of(json), head_dim);
+}
+
+double latent_logit_growth(const Json& json) {
+  const Json rope = rope_of(json);
+  const Json type = type_of(rope), rate = at(rope, "mscale_all_dim");
+  if (type.is_null() || type == "default" || rate.is_null() || rate == 0) return 1;
+  return std::pow(yarn_growth(number(rope, "mscale_all_dim"), number(rope, "factor")), 2);
 }
 
 Rotary rotary_of_layer_type(const Json& json, const char* type, int64_t head_dim,

@@ -37,6 +37,17 @@ inline int64_t count(const Json& object, const char* key, std::optional<double> 
   return static_cast<int64_t>(value);
 }
 
+/// Whether a list gives a layer the second of two kinds. Nothing if there is no such list.
+inline std::optional<bool> is_listed_as(const Json& json, const char* key, size_t layer,
+                                        const std::string& first, const std::string& second) {
+  const Json kinds = at(json, key);
+  if (kinds.is_null()) return {};
+  const Json kind = kinds.is_array() && layer < kinds.size() ? kinds[layer] : Json();
+  if (kind != first && kind != second)
+    refuse(key, first + " or " + second + " for each layer", kinds);
+  return kind == second;
+}
+
 inline bool flag(const Json& object, const char* key, bool fallback = false) {
   if (!object.contains(key)) return fallback;
   const Json& value = object[key];

@@ -60,6 +60,18 @@ class Loader {
     const std::string prefix = std::string(kLayers) + std::to_string(index) + ".";
     const LayerConfig& own = config_.layers[index];
     const std::string attention = prefix + "self_attn.";
+    using Attention = decltype(Layer::attention);
+    return {.attention_norm = tensor(prefix + "input_layernorm.weight"),
+            .attention = config_.latent
+                             ? Attention(latent_attention(attention, *config_.latent, own))
+                             : Attention(grouped_attention(attention, own)),
+            .attention_output = linear({attention + "o_proj"}, config_.output_bias),
+            .feed_forward_norm = tensor(prefix + "post_attention_layernorm.weight"),
+            .feed_forward = feed_forward(prefix + "mlp.", own.experts)};
+  }
+
+  [[nodiscard]] GroupedAttention grouped_attention(const std::string& attention,
+                                                   const LayerConfig& own) {
     require_rows(attention + "q_proj", config_.query_heads * config_.head_dim);
     require_rows(attention + "k_proj", own.kv_heads * config_.head_dim);
     require_rows(attention + "v_proj", own.kv_heads * config_.value_dim);
@@ -67,22 +79,52 @@ class Loader {
     const auto tensor_if = [&](bool exists, const char* name) {
       return exists ? tensor(attention + name) : TensorView{};
     };
-    return {.attention_norm = tensor(prefix + "input_layernorm.weight"),
-            .qkv = linear({attention + "q_proj", attention + "k_proj", attention + "v_proj"},
+    return {.qkv = linear({attention + "q_proj", attention + "k_proj", attention + "v_proj"},
                           config_.qkv_bias),
             .query_norm = tensor_if(config_.head_norms, "q_norm.weight"),
             .key_norm = tensor_if(config_.head_norms, "k_norm.weight"),
-            .sinks = tensor_if(own.sinks, has_sink_bias ? "attention_sink_bias" : "sinks"),
-            .attention_output = linear({attention + "o_proj"}, config_.output_bias),
-            .feed_forward_norm = tensor(prefix + "post_attention_layernorm.weight"),
-            .feed_forward = feed_forward(prefix + "mlp.", own.experts)};
+            .sinks = tensor_if(own.sinks, has_sink_bias ? "attention_sink_bias" : "sinks")};
+  }
+
+  [[nodiscard]] LatentAttention latent_attention(const std::string& attention,
+                                                 const LatentConfig& sizes,
+                                                 const LayerConfig& own) {
+    const int64_t rank = sizes.query_rank;
+    const int64_t queries = config_.query_heads * (sizes.plain_dim + sizes.rotary_dim);
+    const std::string query = attention + (rank > 0 ? "q_a_proj" : "q_proj");
+    require_rows(query, rank > 0 ? rank : queries);
+    require_rows(attention + "kv_a_proj_with_mqa", sizes.latent_dim + sizes.rotary_dim);
+    require_rows(attention + "kv_b_proj",
+                 config_.query_heads * (sizes.plain_dim + config_.value_dim), sizes.latent_dim);
+    LatentAttention weights{linear({query, attention + "kv_a_proj_with_mqa"}, config_.qkv_bias),
+                            tensor(attention + "kv_a_layernorm.weight"),
+                            sluice::upload(stream_, matrix(attention + "kv_b_proj"))};
+    if (rank == 0) return weights;
+    require_rows(attention + "q_b_proj", queries, rank);
+    weights.query_norm = tensor(attention + "q_a_layernorm.weight");
+    weights.query_up = linear({attention + "q_b_proj"}, false);
+    if (config_.indexer && own.indexes)
+      weights.indexer = indexer(attention + "indexer.", *config_.indexer, rank);
+    return weights;
+  }
+
+  [[nodiscard]] Indexer indexer(const std::string& prefix, const IndexerConfig& sizes,
+                                int64_t rank) {
+    require_rows(prefix + "wq_b", sizes.heads * sizes.head_dim, rank);
+    require_rows(prefix + "wk", sizes.head_dim);
+    require_rows(prefix + "weights_proj", sizes.heads);
+    return {
+        linear({prefix + "wq_b"}, false), linear({prefix + "wk", prefix + "weights_proj"}, false),
+        tensor(prefix + "k_norm.weight", DType::F32), tensor(prefix + "k_norm.bias", DType::F32)};
+  }
+
+  [[nodiscard]] Mlp gated_mlp(const std::string& mlp) {
+    return {linear({mlp + "gate_proj", mlp + "up_proj"}, config_.mlp_bias, Gating::Halves),
+            linear({mlp + "down_proj"}, config_.mlp_bias)};
   }
 
   [[nodiscard]] std::variant<Mlp, Experts> feed_forward(const std::string& mlp, int64_t count) {
-    if (count == 0) {
-      return Mlp{linear({mlp + "gate_proj", mlp + "up_proj"}, config_.mlp_bias, Gating::Halves),
-                 linear({mlp + "down_proj"}, config_.mlp_bias)};
-    }
+    if (count == 0) return gated_mlp(mlp);
     require_rows(mlp + config_.router, count);
     // This bias alone has no default in transformers.
     if (config_.mlp_bias) (void)checkpoint_.tensor_info(mlp + config_.router + ".bias");
@@ -90,15 +132,18 @@ class Loader {
     const bool is_joined =
         std::ranges::binary_search(checkpoint_.bank_names(), experts + "gate_up_proj");
     const Names gate_up = is_joined ? Names{"gate_up_proj"} : Names{"gate_proj", "up_proj"};
-    return Experts{.router = linear({mlp + config_.router}, config_.mlp_bias),
-                   .gate_up = bank(experts, gate_up, count,
-                                   is_joined ? config_.stacked_gating : Gating::Halves),
-                   .down = bank(experts, {"down_proj"}, count, Gating::None),
-                   .gate_up_bias = bank_bias(experts, gate_up, count),
-                   .down_bias = bank_bias(experts, {"down_proj"}, count),
-                   .selection_bias = config_.selection_bias
-                                         ? tensor(mlp + "gate.e_score_correction_bias", DType::F32)
-                                         : TensorView{}};
+    return Experts{
+        .router = linear({mlp + config_.router}, config_.mlp_bias),
+        .gate_up =
+            bank(experts, gate_up, count, is_joined ? config_.stacked_gating : Gating::Halves),
+        .down = bank(experts, {"down_proj"}, count, Gating::None),
+        .gate_up_bias = bank_bias(experts, gate_up, count),
+        .down_bias = bank_bias(experts, {"down_proj"}, count),
+        .selection_bias = config_.selection_bias
+                              ? tensor(mlp + "gate.e_score_correction_bias", DType::F32)
+                              : TensorView{},
+        .shared = config_.shared_expert ? std::optional(gated_mlp(mlp + "shared_experts."))
+                                        : std::nullopt};
   }
 
   /// Layers with one input are joined, to be one GEMM.
@@ -225,9 +270,11 @@ class Loader {
     return std::ranges::none_of(kNeedlessEndings, [&](auto end) { return name.ends_with(end); });
   }
 
-  void require_rows(const std::string& layer, int64_t rows) const {
+  /// By default it takes the hidden rows.
+  void require_rows(const std::string& layer, int64_t rows,
+                    std::optional<int64_t> columns = {}) const {
     const MatrixView matrix = checkpoint_.matrix(layer);
-    require_shape(layer, {matrix.n(), matrix.k()}, {rows, config_.hidden});
+    require_shape(layer, {matrix.n(), matrix.k()}, {rows, columns.value_or(config_.hidden)});
   }
 
   static void require_shape(const std::string& name, const sluice::Dims& shape,

@@ -25,14 +25,35 @@ struct Experts {
   sluice::TensorView gate_up_bias{};
   sluice::TensorView down_bias{};
   sluice::TensorView selection_bias{};  ///< f32.
+  std::optional<Mlp> shared{};
 };
 
-struct Layer {
-  sluice::TensorView attention_norm;
+struct GroupedAttention {
   Linear qkv;
   sluice::TensorView query_norm{};
   sluice::TensorView key_norm{};
   sluice::TensorView sinks{};
+};
+
+struct Indexer {
+  Linear query;
+  Linear key_and_weights;
+  sluice::TensorView key_norm;
+  sluice::TensorView key_bias;
+};
+
+struct LatentAttention {
+  Linear down;  ///< To the queries or their latent, and then to the cache's token.
+  sluice::TensorView latent_norm;
+  sluice::MatrixView up;  ///< kv_b_proj, as it is stored.
+  sluice::TensorView query_norm{};
+  std::optional<Linear> query_up{};
+  std::optional<Indexer> indexer{};
+};
+
+struct Layer {
+  sluice::TensorView attention_norm;
+  std::variant<GroupedAttention, LatentAttention> attention;
   Linear attention_output;
   sluice::TensorView feed_forward_norm;
   std::variant<Mlp, Experts> feed_forward;

@@ -154,7 +154,7 @@ BuiltinKernel kernel(const Tiling& tiling, DType dtype) {
   if (tiling.warpgroups) {
     text += device::Wgmma{dtype, tiling.keys}.definition();
     text += device::Wgmma{.operand = tiling.widens() ? DType::F16 : dtype,
-                          .columns = tiling.value_dim / tiling.warps_columns,
+                          .columns = tiling.wgmma_columns(),
                           .a_in_registers = true,
                           .transposes_b = true}
                 .definition();

@@ -7,6 +7,7 @@
 namespace sluice::device {
 
 /// Writes kBytes: the first `present` from the source, which is not read further, then zeros.
+/// It has no L2 policy: with one, ptxas 13.0 may emit an illegal instruction.
 template <int kBytes>
 void cp_async(uint32_t destination, const void* source, int present) {
   if constexpr (kBytes == 16) {
@@ -40,15 +41,6 @@ inline uint64_t cache_policy(bool read_once) {
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
   asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
   return read_once ? first : normal;
-}
-
-/// For data that is read once, where shared memory leaves L1 little room.
-inline uint2 load_past_l1(const uint2* address) {
-  uint2 words;
-  asm volatile("ld.global.L1::no_allocate.v2.u32 {%0, %1}, [%2];"
-               : "=r"(words.x), "=r"(words.y)
-               : "l"(address));
-  return words;
 }
 
 inline void prefetch_to_l1(const void* address) {

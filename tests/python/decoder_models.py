@@ -17,6 +17,23 @@ SIZES = {
     "pad_token_id": None,
 }
 STRETCHED = {"rope_theta": 1000.0, "factor": 8.0, "original_max_position_embeddings": 64}
+LATENT = {
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "q_lora_rank": 96,
+    "kv_lora_rank": 256,
+    "qk_nope_head_dim": 64,
+    "v_head_dim": 96,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 6,
+    "num_experts_per_tok": 2,
+    "n_group": 1,
+    "topk_group": 1,
+    "moe_intermediate_size": 96,
+    "rope_parameters": STRETCHED | {"rope_type": "yarn", "mscale": 1.0, "mscale_all_dim": 1.0},
+}
+# The tests' sequences have 65 to 109 tokens.
+SPARSE = LATENT | {"index_topk": 24, "index_n_heads": 16}
 FAMILIES = {
     "llama": {
         "num_attention_heads": 4,
@@ -61,6 +78,9 @@ FAMILIES = {
         "moe_intermediate_size": 96,
         "routed_scaling_factor": 1.5,
     },
+    "deepseek_v3": LATENT | {"kv_lora_rank": 512, "n_group": 3, "attention_bias": True},
+    "deepseek_v32": SPARSE,
+    "glm_moe_dsa": SPARSE | {"num_hidden_layers": 3, "indexer_types": ["full", "shared", "full"]},
 }
 
 
@@ -87,10 +107,10 @@ def keep_routes_clear(model, experts):
             values.zero_()[0] = -2
 
 
-def save_model(folder, family, dtype=torch.bfloat16):
+def save_model(folder, family, dtype=torch.bfloat16, **settings):
     """Every norm, bias and sink is large enough to be missed."""
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **(SIZES | FAMILIES[family]))
+    config = transformers.AutoConfig.for_model(family, **(SIZES | FAMILIES[family] | settings))
     model = transformers.AutoModelForCausalLM.from_config(config).requires_grad_(False)
     for name, values in model.named_parameters():
         if "norm" in name or "sinks" in name:

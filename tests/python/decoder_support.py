@@ -42,6 +42,30 @@ def trace(folder, prompts, file, *options):
     ]
 
 
+class FirstProductInFp8(torch.overrides.TorchFunctionMode):
+    """The indexer's queries and keys are FP8 by design, which transformers leaves out."""
+
+    is_done = False
+
+    @staticmethod
+    def rounded(rows):
+        scales = (rows.abs().amax(-1, keepdim=True) / 448).log2().ceil().exp2()
+        return (rows / scales).to(torch.float8_e4m3fn).float() * scales
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.matmul and not self.is_done:
+            self.is_done, args = True, (self.rounded(args[0]), self.rounded(args[1].mT).mT)
+        return function(*args, **(kwargs or {}))
+
+
+def index_in_fp8(indexer):
+    def forward(*args, original=indexer.forward, **kwargs):
+        with FirstProductInFp8():
+            return original(*args, **kwargs)
+
+    indexer.forward = forward
+
+
 def load(folder, dtype):
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
         folder, dtype=dtype, attn_implementation="eager", output_loading_info=True
@@ -50,6 +74,8 @@ def load(folder, dtype):
     for module in model.modules():
         if hasattr(module, "limit"):  # Older releases of transformers always use 7.
             module.limit = model.config.swiglu_limit
+        if hasattr(module, "weights_proj"):
+            index_in_fp8(module)
     return model.requires_grad_(False)
 
 

@@ -36,6 +36,11 @@ def test_prefill_and_64_replayed_steps_match_transformers(family, traces_of, tmp
     assert_within_bf16_error(folder, traces_of(folder))
 
 
+def test_mla_with_no_query_latent_as_in_moonlight(traces_of, tmp_path):
+    folder = save_model(tmp_path / "model", "deepseek_v3", q_lora_rank=None)
+    assert_within_bf16_error(folder, traces_of(folder))
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 def test_other_plain_types_match(dtype, traces_of, tmp_path):
     folder = save_model(tmp_path / "model", "qwen3_moe", dtype)
@@ -48,6 +53,8 @@ def test_other_plain_types_match(dtype, traces_of, tmp_path):
         ("qwen3_moe", ["nvfp4"]),
         ("qwen3", ["fp8-block"]),
         ("mimo_v2_flash", ["fp8-block"]),
+        ("deepseek_v3", ["fp8-block"]),
+        ("deepseek_v3", ["nvfp4"]),
         ("llama", ["mxfp8", "--ignore", "*0.self_attn.k_proj"]),
     ],
 )
@@ -112,7 +119,7 @@ def test_what_cannot_be_run_is_named(tmp_path):
         ({}, [307], "token ids from 0 to 306, got 307"),
         ({}, ["one"], "stdin: expected token ids, got one"),
         ({}, [], "stdin: expected a line of token ids"),
-        ({"model_type": "gemma"}, [1], 'gpt_oss or mimo_v2_flash, got "gemma"'),
+        ({"model_type": "gemma"}, [1], 'deepseek_v32 or glm_moe_dsa, got "gemma"'),
         ({"hidden_size": "128"}, [1], 'hidden_size: expected a positive number, got "128"'),
         ({"head_dim": 32}, [1], "q_proj: expected [128, 128] by config.json, got [256, 128]"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, [1], 'or yarn, got "dynamic"'),

@@ -65,6 +65,19 @@ def traces_of(tmp_path):
         (MIMO, {"sliding_window_size": 4, "attention_value_scale": None}),
         (MIMO, {"rope_parameters": ..., "mlp_layer_types": ..., "attention_value_scale": ...}),
         (MIMO, {"n_group": 3, "topk_group": 1, "norm_topk_prob": False}),
+        ("deepseek_v3", {"rope_interleave": False, "routed_scaling_factor": ...}),
+        ("deepseek_v3", {"rope_parameters": YARN | {"mscale": 2.0, "mscale_all_dim": 0.5}}),
+        ("deepseek_v32", {"index_topk": ..., "mlp_layer_types": ..., "layer_types": ...}),
+        ("glm_moe_dsa", {"index_topk": 40, "indexer_types": ..., "index_topk_pattern": "FSF"}),
+        (
+            "glm_moe_dsa",
+            {
+                "index_topk": 40,
+                "indexer_types": ...,
+                "index_topk_freq": 2,
+                "index_skip_topk_offset": 1,
+            },
+        ),
     ],
 )
 def test_a_setting_is_applied_as_transformers_applies_it(family, settings, copy_of, traces_of):

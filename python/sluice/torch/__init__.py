@@ -3,12 +3,16 @@
 from ._attention import attention, packed_attention, paged_attention, write_cache
 from ._convert import quantize_
 from ._experts import Experts
+from ._head_linear import head_linear
+from ._indexer import indexer_scores, top_k, write_indexer
+from ._latent import gather_latents, latent_attention, sparse_latent_attention, write_latents
 from ._linear import Linear
 from ._matrix import Matrix
 from ._merge import merge_attention
 from ._pretrained import from_pretrained
 from ._quantize import dequantize, quantize
 from ._runtime import synchronize
+from ._sparse import sparse_attention
 from ._step import add_rms_norm, rms_norm, route, sample
 
 __all__ = [
@@ -19,6 +23,10 @@ __all__ = [
     "attention",
     "dequantize",
     "from_pretrained",
+    "gather_latents",
+    "head_linear",
+    "indexer_scores",
+    "latent_attention",
     "merge_attention",
     "packed_attention",
     "paged_attention",
@@ -27,6 +35,11 @@ __all__ = [
     "rms_norm",
     "route",
     "sample",
+    "sparse_attention",
+    "sparse_latent_attention",
     "synchronize",
+    "top_k",
     "write_cache",
+    "write_indexer",
+    "write_latents",
 ]

@@ -6,13 +6,30 @@ import sluice
 import torch
 from torch import Tensor
 
-from ._runtime import aligned, bucket, dense, describe, operator, refuse, rows_of, run
+from ._runtime import (
+    aligned,
+    bucket,
+    dense,
+    dense_rows,
+    describe,
+    operator,
+    refuse,
+    require_rank,
+    rows_of,
+    run,
+)
 
 _MOST_KEYS = 1 << 27
 _MOST_KEYS_IN_BATCH = 1 << 34
 
 
-def _allocate_attention(
+def attention_limits(tokens: int, batch: int, context: int) -> dict[str, int]:
+    max_batch = 1 << (batch - 1).bit_length()
+    max_context = min(bucket(context), _MOST_KEYS, _MOST_KEYS_IN_BATCH // max_batch)
+    return {"max_tokens": bucket(tokens), "max_batch": max_batch, "max_context": max_context}
+
+
+def allocate_attention(
     query: Tensor, key: Tensor, value: Tensor, *others: Any
 ) -> tuple[Tensor, Tensor]:
     with_lse = others[-1]
@@ -38,7 +55,7 @@ def attend(
     max_query_length: int | None,
     with_lse: bool,
 ) -> tuple[Tensor, Tensor]:
-    output, lse = _allocate_attention(query, key, value, with_lse)
+    output, lse = allocate_attention(query, key, value, with_lse)
     if len(query) == 0:
         return output, lse
     if query_starts is not None:  # The kernels leave rows that are in no sequence.
@@ -50,15 +67,12 @@ def attend(
     else:
         batch, page_size = len(page_table), key.shape[1]
         context = page_table.shape[1] * page_size
-    max_batch = 1 << (batch - 1).bit_length()
     spec = {
         "query_heads": query.shape[1],
         "kv_heads": key.shape[-2],
         "head_dim": query.shape[2],
         "value_dim": value.shape[-1],
-        "max_tokens": bucket(len(query)),
-        "max_batch": max_batch,
-        "max_context": min(bucket(context), _MOST_KEYS, _MOST_KEYS_IN_BATCH // max_batch),
+        **attention_limits(len(query), batch, context),
         "page_size": page_size,
         "dtype": query.dtype,
         "cache": key.dtype,
@@ -77,9 +91,7 @@ def attend(
         lse=lse if with_lse else None,
         query_starts=dense(query_starts),
         key_starts=dense(key_starts),
-        page_table=page_table
-        if page_table is None or page_table.stride(1) == 1
-        else dense(page_table),
+        page_table=dense_rows(page_table),
         key_lengths=dense(key_lengths),
         sinks=dense(sinks),
         scale=scale,
@@ -90,7 +102,7 @@ def attend(
     return output, lse
 
 
-_attention = operator("attention", _allocate_attention)(attend)
+_attention = operator("attention", allocate_attention)(attend)
 
 
 def _call(
@@ -111,11 +123,6 @@ def _call(
     output, lse = _attention(rows_of(query, 2), *tensors, sinks, *settings, return_lse)
     output = output.view(*query.shape[:-1], output.shape[-1])
     return (output, lse.view(query.shape[:-1])) if return_lse else output
-
-
-def _require_rank(operand: str, tensor: Tensor, *axes: str) -> None:
-    if tensor.dim() != len(axes):
-        refuse(operand, f"[{', '.join(axes)}]", describe(tensor))
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Any:
@@ -153,14 +160,14 @@ def packed_attention(
     The starts are [sequences + 1]. Without `key_starts`, keys start where queries do. It takes the
     options of `attention`, and `max_query_length`.
     """
-    _require_rank("query", query, "tokens", "heads", "D")
-    _require_rank("key", key, "keys", "heads", "D")
-    _require_rank("value", value, "keys", "heads", "D")
-    _require_rank("query_starts", query_starts, "sequences + 1")
+    require_rank("query", query, "tokens", "heads", "D")
+    require_rank("key", key, "keys", "heads", "D")
+    require_rank("value", value, "keys", "heads", "D")
+    require_rank("query_starts", query_starts, "sequences + 1")
     if key_starts is None and key.shape[0] != query.shape[0]:
         refuse("key_starts", f"a tensor, as {describe(key)} has other rows than the query", "none")
     key_starts = query_starts if key_starts is None else key_starts
-    _require_rank("key_starts", key_starts, "sequences + 1")
+    require_rank("key_starts", key_starts, "sequences + 1")
     return _call(query, (key, value, query_starts, key_starts, None, None), **options)
 
 
@@ -180,9 +187,9 @@ def paged_attention(
     """
     if query.dim() < 3:
         refuse("query", "[..., tokens, heads, D]", describe(query))
-    _require_rank("key_cache", key_cache, "pages", "page size", "heads", "D")
-    _require_rank("value_cache", value_cache, "pages", "page size", "heads", "D")
-    _require_rank("page_table", page_table, "sequences", "most pages")
+    require_rank("key_cache", key_cache, "pages", "page size", "heads", "D")
+    require_rank("value_cache", value_cache, "pages", "page size", "heads", "D")
+    require_rank("page_table", page_table, "sequences", "most pages")
     tensors = key_cache, value_cache, query_starts, None, page_table, key_lengths
     return _call(query, tensors, **options)
 
@@ -267,7 +274,7 @@ def write_cache(
         if tensor is not None and tensor.dim() < 2:
             refuse(name, "[..., heads, D]", describe(tensor))
     if cos_sin is not None:
-        _require_rank("cos_sin", cos_sin, "positions", "rotary_dim")
+        require_rank("cos_sin", cos_sin, "positions", "rotary_dim")
     output = _write_cache(
         rows_of(key, 2),
         rows_of(value, 2),

@@ -33,6 +33,11 @@ def require_axes(operand: str, tensor: Tensor, *axes: str) -> None:
         refuse(operand, f"[..., {', '.join(axes)}]", describe(tensor))
 
 
+def require_rank(operand: str, tensor: Tensor, *axes: str) -> None:
+    if tensor.dim() != len(axes):
+        refuse(operand, f"[{', '.join(axes)}]", describe(tensor))
+
+
 @functools.cache
 def _wrapped_stream(ordinal: int, handle: int) -> sluice.Stream:
     _used_gpus.add(ordinal)
@@ -101,6 +106,13 @@ def rows_of(tensor: Tensor, axes: int = 1) -> Tensor:
 
 def dense(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.contiguous()
+
+
+def dense_rows(tensor: Tensor | None) -> Tensor | None:
+    """Rows that are apart stay so, as in a slice of a page table."""
+    if tensor is None or (tensor.dim() and tensor.stride(-1) == 1 and all(tensor.stride())):
+        return tensor
+    return tensor.contiguous()
 
 
 @torch.library.custom_op("sluice::no_backward", mutates_args=())

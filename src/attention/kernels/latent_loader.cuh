@@ -1,21 +1,24 @@
 #pragma once
 
-// Four warps bring the tiles of a latent cache that TMA cannot: lists of slots, small pages, padded
-// tokens, and FP8, which they widen on its way through their registers.
+// The producer warps bring the tiles of a latent cache that TMA cannot: lists of slots, small
+// pages, padded tokens, and FP8, which lands in the tile and is widened in place.
 
 #include "attention/kernels/loaders.cuh"
 
 namespace sluice::device::attention {
 
-/// Eight lanes copy a key, a chunk at a time. Keys that are not live become zeros.
+/// Eight lanes copy a key, 128 bytes at a time. Keys that are not live become zeros.
 template <Tiling kTiling, class Element>
 struct LatentLoader {
   using Shared = SharedMemory<kTiling>;
   static constexpr int kWarpKeys = kTiling.keys / kTiling.loader_warps();
   static constexpr int kRounds = kWarpKeys / 4;
-  static constexpr int kChunks = kTiling.chunks(0);
+  static constexpr bool kIsFp8 = kTiling.latent != Latent::Plain;
   static constexpr bool kHasScales = kTiling.latent == Latent::FP8Blocks;
-  static constexpr int kCodeChunks = kHasScales ? kBlockedLatents / 64 : kChunks;
+  static constexpr int kBytes = kHasScales ? kBlockedLatents : kTiling.head_dim * (kIsFp8 ? 1 : 2);
+  static constexpr int kPieces = divide_up(kBytes, kChunkBytes);
+  /// From one piece to the next in the tile.
+  static constexpr int kPiecePitch = (kIsFp8 ? 2 : 1) * Shared::kChunkPitch;
 
   const Arguments& arguments;
   int share = 0;  ///< This warp's of a tile.
@@ -29,127 +32,127 @@ struct LatentLoader {
     load(work, [](int /*tiles_done*/) {});
   }
 
+  /// A lane finds one of the warp's keys, a tile ahead, from an entry that it read a tile before.
   template <class Between>
-  __forceinline__ void load(const Work& work, const Between& between_tiles) {
-    int first_key = work.first_key;
-    uint32_t entries[kRounds];
-    look_up(work, first_key, entries);
-    const auto offset = [&](int round) {
-      return offset_of<kTiling>(arguments, work, arguments.caches[0],
-                                first_key + key_in_tile(round), entries[round]);
+  __forceinline__ void load(const Work& placed, const Between& between_tiles) {
+    // A copy, as a read of shared memory would queue behind the tile's writes.
+    const Work work = placed;
+    int key = work.first_key + share * kWarpKeys + lane_index() % kWarpKeys;
+    const auto look_up = [&](int at) {
+      return read_page(page_entry<kTiling.listed>(arguments, work, at, 1));
     };
-    const auto next_tile = [&] { look_up(work, first_key += kTiling.keys, entries); };
+    uint32_t entry = look_up(key);
+    uint32_t next_entry = look_up(key + kTiling.keys);
     between_tiles(0);
-    if constexpr (kTiling.latent == Latent::Plain) {
+    int64_t offset = offset_of<kTiling>(arguments, work, arguments.caches[0], key, entry);
 #pragma unroll 1
-      for (int tile = 1; tile <= work.tiles; ++tile) {
-        int64_t offsets[kRounds];
-        unroll<kRounds>([&](auto round) SLUICE_INLINE { offsets[round] = offset(round); });
-        next_tile();
-        copy(offsets);
-        between_tiles(tile);
+    for (int tile = 1; tile <= work.tiles; ++tile) {
+      pipeline.wait_until_empty();
+      const float2 scales = copy(offset);
+      if constexpr (!kIsFp8) {
+        cp_async_arrive(pipeline.full());
+        pipeline.advance();
       }
-    } else {
-      // The registers are a third stage: each round's are filled again as soon as they are free.
-      Codes codes[kRounds];
-      unroll<kRounds>([&](auto round) SLUICE_INLINE { codes[round] = read(offset(round)); });
-#pragma unroll 1
-      for (int tile = 1; tile <= work.tiles; ++tile) {
-        next_tile();
-        pipeline.wait_until_empty();
-        unroll<kRounds>([&](auto round) SLUICE_INLINE {
-          widen(codes[round], place_of(round));
-          if (round + 1 == kRounds) pipeline.push();
-          codes[round] = read(tile < work.tiles ? offset(round) : -1);
-        });
-        between_tiles(tile);
+      key += kTiling.keys;
+      offset = tile < work.tiles
+                   ? offset_of<kTiling>(arguments, work, arguments.caches[0], key, next_entry)
+                   : -1;
+      next_entry = look_up(key + kTiling.keys);
+      if constexpr (kIsFp8) {
+        widen(scales);
+        pipeline.push();
       }
+      between_tiles(tile);
     }
   }
 
  private:
-  /// A lane's part of one key.
-  struct Codes {
-    uint2 chunks[kCodeChunks];
-    float scale;  ///< Of block lane % 4.
-    uint4 rotary;
-  };
-
-  [[nodiscard]] int key_in_tile(int round) const {
-    return share * kWarpKeys + 4 * round + lane_index() / 8;
-  }
+  /// Of this lane's 16 bytes of a round's first piece. Codes land in one half of their own room:
+  /// the odd one in a piece's second chunk, so that all banks are used.
   [[nodiscard]] uint32_t place_of(int round) const {
-    return pipeline.buffer() +
-           Shared::template tile_offset<0>(key_in_tile(round), lane_index() % 8);
-  }
-  [[nodiscard]] bool has_chunk(int chunk) const {
-    return !kTiling.padded || 64 * chunk + lane_index() % 8 * 8 < arguments.dims[0];
-  }
-
-  void look_up(const Work& work, int first_key, uint32_t (&entries)[kRounds]) const {
-#pragma unroll
-    for (int round = 0; round < kRounds; ++round) {
-      entries[round] =
-          read_page(page_entry<kTiling.listed>(arguments, work, first_key + key_in_tile(round), 1));
-    }
-  }
-
-  __forceinline__ void copy(const int64_t (&offsets)[kRounds]) {
-    pipeline.wait_until_empty();
-#pragma unroll
-    for (int round = 0; round < kRounds; ++round) {
-      const uint8_t* key = arguments.caches[0].data + max(offsets[round], int64_t{0});
-#pragma unroll
-      for (int chunk = 0; chunk < kChunks; ++chunk) {
-        cp_async<16>(place_of(round) + chunk * Shared::kChunkPitch,
-                     key + (has_chunk(chunk) ? chunk * kChunkBytes + lane_index() % 8 * 16 : 0),
-                     offsets[round] >= 0 && has_chunk(chunk) ? 16 : 0);
-      }
-    }
-    cp_async_arrive(pipeline.full());
-    pipeline.advance();
-  }
-
-  [[nodiscard]] __forceinline__ Codes read(int64_t offset) const {
-    Codes codes{};
-    if (offset < 0) return codes;
     const int within = lane_index() % 8;
-    const uint8_t* key = arguments.caches[0].data + offset;
-#pragma unroll
-    for (int chunk = 0; chunk < kCodeChunks; ++chunk) {
-      if (has_chunk(chunk))
-        codes.chunks[chunk] =
-            load_past_l1(reinterpret_cast<const uint2*>(key) + 8 * chunk + within);
-    }
-    if constexpr (kHasScales) {
-      codes.scale = reinterpret_cast<const float*>(key + kBlockedLatents)[within % 4];
-      if constexpr (kChunks > kCodeChunks)
-        codes.rotary = reinterpret_cast<const uint4*>(key + kBlockedRotaryOffset)[within];
-    }
-    return codes;
+    return pipeline.buffer() +
+           Shared::template tile_offset<0>(share * kWarpKeys + 4 * round + lane_index() / 8,
+                                           kIsFp8 ? 2 * within + within / 4 : within);
+  }
+  static bool has_piece(int piece) { return piece * kChunkBytes + lane_index() % 8 * 16 < kBytes; }
+
+  /// Returns two of the scales of this lane's key: the first or the last two.
+  __forceinline__ float2 copy(int64_t offset) const {
+    const int lane = lane_index();
+    const uint8_t* own = arguments.caches[0].data + max(offset, int64_t{0});
+    const uint32_t live = __ballot_sync(kAllLanes, offset >= 0) >> lane / 8;
+    const uint8_t* keys[kRounds];
+    unroll<kRounds>([&](auto round) {
+      keys[round] = reinterpret_cast<const uint8_t*>(
+          __shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(own), 4 * round + lane / 8));
+    });
+    float2 scales{};
+    if (kHasScales && offset >= 0)
+      scales = reinterpret_cast<const float2*>(own + kBlockedLatents)[lane / 16];
+    unroll<kRounds>([&](auto round) SLUICE_INLINE {
+      const bool is_live = live >> 4 * round & 1;
+      unroll<kPieces>([&](auto piece) SLUICE_INLINE {
+        if (has_piece(piece))
+          copy_part(place_of(round) + piece * kPiecePitch, keys[round],
+                    piece * kChunkBytes + lane % 8 * 16, is_live);
+      });
+      if constexpr (kHasScales && kTiling.head_dim > kBlockedLatents) {
+        const int key = share * kWarpKeys + 4 * round + lane / 8;
+        copy_part(pipeline.buffer() +
+                      Shared::template tile_offset<0>(key, kBlockedLatents / 8 + lane % 8),
+                  keys[round], kBlockedRotaryOffset + lane % 8 * 16, is_live);
+      }
+    });
+    return scales;
   }
 
-  static __forceinline__ void widen(const Codes& codes, uint32_t place) {
-    const uint32_t scales = BF16::pair(codes.scale, codes.scale);
-    uint32_t carries = 0;
+  void copy_part(uint32_t place, const uint8_t* key, int offset, bool is_live) const {
+    if constexpr (!kTiling.padded) return cp_async<16>(place, key + offset, is_live ? 16 : 0);
+    // A token is a multiple of 8 elements, and is aligned only to those.
+    constexpr int kStep = kIsFp8 ? 8 : 16;
 #pragma unroll
-    for (int chunk = kCodeChunks - 1; chunk >= 0; --chunk) {
-      const uint32_t scale =
-          kHasScales ? __shfl_sync(kAllLanes, scales, chunk * 64 / kScaleBlock, 4) : 0;
-      const auto pair = [&](uint32_t word, bool high) {
-        if constexpr (!Element::kIsBF16) return widen_e4m3_pair<F16>(word, high);
-        if (high) carries |= (word & 0x7F7F7F7F) + 0x01010101;
-        const uint32_t wide = widen_finite_e4m3_pair(word, high);
-        return kHasScales ? BF16::multiply(wide, scale) : wide;
-      };
-      const auto [first, second] = codes.chunks[chunk];
-      uint4 words{pair(first, false), pair(first, true), pair(second, false), pair(second, true)};
-      // A NaN anywhere in a key makes its logits NaN, so one will do for all.
-      if (chunk == 0 && (carries & 0x80808080) != 0) words.x = ~0U;
-      *shared_pointer<uint4>(place + chunk * Shared::kChunkPitch) = words;
+    for (int byte = 0; byte < 16; byte += kStep) {
+      const bool exists = offset + byte < arguments.dims[0] * (kStep / 8);
+      cp_async<kStep>(place + byte, key + (exists ? offset + byte : 0),
+                      is_live && exists ? kStep : 0);
     }
-    if constexpr (kChunks > kCodeChunks)
-      *shared_pointer<uint4>(place + kCodeChunks * Shared::kChunkPitch) = codes.rotary;
+  }
+
+  /// Each lane rewrites what it copied.
+  __forceinline__ void widen(float2 scales) const {
+    const bool is_odd = lane_index() % 8 >= 4;
+    const uint32_t own_scales = BF16::pair(scales.x, scales.y);
+    cp_async_wait_all();
+#pragma unroll 1
+    for (int round = 0; round < kRounds; ++round) {
+      const uint32_t place = place_of(round);
+      uint4 codes[kPieces] = {};
+      uint32_t both_scales[2] = {};
+      unroll<kPieces>([&](auto piece) {
+        if (has_piece(piece)) codes[piece] = *shared_pointer<uint4>(place + piece * kPiecePitch);
+      });
+      for (int half = 0; kHasScales && half < 2; ++half)
+        both_scales[half] =
+            __shfl_sync(kAllLanes, own_scales, 16 * half + 4 * round + lane_index() / 8);
+      unroll<kPieces>([&](auto piece) SLUICE_INLINE {
+        if (!has_piece(piece)) return;
+        const uint32_t scale = broadcast_half(both_scales[piece / 2 % 2], piece % 2);
+        const auto [x, y, z, w] = codes[piece];
+        *shared_pointer<uint4>(place + piece * kPiecePitch) =
+            widened(is_odd ? z : x, is_odd ? w : y, scale);
+        *shared_pointer<uint4>((place ^ 16) + piece * kPiecePitch) =
+            widened(is_odd ? x : z, is_odd ? y : w, scale);
+      });
+    }
+  }
+
+  static __forceinline__ uint4 widened(uint32_t first, uint32_t second, uint32_t scale) {
+    const auto pair = [&](uint32_t word, bool high) {
+      const uint32_t wide = widen_e4m3_pair<Element>(word, high);
+      return kHasScales ? BF16::multiply(wide, scale) : wide;
+    };
+    return {pair(first, false), pair(first, true), pair(second, false), pair(second, true)};
   }
 };
 

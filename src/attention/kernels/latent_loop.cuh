@@ -60,7 +60,8 @@ struct LatentLoop {
 #pragma unroll
       for (float& value : accum) value = 0;
       body(work, tiles);
-      if (work.splits > 1) Merger(arguments, work).merge(attendance);
+      if (__shfl_sync(kAllLanes, work.splits, 0) > 1) Merger(arguments, work).merge(attendance);
+      __syncwarp();
     }
   }
 
@@ -121,9 +122,16 @@ struct LatentLoop {
         swizzled_descriptor(keys.buffer() + half * (kColumns / 64) * Shared::kChunkPitch,
                             kGroupPitch, Shared::kChunkPitch);
     pin(accum);
+    pin(weights);
     warpgroup_fence();
     unroll<kTiling.keys / 16>([&](auto step) SLUICE_INLINE {
-      wgmma_rs<kColumns, true>(accum, weights + 4 * step, b + step * 2 * kGroupPitch / 16);
+      constexpr int kWidth = kTiling.wgmma_columns();
+#pragma unroll
+      for (int first = 0; first < kColumns; first += kWidth) {
+        wgmma_rs<kWidth, true>(
+            accum + first / 2, weights + 4 * step,
+            b + (step * 2 * kGroupPitch + first / 64 * Shared::kChunkPitch) / 16);
+      }
     });
     warpgroup_commit();
     warpgroup_wait<0>();

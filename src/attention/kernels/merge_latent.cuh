@@ -65,19 +65,22 @@ class LatentMerger {
     uint32_t departure = 0;
     const bool stays = threadIdx.x == 0 && work.is_last && attendance.is_complete();
     sync_consumers<kThreads>();
-    if (threadIdx.x == 0) {
-      const uint32_t before = add_in_order(count, kArrived + (stays ? kStays : 0));
-      uint32_t now = before + kArrived + (stays ? kStays : 0);
+    // A whole warp waits. After a loop in one lane, ptxas would take the main loop to diverge too.
+    if (warp_index() == 0) {
+      const uint32_t own = __any_sync(kAllLanes, stays) ? kArrived + kStays : kArrived;
+      const uint32_t before = threadIdx.x == 0 ? add_in_order(count, own) : 0;
+      uint32_t now = __shfl_sync(kAllLanes, before, 0) + own;
       // The last to arrive helps only if nobody stays.
       const bool is_alone = now == work.splits;
-      while (stays && now % kStays != work.splits) now = poll_in_order(count);
-      share = {static_cast<int>(before / kStays),
-               stays ? static_cast<int>(now % kLeft / kStays) : is_alone};
-      if (share.y > 0) departure = add_unordered(count, kLeft);
+      while (__any_sync(kAllLanes, own > kArrived && now % kStays != work.splits))
+        now = poll_in_order(count);
+      const int sharers = stays ? static_cast<int>(now % kLeft / kStays) : is_alone;
+      if (threadIdx.x == 0) share = {static_cast<int>(before / kStays), sharers};
+      if (threadIdx.x == 0 && sharers > 0) departure = add_unordered(count, kLeft);
     }
     sync_consumers<kThreads>();
     const auto [rank, sharers] = share;
-    if (sharers == 0) return;
+    if (!__any_sync(kAllLanes, sharers > 0)) return;
     if (work.splits <= 16) {
       add_share<4, 4>(rank, sharers);
     } else {
@@ -102,7 +105,7 @@ class LatentMerger {
     const Partials* partials = partials_of(first_split);
     const int tasks = work.tokens * arguments.pack * 2 * kLineTasks;
 #pragma unroll 1
-    for (int first = (threadIdx.x / kWarpSize * sharers + rank) * width; first < tasks;
+    for (int first = (warp_index() * sharers + rank) * width; first < tasks;
          first += kThreads / kWarpSize * sharers * width) {
       const int wanted = first + (lane_index() & width - 1);
       const uint32_t line = min(wanted, tasks - 1) / kLineTasks;

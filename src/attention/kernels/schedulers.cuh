@@ -150,7 +150,12 @@ int schedule_latent(const Arguments& arguments, const Lengths& lengths, FaultRec
   if (items == 0) return 0;
 
   const int blocks = gridDim.y;
-  const int item_blocks = longest < kSplitCost ? min(blocks / items, 1) : blocks / items;
+  // Past 64 splits of many rows, more partial sums cost as much as they save, up to a few tiles.
+  const int most_splits = longest < kSplitCost ? 1
+                          : arguments.pack <= 2 * kWarpRows
+                              ? blocks
+                              : max(64 / (items * arguments.packs), divide_up(longest, 4));
+  const int item_blocks = min(blocks / items, most_splits);
   int quota = divide_up(total, blocks);
   const bool is_aligned = item_blocks > 0 && divide_up(longest, item_blocks) <= quota + kSplitCost;
   if (is_aligned) quota = divide_up(longest, item_blocks);

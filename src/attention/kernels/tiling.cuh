@@ -56,13 +56,18 @@ struct Tiling {
   [[nodiscard]] constexpr bool is_latent() const { return latent != Latent::None; }
   /// One warpgroup does the softmax, and hands its weights to a second, for half of the columns.
   [[nodiscard]] constexpr bool hands_off() const { return is_latent() && warpgroups; }
+  /// One warp to a scheduler widens a latent cache at half the rate that wgmma takes it.
+  [[nodiscard]] constexpr int producer_warps() const {
+    if (is_latent()) return warpgroups && latent != Latent::Plain ? 8 : 4;
+    return moves_registers() ? 4 : 3;
+  }
   /// That share a tile of keys, or of values.
   [[nodiscard]] constexpr int loader_warps() const {
-    return is_latent() && !tma ? 4 : widens() ? 2 : 1;
+    return is_latent() && !tma ? producer_warps() : widens() ? 2 : 1;
   }
   /// Producers other than the lead warp.
   [[nodiscard]] constexpr int followers() const {
-    return !is_latent() ? 1 + loader_warps() : tma ? 1 : 3;
+    return !is_latent() ? 1 + loader_warps() : tma ? 1 : producer_warps() - 1;
   }
 
   [[nodiscard]] constexpr int rows() const { return kWarpRows * warps_rows; }
@@ -73,7 +78,7 @@ struct Tiling {
   /// Producers are a whole warpgroup, which hands most of its registers to the consumers.
   [[nodiscard]] constexpr bool moves_registers() const { return warpgroups || (decodes && tma); }
   [[nodiscard]] constexpr int threads() const {
-    return kWarpSize * (consumer_warps() + (moves_registers() || is_latent() ? 4 : 3));
+    return kWarpSize * (consumer_warps() + producer_warps());
   }
   /// At launch. Decode leaves room for the next kernel, with its padding warps.
   [[nodiscard]] constexpr int registers() const {
@@ -82,11 +87,17 @@ struct Tiling {
     return warps_per_scheduler > 2 ? 512 / warps_per_scheduler / 8 * 8 : 255;
   }
   [[nodiscard]] constexpr int producer_registers() const {
-    if (is_latent()) return 120;
+    if (is_latent()) return producer_warps() > 4 ? 64 : 120;
     return consumer_warps() > 8 ? 32 : warpgroups && value_dim > 128 ? 40 : 56;
   }
   [[nodiscard]] constexpr int consumer_registers() const {
-    return registers() + (registers() - producer_registers()) * 4 / consumer_warps() / 8 * 8;
+    return registers() +
+           (registers() - producer_registers()) * producer_warps() / consumer_warps() / 8 * 8;
+  }
+  /// Of one wgmma of P V, which ptxas wants to fit in the registers at launch.
+  [[nodiscard]] constexpr int wgmma_columns() const {
+    const int columns = value_dim / warps_columns;
+    return producer_warps() > 4 && columns > 128 ? 128 : columns;
   }
   /// Of a row group's split-KV workspace. In decode, each four come with their row's statistics.
   [[nodiscard]] constexpr int slot_floats() const {

@@ -166,12 +166,12 @@ struct Op<IndexerScoresSpec> : OpOf<IndexerScoresPlan> {
     // Several rounds of blocks even out sequences of different lengths.
     const int64_t wanted =
         int64_t{kRounds} * tiling.residents() * launches.device().multiprocessors / windows;
-    const int64_t most = ceil_div(all.batch.most_keys, int64_t{kLeastTiles} * kTileKeys);
-    const int64_t shares = std::max<int64_t>(std::min(std::max<int64_t>(wanted, 8), most), 1);
+    const int64_t most = ceil_div(all.batch.most_keys, int64_t{tiling.least_tiles()} * kTileKeys);
+    const int64_t shares = std::max<int64_t>(std::min(std::max<int64_t>(wanted, 16), most), 1);
     launches.add(id, pdl_launch({windows, shares}, kThreads, tiling.shared_bytes()), all);
   }
 
-  static constexpr int kRounds = 4;
+  static constexpr int kRounds = 2;
   Kernel decode;
   Kernel prefill;
 };

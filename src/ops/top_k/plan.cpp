@@ -84,9 +84,12 @@ struct Op<TopKSpec> : OpOf<TopKPlan> {
     }
   }
 
-  Op(const Spec& /*spec*/, KernelList& kernels)
-      : kernel(kernels.add(entry_kernel("top_k", "ops/top_k/kernels/select.cuh", "top_k::Arguments",
-                                        "top_k::kThreads", "top_k::select(arguments)"))) {}
+  Op(const Spec& /*spec*/, KernelList& kernels) {
+    BuiltinKernel source = entry_kernel("top_k", "ops/top_k/kernels/select.cuh", "top_k::Arguments",
+                                        "top_k::kThreads", "top_k::select(arguments)");
+    source.wants_l1 = true;
+    kernel = kernels.add(source);
+  }
 
   /// What the even and the odd rounds keep.
   static std::array<Candidates, 2> workspace(const Spec& spec, Carver& carver, int64_t rows) {

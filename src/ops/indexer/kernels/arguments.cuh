@@ -11,8 +11,6 @@ constexpr int kThreads = 128;
 constexpr int kMostHeads = 128;
 constexpr int kMostDim = 128;
 constexpr int kTileKeys = 64;
-/// A block takes at least so many tiles, which repay its loading of the queries.
-constexpr int kLeastTiles = 2;
 
 struct Tiling {
   int heads;  ///< A multiple of 16, up to which they are padded with zeros.
@@ -27,6 +25,8 @@ struct Tiling {
   /// A token's MMAs run during the ReLUs of the one before, which takes registers.
   [[nodiscard]] constexpr bool overlaps() const { return wgmma && stages == 1; }
   [[nodiscard]] constexpr int residents() const { return heads > 64 ? 2 : stages == 1 ? 3 : 4; }
+  /// That a block takes, to repay its loading of the queries.
+  [[nodiscard]] constexpr int least_tiles() const { return stages == 1 ? 2 : 1; }
   /// Codes and then scales, up to the alignment of the queries.
   [[nodiscard]] constexpr int ring_bytes() const {
     return divide_up(stages * kTileKeys * (kMostDim + 4), 1024) * 1024;

@@ -65,7 +65,7 @@ struct Scorer {
                                    int tokens) const {
     const int longest = arguments.length_of(sequence, token + tokens - 1);
     const int each =
-        max(divide_up(divide_up(longest, kTileKeys), gridDim.y), kLeastTiles) * kTileKeys;
+        max(divide_up(divide_up(longest, kTileKeys), gridDim.y), kTiling.least_tiles()) * kTileKeys;
     const int begin = blockIdx.y * each;
     const int end = min(begin + each, longest);
     if (begin >= end) return;

@@ -20,7 +20,8 @@ struct Threshold {
 };
 
 struct Storage {
-  uint32_t bins[kPasses][kBins];
+  /// With room for a bin past the last, which counts the keys that are already decided.
+  uint32_t bins[kPasses][kBins + 2];
   uint16_t chosen[kMostK];
   int warp_totals[kThreads / kWarpSize];
   /// Where the last key to be chosen lies, how many its bin has, and how many of those are wanted.
@@ -46,16 +47,15 @@ __forceinline__ Threshold find_threshold(Storage& storage, const uint32_t (&keys
 #pragma unroll
   for (int pass = 0; pass < kPasses; ++pass) {
     const int shift = max(21 - 11 * pass, 0);
+    const uint32_t count = pass == kPasses - 1 ? kBins / 2 : kBins;
     uint32_t* bins = storage.bins[pass];
 #pragma unroll
-    for (int i = 0; has_keys && i < kWarpSize; ++i) {
-      const uint32_t offset = keys[i] - lowest;
-      if (pass == 0 || offset < uint64_t{1} << 32 - 11 * pass)
-        atomicAdd(bins + (offset >> shift), 1);
-    }
+    for (int i = 0; has_keys && i < kWarpSize; ++i)
+      atomicAdd(bins + min(keys[i] - lowest >> shift, count), 1);
     __syncthreads();
     const int low = kBins - 2 - 2 * threadIdx.x;
-    const auto [in_low, in_high] = *reinterpret_cast<const int2*>(bins + low);
+    const auto [in_low, in_high] =
+        low < count ? *reinterpret_cast<const int2*>(bins + low) : int2{};
     const int left = wanted - exclusive_block_sum(storage, in_low + in_high);
     if (left > 0 && left <= in_low + in_high) {
       const bool is_high = left <= in_high;
@@ -71,21 +71,33 @@ __forceinline__ Threshold find_threshold(Storage& storage, const uint32_t (&keys
   return {lowest, wanted};
 }
 
+/// Bit i of lane j becomes bit j of lane i. A thread then has the bits of 32 consecutive keys.
+inline uint32_t transpose_bits(uint32_t bits) {
+  uint32_t low = 0x0000FFFF;
+#pragma unroll
+  for (int size = kWarpSize / 2; size > 0; size /= 2, low ^= low << size) {
+    const uint32_t theirs = __shfl_xor_sync(kAllLanes, bits, size);
+    bits = (lane_index() & size) == 0 ? (bits & low) | (theirs & low) << size
+                                      : (bits & ~low) | (theirs & ~low) >> size;
+  }
+  return bits;
+}
+
 /// Lists the places of the chosen keys, in order.
 __forceinline__ void list_chosen(Storage& storage, const uint32_t (&keys)[kWarpSize], bool has_keys,
                                  Threshold threshold) {
-  // The votes transpose the warp's keys, so that a thread has a bit for each of 32 in a row.
-  uint32_t above = 0, equal = 0;
-  const auto vote = [&](uint32_t& bits, const auto& test) {
+  const auto mark = [&](const auto& test) {
+    uint32_t bits = 0;
 #pragma unroll
     for (int i = 0; i < kWarpSize; ++i) {
-      const uint32_t votes = __ballot_sync(kAllLanes, test(keys[i]));
-      if (lane_index() == i) bits = votes;
+      if (test(keys[i])) bits |= 1U << i;
     }
+    return transpose_bits(bits);
   };
-  if (has_keys) vote(above, [&](uint32_t key) { return key > threshold.key; });
+  uint32_t above = 0, equal = 0;
+  if (has_keys) above = mark([&](uint32_t key) { return key > threshold.key; });
   if (has_keys && threshold.ties > 0)
-    vote(equal, [&](uint32_t key) { return key == threshold.key; });
+    equal = mark([&](uint32_t key) { return key == threshold.key; });
 
   constexpr int kTie = 2 * kMostK;  // Both counts share one sum.
   const int before = exclusive_block_sum(storage, __popc(above) + __popc(equal) * kTie);
@@ -99,10 +111,29 @@ __forceinline__ void list_chosen(Storage& storage, const uint32_t (&keys)[kWarpS
   __syncthreads();
 }
 
+/// For more than k scores. Unless `ahead` is 0, it asks L2 for those so much further on.
+__forceinline__ void choose(Storage& storage, const float* scores, int count, int k,
+                            int64_t ahead) {
+  const int first = warp_index() * kWarpSize * kWarpSize;
+  const int own = divide_up(count - first - lane_index(), kWarpSize);
+  // Padding loses every tie, as it comes last.
+  float values[kWarpSize];
+#pragma unroll
+  for (int i = 0; i < kWarpSize; ++i)
+    values[i] = i < own ? scores[first + i * kWarpSize + lane_index()] : minus_infinity();
+  if (ahead != 0 && threadIdx.x * kWarpSize < count)
+    prefetch_to_l2(scores + ahead + threadIdx.x * kWarpSize);
+  __syncthreads();
+  // The addition in ordered() makes every NaN the largest.
+  uint32_t keys[kWarpSize];
+#pragma unroll
+  for (int i = 0; i < kWarpSize; ++i) keys[i] = ordered(values[i]);
+  list_chosen(storage, keys, first < count, find_threshold(storage, keys, first < count, k));
+}
+
 inline void select(const Arguments& arguments) {
   __shared__ __align__(8) Storage storage;
-  for (int i = threadIdx.x; i < kPasses * kBins; i += kThreads)
-    storage.bins[i / kBins][i % kBins] = 0;
+  for (auto& bins : storage.bins) reinterpret_cast<uint2*>(bins)[threadIdx.x] = {};
   pdl_launch_and_wait();
   const int row = blockIdx.x;
   const int k = arguments.k;
@@ -117,26 +148,14 @@ inline void select(const Arguments& arguments) {
 
   const int64_t start = row * arguments.input.stride + first;
   const float* scores = arguments.input.scores + start;
-  const int own = threadIdx.x / kWarpSize * kWarpSize * kWarpSize + lane_index();
-  uint32_t keys[kWarpSize];
-#pragma unroll
-  for (int i = 0; i < kWarpSize; ++i)
-    keys[i] = own + i * kWarpSize < count ? __float_as_uint(scores[own + i * kWarpSize]) : 0;
   // Only one block fits an SM, so each fetches for one of the next round, guessing a like length.
-  if (row + arguments.resident_blocks < arguments.rows && threadIdx.x * kWarpSize < count)
-    prefetch_to_l2(scores + arguments.resident_blocks * arguments.input.stride +
-                   threadIdx.x * kWarpSize);
-  __syncthreads();
-  // 0 is below every score. The addition in ordered() makes every NaN the largest.
-#pragma unroll
-  for (int i = 0; i < kWarpSize; ++i)
-    keys[i] = own + i * kWarpSize < count ? ordered(__uint_as_float(keys[i])) : 0;
-  const bool has_keys = own - lane_index() < count;
-  list_chosen(storage, keys, has_keys,
-              count > k ? find_threshold(storage, keys, has_keys, k) : Threshold{});
+  const bool has_successor = row + arguments.resident_blocks < arguments.rows;
+  if (count > k)
+    choose(storage, scores, count, k,
+           has_successor ? arguments.resident_blocks * arguments.input.stride : 0);
 
   for (int i = threadIdx.x; i < k; i += kThreads) {
-    const int place = i < count ? storage.chosen[i] : -1;
+    const int place = count > k ? storage.chosen[i] : i < count ? i : -1;
     const int* positions = arguments.input.positions;
     const int position = place < 0              ? -1
                          : positions != nullptr ? positions[start + place]

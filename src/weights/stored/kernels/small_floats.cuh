@@ -30,13 +30,6 @@ uint32_t widen_e4m3_pair(uint32_t bits, bool high) {
                      __float_as_uint(F16::to_float(halves >> 16)), 0x7632);
 }
 
-/// The same as bf16, with no conversion instruction, as those are slow. NaN becomes 480.
-inline uint32_t widen_finite_e4m3_pair(uint32_t bits, bool high) {
-  uint32_t signed_halves;
-  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(signed_halves) : "r"(bits), "r"(high ? 0xB3A2 : 0x9180));
-  return BF16::multiply(signed_halves << 4 & 0x87F087F0, 0x7B807B80);  // By 2^120.
-}
-
 /// Of the low two bytes.
 inline float2 e4m3_pair_to_float(uint32_t bits) {
   const uint32_t halves = widen_e4m3_pair<F16>(bits, false);
