@@ -13,6 +13,7 @@ MARKER = "<!-- bench/tables.py writes the rest. -->\n"
 ROW_GROUPS = {"1": (1,), "2–16": (2, 8, 16), "32–256": (32, 64, 128, 256), "1024+": (1024, 4096)}
 OWN_LIBRARY_PEER = {"bf16": "cublas-bf16", "fp8": "cublas-fp8", "fp8-block": "cublas-fp8-block"}
 ATTENTION = {"cudnn": "cuDNN", "flashinfer": "FlashInfer", "flash-attention-2": "FlashAttention-2"}
+SPARSE = {"flash-mla": "FlashMLA", "deep-gemm": "DeepGEMM", "pytorch": "PyTorch"}
 ATTENTION_CASE = ["Query heads/KV heads/D", "Sequences × keys"]
 
 
@@ -131,7 +132,9 @@ def decode_table(rows: list[Row]) -> str:
     return table("Paged decode in µs. cuDNN and FlashAttention-2 are not paged.", headings, lines)
 
 
-def prefill_table(rows: list[Row]) -> str:
+def prefill_tables(rows: list[Row]) -> str:
+    unequal = [row for row in rows if row["format"] == "192/128"]
+    rows = [row for row in rows if row not in unequal]
     lines = [
         [
             *attention_cells(row),
@@ -143,7 +146,72 @@ def prefill_table(rows: list[Row]) -> str:
         for row, paged in distinct(rows, "heads", "head_dim", "batch", "context").values()
     ]
     headings = [*ATTENTION_CASE, "Sluice", "TFLOP/s", *ATTENTION.values()]
-    return table("Causal prefill in µs.", [*headings, "Sluice, paged", "FlashInfer, paged"], lines)
+    text = table("Causal prefill in µs.", [*headings, "Sluice, paged", "FlashInfer, paged"], lines)
+    lines = [
+        [
+            row["case"].replace("x", "×"),
+            flagged_us(row),
+            f"{row['tflops']:.0f}",
+            peer(row, "flash-attention-3"),
+        ]
+        for row in unequal
+    ]
+    title = "Causal prefill in µs, for 32 heads with keys of 192 and values of 128."
+    headings = ["Sequences × keys", "Sluice", "TFLOP/s", "FlashAttention-3, not paged"]
+    return text + (table(title, headings, lines) if lines else "")
+
+
+def prefix_table(rows: list[Row]) -> str:
+    lines = (
+        [row["case"].replace("x", "×"), f"{row['us']:.1f}", peer(row, "unmerged")] for row in rows
+    )
+    headings = ["Sequences × (shared + own keys)", "Two calls and a merge", "One call"]
+    return table("Decode on a shared prefix, in µs.", headings, lines)
+
+
+def mla_table(rows: list[Row]) -> str:
+    lines = [
+        [
+            heads,
+            case.replace("x", "×"),
+            flagged_us(plain),
+            f"{plain['floor_us']:.1f}",
+            peer(plain, "flash-mla"),
+            flagged_us(fp8),
+        ]
+        for (heads, case), (plain, fp8) in distinct(rows, "heads", "case").items()
+    ]
+    headings = ["Heads", "Sequences × keys", "Sluice", "Floor", "FlashMLA", "Sluice, FP8 cache"]
+    return table("Paged MLA decode in µs.", headings, lines)
+
+
+def absorb_table(rows: list[Row]) -> str:
+    lines = [
+        [name, *(f"{row['us']:.1f} ({row['floor_us']:.1f})" for row in alike)]
+        for (name,), alike in distinct(rows, "format").items()
+    ]
+    cases = [f"{case.capitalize()}, M = {m}" for case, m in distinct(rows, "case", "m")]
+    title = "The per-head GEMMs of 128 heads in µs, with floors in brackets."
+    return table(title, ["`kv_b_proj`", *cases], lines)
+
+
+def sparse_table(rows: list[Row]) -> str:
+    lines = [
+        [
+            row["case"].capitalize(),
+            row["m"],
+            row.get("heads", ""),
+            row["format"],
+            flagged_us(row),
+            f"{row['floor_us']:.1f}",
+            ", ".join(f"{SPARSE[name]} {us:.1f}" for name, us in row["peers"].items()),
+        ]
+        for row in rows
+    ]
+    headings = ["Case", "Tokens", "Heads", "Format", "Sluice", "Floor", "Peer"]
+    return table(
+        "Sparse attention in µs: 2048 of 32k keys, unless a case says otherwise.", headings, lines
+    )
 
 
 def step_tables(rows: list[Row]) -> str:
@@ -258,7 +326,11 @@ def main() -> None:
         "linear": linear_tables,
         "moe": moe_tables,
         "decode": decode_table,
-        "prefill": prefill_table,
+        "prefill": prefill_tables,
+        "prefix": prefix_table,
+        "mla": mla_table,
+        "absorb": absorb_table,
+        "sparse": sparse_table,
         "step": step_tables,
         "quantize": quantize_table,
         "runtime": runtime_table,

@@ -128,6 +128,37 @@ TEST_P(PlanExample, MergeAttention) {
   EXPECT_THAT(read(o), Each(2));
 }
 
+TEST_P(PlanExample, Latent) {
+  const Stream& stream = this->stream();
+  const TensorView cache = all({1, 64, 576}, 0), table = ints({0}).reshape({1, 1});
+  const TensorView kv = all({1, 576}, 3), norm = all({512}, 2), cos_sin = all({1, 64});
+  const TensorView slots = ints({0}), positions = ints({0}), lengths = ints({1});
+  const TensorView q = all({1, 128, 192}), absorbed = all({1, 128, 576});
+  const TensorView latents = all({1, 128, 512}), o = all({1, 128, 128});
+  const MatrixView kv_b{.codes = all({32768, 512})};
+#include "latent-1.inc"
+  EXPECT_THAT(read(o), Each(1024));
+  const TensorView starts = ints({0, 1}), gathered = all({1, 512}), keys = all({1, 2, 192});
+#include "latent-2.inc"
+  EXPECT_THAT(read(gathered), Each(2));
+}
+
+TEST_P(PlanExample, Sparse) {
+  const Stream& stream = this->stream();
+  const TensorView k = all({1, 128}), q = all({1, 64, 128}), w = all({1, 64});
+  const TensorView codes = all({2, 64, 128}, 0, DType::E4M3), scales = all({2, 64}, 0, DType::F32);
+  const TensorView q8 = all({1, 64, 128}, 0, DType::E4M3), w32 = all({1, 64}, 0, DType::F32);
+  const TensorView slots = ints({65}), positions = ints({0}), cos_sin = all({1, 64});
+  const TensorView table = ints({1}).reshape({1, 1}), lengths = ints({2});
+  const TensorView scores = all({1, 64}, 0, DType::F32), seen = ints({0}), sequences = ints({0});
+  const TensorView chosen = ints(std::vector<int>(2048)).reshape({1, 2048});
+  const TensorView absorbed = all({1, 128, 576}), cache = all({2, 64, 576}, 3);
+  const TensorView latents = all({1, 128, 512});
+#include "sparse-1.inc"
+  EXPECT_THAT(read(chosen.slice(1, 0, 3)), ElementsAre(64, 65, -1));
+  EXPECT_THAT(read(latents), Each(3));
+}
+
 TEST_P(PlanExample, RmsNorm) {
   const Stream& stream = this->stream();
   const TensorView x = all({1, 4096}), hidden = all({1, 4096}, 2), w = all({4096}, 5);

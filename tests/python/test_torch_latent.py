@@ -92,6 +92,20 @@ def test_the_absorbed_form_equals_the_expanded(device, kind, format):
     assert_near(lse, exact_lse, 2**-9)
 
 
+@pytest.mark.parametrize("kind", [torch.bfloat16, FP8, torch.uint8], ids=str)
+def test_pages_of_latents_are_copied_as_two_halves(device, kind):
+    cache = empty_cache(kind, device)
+    st.write_latents(random(PAGE, 576, device=device), cache, torch.arange(PAGE, device=device))
+    keys, values = cache.view(FP8 if kind == torch.uint8 else kind)[:, :, None].chunk(2, -1)
+    stream = (sluice.Context.cuda(0) if device == "cuda" else sluice.Context.host()).create_stream()
+    sizes = {"page_size": PAGE, "kv_heads": 1, "head_dim": keys.shape[-1]}
+    pages = {"sources": integers([0], device), "destinations": integers([2], device)}
+    plan = sluice.PageCopyPlan(stream, cache=keys.dtype, **sizes)
+    plan.execute(stream, key_cache=keys, value_cache=values, **pages)
+    stream.synchronize()
+    assert torch.equal(cache[2].view(torch.uint8), cache[0].view(torch.uint8))
+
+
 def random_lists(device):
     slots = random(5, 64, dtype=torch.float32).argsort()[:, :20].int().to(device)
     slots[1, 3:9] = -1

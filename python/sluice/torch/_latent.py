@@ -10,6 +10,7 @@ from ._attention import attention_limits
 from ._runtime import aligned, dense, dense_rows, describe, operator, refuse, require_rank, run
 
 _CACHE_AXES = "pages", "page size", "width"
+_MOST_PAIRS = 1 << 35  # Of a query and a key.
 
 
 def _require_latent(operand: str, tensor: Tensor, latent_dim: int) -> None:
@@ -50,11 +51,13 @@ def _attention(
     batch, context = 1, 0 if slots is None else slots.shape[1]
     if page_table is not None:
         batch, context = len(page_table), page_table.shape[1] * cache.shape[1]
+    limits = attention_limits(len(query), batch, context)
+    limits["max_context"] = min(limits["max_context"], _MOST_PAIRS // limits["max_tokens"])
     spec = {
         "heads": query.shape[1],
         "latent_dim": latent_dim,
         "rotary_dim": query.shape[2] - latent_dim,
-        **attention_limits(len(query), batch, context),
+        **limits,
         "page_size": cache.shape[1],
         "dtype": query.dtype,
         "cache": cache.dtype,
