@@ -200,18 +200,17 @@ def sparse_table(rows: list[Row]) -> str:
         [
             row["case"].capitalize(),
             row["m"],
+            f"{row['context'] // 1024}k",
             row.get("heads", ""),
             row["format"],
             flagged_us(row),
             f"{row['floor_us']:.1f}",
-            ", ".join(f"{SPARSE[name]} {us:.1f}" for name, us in row["peers"].items()),
+            ", ".join(f"{SPARSE[name]} {us:.1f}" for name, us in row.get("peers", {}).items()),
         ]
         for row in rows
     ]
-    headings = ["Case", "Tokens", "Heads", "Format", "Sluice", "Floor", "Peer"]
-    return table(
-        "Sparse attention in µs: 2048 of 32k keys, unless a case says otherwise.", headings, lines
-    )
+    headings = ["Case", "Tokens", "Keys", "Heads", "Format", "Sluice", "Floor", "Peer"]
+    return table("Sparse attention in µs, keeping 2048 keys.", headings, lines)
 
 
 def step_tables(rows: list[Row]) -> str:

@@ -35,7 +35,7 @@ struct Attention {
   static __forceinline__ void run(const Arguments& arguments) {
     const int warp = warp_index();
     if constexpr (kTiling.tma) {
-      if (warp == kConsumers || (warp == kConsumers + 1 && !kTiling.is_latent())) {
+      if (kTiling.is_latent() ? warp == kConsumers : warp == kConsumers || warp == kConsumers + 1) {
         prefetch_tensor_map(arguments.cache_maps[warp - kConsumers]);
       }
     }
