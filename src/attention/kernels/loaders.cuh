@@ -75,8 +75,8 @@ struct PortableLoader {
       int64_t offsets[kRounds];
 #pragma unroll
       for (int round = 0; round < kRounds; ++round) {
-        offsets[round] = offset_of<kTiling>(arguments, work, cache,
-                                            first_key + round * kWarpSize + lane, pages[round]);
+        offsets[round] =
+            key_offset(work, cache, first_key + round * kWarpSize + lane, pages[round]);
       }
       first_key += kTiling.keys;
       look_up();
@@ -94,6 +94,10 @@ struct PortableLoader {
         pipeline.advance();
       }
     }
+  }
+
+  int64_t key_offset(const Work& work, const Cache& cache, int key, const uint32_t& entry) const {
+    return offset_of<kTiling>(arguments, work, cache, key, entry);
   }
 
   /// Each lane has the offset of one key.
