@@ -155,8 +155,7 @@ TEST_P(PlanExample, Sparse) {
   const TensorView absorbed = all({1, 128, 576}), cache = all({2, 64, 576}, 3);
   const TensorView latents = all({1, 128, 512});
 #include "sparse-1.inc"
-  const Buffer<int> best(to_host(stream, chosen));
-  EXPECT_THAT(std::vector(best.data(), best.data() + 3), ElementsAre(64, 65, -1));
+  EXPECT_THAT(fetch_vector<int>(stream, chosen.slice(1, 0, 3)), ElementsAre(64, 65, -1));
   EXPECT_THAT(read(latents), Each(3));
 }
 
