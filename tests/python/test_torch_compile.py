@@ -2,7 +2,14 @@
 
 import pytest
 from api_support import random, torch
-from torch_support import assert_near, plain_linear, random_experts, random_routes, st
+from torch_support import (
+    assert_near,
+    operator_calls,
+    plain_linear,
+    random_experts,
+    random_routes,
+    st,
+)
 
 nn = torch.nn
 
@@ -45,16 +52,7 @@ def assert_same_step(actual, expected):
 
 
 def test_every_operator_passes_opcheck(device):
-    step, calls = Step(device), {}
-
-    class Recorder(torch.utils._python_dispatch.TorchDispatchMode):
-        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            if op.namespace == "sluice":
-                calls[op] = args
-            return op(*args, **(kwargs or {}))
-
-    with Recorder():
-        step(random(5, 64, device=device))
+    calls = operator_calls(Step(device), random(5, 64, device=device))
     assert len(calls) == 11
     for op, args in calls.items():
         torch.library.opcheck(op, args)

@@ -2,7 +2,7 @@
 
 import pytest
 from api_support import random, refused, sluice, torch
-from torch_support import assert_near, st
+from torch_support import assert_near, operator_calls, st
 
 FP8 = torch.float8_e4m3fn
 HEADS, PLAIN, PAGE = 16, 128, 16
@@ -240,6 +240,18 @@ def layer_state(device):
         index_keys,
         torch.zeros(2, PAGE, device=device),
     )
+
+
+def test_every_operator_passes_opcheck(device, monkeypatch):
+    # opcheck looks for undeclared writes with allclose, which takes no FP8.
+    allclose = torch.allclose
+    monkeypatch.setattr(
+        torch, "allclose", lambda a, b, **options: allclose(a.double(), b.double(), **options)
+    )
+    calls = operator_calls(sparse_layer, random(5, 2, 128, device=device), *layer_state(device))
+    assert len(calls) == 8
+    for op, args in calls.items():
+        torch.library.opcheck(op, args)
 
 
 def test_one_compiled_graph_serves_every_number_of_tokens(device):

@@ -14,6 +14,21 @@ def assert_near(actual, expected, limit=2**-7):
     assert (actual - expected).norm() <= limit * expected.norm()
 
 
+def operator_calls(function, *arguments):
+    """Each of Sluice's operators that the function calls, with its last arguments."""
+    calls = {}
+
+    class Recorder(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if op.namespace == "sluice":
+                calls[op] = args
+            return op(*args, **(kwargs or {}))
+
+    with Recorder():
+        function(*arguments)
+    return calls
+
+
 def plain_linear(n=48, k=64, *, bias=True, dtype=torch.bfloat16, device="cpu", seed=0):
     torch.manual_seed(seed)
     return torch.nn.Linear(k, n, bias).to(device, dtype)
