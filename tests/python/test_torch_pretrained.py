@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from api_support import refused, sluice, torch
-from torch_support import QUANTIZED, assert_near, int4_parts, st
+from torch_support import QUANTIZED, assert_near, int4_parts, operator_calls, st
 
 transformers = pytest.importorskip("transformers", reason="needs the transformers package")
 safetensors = pytest.importorskip("safetensors.torch")
@@ -261,6 +261,14 @@ def test_generating_from_padded_prompts(device, saved, tmp_path, kind, cache):
         positions = (mask.cumsum(1) - 1).clamp(min=0)
         exact = plain(result.sequences.cpu(), mask, position_ids=positions).logits[:, 5:-1]
         assert_near(torch.stack(result.logits, 1), exact, 0.03)
+
+
+def test_the_operator_of_a_padded_decode_passes_opcheck(device, saved):
+    model, tokens = load(saved("llama"), device), TOKENS.to(device)
+    mask = torch.tensor([[0, 0, 1, 1, 1, 1], [1] * 6], device=device)
+    calls = operator_calls(lambda: model.generate(tokens, attention_mask=mask, max_new_tokens=2))
+    op = torch.ops.sluice.listed_decode.default
+    torch.library.opcheck(op, calls[op])
 
 
 def test_a_compiled_generate_is_one_graph(device, saved):
