@@ -28,6 +28,8 @@ constexpr auto kLatentShapes =
     std::to_array<std::array<int, 2>>({{128, 128}, {320, 256}, {512, 512}, {576, 512}});
 
 Tiling plain_tiling(const CoreSpec& spec, bool is_hopper) {
+  static_assert(static_cast<int>(device::attention::Gate::Softplus) ==
+                static_cast<int>(OutputGate::Softplus));
   const int64_t given_value_dim = spec.value_dim.value_or(spec.head_dim);
   const auto [head_dim, value_dim] = *std::ranges::find_if(kHeadShapes, [&](const auto& shape) {
     return shape[0] >= spec.head_dim && shape[1] >= given_value_dim;
@@ -41,7 +43,10 @@ Tiling plain_tiling(const CoreSpec& spec, bool is_hopper) {
           .soft_cap = spec.soft_cap != 0,
           .tma = is_hopper && !padded && head_dim * bytes % kChunkBytes == 0 &&
                  (spec.page_size == 0 || spec.page_size >= 16) && !spec.listed,
-          .listed = spec.listed};
+          .listed = spec.listed,
+          .chunk = static_cast<int>(spec.chunk),
+          .gate = static_cast<device::attention::Gate>(spec.gate),
+          .gate_per_head = spec.gate_per_head};
 }
 
 /// As many stages as fit, and then a second buffer of queries if that fits too.
@@ -143,7 +148,9 @@ std::string initializer(const Tiling& t) {
                 ", .warps_rows = ", t.warps_rows, ", .warps_keys = ", t.warps_keys,
                 ", .warps_columns = ", t.warps_columns, ", .keys = ", t.keys,
                 ", .stages = ", t.stages, ", .query_stages = ", t.query_stages,
-                ", .latent = Latent{", static_cast<int>(t.latent), "}, .listed = ", t.listed, "}");
+                ", .latent = Latent{", static_cast<int>(t.latent), "}, .listed = ", t.listed,
+                ", .chunk = ", t.chunk, ", .gate = Gate{", static_cast<int>(t.gate),
+                "}, .gate_per_head = ", t.gate_per_head, "}");
 }
 
 BuiltinKernel kernel(const Tiling& tiling, DType dtype) {
@@ -163,7 +170,7 @@ BuiltinKernel kernel(const Tiling& tiling, DType dtype) {
       "namespace sluice::device::attention {\nconstexpr Tiling kTiling", initializer(tiling),
       ";\nextern \"C\" __global__ __maxnreg__(", tiling.registers(), ")\nvoid ", name,
       "(const __grid_constant__ Arguments arguments) {\n  Attention<kTiling, ", element_type(dtype),
-      tiling.listed ? ", ListMask" : ", WindowMask", ">::run(arguments);\n}\n}\n");
+      tiling.listed ? ", ListMask" : ", WindowMask<kTiling.chunk>", ">::run(arguments);\n}\n}\n");
   return {name, text};
 }
 

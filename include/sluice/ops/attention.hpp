@@ -6,6 +6,9 @@
 
 namespace sluice {
 
+/// What multiplies attention's output, as a function of the operand `gate`.
+enum class OutputGate : uint8_t { None, Sigmoid, Softplus };
+
 struct AttentionSpec {
   int64_t query_heads = 0;  ///< A multiple of kv_heads.
   int64_t kv_heads = 0;
@@ -30,6 +33,11 @@ struct AttentionSpec {
   bool poll_faults = false;
   /// Of values and outputs: a multiple of 8 up to 512, and by default head_dim.
   std::optional<int64_t> value_dim{};
+  /// Unless 0, keys form chunks of so many, and a causal query sees only those of its own chunk.
+  int64_t chunk = 0;
+  OutputGate gate = OutputGate::None;
+  /// The gate has one value for each head of a token, and not one for each output.
+  bool gate_per_head = false;
 
   bool operator==(const AttentionSpec&) const = default;
 };
@@ -50,6 +58,7 @@ struct AttentionOperands {
   float key_scale = 1;
   float value_scale = 1;
   std::optional<int64_t> max_query_length{};
+  TensorView gate{};
 };
 
 /// output = softmax(scale * query * key^T) * value for each sequence and head: prefill, chunked

@@ -3,6 +3,7 @@
 #include "attention/kernels/sequences.cuh"
 #include "attention/kernels/tiling.cuh"
 #include "device/faults.cuh"
+#include "device/vectors.cuh"
 
 namespace sluice::device::attention {
 
@@ -39,6 +40,14 @@ struct Cache {
   int64_t page_pitch;
   int64_t key_pitch;
   int64_t head_pitch;
+};
+
+/// What the output gate is a function of. Pitches are in bytes.
+struct Gates {
+  const uint8_t* data;
+  int64_t token_pitch;
+  int64_t head_pitch;
+  FloatType type;
 };
 
 struct Arguments {
@@ -88,6 +97,7 @@ struct Arguments {
 
   /// The operands' own sizes of keys and of values, for a padded tiling.
   int dims[2];
+  Gates gates;
 };
 
 }  // namespace sluice::device::attention

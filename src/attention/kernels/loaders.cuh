@@ -2,6 +2,7 @@
 
 // The producers of keys, values and queries.
 
+#include "attention/kernels/output_gate.cuh"
 #include "attention/kernels/shared_storage.cuh"
 #include "device/faults.cuh"
 #include "device/unroll.cuh"
@@ -350,6 +351,7 @@ void load_queries(const Arguments& arguments, const Work& work,
     cp_async_wait_all();
     pipeline.push();
   }
+  if constexpr (kTiling.gate != Gate::None) prefetch_gates<kTiling>(arguments, work);
 }
 
 }  // namespace sluice::device::attention

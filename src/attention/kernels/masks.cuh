@@ -8,19 +8,25 @@
 
 namespace sluice::device::attention {
 
-/// Each query sees a range of keys around its own: causal, sliding-window or full attention.
+/// Each query sees a range of keys around its own: causal, sliding-window or full attention. Unless
+/// kChunk is 0, the range also starts no earlier than the query's chunk.
+template <int kChunk>
 struct WindowMask {
   KeyRange common;  ///< What every row of the work sees.
 
   /// A range that holds all that the queries aligned with keys `first` to `last` see.
   static KeyRange visible(const Batch& batch, int first, int last, int keys) {
-    return batch.visible(first, last, keys);
+    const KeyRange range = batch.visible(first, last, keys);
+    return kChunk > 0 ? within_chunk(range, first, kChunk) : range;
   }
   /// About the most keys that a query sees.
-  static int reach(const Batch& batch) { return batch.behind + batch.ahead; }
+  static int reach(const Batch& batch) {
+    return kChunk > 0 ? min(batch.behind, kChunk) : batch.behind + batch.ahead;
+  }
 
   static WindowMask of(const Arguments& arguments, const Work& work) {
-    return {arguments.batch.visible(work.position + work.tokens - 1, work.position, work.live.end)};
+    return {
+        visible(arguments.batch, work.position + work.tokens - 1, work.position, work.live.end)};
   }
 
   /// Before a tile's scores are computed: starts any loads that apply() needs.
@@ -44,7 +50,7 @@ struct WindowMask {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int position = work.position + Row(arguments, first_row + lane / 4 + 8 * half).token;
-      const KeyRange seen = arguments.batch.visible(position, position, work.live.end);
+      const KeyRange seen = visible(arguments.batch, position, position, work.live.end);
       const int edge = (kBehind ? seen.begin : seen.end) - first_key - lane % 4 * 2;
 #pragma unroll
       for (int i = 0; i < kScores / 2; ++i) {

@@ -2,6 +2,7 @@
 
 // From a warp's accumulators to the output, or to partial sums that are added later.
 
+#include "attention/kernels/output_gate.cuh"
 #include "attention/kernels/softmax.cuh"
 #include "device/predicated.cuh"
 #include "device/unroll.cuh"
@@ -59,6 +60,24 @@ struct Rows {
     return !kTiling.padded || column < arguments.dims[1];
   }
 
+  /// The gates of two or four columns of a row, if each output has one. Load all before the first
+  /// store, which they could not pass.
+  template <class Words>
+  [[nodiscard]] Words load_gates(Row row, int column) const {
+    if constexpr (!kTiling.gates_each_output()) return {};
+    return *reinterpret_cast<const Words*>(gates_of(arguments, work, row) +
+                                           (has_column(column) ? 2 * column : 0));
+  }
+
+  /// Two outputs, rounded.
+  static uint32_t gated_pair(float first, float second, uint32_t gates) {
+    if constexpr (kTiling.gates_each_output()) {
+      first *= gate_factor<kTiling.gate>(Element::to_float(gates));
+      second *= gate_factor<kTiling.gate>(Element::to_float(gates >> 16));
+    }
+    return Element::pair(first, second);
+  }
+
   /// Returns what a row's accumulators are multiplied by.
   float conclude(Row row, RowStatistics total, bool writes_lse) const {
     constexpr float kLn2 = 0.693147181f;
@@ -79,7 +98,11 @@ struct Rows {
           .lse[(work.first_token + row.token) * arguments.lse_stride + work.first_head + row.head] =
           (total.reference + __log2f(total.sum)) * kLn2;
     }
-    return total.sum == 0 ? 0 : __fdividef(share * arguments.value_scale, total.sum);
+    const float factor = total.sum == 0 ? 0 : __fdividef(share * arguments.value_scale, total.sum);
+    if constexpr (!kTiling.gate_per_head) return factor;
+    const FloatType type = arguments.gates.type;
+    const uint32_t bits = load_float_bits(gates_of(arguments, work, row), type, 0);
+    return factor * gate_factor<kTiling.gate>(float_from_bits(bits, type));
   }
 
   __forceinline__ void store(const Accumulators& accum, const RowStatistics (&rows)[2]) const {
@@ -94,11 +117,17 @@ struct Rows {
       const int first_column = place.along_columns * kGroups * 16;
       const int own_column = kAdjacent ? lane % 4 * 4 : lane % 2 * 8 + lane / 2 % 2 * 4;
       uint16_t* columns = output(row) + first_column + own_column;
+      uint32_t gates[2 * kGroups];
+#pragma unroll
+      for (int i = 0; i < 2 * kGroups; ++i) {
+        const int within = kAdjacent ? lane % 4 * 4 + i % 2 * 2 : lane % 4 * 2 + i % 2 * 8;
+        gates[i] = load_gates<uint32_t>(row, first_column + i / 2 * 16 + within);
+      }
 #pragma unroll
       for (int group = 0; group < kGroups; ++group) {
         const float* own = accum + 8 * group + 2 * half;
-        uint32_t first = Element::pair(own[0] * factor, own[1] * factor);
-        uint32_t second = Element::pair(own[4] * factor, own[5] * factor);
+        uint32_t first = gated_pair(own[0] * factor, own[1] * factor, gates[2 * group]);
+        uint32_t second = gated_pair(own[4] * factor, own[5] * factor, gates[2 * group + 1]);
         if constexpr (!kAdjacent) {
           // Neighbours swap a word, so that four lanes write a whole sector.
           const uint32_t theirs = __shfl_xor_sync(kAllLanes, odd ? first : second, 1);
@@ -137,12 +166,17 @@ struct Rows {
                                      RowStatistics total, bool is_own) const {
     const Row row(arguments, place.first_row() + index);
     const bool exists = is_own && row.is_in(work);
+    uint2 gates[kQuads];
+#pragma unroll
+    for (int quad = 0; quad < kQuads; ++quad)
+      gates[quad] = load_gates<uint2>(row, column + 4 * quad);
     const float factor = conclude(row, total, exists && column == 0);
 #pragma unroll
     for (int quad = 0; quad < kQuads; ++quad) {
       const auto [x, y, z, w] = accum[quad];
       store_if(exists && has_column(column + 4 * quad), output(row) + column + 4 * quad,
-               Element::pair(x * factor, y * factor), Element::pair(z * factor, w * factor));
+               gated_pair(x * factor, y * factor, gates[quad].x),
+               gated_pair(z * factor, w * factor, gates[quad].y));
     }
   }
 };

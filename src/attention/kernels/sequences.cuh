@@ -15,6 +15,13 @@ struct KeyRange {
   int end;
 };
 
+/// Chunked attention: drops the keys before the chunk of key `first`, unless `chunk` is 0.
+constexpr KeyRange within_chunk(KeyRange range, int first, int chunk) {
+  if (chunk == 0 || first < 0) return range;
+  const int start = first / chunk * chunk;
+  return {start > range.begin ? start : range.begin, range.end};
+}
+
 struct Sequence {
   int first_token = 0;
   int tokens = 0;

@@ -22,6 +22,9 @@ constexpr int kBlockedLatents = 512;
 constexpr int kScaleBlock = 128;
 constexpr int kBlockedRotaryOffset = kBlockedLatents + kBlockedLatents / kScaleBlock * 4;
 
+/// The function of the output gate.
+enum class Gate { None, Sigmoid, Softplus };
+
 struct Tiling {
   int head_dim = 0;  ///< Of queries and keys.
   int value_dim = 0;
@@ -46,6 +49,9 @@ struct Tiling {
   Latent latent = Latent::None;
   /// Sparse: each token is a sequence, whose page table lists the slots of single keys.
   bool listed = false;
+  int chunk = 0;  ///< Of chunked attention.
+  Gate gate = Gate::None;
+  bool gate_per_head = false;
 
   static constexpr int kWorkStages = 4;
   static constexpr int kWorkBytes = 64;
@@ -54,6 +60,9 @@ struct Tiling {
   /// wgmma reads keys and values from shared memory, so the loaders widen e4m3 there to 16 bits.
   [[nodiscard]] constexpr bool widens() const { return warpgroups && cache_bytes == 1; }
   [[nodiscard]] constexpr bool is_latent() const { return latent != Latent::None; }
+  [[nodiscard]] constexpr bool gates_each_output() const {
+    return gate != Gate::None && !gate_per_head;
+  }
   /// One warpgroup does the softmax, and hands its weights to a second, for half of the columns.
   [[nodiscard]] constexpr bool hands_off() const { return is_latent() && warpgroups; }
   /// One warp to a scheduler widens a latent cache at half the rate that wgmma takes it.

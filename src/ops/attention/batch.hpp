@@ -33,6 +33,10 @@ void require_equal_shares(int64_t sequences, const TensorView& query,
 /// Of any spec with the two sizes.
 int64_t value_dim(const auto& spec) { return spec.value_dim.value_or(spec.head_dim); }
 
+inline bool gates_each_output(const AttentionSpec& spec) {
+  return spec.gate != OutputGate::None && !spec.gate_per_head;
+}
+
 /// Each attention plan's spec and valid operands, as the core takes them.
 inline CoreSpec core_spec(const AttentionSpec& spec) { return spec; }
 CoreSpec core_spec(const LatentAttentionSpec& spec);

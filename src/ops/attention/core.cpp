@@ -55,6 +55,12 @@ void encode_cache_map(device::TensorMap& map, const Tiling& tiling, const CoreSp
                    .swizzle = CU_TENSOR_MAP_SWIZZLE_128B});
 }
 
+device::attention::Gates gates_of(const TensorView& view) {
+  if (!view.is_set()) return {};
+  return {static_cast<const uint8_t*>(view.data), pitch_of(view, 0), pitch_of(view, 1),
+          float_type(view.dtype)};
+}
+
 void encode_query_map(Arguments& arguments, const TensorView& query) {
   cuda::encode(arguments.query_map,
                {.data = query.data,
@@ -108,6 +114,7 @@ Arguments arguments_for(const CoreSpec& spec, const Schedule& schedule,
       .merge_slots = workspace.merge_slots,
       .tile_counter = workspace.tile_counter,
       .dims = {static_cast<int>(spec.head_dim), static_cast<int>(value_dim(spec))},
+      .gates = gates_of(operands.gate),
   };
 }
 
@@ -128,6 +135,7 @@ void launch_one(Launches& launches, const CoreSpec& spec, const Launch& launch, 
     arguments.dims[1] -= tiling.value_dim;
     arguments.caches[1].data += int64_t{tiling.value_dim} * tiling.cache_bytes;
     arguments.output += tiling.value_dim;
+    if (tiling.gates_each_output()) arguments.gates.data += byte_size(spec.dtype, tiling.value_dim);
   }
 }
 

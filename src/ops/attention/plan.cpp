@@ -1,6 +1,7 @@
 #include "plan/plan.hpp"
 
 #include "ops/attention/core_op.hpp"
+#include "runtime/vectors.hpp"
 
 namespace sluice {
 
@@ -25,6 +26,12 @@ struct Op<AttentionSpec> : attention::CoreOp<AttentionPlan> {
     attention::require_types(spec.dtype, spec.cache);
     require(spec.window >= 0, "window: expected 0 or more, got ", spec.window);
     attention::require_soft_cap(spec.soft_cap);
+    require_range("chunk", spec.chunk, 0, kMostContext);
+    require(spec.chunk == 0 || spec.causal, "chunk: expected 0 unless causal, got ", spec.chunk);
+    require(spec.gate <= OutputGate::Softplus, "gate: expected an OutputGate, got the value ",
+            static_cast<int>(spec.gate));
+    require(spec.gate != OutputGate::None || !spec.gate_per_head,
+            "gate: expected Sigmoid or Softplus beside gate_per_head, got None");
   }
   static Symbols symbols(const Spec& spec) {
     return {{"dtype", spec.dtype},
@@ -34,6 +41,8 @@ struct Op<AttentionSpec> : attention::CoreOp<AttentionPlan> {
             {"head_dim", spec.head_dim},
             {"value_dim", attention::value_dim(spec)},
             {"page_size", spec.page_size},
+            {"gate_per_head", spec.gate_per_head},
+            {"a gate per output", attention::gates_each_output(spec)},
             {"tokens", size_up_to(spec.max_tokens)},
             {"sequences", AtMost{spec.max_batch}},
             {"keys", AtMost{kMaxExtent - 1}},
@@ -72,11 +81,22 @@ struct Op<AttentionSpec> : attention::CoreOp<AttentionPlan> {
             scalar("value_scale", o.value_scale, "Multiplies the stored values.", kScaleRange),
             scalar("max_query_length", o.max_query_length,
                    "A promise about query_starts. With 1, only the decode kernel is launched.",
-                   kFromOne)};
+                   kFromOne),
+            reads("gate", o.gate,
+                  "f32 or dtype[tokens, query_heads] with gate_per_head | "
+                  "dtype[tokens, query_heads, value_dim] with a gate per output",
+                  "Its sigmoid or softplus multiplies the output. With three axes, its heads start "
+                  "on 16-byte boundaries.")};
   }
   static void check(const Spec& spec, const Operands& o) {
     attention::require_near_heads(spec.kv_heads, o.key, o.value);
     const int64_t tokens = o.query.shape[0];
+    if (attention::gates_each_output(spec) && tokens > 0) {
+      const auto starts =
+          reinterpret_cast<int64_t>(o.gate.data) | pitch_of(o.gate, 0) | pitch_of(o.gate, 1);
+      require(starts % kInputAlignment == 0, "gate: expected heads on 16-byte boundaries, got ",
+              o.gate.data, " with strides ", o.gate.strides);
+    }
     if (spec.page_size == 0 && !o.key_starts.is_set()) {
       require(!o.query_starts.is_set(), "key_starts: expected i32, u32 or i64",
               o.query_starts.shape, " beside query_starts, got none");

@@ -70,6 +70,10 @@ class Problem {
   }
 
  private:
+  [[nodiscard]] KeyRange visible(int first, int last, int keys) const {
+    return within_chunk(batch_.visible(first, last, keys), first, static_cast<int>(spec_.chunk));
+  }
+
   [[nodiscard]] uint32_t table_entry(int64_t row, int64_t column) const {
     return *static_cast<const uint32_t*>(element(operands_.page_table, {row, column}));
   }
@@ -93,8 +97,7 @@ class Problem {
   }
 
   [[nodiscard]] HeadCache gather(const Sequence& sequence, int64_t head) const {
-    KeyRange live =
-        batch_.visible(sequence.keys - sequence.tokens, sequence.keys - 1, sequence.keys);
+    KeyRange live = visible(sequence.keys - sequence.tokens, sequence.keys - 1, sequence.keys);
     const auto places = places_of(sequence, live);
     live.end = live.begin + static_cast<int>(places.size());
     const size_t dim = spec_.head_dim;
@@ -125,8 +128,7 @@ class Problem {
     const int64_t dim = spec_.head_dim;
     const int64_t width = value_dim(spec_);
     const int position = sequence.keys - sequence.tokens + token;
-    const KeyRange seen =
-        spec_.listed ? cache.live : batch_.visible(position, position, sequence.keys);
+    const KeyRange seen = spec_.listed ? cache.live : visible(position, position, sequence.keys);
     const int64_t skipped = seen.begin - cache.live.begin;
     const int64_t count = std::max(seen.end - seen.begin, 0);
     ExactRow row{sequence.first_token + token, head, Values(width), Values(width)};
@@ -154,7 +156,7 @@ class Problem {
       largest_terms = std::max(largest_terms, scale * terms);
     }
     row.lse = top;
-    if (top == -kInfinity) return row;
+    if (top == -kInfinity) return gated(std::move(row));
 
     double total = std::exp(sink - top);
     for (double& logit : logits) total += logit = std::exp(logit - top);
@@ -180,11 +182,29 @@ class Problem {
         largest_value = std::max(largest_value, std::abs(stored[i]) * operands_.value_scale);
       }
     }
+    row = gated(std::move(row));
     const bool is_f16 = spec_.dtype == DType::F16;
     for (int64_t i = 0; i < width; ++i) {
       if (spec_.latent) row.bounds[i] += 0x1p-39 * largest_value + 0x1p-126;
       row.bounds[i] += (is_f16 ? 0x1p-11 : 0x1p-8) * (std::abs(row.output[i]) + row.bounds[i]) +
                        (is_f16 ? 0x1p-25 : 0x1p-126);
+    }
+    return row;
+  }
+
+  [[nodiscard]] ExactRow gated(ExactRow row) const {
+    if (spec_.gate == OutputGate::None) return row;
+    const TensorView& gate = operands_.gate;
+    Values arguments(spec_.gate_per_head ? 1 : row.output.size());
+    decode(gate.dtype, element(gate, {row.token, row.head}), arguments);
+    for (size_t i = 0; i < row.output.size(); ++i) {
+      const double z = arguments[i % arguments.size()];
+      const double factor = spec_.gate == OutputGate::Sigmoid
+                                ? 1 / (1 + std::exp(-z))
+                                : std::max(z, 0.0) + std::log1p(std::exp(-std::abs(z)));
+      row.bounds[i] = factor * row.bounds[i] +
+                      (0x1p-15 * factor + 0x1p-125) * (std::abs(row.output[i]) + row.bounds[i]);
+      row.output[i] *= factor;
     }
     return row;
   }
