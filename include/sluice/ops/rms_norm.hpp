@@ -20,6 +20,8 @@ struct RmsNormSpec {
   ScaleLayout scale_layout = ScaleLayout::RowMajor;
   /// Leaves faults to status(). By default they are thrown.
   bool poll_faults = false;
+  /// The input has an RMS norm of its own, before the residual is added to it.
+  bool sandwich = false;
 
   bool operator==(const RmsNormSpec&) const = default;
 };
@@ -34,10 +36,13 @@ struct RmsNormOperands {
   MatrixView quantized_output{};
   float epsilon = 1e-6F;
   float weight_offset = 0;
+  TensorView input_weight{};
+  float sum_scale = 1;
 };
 
 /// output = x / sqrt(mean(x^2) + epsilon) * (weight + weight_offset) for each row, where x is
-/// input + residual, rounded to the rows' type.
+/// input + residual, rounded to the rows' type. In a sandwich, x is
+/// (norm(input) + residual) * sum_scale, by the same formula with input_weight.
 ///
 /// Faults. Scale: the quantised output's global scale was not set, and every value of it is NaN.
 class RmsNormPlan : public Plan<RmsNormSpec, RmsNormOperands> {

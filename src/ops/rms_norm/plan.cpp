@@ -30,25 +30,36 @@ struct Op<RmsNormSpec> : OpOf<RmsNormPlan> {
             {"weight", spec.weight.value_or(spec.dtype)},
             {"format", quantizer_of(spec).format},
             {"a format", spec.format.has_value()},
+            {"sandwich", spec.sandwich},
             {"k", spec.k},
             {"rows", size_up_to(spec.max_rows)}};
   }
   static OperandTable table(const Operands& o) {
-    return {reads("input", o.input, "dtype[rows, k]", "Rows are faster on 16-byte boundaries."),
-            reads("residual", o.residual, "dtype[rows, k] | none", ""),
-            reads("weight", o.weight, "weight[k] | none", "Left out, it is all ones."),
-            writes("sum", o.sum, "dtype[rows, k] | none", "input + residual.")
-                .may_be("input")
-                .may_be("residual"),
-            writes("output", o.output, "dtype[rows, k] | none with a format", "")
-                .may_be("input")
-                .may_be("residual"),
-            writes("quantized_output", o.quantized_output, "format[rows, k] with a format",
-                   "The bits that a QuantizePlan would make of the output."),
-            scalar("epsilon", o.epsilon, "", kFromZero),
-            scalar("weight_offset", o.weight_offset, "Added to the weight: 1 for Gemma.", kFinite)};
+    return {
+        reads("input", o.input, "dtype[rows, k]", "Rows are faster on 16-byte boundaries."),
+        reads("residual", o.residual, "dtype[rows, k] | none", ""),
+        reads("weight", o.weight, "weight[k] | none", "Left out, it is all ones."),
+        writes("sum", o.sum, "dtype[rows, k] | none",
+               "What the norm is taken of: input + residual, unless it is a sandwich.")
+            .may_be("input")
+            .may_be("residual"),
+        writes("output", o.output, "dtype[rows, k] | none with a format | none with sandwich", "")
+            .may_be("input")
+            .may_be("residual"),
+        writes("quantized_output", o.quantized_output, "format[rows, k] with a format",
+               "The bits that a QuantizePlan would make of the output."),
+        scalar("epsilon", o.epsilon, "", kFromZero),
+        scalar("weight_offset", o.weight_offset, "Added to each weight: 1 for Gemma 3.", kFinite),
+        reads("input_weight", o.input_weight, "weight[k] with sandwich | none",
+              "Of the input's own norm. Left out, it is all ones."),
+        scalar("sum_scale", o.sum_scale, "Multiplies a sandwich's sum: Gemma 4's layer_scalar.",
+               kFinite)};
   }
   static void check(const Spec& spec, const Operands& o) {
+    require(spec.sandwich || o.sum_scale == 1, "sum_scale: expected 1 without sandwich, got ",
+            o.sum_scale);
+    require(spec.format || o.output.is_set() || o.sum.is_set(), "output: expected ", o.input,
+            " unless there is a sum, got none");
     if (spec.format)
       check_quantized_output("quantized_output", quantizer_of(spec), o.quantized_output);
   }

@@ -25,6 +25,17 @@ device::QuantizeArguments input_only(const TensorView& input) {
           .aligned = has_aligned_rows(input, 16)};
 }
 
+void normalize_row(std::vector<double>& row, const TensorView& weight,
+                   const RmsNormOperands& operands) {
+  std::vector<double> weights(row.size(), 1);
+  if (weight.is_set()) decode(weight.dtype, weight.data, weights);
+  const double squares = std::inner_product(row.begin(), row.end(), row.begin(), 0.0);
+  const double root = std::sqrt(squares / static_cast<double>(row.size()) + operands.epsilon);
+  for (size_t k = 0; k < row.size(); ++k) {
+    row[k] = row[k] / root * (weights[k] + operands.weight_offset);
+  }
+}
+
 }  // namespace
 
 BuiltinKernel rms_norm_kernel(const RmsNormSpec& spec) {
@@ -34,7 +45,7 @@ BuiltinKernel rms_norm_kernel(const RmsNormSpec& spec) {
       concat("RmsNorm<", element_type(spec.dtype), ", ",
              element_type(spec.weight.value_or(spec.dtype)), ", ", runs_per_thread(spec.k),
              ", StoredFormat{", static_cast<int>(quantizer_of(spec).format), "}, ", scales_rows,
-             ">(arguments).run()"));
+             ", ", spec.sandwich, ">(arguments).run()"));
 }
 
 void launch_rms_norm(Launches& launches, KernelId kernel, const RmsNormSpec& spec,
@@ -45,7 +56,8 @@ void launch_rms_norm(Launches& launches, KernelId kernel, const RmsNormSpec& spe
                             : input_only(operands.input),
       .inverse_k = 1 / static_cast<float>(spec.k),
       .epsilon = operands.epsilon,
-      .weight_offset = operands.weight_offset};
+      .weight_offset = operands.weight_offset,
+      .sum_scale = operands.sum_scale};
   const auto take = [&](const TensorView& view) -> device::PlainRows {
     if (!view.is_set()) return {};
     const int64_t pitch = view.rank() == 2 ? byte_size(view.dtype, view.strides[0]) : 0;
@@ -54,6 +66,7 @@ void launch_rms_norm(Launches& launches, KernelId kernel, const RmsNormSpec& spe
   };
   arguments.residual = take(operands.residual);
   arguments.weight = take(operands.weight);
+  arguments.input_weight = take(operands.input_weight);
   arguments.sum = take(operands.sum);
   arguments.output = take(operands.output);
 
@@ -69,25 +82,19 @@ void rms_norm_reference(const RmsNormSpec& spec, const RmsNormOperands& operands
   };
   const TensorView sum = or_scratch(operands.sum);
   const TensorView output = or_scratch(operands.output);
-  std::vector<double> weights(spec.k, 1);
-  if (operands.weight.is_set()) decode(operands.weight.dtype, operands.weight.data, weights);
-
   std::vector<double> values(spec.k);
   std::vector<double> residuals(spec.k);
   for (int64_t row = 0; row < operands.input.shape[0]; ++row) {
     decode(spec.dtype, row_start(operands.input, row), values);
+    if (spec.sandwich) normalize_row(values, operands.input_weight, operands);
     if (operands.residual.is_set()) {
       decode(spec.dtype, row_start(operands.residual, row), residuals);
       for (int64_t k = 0; k < spec.k; ++k) values[k] += residuals[k];
     }
+    for (double& value : values) value *= operands.sum_scale;
     encode(spec.dtype, values, row_start(sum, row));
     decode(spec.dtype, row_start(sum, row), values);
-
-    const double squares = std::inner_product(values.begin(), values.end(), values.begin(), 0.0);
-    const double root = std::sqrt(squares / static_cast<double>(spec.k) + operands.epsilon);
-    for (int64_t k = 0; k < spec.k; ++k) {
-      values[k] = values[k] / root * (weights[k] + operands.weight_offset);
-    }
+    normalize_row(values, operands.weight, operands);
     encode(spec.dtype, values, row_start(output, row));
   }
   if (spec.format) quantize_on_host(quantizer_of(spec), output, operands.quantized_output, status);

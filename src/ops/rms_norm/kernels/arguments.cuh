@@ -26,6 +26,9 @@ struct RmsNormArguments {
   float inverse_k;
   float epsilon;
   float weight_offset;
+  // For a sandwich.
+  float sum_scale;
+  PlainRows input_weight;
 };
 
 }  // namespace sluice::device

@@ -2,30 +2,16 @@
 
 // A block takes one row, and reads it once.
 
+#include "device/block.cuh"
 #include "device/copy.cuh"
-#include "device/warp.cuh"
 #include "ops/quantize/kernels/quantize.cuh"
 #include "ops/rms_norm/kernels/arguments.cuh"
 
 namespace sluice::device {
 
-/// The sum of all threads' values, in all of them. Synchronise the block between calls.
-inline float block_sum(float value) {
-  constexpr int kWarps = kRegionThreads / kWarpSize;
-  __shared__ float by_warp[kWarps];
-  value = sum_over_lanes<kWarpSize>(value);
-  if (lane_index() == 0) by_warp[threadIdx.x / kWarpSize] = value;
-  __syncthreads();
-  float sum = 0;
-#pragma unroll
-  for (int warp = 0; warp < kWarps; ++warp) {
-    if (warp * kWarpSize < blockDim.x) sum += by_warp[warp];
-  }
-  return sum;
-}
-
 /// `kFormat` is BF16 for no quantised output. `kScalesRows` is for FP8 with a scale for each row.
-template <class Element, class Weight, int kRuns, StoredFormat kFormat, bool kScalesRows>
+template <class Element, class Weight, int kRuns, StoredFormat kFormat, bool kScalesRows,
+          bool kSandwich>
 class RmsNorm {
  public:
   explicit RmsNorm(const RmsNormArguments& arguments)
@@ -33,12 +19,17 @@ class RmsNorm {
 
   void run() {
     pdl_launch_dependents();
-    prefetch_weight();
+    prefetch(arguments_.weight);
+    if constexpr (kSandwich) prefetch(arguments_.input_weight);
     pdl_wait();
     constexpr bool kReadsScale =
         format_has<Scaling::NV>(kFormat) || (format_has<Scaling::Row>(kFormat) && !kScalesRows);
     const float tensor_scale = kReadsScale ? *common_.tensor_scale : 1;
-    load_and_add();
+    if constexpr (kSandwich) {
+      load_normalize_and_add();
+    } else {
+      load_and_add();
+    }
     write(arguments_.sum);
     normalize();
     write(arguments_.output);
@@ -52,15 +43,26 @@ class RmsNorm {
   }
 
  private:
+  /// Registers hold a sandwich's four operands at once only for a short row.
+  static constexpr bool kLoadsLate = kSandwich && kRuns > 1;
+
+  /// 1 / rms, as two factors that each fit fp32.
+  struct Scale {
+    float unit;
+    float factor;
+
+    [[nodiscard]] float apply(float value) const { return value * unit * factor; }
+  };
+
   static int column(int run) { return (run * blockDim.x + threadIdx.x) * kRun; }
 
-  /// The weight was last used a whole step ago. Asking L2 for it reads nothing, so need not wait.
-  void prefetch_weight() const {
-    if (arguments_.weight.data == nullptr || blockIdx.x > 0) return;
+  /// A weight was last used a whole step ago. Asking L2 for it reads nothing, so need not wait.
+  void prefetch(const PlainRows& weight) const {
+    if (weight.data == nullptr || blockIdx.x > 0) return;
     constexpr int kSector = 32;
     const int bytes = common_.k * sizeof(typename Weight::Storage);
     for (int offset = threadIdx.x * kSector; offset < bytes; offset += blockDim.x * kSector) {
-      prefetch_to_l2(arguments_.weight.data + offset);
+      prefetch_to_l2(weight.data + offset);
     }
   }
 
@@ -86,6 +88,34 @@ class RmsNorm {
     }
   }
 
+  void load_normalize_and_add() {
+    Run<Element> residuals[kRuns];
+    Run<Weight> input_weights[kRuns];
+    const auto load_terms = [&](int i) {
+      residuals[i] = load<Element>(arguments_.residual, i);
+      input_weights[i] = load<Weight>(arguments_.input_weight, i);
+    };
+#pragma unroll
+    for (int i = 0; i < kRuns; ++i) {
+      runs_[i] = Run<Element>(common_, blockIdx.x, column(i));
+      if (kLoadsLate) continue;
+      load_terms(i);
+      weights_[i] = load<Weight>(arguments_.weight, i);
+    }
+    const Scale scale = inverse_rms();
+    const float offset = offset_of(arguments_.input_weight);
+#pragma unroll
+    for (int i = 0; i < kRuns; ++i) {
+      if (kLoadsLate) load_terms(i);
+      runs_[i].assign([&](int j) {
+        return fmaf(scale.apply(runs_[i].value(j)), input_weights[i].value(j) + offset,
+                    residuals[i].value(j)) *
+               arguments_.sum_scale;
+      });
+    }
+    __syncthreads();  // Before the next block_sum.
+  }
+
   void write(const PlainRows& rows) const {
     if (rows.data == nullptr) return;
 #pragma unroll
@@ -103,10 +133,11 @@ class RmsNorm {
         sums[j % 2] = fmaf(value, value, sums[j % 2]);
       }
     }
-    return block_sum(sums[0] + sums[1]) * arguments_.inverse_k + arguments_.epsilon * unit * unit;
+    return block_sum<kRegionThreads>(sums[0] + sums[1]) * arguments_.inverse_k +
+           arguments_.epsilon * unit * unit;
   }
 
-  void normalize() {
+  [[nodiscard]] Scale inverse_rms() const {
     float unit = 1;
     float mean = mean_square(1);
     // The squares have left fp32's range, in every thread alike.
@@ -115,13 +146,21 @@ class RmsNorm {
       __syncthreads();
       mean = mean_square(unit);
     }
-    const float factor = rsqrtf(mean);
-    const float offset = arguments_.weight_offset + (arguments_.weight.data == nullptr ? 1 : 0);
+    return {unit, rsqrtf(mean)};
+  }
+
+  [[nodiscard]] float offset_of(const PlainRows& weight) const {
+    return arguments_.weight_offset + (weight.data == nullptr ? 1 : 0);
+  }
+
+  void normalize() {
+    const Scale scale = inverse_rms();
+    const float offset = offset_of(arguments_.weight);
 #pragma unroll
     for (int i = 0; i < kRuns; ++i) {
-      runs_[i].assign([&](int j) {
-        return runs_[i].value(j) * unit * factor * (weights_[i].value(j) + offset);
-      });
+      if (kLoadsLate) weights_[i] = load<Weight>(arguments_.weight, i);
+      runs_[i].assign(
+          [&](int j) { return scale.apply(runs_[i].value(j)) * (weights_[i].value(j) + offset); });
     }
   }
 
