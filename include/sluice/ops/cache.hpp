@@ -23,6 +23,10 @@ struct CacheWriteSpec {
   bool poll_faults = false;
   /// Of values: a multiple of 8 up to 512, and by default head_dim.
   std::optional<int64_t> value_dim{};
+  /// query_norm and key_norm each take all of a token's heads as one row.
+  bool norms_span_heads = false;
+  /// Each head of values has an RMS norm with no weight. It may be no wider than a key's.
+  bool normalizes_values = false;
 
   bool operator==(const CacheWriteSpec&) const = default;
 };

@@ -23,12 +23,17 @@ Values read(DType dtype, const void* data, int64_t count) {
   return values;
 }
 
-void normalize(std::span<double> head, const TensorView& norm, double epsilon) {
-  if (!norm.is_set()) return;
+void normalize(std::span<double> head, double epsilon) {
   const double squares = std::inner_product(head.begin(), head.end(), head.begin(), 0.0);
   const double rms = std::sqrt(squares / static_cast<double>(head.size()) + epsilon);
+  for (double& value : head) value /= rms;
+}
+
+void normalize(std::span<double> head, const TensorView& norm, double epsilon) {
+  if (!norm.is_set()) return;
+  normalize(head, epsilon);
   const Values weights = read(norm.dtype, norm.data, std::ssize(head));
-  for (size_t i = 0; i < head.size(); ++i) head[i] *= weights[i] / rms;
+  for (size_t i = 0; i < head.size(); ++i) head[i] *= weights[i];
 }
 
 Values angles_of(const device::cache::WriteArguments& arguments, const TensorView& cos_sin,

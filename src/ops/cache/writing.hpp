@@ -40,7 +40,9 @@ using Values = std::vector<double>;
 
 Values read(DType dtype, const void* data, int64_t count);
 
-/// An RMS norm, unless its weight is not set.
+/// An RMS norm with no weight.
+void normalize(std::span<double> head, double epsilon);
+/// One with a weight, unless that is not set.
 void normalize(std::span<double> head, const TensorView& norm, double epsilon);
 
 /// A token's cosines, then its sines. None with no table, or for a position outside it.

@@ -8,6 +8,8 @@
 namespace sluice::device::cache {
 
 constexpr int kThreads = 128;
+/// Of a block that has all of a token's queries, keys or values.
+constexpr int kMostRowThreads = 512;
 /// The largest magnitude that e4m3 rounds, and does not saturate.
 constexpr float kMostThatFits = 464;
 
