@@ -8,12 +8,13 @@
 
 namespace sluice {
 
-/// Of a gate g and its partner u.
+/// Of a gate g and its partner u, in a weight that was packed with gating.
 enum class GateFunction : uint8_t {
   SwiGLU,         ///< g sigmoid(g) u
   GeGLU,          ///< gelu(g) u, by the error function.
   GeGLUTanh,      ///< The same by the tanh approximation.
   ClampedSwiGLU,  ///< g sigmoid(1.702 g) (u + 1), after g is cut to the limit and u to +-limit.
+  ReLU2,          ///< max(u, 0)^2. It alone is for a weight with no gating, and keeps its width.
 };
 
 struct Gate {
@@ -28,13 +29,15 @@ struct LinearSpec {
   int64_t max_rows = 0;
   /// f32, or by default the weight's activation type. With quantised inputs bf16, f16 or f32.
   std::optional<DType> output{};
-  /// For a weight that was packed with gating; by default SwiGLU.
+  /// By default SwiGLU for a weight that was packed with gating, and else none.
   std::optional<Gate> gate{};
   /// Uses only the kernels that run on every GPU: not Hopper's, and not cuBLASLt.
   bool portable = false;
   /// Each row of the input first passes through an RMS norm, as in an RmsNormPlan. For a weight
   /// that takes bf16 or f16.
   bool normalizes = false;
+  /// Unless 0, in place of a gate: each x becomes soft_cap * tanh(x / soft_cap).
+  float soft_cap = 0;
 
   bool operator==(const LinearSpec&) const = default;
 };

@@ -11,6 +11,7 @@ struct LinearResult {
   /// What was packed.
   std::vector<MatrixView> weights{};
   Gating gating = Gating::None;
+  /// Without gating, only ReLU2 has an effect.
   Gate gate{};
   TensorView bias{};
   /// As it was before the call.
@@ -18,6 +19,7 @@ struct LinearResult {
   TensorView output{};
   float alpha = 1;
   float beta = 1;
+  float soft_cap = 0;
 };
 
 struct LinearError {

@@ -5,7 +5,8 @@
 namespace sluice {
 
 struct MoeSpec {
-  /// [2 * inner, hidden] for each of up to 1024 experts, packed with gating.
+  /// [2 * inner, hidden] for each of up to 1024 experts, packed with gating. For ReLU2 it is
+  /// [inner, hidden], with no gating.
   BankSpec gate_up{};
   /// [hidden, inner]. Its format may be another.
   BankSpec down{};
@@ -19,6 +20,8 @@ struct MoeSpec {
   bool portable = false;
   /// Leaves faults to status(). By default they are thrown.
   bool poll_faults = false;
+  /// The sum takes in `shared_output`, which the caller's shared expert has made.
+  bool shared_expert = false;
 
   bool operator==(const MoeSpec&) const = default;
 };
@@ -38,10 +41,13 @@ struct MoeOperands {
   TensorView down_input_scale{};
   TensorView residual{};
   TensorView output{};
+  TensorView shared_output{};
+  TensorView shared_gate{};
 };
 
 /// A whole mixture-of-experts layer, from given routes. For each token,
 ///   output = residual + the sum over j of weights[j] * down[ids[j]](gate(gate_up[ids[j]](input)))
+/// and, with a shared expert, + sigmoid(shared_gate . input) * shared_output.
 /// One captured call serves all routes. docs/moe.md has the roundings and the limits.
 class MoePlan : public Plan<MoeSpec, MoeOperands> {
  public:

@@ -24,7 +24,8 @@ struct Pacing {
   int handover;  ///< Still to be requested when the next kernel is let in.
 };
 
-enum class Gate { None, SwiGLU, GeGLU, GeGLUTanh, ClampedSwiGLU };
+/// The last two take one channel, and the gates before them a pair.
+enum class Gate { None, SwiGLU, GeGLU, GeGLUTanh, ClampedSwiGLU, ReLU2, SoftCap };
 
 /// Which of its scales a quantised input leaves to the epilogue.
 enum class LateScale { None, Global, Rows };
@@ -70,8 +71,8 @@ struct GemmArguments {
   const float* alphas;  ///< Of a bank's matrices; null for 1.
   float alpha;
   float beta;
-  float gate_limit;
-  int rows;  ///< Of the input.
+  float gate_limit;  ///< Or the soft cap.
+  int rows;          ///< Of the input.
   FloatType bias_type;
   bool bias_in_halves;
   bool global_divides;

@@ -91,6 +91,9 @@ struct RowEpilogue {
 #pragma unroll
       for (int i = 0; i < 4 * kTiles; i += 2)
         values[i] = Terms::combine(arguments, values[i], values[i + 1]);
+    } else {
+#pragma unroll
+      for (int i = 0; i < 4 * kTiles; ++i) values[i] = Terms::activate(arguments, values[i]);
     }
     if constexpr (kStagedPitch > 0) {
       const uint32_t staged = tile.staged_at<kStagedPitch>(row, first);

@@ -62,7 +62,12 @@ class Epilogue {
       const float scale = Terms::row_scale(arguments_, tile_, row + row_offset(i));
       values[i][0] = columns[0].apply(accum[i / 2 * 4 + i % 2] * scale);
       values[i][1] = columns[1].apply(accum[i / 2 * 4 + i % 2 + 2] * scale);
-      if constexpr (kGated) values[i][0] = Terms::combine(arguments_, values[i][0], values[i][1]);
+      if constexpr (kGated) {
+        values[i][0] = Terms::combine(arguments_, values[i][0], values[i][1]);
+      } else {
+        values[i][0] = Terms::activate(arguments_, values[i][0]);
+        values[i][1] = Terms::activate(arguments_, values[i][1]);
+      }
     }
     if constexpr (kStagedPitch > 0) {
       const uint32_t first = tile_.staged_at<kStagedPitch>(row, channel);

@@ -11,7 +11,7 @@ namespace sluice::device {
 template <class OutputElement, Gate kGate, LateScale kLateScale, bool kIsGrouped>
 struct Terms {
   using Output = OutputElement;
-  static constexpr bool kGated = kGate != Gate::None;
+  static constexpr bool kGated = kGate != Gate::None && kGate < Gate::ReLU2;
   static constexpr bool kScalesRows = kLateScale == LateScale::Rows;
   static constexpr bool kGrouped = kIsGrouped;
 
@@ -62,6 +62,15 @@ struct Terms {
     gate = gate > limit ? limit : gate;
     up = fabsf(up) > limit ? copysignf(limit, up) : up;
     return times_sigmoid(gate, 1.702f * gate) * (up + 1);
+  }
+
+  /// For a channel with no partner.
+  static float activate(const GemmArguments& arguments, float value) {
+    if constexpr (kGate == Gate::ReLU2) return value < 0 ? 0 : value * value;
+    if constexpr (kGate == Gate::SoftCap) {
+      return arguments.gate_limit * tanhf(__fdividef(value, arguments.gate_limit));
+    }
+    return value;
   }
 
  private:

@@ -57,6 +57,8 @@ void compute_wide_pair(const GemmArguments& arguments, const Tile& tile, int fir
     if constexpr (Terms::kGated) {
       if (channel == first) gate = value;
       value = Terms::combine(arguments, gate, value);
+    } else {
+      value = Terms::activate(arguments, value);
     }
     if (lane_index() > 0 || (Terms::kGated && channel == first)) continue;
     const int64_t column = Terms::kGated ? channel / 2 : channel;

@@ -171,7 +171,7 @@ void validate(const LinearResult& result) {
   }
   require(n <= kMaxExtent && (result.gating == Gating::None || n % 2 == 0),
           "weights: expected at most 2^30 rows, in pairs if they are gated, got ", n);
-  require(result.gate.limit > 0, "gate: expected a limit above 0, got ", result.gate.limit);
+  require_epilogue(result.gating, result.gate, result.soft_cap);
   const int64_t rows = input_rows(result).shape[0];
   if (result.input.is_set() || !result.quantized_input.codes.is_set()) {
     require_host_floats("input", result.input, {rows, first.k()});
@@ -213,6 +213,14 @@ LinearError check_linear(const LinearResult& result) {
         bound = (1.13 * bound + 0x1p-20 * std::abs(value)) * (std::abs(up) + up_bounds[row]) +
                 std::abs(gate) * up_bounds[row];
         value = gate * up;
+      } else if (result.gate.function == GateFunction::ReLU2) {
+        // It is steepest at the top of the sum's range.
+        const double top = std::max(value + bound, 0.0);
+        bound = top > 0 ? (2 * bound + 0x1p-23 * top) * top + 0x1p-126 : 0;
+        value = exact.ungated(value);
+      } else if (result.soft_cap != 0) {
+        value = exact.ungated(value);
+        bound += 0x1p-20 * (std::abs(value) + bound) + 0x1p-126 * result.soft_cap;
       }
       const double residual = exact.residual(row, index);
       bound += 0x1p-22 * std::abs(residual);

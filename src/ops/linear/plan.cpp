@@ -32,15 +32,16 @@ gemm::Gemm dense_gemm(const LinearSpec& spec, const device::Tiling& tiling, Kern
 
 gemm::GemmCall call_of(const LinearSpec& spec, const TensorView& input,
                        const LinearOperands& operands) {
-  gemm::GemmCall call{.weight = operands.weight.backend().packed,
-                      .input = input,
-                      .output = operands.output,
-                      .bias = operands.bias.is_set() ? &operands.bias : nullptr,
-                      .residual = adds_residual(operands) ? &operands.residual : nullptr,
-                      .bias_in_halves = spec.weight.gating == Gating::Halves,
-                      .alpha = operands.alpha,
-                      .beta = operands.beta,
-                      .gate_limit = spec.gate.value_or(Gate{}).limit};
+  gemm::GemmCall call{
+      .weight = operands.weight.backend().packed,
+      .input = input,
+      .output = operands.output,
+      .bias = operands.bias.is_set() ? &operands.bias : nullptr,
+      .residual = adds_residual(operands) ? &operands.residual : nullptr,
+      .bias_in_halves = spec.weight.gating == Gating::Halves,
+      .alpha = operands.alpha,
+      .beta = operands.beta,
+      .gate_limit = spec.soft_cap != 0 ? spec.soft_cap : spec.gate.value_or(Gate{}).limit};
   if (!operands.input.is_set()) add_input_scales(call, operands.quantized_input);
   return call;
 }
@@ -101,7 +102,8 @@ struct Op<LinearSpec> : OpOf<LinearPlan> {
                               o.residual,
                               o.output,
                               o.alpha,
-                              o.beta};
+                              o.beta,
+                              spec.soft_cap};
     ExactLinear(result).write_output();
   }
 

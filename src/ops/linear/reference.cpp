@@ -97,6 +97,12 @@ double ExactLinear::partner(double up) const {
   return std::clamp<double>(up, -result_.gate.limit, result_.gate.limit) + 1;
 }
 
+double ExactLinear::ungated(double value) const {
+  if (result_.gate.function == GateFunction::ReLU2) return value < 0 ? 0 : value * value;
+  const double cap = result_.soft_cap;
+  return cap != 0 ? cap * std::tanh(value / cap) : value;
+}
+
 double ExactLinear::residual(int64_t row, int64_t column) const {
   return adds_residual(result_) ? result_.beta * read_element(result_.residual, row, column) : 0;
 }
@@ -105,7 +111,8 @@ void ExactLinear::write_output() const {
   for_each_column([&](int64_t column, const auto& channels) {
     for (int64_t row = 0; row < result_.output.shape[0]; ++row) {
       double value = linear(row, channels[0]);
-      if (channels.size() == 2) value = activation(value) * partner(linear(row, channels[1]));
+      value = channels.size() == 2 ? activation(value) * partner(linear(row, channels[1]))
+                                   : ungated(value);
       value += residual(row, column);
       encode(result_.output.dtype, {&value, 1}, element(result_.output, row, column));
     }

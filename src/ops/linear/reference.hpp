@@ -37,6 +37,8 @@ class ExactLinear {
   /// What a gate multiplies by, and what it multiplies.
   [[nodiscard]] double activation(double gate) const;
   [[nodiscard]] double partner(double up) const;
+  /// ReLU2, the soft cap or nothing, for a weight with no gating.
+  [[nodiscard]] double ungated(double value) const;
   /// With beta.
   [[nodiscard]] double residual(int64_t row, int64_t column) const;
 

@@ -30,10 +30,9 @@ device::Tiling best_tiling(gemm::Problem problem, int above, const DevicePropert
   return best;
 }
 
-/// cuBLASLt has large plain GEMMs at the limit, but it does not gate.
+/// cuBLASLt has large plain GEMMs at the limit, but only with a linear epilogue.
 int64_t most_own_rows(const LinearSpec& spec, const gemm::Problem& problem) {
-  if (spec.portable || !problem.tile.is_plain() || spec.weight.gating != Gating::None)
-    return spec.max_rows;
+  if (spec.portable || !problem.tile.is_plain() || is_nonlinear(spec)) return spec.max_rows;
   if (problem.is_f32) return 8;
   if (problem.portable) return 16;
   if (!problem.tile.promotes) return 64;
@@ -88,9 +87,11 @@ std::optional<device::Tiling> normalizing_tiling(const LinearSpec& spec,
 gemm::GemmTypes gemm_types(const LinearSpec& spec) {
   const WeightSpec& weight = spec.weight;
   gemm::GemmTypes types{dequantizer_of(weight), output_type(spec)};
-  if (weight.gating != Gating::None) {
-    static_assert(static_cast<int>(device::Gate::ClampedSwiGLU) ==
-                  1 + static_cast<int>(GateFunction::ClampedSwiGLU));
+  if (spec.soft_cap != 0) {
+    types.gate = device::Gate::SoftCap;
+  } else if (is_nonlinear(spec)) {
+    static_assert(static_cast<int>(device::Gate::ReLU2) ==
+                  1 + static_cast<int>(GateFunction::ReLU2));
     types.gate =
         static_cast<device::Gate>(1 + static_cast<int>(spec.gate.value_or(Gate{}).function));
   }

@@ -65,12 +65,24 @@ void validate(const LinearSpec& spec) {
           "normalizes: expected a weight that takes bf16 or f16, got ", spec.weight);
   require(!spec.normalizes || spec.weight.k <= device::kMostNormWidth,
           "normalizes: expected a K of at most ", device::kMostNormWidth, ", got ", spec.weight);
-  if (!spec.gate) return;
-  require(spec.weight.gating != Gating::None, "gate: expected a weight packed with gating, got ",
-          spec.weight);
-  require(spec.gate->function <= GateFunction::ClampedSwiGLU,
-          "gate: expected a GateFunction, got the value ", static_cast<int>(spec.gate->function));
-  require(spec.gate->limit > 0, "gate: expected a limit above 0, got ", spec.gate->limit);
+  require_epilogue(spec.weight.gating, spec.gate.value_or(Gate{}), spec.soft_cap);
+  require(!spec.gate || spec.gate->function == GateFunction::ReLU2 ||
+              spec.weight.gating != Gating::None,
+          "gate: expected a weight packed with gating, got ", spec.weight);
+}
+
+void require_epilogue(Gating gating, const Gate& gate, float soft_cap) {
+  require(gate.function <= GateFunction::ReLU2, "gate: expected a GateFunction, got the value ",
+          static_cast<int>(gate.function));
+  require(gate.limit > 0, "gate: expected a limit above 0, got ", gate.limit);
+  const bool is_relu2 = gate.function == GateFunction::ReLU2;
+  require(!is_relu2 || gating == Gating::None,
+          "gate: expected a function of two values for a weight packed with gating, got ReLU2");
+  if (soft_cap == 0) return;
+  require(soft_cap >= kScaleRange.least && soft_cap <= kScaleRange.most, "soft_cap: expected ",
+          kScaleRange.text, ", got ", soft_cap);
+  require(!is_relu2 && gating == Gating::None, "soft_cap: expected 0 beside gating or a gate, got ",
+          soft_cap);
 }
 
 }  // namespace sluice

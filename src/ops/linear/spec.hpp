@@ -18,6 +18,14 @@ void check_quantized_input(const MatrixView& input, int64_t alignment);
 
 DType output_type(const LinearSpec& spec);
 
+/// Whether the epilogue has a gate, ReLU2 or a soft cap.
+inline bool is_nonlinear(const LinearSpec& spec) {
+  return spec.weight.gating != Gating::None || spec.gate || spec.soft_cap != 0;
+}
+
+/// All but whether a function that needs gating has it.
+void require_epilogue(Gating gating, const Gate& gate, float soft_cap);
+
 /// The input, or the codes of a quantised one.
 template <class Operands>
 const TensorView& input_rows(const Operands& operands) {

@@ -23,7 +23,7 @@ BuiltinKernel sum_kernel(const MoeSpec& spec, bool is_long) {
   BuiltinKernel kernel =
       entry_kernel("moe_sum", "ops/moe/kernels/sum.cuh", "SumArguments", "kSumThreads",
                    concat("sum_slots<", element_type(row_type(spec)), ", ", spec.top_k, ", ",
-                          !is_long, ">(arguments)"));
+                          !is_long, ", ", spec.shared_expert, ">(arguments)"));
   kernel.wants_l1 = is_long;
   return kernel;
 }
@@ -68,6 +68,7 @@ void launch_sum(Launches& launches, KernelId kernel, const MoeOperands& operands
                 const MoeWorkspace& workspace, const int* places) {
   const TensorView& residual = operands.residual;
   const TensorView& output = operands.output;
+  const TensorView& shared = operands.shared_output;
   const int64_t blocks_per_token =
       ceil_div(output.shape[1], device::kSumThreads * device::kFragmentSize);
   device::SumArguments arguments{.ids = indices_of(operands.ids),
@@ -85,6 +86,14 @@ void launch_sum(Launches& launches, KernelId kernel, const MoeOperands& operands
                                  .weight_type = float_type(operands.weights.dtype),
                                  .aligned = has_aligned_rows(output, 16) &&
                                             (!residual.is_set() || has_aligned_rows(residual, 16))};
+  if (shared.is_set()) {
+    arguments.shared = {.output = static_cast<const uint16_t*>(shared.data),
+                        .gate = static_cast<const uint16_t*>(operands.shared_gate.data),
+                        .input = static_cast<const uint16_t*>(operands.input.data),
+                        .output_stride = shared.strides[0],
+                        .input_stride = operands.input.strides[0]};
+    arguments.aligned &= has_aligned_rows(shared, 16);
+  }
   launches.add(kernel, pdl_launch({output.shape[0] * blocks_per_token}, device::kSumThreads),
                arguments);
 }
@@ -146,11 +155,13 @@ struct Op<MoeSpec> : OpOf<MoePlan> {
     const WeightSpec& second = spec.down.weight;
     require(spec.gate_up.matrices <= device::kMaxExperts, "gate_up: expected at most ",
             device::kMaxExperts, " experts, got ", spec.gate_up);
-    require(first.gating != Gating::None, "gate_up: expected a bank packed with gating, got ",
-            spec.gate_up);
+    const bool is_gated = spec.gate.function != GateFunction::ReLU2;
+    require((first.gating != Gating::None) == is_gated, "gate_up: expected a bank packed with ",
+            is_gated ? "gating" : "no gating for ReLU2", ", got ", spec.gate_up);
+    const int64_t inner = is_gated ? first.n / 2 : first.n;
     require(spec.down.matrices == spec.gate_up.matrices && second.n == first.k &&
-                second.k == first.n / 2 && second.gating == Gating::None,
-            "down: expected ", spec.gate_up.matrices, " x ", Dims{first.k, first.n / 2},
+                second.k == inner && second.gating == Gating::None,
+            "down: expected ", spec.gate_up.matrices, " x ", Dims{first.k, inner},
             " with no gating, got ", spec.down);
     const DType type = row_type(spec);
     if (type != DType::BF16 && type != DType::F16) {
@@ -173,6 +184,7 @@ struct Op<MoeSpec> : OpOf<MoePlan> {
             {"hidden", spec.down.weight.n},
             {"gate_up_n", spec.gate_up.weight.n},
             {"top_k", spec.top_k},
+            {"shared_expert", spec.shared_expert},
             {"gate_up for e2m1", spec.gate_up.weight.activation == DType::E2M1},
             {"down for e2m1", spec.down.weight.activation == DType::E2M1},
             {"tokens", size_up_to(spec.max_tokens)}};
@@ -202,9 +214,22 @@ struct Op<MoeSpec> : OpOf<MoePlan> {
         reads("down_input_scale", o.down_input_scale,
               "f32[1] with down for e2m1 | f32[] with down for e2m1 | none", "The same."),
         reads("residual", o.residual, "dtype[tokens, hidden] | none", ""),
-        writes("output", o.output, "dtype[tokens, hidden]", "").may_be("input").may_be("residual")};
+        writes("output", o.output, "dtype[tokens, hidden]",
+               "With shared_gate, it cannot be the input.")
+            .may_be("input")
+            .may_be("residual")
+            .may_be("shared_output"),
+        reads("shared_output", o.shared_output, "dtype[tokens, hidden] with shared_expert", ""),
+        reads("shared_gate", o.shared_gate, "dtype[hidden] with shared_expert | none",
+              "The sigmoid of its dot product with a token's input multiplies shared_output.")
+            .aligned()};
   }
-  static void check(const Spec& /*spec*/, const Operands& o) { require_short_pitch(o.input); }
+  static void check(const Spec& /*spec*/, const Operands& o) {
+    require_short_pitch(o.input);
+    // Each of a token's blocks reads all of its input, while the others write.
+    require(!o.shared_gate.is_set() || o.output.size() == 0 || o.output.data != o.input.data,
+            "output: expected memory of its own beside shared_gate, got the input");
+  }
 
   static void reference(const Spec& spec, const Operands& o, device::FaultRecord* faults) {
     constexpr float kOne = 1;

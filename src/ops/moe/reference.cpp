@@ -1,4 +1,7 @@
 #include "ops/linear/reference.hpp"
+
+#include <numeric>
+
 #include "formats/host_matrix.hpp"
 #include "formats/rounding.hpp"
 #include "ops/grouped/grouped_op.hpp"
@@ -73,6 +76,14 @@ GroupedOperands with_rounded_input(GroupedOperands operands, const MatrixView& r
   return operands;
 }
 
+double shared_weight(const MoeOperands& operands, int64_t token) {
+  if (!operands.shared_gate.is_set()) return 1;
+  const ExactLinear::Values input = exact_row(operands.input, {}, token);
+  ExactLinear::Values gate(input.size());
+  decode(operands.shared_gate.dtype, operands.shared_gate.data, gate);
+  return 1 / (1 + std::exp(-std::inner_product(input.begin(), input.end(), gate.begin(), 0.0)));
+}
+
 void sum_slots(const MoeOperands& operands, const MoeWorkspace& workspace) {
   const TensorView& output = operands.output;
   const int64_t top_k = operands.ids.shape[1];
@@ -85,6 +96,11 @@ void sum_slots(const MoeOperands& operands, const MoeWorkspace& workspace) {
       const double weight = read_element(operands.weights, token, choice);
       const ExactLinear::Values partial = exact_row(workspace.partials, {}, row);
       for (size_t i = 0; i < sums.size(); ++i) sums[i] += weight * partial[i];
+    }
+    if (operands.shared_output.is_set()) {
+      const double weight = shared_weight(operands, token);
+      const ExactLinear::Values shared = exact_row(operands.shared_output, {}, token);
+      for (size_t i = 0; i < sums.size(); ++i) sums[i] += weight * shared[i];
     }
     encode(output.dtype, sums, row_start(output, token));
   }

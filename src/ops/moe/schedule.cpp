@@ -49,7 +49,7 @@ BankGemmSpec gemm_spec(const MoeSpec& spec, const TokenRange& range, bool is_fir
   BankGemmSpec result{.linear = {.weight = weight,
                                  .max_rows = tokens,
                                  .output = row_type(spec),
-                                 .gate = spec.gate,
+                                 .gate = is_first ? std::optional(spec.gate) : std::nullopt,
                                  .portable = spec.portable},
                       .load = {experts, 1.0 * slots / experts, false},
                       .gathers = is_first && !range.spreads};

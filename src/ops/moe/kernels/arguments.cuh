@@ -41,6 +41,15 @@ struct SpreadArguments {
   SpreadPart scales;  ///< Of f32. It may have no columns.
 };
 
+/// Strides count elements. The gate and the input's rows start on 16-byte boundaries.
+struct SharedExpert {
+  const uint16_t* output;
+  const uint16_t* gate;  ///< Null for a weight of 1.
+  const uint16_t* input;
+  int64_t output_stride;
+  int64_t input_stride;
+};
+
 /// Strides count elements.
 struct SumArguments {
   Indices ids;
@@ -56,8 +65,9 @@ struct SumArguments {
   int experts;
   int blocks_per_token;
   FloatType weight_type;
-  /// Rows of the residual and the output start on 16-byte boundaries.
+  /// Rows of the residual and of both outputs start on 16-byte boundaries.
   bool aligned;
+  SharedExpert shared;
 };
 
 }  // namespace sluice::device

@@ -2,14 +2,47 @@
 
 // Weighs and adds a token's partial results, in the order of its slots.
 
-#include "device/sync.cuh"
+#include "device/block.cuh"
 #include "ops/moe/kernels/arguments.cuh"
 #include "weights/stored/kernels/fragments.cuh"
 
 namespace sluice::device {
 
+/// `count` values, and then zeros. A whole fragment lies on a 16-byte boundary.
+inline Fragment<16> load_fragment(const uint16_t* source, int count, bool is_whole) {
+  Fragment<16> fragment = {};
+  if (is_whole) fragment = *reinterpret_cast<const Fragment<16>*>(source);
+#pragma unroll
+  for (int i = 0; i < kFragmentSize; ++i) {
+    if (!is_whole && i < count) fragment.words[i / 2] |= uint32_t{source[i]} << i % 2 * 16;
+  }
+  return fragment;
+}
+
+/// sigmoid(gate . input), by a whole block. All of a token's blocks get the same bits.
+template <class Element>
+float shared_expert_weight(const SharedExpert& shared, int token, int hidden) {
+  if (shared.gate == nullptr) return 1;
+  const uint16_t* input = shared.input + token * shared.input_stride;
+  const int whole = hidden / kFragmentSize;
+  float sum = 0;
+#pragma unroll 4
+  for (int index = threadIdx.x; index < whole; index += kSumThreads) {
+    const auto inputs = reinterpret_cast<const Fragment<16>*>(input)[index];
+    const auto gates = reinterpret_cast<const Fragment<16>*>(shared.gate)[index];
+#pragma unroll
+    for (int i = 0; i < kFragmentSize; ++i) {
+      sum = fmaf(Element::to_float(inputs.at(i)), Element::to_float(gates.at(i)), sum);
+    }
+  }
+  if (const int column = whole * kFragmentSize + threadIdx.x; column < hidden) {
+    sum = fmaf(Element::to_float(input[column]), Element::to_float(shared.gate[column]), sum);
+  }
+  return __fdividef(1, 1 + __expf(-block_sum<kSumThreads>(sum)));
+}
+
 /// A thread takes one fragment of a row. The partial results' rows are padded to whole fragments.
-template <class Element, int kTopK, bool kStartsEarly>
+template <class Element, int kTopK, bool kStartsEarly, bool kHasShared>
 void sum_slots(const SumArguments& arguments) {
   const int token = blockIdx.x / arguments.blocks_per_token;
   const int column =
@@ -31,6 +64,11 @@ void sum_slots(const SumArguments& arguments) {
     rows[j] = __shfl_sync(kAllLanes, own_row, j);
     weights[j] = __shfl_sync(kAllLanes, own_weight, j);
   }
+  // The layer's input is complete too, so this is done while the down GEMM runs.
+  float shared_weight = 0;
+  if constexpr (kHasShared) {
+    shared_weight = shared_expert_weight<Element>(arguments.shared, token, arguments.hidden);
+  }
   pdl_wait();
   if (column >= arguments.hidden) return;
   const int count = min(arguments.hidden - column, kFragmentSize);
@@ -38,12 +76,13 @@ void sum_slots(const SumArguments& arguments) {
 
   Fragment<16> residual = {};
   if (arguments.residual != nullptr) {
-    const uint16_t* source = arguments.residual + token * arguments.residual_stride + column;
-    if (is_whole) residual = *reinterpret_cast<const Fragment<16>*>(source);
-#pragma unroll
-    for (int i = 0; i < kFragmentSize; ++i) {
-      if (!is_whole && i < count) residual.words[i / 2] |= uint32_t{source[i]} << i % 2 * 16;
-    }
+    residual = load_fragment(arguments.residual + token * arguments.residual_stride + column, count,
+                             is_whole);
+  }
+  Fragment<16> shared = {};
+  if constexpr (kHasShared) {
+    shared = load_fragment(
+        arguments.shared.output + token * arguments.shared.output_stride + column, count, is_whole);
   }
 
   float sums[kFragmentSize] = {};
@@ -60,6 +99,10 @@ void sum_slots(const SumArguments& arguments) {
     for (int i = 0; i < kFragmentSize; ++i) {
       sums[i] = rows[j] >= 0 ? fmaf(weights[j], Element::to_float(values.at(i)), sums[i]) : sums[i];
     }
+  }
+#pragma unroll
+  for (int i = 0; kHasShared && i < kFragmentSize; ++i) {
+    sums[i] = fmaf(shared_weight, Element::to_float(shared.at(i)), sums[i]);
   }
 
   Fragment<16> result;
