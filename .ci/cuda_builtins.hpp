@@ -25,6 +25,7 @@ template <class T, class Value> T atomicExch(T*, Value);
 template <class T, class Value> T atomicInc(T*, Value);
 template <class T, class Value> T atomicMax(T*, Value);
 template <class T, class Value> T atomicOr(T*, Value);
+template <class T> T __ldcg(const T*);
 template <class T> T __ldcs(const T*);
 template <class T> T __shfl_sync(unsigned, T, int, int = 32);
 template <class T> T __shfl_up_sync(unsigned, T, unsigned, int = 32);
@@ -39,7 +40,7 @@ void __syncthreads(), __syncwarp(unsigned = ~0U), __threadfence(), __threadfence
 int __syncthreads_or(int), __all_sync(unsigned, int), __any_sync(unsigned, int);
 unsigned __ballot_sync(unsigned, int);
 
-int __clz(int), __ffs(int), __popc(unsigned);
+int __clz(int), __ffs(int), __ffsll(long long), __popc(unsigned);
 unsigned __byte_perm(unsigned, unsigned, unsigned), __vmaxu2(unsigned, unsigned);
 unsigned __funnelshift_l(unsigned, unsigned, unsigned);
 unsigned __funnelshift_r(unsigned, unsigned, unsigned);
@@ -52,6 +53,7 @@ int __float_as_int(float), ilogbf(float);
 unsigned __float_as_uint(float);
 bool isfinite(double), isnan(double);
 float __uint_as_float(unsigned), __expf(float), __log2f(float), __frcp_rn(float);
+float expm1f(float);
 float erff(float), expf(float), logf(float), fabsf(float), rsqrtf(float), ldexpf(float, int);
 float __fadd_rn(float, float), __fmul_rn(float, float), __fdiv_rn(float, float);
 float __fdividef(float, float), copysignf(float, float), fmaxf(float, float), fminf(float, float);

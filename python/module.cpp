@@ -43,6 +43,7 @@ void bind(nb::module_& module) {
   bind_attention(module);
   bind_latent(module);
   bind_sparse(module);
+  bind_recurrent(module);
   bind_step(module);
   bind_ranks(module);
   add_keyword_hints(module);

@@ -24,6 +24,7 @@
 #include "sluice/ops/merge_attention.hpp"
 #include "sluice/ops/moe.hpp"
 #include "sluice/ops/quantize.hpp"
+#include "sluice/ops/recurrent.hpp"
 #include "sluice/ops/rms_norm.hpp"
 #include "sluice/ops/routing.hpp"
 #include "sluice/ops/sample.hpp"

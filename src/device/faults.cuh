@@ -18,6 +18,8 @@ enum class Fault : uint32_t {
   NoDistribution = 1 << 7,
   Scale = 1 << 8,
   Saturation = 1 << 9,
+  StateSlot = 1 << 10,
+  SlotConflict = 1 << 11,
 };
 
 /// A plan's Status, in device memory.

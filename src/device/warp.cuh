@@ -7,10 +7,11 @@
 namespace sluice::device {
 
 /// Of this lane's value and those of the lanes below it.
-inline int inclusive_sum(int value) {
+template <class Value = int>
+Value inclusive_sum(decltype(Value()) value) {
 #pragma unroll
   for (int distance = 1; distance < kWarpSize; distance *= 2) {
-    const int below = __shfl_up_sync(kAllLanes, value, distance);
+    const Value below = __shfl_up_sync(kAllLanes, value, distance);
     if (lane_index() >= distance) value += below;
   }
   return value;

@@ -28,9 +28,11 @@ constexpr auto kFaultTexts = std::to_array<FaultText>({
     {"NoDistribution", "a row has only NaN and -infinity, or its temperature or top_p is NaN"},
     {"Scale", "the output's global scale is not positive and finite; fill it before execute"},
     {"Saturation", "a key or value is past e4m3's 448; give key_scale and value_scale"},
+    {"StateSlot", "a slot of state is neither in the pool nor -1"},
+    {"SlotConflict", "a sequence or a snapshot writes a slot that another reads or writes"},
 });
-static_assert(static_cast<uint32_t>(Fault::Saturation) == 1 << (kFaultTexts.size() - 1));
-static_assert(static_cast<uint32_t>(device::Fault::Saturation) == 1 << (kFaultTexts.size() - 1));
+static_assert(static_cast<uint32_t>(Fault::SlotConflict) == 1 << (kFaultTexts.size() - 1));
+static_assert(static_cast<uint32_t>(device::Fault::SlotConflict) == 1 << (kFaultTexts.size() - 1));
 
 FaultText text_of(Fault fault) {
   const auto bit = static_cast<uint32_t>(fault);

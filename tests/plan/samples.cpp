@@ -14,6 +14,7 @@ class SampleMaker {
     add_attention();
     add_latent();
     add_sparse();
+    add_recurrent();
     add_gemms();
     add_experts();
   }
@@ -169,6 +170,39 @@ class SampleMaker {
     add<TopKPlan>(
         "TopK", {4, 2, width, width / 2},
         {values({2, width}, F32), steps({2}, -1, width), steps({2, 2}), steps({2}), steps({2, 4})});
+  }
+
+  void add_recurrent() {
+    // Two sequences, of which one is stepped through and one is chunked.
+    const TensorView starts = ints({3}, [](int64_t i) { return i < 2 ? i : 12; });
+    const TensorView snapshots = ints({12}, [](int64_t i) { return i == 5 ? 2 : -1; });
+    const RecurrentSpec spec{Recurrence::Mamba2, 2, 1, 8, 8, 12, 2, 4, GatedNorm::AfterSilu};
+    RecurrentOperands layer{.input = values({12, 32}),
+                            .decay = values({12, 2}),
+                            .a_log = ones({2}),
+                            .dt_bias = values({2}),
+                            .skip = values({2}),
+                            .conv_weight = values({32, 4}),
+                            .conv_bias = values({32}),
+                            .gate = values({12, 16}),
+                            .norm_weight = values({16}),
+                            .state = values({3, 2, 8, 8}, F32),
+                            .conv_state = values({3, 3, 32}),
+                            .output = values({12, 16}),
+                            .slots = steps({2}),
+                            .initial_slots = steps({2}),
+                            .snapshot_slots = snapshots,
+                            .query_starts = starts};
+    add<RecurrentPlan>("Recurrent", spec, layer);
+    layer.beta = values({12, 2});
+    layer.skip = {};
+    RecurrentSpec delta = spec;
+    delta.rule = Recurrence::GatedDelta;
+    add<RecurrentPlan>("Recurrent", delta, layer);
+    add<CausalConvPlan>(
+        "CausalConv", {32, 4},
+        {layer.input, values({12, 32}), values({12, 32}), layer.conv_weight, layer.conv_bias,
+         layer.conv_state, values({12, 32}), layer.slots, layer.initial_slots, snapshots, starts});
   }
 
   void add_gemms() {

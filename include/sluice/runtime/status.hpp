@@ -20,6 +20,8 @@ enum class Fault : uint32_t {
   NoDistribution = 1 << 7,  ///< A row has no logit above -infinity, or a NaN for a parameter.
   Scale = 1 << 8,           ///< A scale that the caller must set is not positive and finite.
   Saturation = 1 << 9,      ///< A key or value is too large for an FP8 cache with no scale.
+  StateSlot = 1 << 10,      ///< A slot of recurrent state is neither in the pool nor -1.
+  SlotConflict = 1 << 11,   ///< One call writes a slot of state that it also uses elsewhere.
 };
 
 /// As it is spelt above, or "unknown".
