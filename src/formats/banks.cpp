@@ -1,6 +1,7 @@
 #include "formats/banks.hpp"
 
 #include "formats/matrix_copy.hpp"
+#include "formats/model_traits.hpp"
 
 namespace sluice {
 namespace {
@@ -62,6 +63,20 @@ void add_stacked_pair(const ModelFiles& model, const std::string& name, const Te
   }
 }
 
+/// With no gate, both orders of axes fit the shapes. Only the model's type tells that it is [E, N,
+/// K].
+void add_ungated_pair(const ModelFiles& model, const std::string& name, const TensorInfo& up,
+                      BankTable& banks) {
+  if (!name.ends_with("experts.up_proj") || up.shape.size() != 3) return;
+  const std::string down_name = join_name(split_name(name).first, "down_proj");
+  const TensorInfo* down = find_info(model, down_name);
+  if (down == nullptr || down->shape != std::vector{up.shape[0], up.shape[2], up.shape[1]}) return;
+  const ModelTraits traits = model_traits(parse_config(model.folder, model.config_text));
+  if (traits.expert_loading != ExpertLoading::Merged) return;
+  add_plain_stack(name, up, false, banks);
+  add_plain_stack(down_name, *down, false, banks);
+}
+
 /// A projection that stayed plain when the other was quantised. It is [E, K, N] beside gpt-oss's
 /// blocks, and [E, N, K] beside a layer for each expert.
 void add_lone_stack(const std::string& name, const TensorInfo& stack, BankTable& banks) {
@@ -108,6 +123,7 @@ BankTable find_banks(const ModelFiles& model, const LayerTable& layers) {
   for (const auto& [name, tensor] : model.tensors) {
     add_blocks(model, name, tensor.info, banks);
     add_stacked_pair(model, name, tensor.info, banks);
+    add_ungated_pair(model, name, tensor.info, banks);
   }
   add_separate(model, layers, banks);
   for (const auto& [name, tensor] : model.tensors) add_lone_stack(name, tensor.info, banks);

@@ -92,6 +92,16 @@ TEST_F(Banks, TheShapesOfStackedExpertsTellWhichAxisIsK) {
   EXPECT_THAT(second_row("[2,2,2]", "[2,1,2]"), ElementsAre(5, 7));
 }
 
+TEST_F(Banks, OnlyTheModelsTypeTellsTheAxesOfExpertsWithNoGate) {
+  const std::vector<test::RawTensor> stacks{{"experts.up_proj", "F32", "[2,3,2]", counting(12)},
+                                            {"experts.down_proj", "F32", "[2,2,3]", counting(12)}};
+  EXPECT_THAT(open(stacks).bank_names(), IsEmpty());
+  folder_.write("config.json", R"({"model_type":"nemotron_h"})");
+  const Checkpoint checkpoint = open(stacks);
+  EXPECT_THAT(row_of(checkpoint.expert("experts.up_proj", 1), 1), ElementsAre(8, 9));
+  EXPECT_THAT(row_of(checkpoint.expert("experts.down_proj", 1), 1), ElementsAre(9, 10, 11));
+}
+
 TEST_F(Banks, GptOssBlocksAreMxfp4UnderBothNames) {
   folder_.write("config.json", R"({"quantization_config":{"quant_method":"mxfp4"}})");
   for (const std::string name : {"up_", "up."}) {
