@@ -125,8 +125,10 @@ def as_chat(folder: Path, prompt: str) -> str | None:
 
 def stop_ids(folder: Path) -> set[int]:
     stops: set[int] = set()
-    for file in "config.json", "generation_config.json":
-        ids = read_json(folder / file).get("eos_token_id")
+    config = read_json(folder / "config.json")
+    generation = read_json(folder / "generation_config.json")
+    for settings in config, config.get("text_config") or {}, generation:
+        ids = settings.get("eos_token_id")
         stops.update([ids] if isinstance(ids, int) else ids or [])
     return stops
 

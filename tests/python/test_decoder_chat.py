@@ -9,7 +9,8 @@ from jinja2 import TemplateError
 from tokenizers import Tokenizer, models
 
 PROMPT = "Is 1 < 2 & 'é' a letter?"
-as_chat = runpy.run_path(ROOT / "examples" / "decoder" / "chat.py")["as_chat"]
+chat = runpy.run_path(ROOT / "examples" / "decoder" / "chat.py")
+as_chat = chat["as_chat"]
 
 
 @pytest.fixture
@@ -66,3 +67,9 @@ def test_what_cannot_be_rendered_says_why(folder_with):
         as_chat(folder_with("{{ raise_exception('A system turn comes first') }}"), PROMPT)
     with pytest.raises(ValueError, match="expected one named default"):
         as_chat(folder_with([{"name": "rag", "template": "a"}]), PROMPT)
+
+
+def test_a_multimodal_model_stops_at_the_end_of_its_text_model(tmp_path):
+    (tmp_path / "config.json").write_text('{"text_config": {"eos_token_id": 4}}')
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": [5, 6]}')
+    assert chat["stop_ids"](tmp_path) == {4, 5, 6}
