@@ -16,10 +16,8 @@ constexpr ModelShape kShapes[] = {
 
 decoder::Config config_of(const ModelShape& shape) {
   decoder::Config config{.hidden = shape.hidden,
-                         .query_heads = shape.query_heads,
-                         .head_dim = shape.head_dim,
-                         .value_dim = shape.head_dim,
                          .epsilon = 1e-5F,
+                         .query_heads = shape.query_heads,
                          .rotaries = {decoder::Rotary{}},
                          .routing = {.top_k = shape.top_k, .renormalize = !shape.is_gpt_oss}};
   for (int64_t value = 0; value < shape.head_dim; value += 2) {
@@ -27,12 +25,14 @@ decoder::Config config_of(const ModelShape& shape) {
         std::pow(5e5, -static_cast<double>(value) / shape.head_dim));
   }
   for (int64_t layer = 0; layer < shape.layers; ++layer) {
-    config.layers.push_back(
-        {.kv_heads = shape.kv_heads, .window = shape.is_gpt_oss && layer % 2 == 0 ? 128 : 0});
+    config.layers.push_back({.kv_heads = shape.kv_heads,
+                             .head_dim = shape.head_dim,
+                             .value_dim = shape.head_dim,
+                             .window = shape.is_gpt_oss && layer % 2 == 0 ? 128 : 0});
   }
   if (shape.is_gpt_oss) {
     config.routing.scoring = Scoring::TopKThenSoftmax;
-    config.expert_gate = {GateFunction::ClampedSwiGLU};
+    config.gate = {GateFunction::ClampedSwiGLU};
   }
   return config;
 }
@@ -56,20 +56,20 @@ class Builder {
   decoder::Layer layer() {
     const WeightFormat format = shape_.is_gpt_oss ? WeightFormat::BF16 : format_;
     const int64_t queries = shape_.query_heads * shape_.head_dim;
-    return {.attention_norm = norm(),
-            .attention =
-                decoder::GroupedAttention{
-                    .qkv = linear(format, queries + 2 * shape_.kv_heads * shape_.head_dim,
-                                  shape_.hidden),
-                    .query_norm = constants_if(shape_.has_head_norms, shape_.head_dim, 1),
-                    .key_norm = constants_if(shape_.has_head_norms, shape_.head_dim, 1),
-                    .sinks = constants_if(shape_.is_gpt_oss, shape_.query_heads, 1)},
-            .attention_output = linear(format, shape_.hidden, queries),
-            .feed_forward_norm = norm(),
-            .feed_forward = feed_forward()};
+    const decoder::Mixer mixer{
+        .norm = norm(),
+        .core =
+            decoder::GroupedAttention{
+                .qkv =
+                    linear(format, queries + 2 * shape_.kv_heads * shape_.head_dim, shape_.hidden),
+                .query_norm = constants_if(shape_.has_head_norms, shape_.head_dim, 1),
+                .key_norm = constants_if(shape_.has_head_norms, shape_.head_dim, 1),
+                .sinks = constants_if(shape_.is_gpt_oss, shape_.query_heads, 1)},
+        .output = linear(format, shape_.hidden, queries)};
+    return {mixer, decoder::FeedForward{norm(), feed_forward()}};
   }
 
-  std::variant<decoder::Mlp, decoder::Experts> feed_forward() {
+  decltype(decoder::FeedForward::core) feed_forward() {
     if (shape_.experts == 0) {
       return decoder::Mlp{linear(format_, 2 * shape_.inner, shape_.hidden, Gating::Halves),
                           linear(format_, shape_.hidden, shape_.inner)};

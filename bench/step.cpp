@@ -59,8 +59,7 @@ int64_t step_bytes(const Stream& stream, const RandomModel& model, const decoder
   for (size_t layer = 0; layer < config.layers.size(); ++layer) {
     const decoder::LayerConfig& own = config.layers[layer];
     const int64_t keys = own.window > 0 ? std::min(own.window, context) : context;
-    bytes +=
-        byte_size(DType::BF16, batch * keys * own.kv_heads * (config.head_dim + config.value_dim));
+    bytes += byte_size(DType::BF16, batch * keys * own.kv_heads * (own.head_dim + own.value_dim));
     if (config.routing.top_k == 0) continue;
     const Buffer<int> ids = fetch<int>(stream, decoder.routes(layer).slice(0, 0, batch));
     bytes += std::ssize(std::set(ids.data(), ids.data() + ids.size())) * model.expert_bytes;

@@ -40,7 +40,6 @@ Decoder::Decoder(const sluice::Stream& stream, Config config, Weights weights, c
       limits_(limits),
       max_rows_(std::max(limits.batch, limits.chunk)),
       advance_(stream, {.page_size = kPageSize}),
-      embed_(stream, {.format = weights_.embedding.format, .output = weights_.dtype}),
       sample_(stream, {.vocabulary = weights_.head.weight.spec().n, .logits = DType::F32}) {
   const int64_t batch = limits.batch;
   const int64_t pages = (limits.context + kPageSize - 1) / kPageSize;
@@ -58,6 +57,10 @@ Decoder::Decoder(const sluice::Stream& stream, Config config, Weights weights, c
   tokens_ = stream.allocate<int>(max_rows_);
   positions_ = stream.allocate<int>(max_rows_);
   slots_ = stream.allocate<int>(max_rows_);
+  no_slots_ = stream.allocate<int>(max_rows_);
+  stream.fill(no_slots_, -1);
+  state_slots_ = stream.allocate<int>(batch);
+  stream.copy_blocking(state_slots_, sluice::host_view(counting<int>(batch)));
   hidden_ = stream.allocate(weights_.dtype, {max_rows_, config_.hidden});
   sampling_ = {.logits = stream.allocate(DType::F32, {batch, sample_.spec().vocabulary}),
                .seeds = stream.allocate<uint64_t>(batch),
@@ -77,14 +80,22 @@ Decoder::Decoder(const sluice::Stream& stream, Config config, Weights weights, c
 Decoder::LayerState Decoder::allocate_state(const LayerConfig& layer, int64_t pages) const {
   LayerState state;
   state.expert_ids = stream_.allocate(DType::I32, {max_rows_, config_.routing.top_k});
-  if (const auto& latent = config_.latent) {
-    state.keys = stream_.allocate(weights_.dtype,
-                                  {pages, kPageSize, latent->latent_dim + latent->rotary_dim});
-  } else {
-    state.keys =
-        stream_.allocate(weights_.dtype, {pages, kPageSize, layer.kv_heads, config_.head_dim});
-    state.values =
-        stream_.allocate(weights_.dtype, {pages, kPageSize, layer.kv_heads, config_.value_dim});
+  const auto pool = [&](int64_t dim) {
+    return stream_.allocate(weights_.dtype, {pages, kPageSize, layer.kv_heads, dim});
+  };
+  if (layer.shares_cache) {
+    size_t source = states_.size() - 1;
+    while (config_.layers[source].window != layer.window) --source;
+    state.keys = states_[source].keys;
+    state.values = states_[source].values;
+  } else if (layer.mixing == Mixing::Attention) {
+    state.keys = pool(layer.head_dim);
+    state.values = pool(layer.value_dim);
+  } else if (layer.mixing == Mixing::Latent) {
+    const int64_t width = config_.latent.latent_dim + config_.latent.rotary_dim;
+    state.keys = stream_.allocate(weights_.dtype, {pages, kPageSize, width});
+  } else if (layer.mixing == Mixing::Recurrent) {
+    allocate_recurrent_state(state);
   }
   if (const auto& indexer = config_.indexer; indexer && layer.indexes) {
     state.index_keys = stream_.allocate(DType::E4M3, {pages, kPageSize, indexer->head_dim});
@@ -99,9 +110,10 @@ void Decoder::precompile(const sluice::DeviceProperties& gpu) const {
     jobs.push_back(std::async(std::launch::async, Plan::precompile, plan.spec(), gpu));
   };
   add(advance_);
-  add(embed_);
   add(sample_);
+  std::ranges::for_each(embeddings_, add);
   std::ranges::for_each(linears_, add);
+  std::ranges::for_each(norms_, add);
   std::ranges::for_each(cache_writes_, add);
   std::ranges::for_each(attentions_, add);
   std::ranges::for_each(latent_writes_, add);
@@ -110,6 +122,7 @@ void Decoder::precompile(const sluice::DeviceProperties& gpu) const {
   std::ranges::for_each(indexer_writes_, add);
   std::ranges::for_each(indexer_scores_, add);
   std::ranges::for_each(top_ks_, add);
+  std::ranges::for_each(recurrences_, add);
   std::ranges::for_each(routings_, add);
   std::ranges::for_each(mixtures_, add);
   for (std::future<void>& job : jobs) job.get();
@@ -134,6 +147,11 @@ void Decoder::prefill(const std::vector<Tokens>& prompts, const LogitsVisitor& v
     last.push_back(prompt.back());
   }
   stream_.fill(lengths_, 0);
+  for (const LayerState& state : states_) {
+    if (!state.recurrent.is_set()) continue;
+    stream_.fill(state.recurrent, 0);
+    stream_.fill(state.convolution, 0);
+  }
   for (int first = 0; first < std::ssize(all); first += limits_.chunk) {
     const int rows = static_cast<int>(std::min(limits_.chunk, std::ssize(all) - first));
     Tokens chunk_starts = starts;
@@ -161,52 +179,30 @@ void Decoder::run_layers(int64_t rows, int64_t longest_query) {
                              .positions = top(positions_, rows),
                              .slots = top(slots_, rows)});
   const TensorView hidden = top(hidden_, rows);
-  embed_.execute(stream_,
-                 {.table = weights_.embedding, .ids = top(tokens_, rows), .output = hidden});
-  for (size_t layer = 0; layer < weights_.layers.size(); ++layer) {
-    if (config_.latent) {
-      run_latent_attention(layer, hidden, longest_query);
-    } else {
-      run_attention(layer, hidden, longest_query);
+  embeddings_.get(stream_, {.format = weights_.embedding.format, .output = weights_.dtype})
+      .execute(stream_, {.table = weights_.embedding, .ids = top(tokens_, rows), .output = hidden});
+  const auto& per_layer = weights_.per_layer;
+  if (per_layer) embed_per_layer(*per_layer, hidden);
+  for (size_t index = 0; index < weights_.layers.size(); ++index) {
+    const Layer& layer = weights_.layers[index];
+    if (const auto& mixer = layer.mixer) {
+      const Mixing mixing = config_.layers[index].mixing;
+      const auto run = mixing == Mixing::Attention ? &Decoder::run_attention
+                       : mixing == Mixing::Latent  ? &Decoder::run_latent_attention
+                                                   : &Decoder::run_recurrence;
+      const TensorView mixed = (this->*run)(index, *mixer, hidden, longest_query);
+      add_linear(mixer->output, mixed, hidden, mixer->post_norm);
     }
-    run_feed_forward(layer, hidden);
+    // The last sum of a layer takes its scalar.
+    if (layer.feed_forward)
+      run_feed_forward(index, *layer.feed_forward, hidden, per_layer ? 1 : layer.scalar);
+    if (per_layer && layer.own_input)
+      add_per_layer_input(index, *per_layer, *layer.own_input, hidden);
   }
 }
 
 void Decoder::run_head(const TensorView& logits) {
   project(weights_.head, weights_.final_norm, top(hidden_, logits.shape[0]), logits);
-}
-
-void Decoder::project(const Linear& linear, const TensorView& norm, const TensorView& hidden,
-                      const TensorView& output, const TensorView& normalized,
-                      std::optional<float> epsilon) {
-  linears_
-      .get(stream_, {.weight = linear.weight.spec(),
-                     .max_rows = max_rows_,
-                     .output = output.dtype,
-                     .normalizes = true})
-      .execute(stream_, {.input = hidden,
-                         .weight = linear.weight,
-                         .bias = linear.bias,
-                         .output = output,
-                         .norm_weight = norm,
-                         .normalized = normalized,
-                         .norm_epsilon = epsilon.value_or(config_.epsilon)});
-}
-
-void Decoder::multiply(const Linear& linear, const TensorView& input, const TensorView& output) {
-  linears_.get(stream_, {.weight = linear.weight.spec(), .max_rows = max_rows_})
-      .execute(stream_,
-               {.input = input, .weight = linear.weight, .bias = linear.bias, .output = output});
-}
-
-void Decoder::add_linear(const Linear& linear, const TensorView& input, const TensorView& hidden) {
-  linears_.get(stream_, {.weight = linear.weight.spec(), .max_rows = max_rows_})
-      .execute(stream_, {.input = input,
-                         .weight = linear.weight,
-                         .bias = linear.bias,
-                         .residual = hidden,
-                         .output = hidden});
 }
 
 TensorView Decoder::heads_of(const TensorView& rows, int64_t first_column, int64_t count,

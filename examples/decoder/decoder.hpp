@@ -62,46 +62,75 @@ class Decoder {
   [[nodiscard]] sluice::TensorView routes(size_t layer) const { return states_[layer].expert_ids; }
 
  private:
+  using View = sluice::TensorView;
+
   static constexpr int64_t kPageSize = 16;
-  static sluice::TensorView top(const sluice::TensorView& view, int64_t rows) {
-    return view.slice(0, 0, rows);
-  }
+  static View top(const View& view, int64_t rows) { return view.slice(0, 0, rows); }
 
   /// [rows, count, dim], from that column of the rows on.
-  static sluice::TensorView heads_of(const sluice::TensorView& rows, int64_t first_column,
-                                     int64_t count, int64_t dim);
+  static View heads_of(const View& rows, int64_t first_column, int64_t count, int64_t dim);
 
   struct LayerState {
-    sluice::TensorView keys{};  ///< In MLA, the latent cache.
-    sluice::TensorView values{};
-    sluice::TensorView index_keys{};
-    sluice::TensorView index_scales{};
-    sluice::TensorView expert_ids{};
+    View keys{};  ///< In MLA, the latent cache.
+    View values{};
+    View index_keys{};
+    View index_scales{};
+    View recurrent{};  ///< A slot for each sequence, as in the next.
+    View convolution{};
+    View expert_ids{};
   };
 
+  /// For the layer after those that have theirs.
   [[nodiscard]] LayerState allocate_state(const LayerConfig& layer, int64_t pages) const;
+  void allocate_recurrent_state(LayerState& state) const;
 
   void run_layers(int64_t rows, int64_t longest_query);
-  void run_attention(size_t layer, const sluice::TensorView& hidden, int64_t longest_query);
-  void run_latent_attention(size_t layer, const sluice::TensorView& hidden, int64_t longest_query);
-  /// Writes `chosen`: the slots that each row attends to.
-  void run_indexer(size_t layer, const Indexer& weights, const sluice::TensorView& normalized,
-                   const sluice::TensorView& query_latent, int64_t longest_query,
-                   const sluice::TensorView& chosen);
-  void run_feed_forward(size_t layer, const sluice::TensorView& hidden);
-  void run_head(const sluice::TensorView& logits);
+  void run_head(const View& logits);
 
-  /// The GEMM of the hidden rows after a norm, which `normalized` also receives if it is set.
-  void project(const Linear& linear, const sluice::TensorView& norm,
-               const sluice::TensorView& hidden, const sluice::TensorView& output,
-               const sluice::TensorView& normalized = {}, std::optional<float> epsilon = {});
-  void multiply(const Linear& linear, const sluice::TensorView& input,
-                const sluice::TensorView& output);
-  void add_linear(const Linear& linear, const sluice::TensorView& input,
-                  const sluice::TensorView& hidden);
+  // A layer's first half. Each returns the input of its output projection.
+  View run_attention(size_t layer, const Mixer& mixer, const View& hidden, int64_t longest_query);
+  View run_latent_attention(size_t layer, const Mixer& mixer, const View& hidden,
+                            int64_t longest_query);
+  View run_recurrence(size_t layer, const Mixer& mixer, const View& hidden, int64_t longest_query);
+  /// Returns the queries after their norm and RoPE.
+  View write_cache(size_t layer, const GroupedAttention& weights, const View& query,
+                   const View& keys_and_values);
+  /// Writes `chosen`: the slots that each row attends to.
+  void run_indexer(size_t layer, const Indexer& weights, const View& normalized,
+                   const View& query_latent, int64_t longest_query, const View& chosen);
+
+  // Its second half. `scale` is as in add_linear.
+  void run_feed_forward(size_t layer, const FeedForward& weights, const View& hidden, float scale);
+  View run_gate_up(const Mlp& mlp, const View& norm, const View& input);
+  void run_experts(size_t layer, const Experts& experts, const View& norm, const View& hidden);
+  /// Chooses experts. It returns what mix() needs but for the input, the output and what is added.
+  sluice::MoeOperands route(size_t layer, const Experts& experts, const View& norm,
+                            const View& hidden, const View& normalized);
+  void mix(const sluice::MoeOperands& operands);
+
+  void embed_per_layer(const PerLayerEmbedding& weights, const View& hidden);
+  void add_per_layer_input(size_t layer, const PerLayerEmbedding& shared,
+                           const PerLayerInput& weights, const View& hidden);
+
+  /// The GEMM of the rows after their norm, if one is set. `normalized` may receive that too.
+  void project(const Linear& linear, const View& norm, const View& input, const View& output,
+               const View& normalized = {}, std::optional<float> epsilon = {});
+  /// The same with several GEMMs, into the columns of one scratch buffer.
+  View project_side_by_side(const std::vector<Linear>& linears, const View& norm,
+                            const View& hidden);
+  void multiply(const Linear& linear, const View& input, const View& output);
+  /// Adds the GEMM to the hidden rows. With a norm, that comes first, and the sum is then scaled.
+  void add_linear(const Linear& linear, const View& input, const View& hidden,
+                  const View& post_norm = {}, float scale = 1);
+  void run_linear(const Linear& linear, sluice::LinearOperands operands);
+  void normalize(const View& norm, const View& input, const View& output);
+  /// sum = (sum + norm(input)) * scale.
+  void add_normalized(const View& norm, const View& input, const View& sum, float scale = 1);
   /// A buffer that all layers share, taken when it is first asked for.
-  sluice::TensorView scratch(const std::string& name, sluice::DType dtype, int64_t rows,
-                             int64_t columns);
+  View scratch(const std::string& name, sluice::DType dtype, int64_t rows, int64_t columns);
+  View rows_like(const std::string& name, const View& rows) {
+    return scratch(name, rows.dtype, rows.shape[0], rows.shape[1]);
+  }
   void load_batch(std::span<const int> tokens, const Tokens& starts);
   void check_prompts(const std::vector<Tokens>& prompts) const;
 
@@ -112,9 +141,10 @@ class Decoder {
   int64_t max_rows_;
 
   sluice::AdvancePlan advance_;
-  sluice::EmbeddingPlan embed_;
   sluice::SamplePlan sample_;
+  Plans<sluice::EmbeddingPlan> embeddings_;
   Plans<sluice::LinearPlan> linears_;
+  Plans<sluice::RmsNormPlan> norms_;
   Plans<sluice::CacheWritePlan> cache_writes_;
   Plans<sluice::AttentionPlan> attentions_;
   Plans<sluice::LatentWritePlan> latent_writes_;
@@ -123,14 +153,17 @@ class Decoder {
   Plans<sluice::IndexerWritePlan> indexer_writes_;
   Plans<sluice::IndexerScoresPlan> indexer_scores_;
   Plans<sluice::TopKPlan> top_ks_;
+  Plans<sluice::RecurrentPlan> recurrences_;
   Plans<sluice::RoutingPlan> routings_;
   Plans<sluice::MoePlan> mixtures_;
 
-  std::map<std::pair<std::string, int64_t>, sluice::TensorView> scratch_;
+  std::map<std::pair<std::string, int64_t>, View> scratch_;
   std::vector<LayerState> states_;
-  std::vector<sluice::TensorView> rotary_tables_;
-  sluice::TensorView page_table_, lengths_;
-  sluice::TensorView tokens_, starts_, positions_, slots_, hidden_;
+  std::vector<View> rotary_tables_;
+  View page_table_, lengths_;
+  View tokens_, starts_, positions_, slots_, hidden_;
+  View no_slots_;     ///< All -1.
+  View state_slots_;  ///< Each sequence has that of its own number.
   sluice::SampleOperands sampling_;
 };
 

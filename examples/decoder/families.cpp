@@ -7,12 +7,6 @@
 namespace decoder {
 namespace {
 
-std::optional<bool> is_listed_as_sliding(const Json& json, size_t layer) {
-  return is_listed_as(json, "layer_types", layer, "full_attention", "sliding_attention");
-}
-
-int64_t sliding_window(const Json& json) { return count(json, "sliding_window", {}, 1 << 30); }
-
 bool qwen_may_slide(const Json& json) {
   return flag(json, "use_sliding_window") && !json["sliding_window"].is_null();
 }
@@ -22,12 +16,12 @@ const char* experts_key(const Json& json) {
 }
 
 void llama(const Json& json, Config& config) {
-  config.rotaries = {shared_rotary(json, config.head_dim)};
+  config.rotaries = {shared_rotary(json, config.layers[0].head_dim)};
   config.mlp_bias = flag(json, "mlp_bias");
 }
 
 void qwen3(const Json& json, Config& config) {
-  config.rotaries = {shared_rotary(json, config.head_dim)};
+  config.rotaries = {shared_rotary(json, config.layers[0].head_dim)};
   config.head_norms = true;
   for (size_t layer = 0; layer < config.layers.size(); ++layer) {
     std::optional<bool> slides = is_listed_as_sliding(json, layer);
@@ -45,7 +39,7 @@ void qwen3(const Json& json, Config& config) {
 
 /// It pays no heed to layer_types.
 void qwen3_moe(const Json& json, Config& config) {
-  config.rotaries = {shared_rotary(json, config.head_dim)};
+  config.rotaries = {shared_rotary(json, config.layers[0].head_dim)};
   config.head_norms = true;
   config.routing.top_k = count(json, "num_experts_per_tok");
   config.routing.renormalize = flag(json, "norm_topk_prob");
@@ -64,13 +58,13 @@ void gpt_oss(const Json& json, Config& config) {
   if (at(json, "rope_scaling").empty() && at(json, "rope_parameters").is_null()) {
     refuse("rope_parameters", "gpt-oss's YaRN settings", Json());
   }
-  config.rotaries = {shared_rotary(json, config.head_dim)};
-  config.mlp_bias = true;
-  config.router = "router";
+  config.rotaries = {shared_rotary(json, config.layers[0].head_dim)};
+  config.expert_bias = true;
+  config.names.router = "router";
   config.routing.top_k = count(json, "num_experts_per_tok");
   config.routing.scoring = sluice::Scoring::TopKThenSoftmax;
-  config.expert_gate = {sluice::GateFunction::ClampedSwiGLU,
-                        static_cast<float>(number(json, "swiglu_limit", 7))};
+  config.gate = {sluice::GateFunction::ClampedSwiGLU,
+                 static_cast<float>(number(json, "swiglu_limit", 7))};
   config.stacked_gating = sluice::Gating::Interleaved;
   for (size_t index = 0; index < config.layers.size(); ++index) {
     LayerConfig& layer = config.layers[index];
@@ -92,19 +86,19 @@ void mimo_v2_flash(const Json& stated, Config& config) {
     json["sliding_window"] = count(json, "sliding_window_size", {}, 1 << 29) + 1;
   }
   for (const char* type : {"full_attention", "sliding_attention"}) {
-    config.rotaries.push_back(rotary_of_layer_type(json, type, config.head_dim, 0.334));
+    config.rotaries.push_back(rotary_of_layer_type(json, type, config.layers[0].head_dim, 0.334));
   }
-  config.value_dim = count(json, "v_head_dim");
   config.value_scale = static_cast<float>(number(json, "attention_value_scale", 1));
   config.output_bias = false;
   use_sigmoid_routing(json, config);
   for (size_t index = 0; index < config.layers.size(); ++index) {
     LayerConfig& layer = config.layers[index];
+    layer.value_dim = count(json, "v_head_dim");
     if (is_listed_as_sliding(json, index).value_or(index > 0 && index % 6 != 5)) {
-      layer = {.kv_heads = 2 * layer.kv_heads,
-               .window = sliding_window(json),
-               .rotary = 1,
-               .sinks = true};
+      layer.kv_heads *= 2;
+      layer.window = sliding_window(json);
+      layer.rotary = 1;
+      layer.sinks = true;
     }
     if (is_listed_as(json, "mlp_layer_types", index, "dense", "sparse").value_or(index > 0)) {
       layer.experts = count(json, "num_local_experts", count(json, "n_routed_experts", 256));
@@ -159,12 +153,19 @@ const Family& family_of(const Json& model_type) {
                                              mimo_v2_flash},
                                             deepseek_v3_family(),
                                             deepseek_v32_family(),
-                                            glm_moe_dsa_family()};
+                                            glm_moe_dsa_family(),
+                                            qwen3_5_family(),
+                                            qwen3_5_moe_family(),
+                                            kimi_linear_family(),
+                                            nemotron_h_family(),
+                                            gemma3_family(),
+                                            gemma4_family()};
   std::string names;
   for (const Family& family : families) {
-    if (model_type == family.model_type) return family;
+    const char* whole = family.wrapper_type ? family.wrapper_type : family.model_type;
+    if (model_type == family.model_type || model_type == whole) return family;
     if (!names.empty()) names += &family == &families.back() ? " or " : ", ";
-    names += family.model_type;
+    names += whole;
   }
   refuse("model_type", names, model_type);
 }

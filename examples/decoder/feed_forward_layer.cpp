@@ -1,4 +1,4 @@
-// A gated MLP, or a mixture of experts.
+// An MLP, a mixture of experts, or the two side by side.
 
 #include "decoder.hpp"
 
@@ -7,51 +7,95 @@ namespace decoder {
 using sluice::DType;
 using sluice::TensorView;
 
-void Decoder::run_feed_forward(size_t layer, const TensorView& hidden) {
-  const Layer& weights = weights_.layers[layer];
-  const int64_t rows = hidden.shape[0];
-  if (const auto* mlp = std::get_if<Mlp>(&weights.feed_forward)) {
-    const TensorView inner = scratch("inner", hidden.dtype, rows, mlp->down.weight.spec().k);
-    project(mlp->gate_up, weights.feed_forward_norm, hidden, inner);
-    return add_linear(mlp->down, inner, hidden);
+void Decoder::run_feed_forward(size_t layer, const FeedForward& weights, const TensorView& hidden,
+                               float scale) {
+  if (const auto* mlp = std::get_if<Mlp>(&weights.core)) {
+    add_linear(mlp->down, run_gate_up(*mlp, weights.norm, hidden), hidden, weights.post_norm,
+               scale);
+  } else if (const auto* experts = std::get_if<Experts>(&weights.core)) {
+    run_experts(layer, *experts, weights.norm, hidden);
+  } else {
+    const auto& both = std::get<ExpertsBesideMlp>(weights.core);
+    const TensorView branch = rows_like("branch", hidden);
+    const TensorView sum = rows_like("branches", hidden);
+    multiply(both.mlp.down, run_gate_up(both.mlp, weights.norm, hidden), branch);
+    normalize(both.mlp_post_norm, branch, sum);
+    const TensorView input = rows_like("normalized", hidden);
+    normalize(both.experts_norm, hidden, input);
+    sluice::MoeOperands operands = route(layer, both.experts, both.router_norm, hidden, {});
+    operands.input = input;
+    operands.output = branch;
+    mix(operands);
+    add_normalized(both.experts_post_norm, branch, sum);
+    add_normalized(weights.post_norm, sum, hidden, scale);
   }
+}
 
-  const auto& experts = std::get<Experts>(weights.feed_forward);
-  const int64_t count = experts.down.spec().matrices;
-  const TensorView scores = scratch("scores", DType::F32, rows, count);
-  const TensorView shares = scratch("shares", DType::F32, rows, config_.routing.top_k);
-  const TensorView ids = top(routes(layer), rows);
-  const TensorView input = scratch("normalized", hidden.dtype, rows, config_.hidden);
-  project(experts.router, weights.feed_forward_norm, hidden, scores, input);
+TensorView Decoder::run_gate_up(const Mlp& mlp, const TensorView& norm, const TensorView& input) {
+  TensorView inner = scratch("inner", input.dtype, input.shape[0], mlp.down.weight.spec().k);
+  project(mlp.gate_up, norm, input, inner);
+  return inner;
+}
+
+void Decoder::run_experts(size_t layer, const Experts& experts, const TensorView& norm,
+                          const TensorView& hidden) {
+  const TensorView input = rows_like("normalized", hidden);
+  sluice::MoeOperands operands = route(layer, experts, norm, hidden, input);
+  if (experts.shared && experts.shared_gate.is_set()) {
+    operands.shared_gate = experts.shared_gate;
+    operands.shared_output = rows_like("branch", hidden);
+    multiply(experts.shared->down, run_gate_up(*experts.shared, {}, input), operands.shared_output);
+  }
+  if (experts.to_latent && experts.from_latent) {
+    const int64_t width = experts.to_latent->weight.spec().n;
+    operands.input = operands.output =
+        scratch("expert latent", hidden.dtype, hidden.shape[0], width);
+    multiply(*experts.to_latent, input, operands.input);
+    mix(operands);
+    add_linear(*experts.from_latent, operands.output, hidden);
+  } else {
+    operands.input = input;
+    operands.residual = operands.output = hidden;
+    mix(operands);
+  }
+  if (experts.shared && !experts.shared_gate.is_set())
+    add_linear(experts.shared->down, run_gate_up(*experts.shared, {}, input), hidden);
+}
+
+sluice::MoeOperands Decoder::route(size_t layer, const Experts& experts, const TensorView& norm,
+                                   const TensorView& hidden, const TensorView& normalized) {
+  const int64_t rows = hidden.shape[0];
   sluice::RoutingSpec routing = config_.routing;
-  routing.experts = count;
+  routing.experts = experts.down.spec().matrices;
   routing.logits = DType::F32;
+  const TensorView scores = scratch("scores", DType::F32, rows, routing.experts);
+  const TensorView shares = scratch("shares", DType::F32, rows, routing.top_k);
+  const TensorView ids = top(routes(layer), rows);
+  project(experts.router, norm, hidden, scores, normalized);
   routings_.get(stream_, routing)
       .execute(stream_, {.logits = scores,
                          .selection_bias = experts.selection_bias,
                          .ids = ids,
                          .weights = shares,
                          .scale = config_.routing_scale});
+  return {.ids = ids,
+          .weights = shares,
+          .gate_up = experts.gate_up,
+          .down = experts.down,
+          .down_alphas = experts.scales,
+          .gate_up_bias = experts.gate_up_bias,
+          .down_bias = experts.down_bias};
+}
+
+void Decoder::mix(const sluice::MoeOperands& operands) {
   mixtures_
-      .get(stream_, {.gate_up = experts.gate_up.spec(),
-                     .down = experts.down.spec(),
+      .get(stream_, {.gate_up = operands.gate_up.spec(),
+                     .down = operands.down.spec(),
                      .top_k = config_.routing.top_k,
                      .max_tokens = max_rows_,
-                     .gate = config_.expert_gate})
-      .execute(stream_, {.input = input,
-                         .ids = ids,
-                         .weights = shares,
-                         .gate_up = experts.gate_up,
-                         .down = experts.down,
-                         .gate_up_bias = experts.gate_up_bias,
-                         .down_bias = experts.down_bias,
-                         .residual = hidden,
-                         .output = hidden});
-  if (const auto& shared = experts.shared) {
-    const TensorView inner = scratch("inner", hidden.dtype, rows, shared->down.weight.spec().k);
-    multiply(shared->gate_up, input, inner);
-    add_linear(shared->down, inner, hidden);
-  }
+                     .gate = config_.gate,
+                     .shared_expert = operands.shared_output.is_set()})
+      .execute(stream_, operands);
 }
 
 }  // namespace decoder

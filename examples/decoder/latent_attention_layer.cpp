@@ -11,11 +11,11 @@ using sluice::TensorView;
 /// Of the norms inside attention, whatever the config says of the others.
 constexpr float kInnerEpsilon = 1e-6F;
 
-void Decoder::run_latent_attention(size_t layer, const TensorView& hidden, int64_t longest_query) {
-  const Layer& weights = weights_.layers[layer];
-  const auto& own = std::get<LatentAttention>(weights.attention);
-  const auto [query_rank, latent_dim, plain_dim, rotary_dim, interleaved, scale] =
-      config_.latent.value();
+TensorView Decoder::run_latent_attention(size_t layer, const Mixer& mixer, const TensorView& hidden,
+                                         int64_t longest_query) {
+  const auto& own = std::get<LatentAttention>(mixer.core);
+  const auto [query_rank, latent_dim, plain_dim, rotary_dim, value_dim, interleaved, scale] =
+      config_.latent;
   const int64_t rows = hidden.shape[0];
   const int64_t heads = config_.query_heads;
   const int64_t head_dim = plain_dim + rotary_dim;
@@ -27,7 +27,7 @@ void Decoder::run_latent_attention(size_t layer, const TensorView& hidden, int64
   const TensorView down = scratch("down", dtype, rows, width);
   const TensorView normalized =
       own.indexer ? scratch("normalized", dtype, rows, config_.hidden) : TensorView{};
-  project(own.down, weights.attention_norm, hidden, down, normalized);
+  project(own.down, mixer.norm, hidden, down, normalized);
   TensorView projected = down;
   const TensorView query_latent =
       own.indexer ? scratch("query latent", dtype, rows, query_rank) : TensorView{};
@@ -40,18 +40,19 @@ void Decoder::run_latent_attention(size_t layer, const TensorView& hidden, int64
   const TensorView query = heads_of(projected, 0, heads, head_dim);
   const TensorView absorbed =
       heads_of(scratch("absorbed", dtype, rows, heads * both_dims), 0, heads, both_dims);
-  latent_writes_.get(stream_, {heads, latent_dim, rotary_dim, dtype, {}, true, interleaved})
+  const bool rotates = config_.layers[layer].rotary.has_value();
+  latent_writes_.get(stream_, {heads, latent_dim, rotary_dim, dtype, {}, rotates, interleaved})
       .execute(stream_, {.latent = down.slice(1, width - both_dims, width),
                          .query = query.slice(2, plain_dim, head_dim),
                          .query_output = absorbed.slice(2, latent_dim, both_dims),
                          .cache = cache,
                          .slots = top(slots_, rows),
-                         .positions = top(positions_, rows),
-                         .cos_sin = rotary_tables_[0],
+                         .positions = rotates ? top(positions_, rows) : TensorView{},
+                         .cos_sin = rotates ? rotary_tables_[0] : TensorView{},
                          .norm = own.latent_norm,
                          .epsilon = kInnerEpsilon});
   // Each head has the rows for its keys in kv_b_proj, and then those for its values.
-  const int64_t head_rows = plain_dim + config_.value_dim;
+  const int64_t head_rows = plain_dim + value_dim;
   head_linears_
       .get(stream_, {own.up.format, heads, plain_dim, latent_dim, true, head_rows, 0, dtype})
       .execute(stream_, {query.slice(2, 0, plain_dim), own.up, absorbed.slice(2, 0, latent_dim)});
@@ -76,12 +77,12 @@ void Decoder::run_latent_attention(size_t layer, const TensorView& hidden, int64
   }
   latent_attentions_.get(stream_, spec).execute(stream_, operands);
 
-  const TensorView mixed = scratch("mixed", dtype, rows, heads * config_.value_dim);
+  TensorView mixed = scratch("mixed", dtype, rows, heads * value_dim);
   head_linears_
-      .get(stream_, {own.up.format, heads, latent_dim, config_.value_dim, false, head_rows,
-                     plain_dim, dtype})
-      .execute(stream_, {latents, own.up, heads_of(mixed, 0, heads, config_.value_dim)});
-  add_linear(weights.attention_output, mixed, hidden);
+      .get(stream_,
+           {own.up.format, heads, latent_dim, value_dim, false, head_rows, plain_dim, dtype})
+      .execute(stream_, {latents, own.up, heads_of(mixed, 0, heads, value_dim)});
+  return mixed;
 }
 
 void Decoder::run_indexer(size_t layer, const Indexer& weights, const TensorView& normalized,

@@ -6,25 +6,13 @@
 namespace decoder {
 namespace {
 
-int64_t whole_number(const Json& json, const char* key, int64_t fallback) {
-  return at(json, key) == 0 ? 0 : count(json, key, fallback);
-}
-
 /// What all three share. A layer has experts if `mlp_layer_types` says so, where that is heeded.
 void latent_layers(const Json& json, Config& config, bool heeds_layer_types) {
-  if (config.layers[0].kv_heads != config.query_heads)
-    refuse("num_key_value_heads", "num_attention_heads", json["num_key_value_heads"]);
-  LatentConfig latent{.query_rank = json["q_lora_rank"].is_null() ? 0 : count(json, "q_lora_rank"),
-                      .latent_dim = count(json, "kv_lora_rank"),
-                      .plain_dim = count(json, "qk_nope_head_dim"),
-                      .rotary_dim = count(json, "qk_rope_head_dim")};
-  latent.scale = static_cast<float>(latent_logit_growth(json) /
-                                    std::sqrt(latent.plain_dim + latent.rotary_dim));
-  config.latent = latent;
-  config.value_dim = count(json, "v_head_dim");
-  config.rotaries = {shared_rotary(json, latent.rotary_dim)};
+  use_latent_attention(json, config);
+  config.rotaries = {shared_rotary(json, config.latent.rotary_dim)};
+  config.latent.scale *= static_cast<float>(latent_logit_growth(json));
   use_sigmoid_routing(json, config);
-  config.shared_expert = whole_number(json, "n_shared_experts", 1) > 0;
+  if (whole_number(json, "n_shared_experts", 1) > 0) config.names.shared_expert = "shared_experts";
   const auto first_sparse = static_cast<size_t>(whole_number(json, "first_k_dense_replace", 3));
   for (size_t index = 0; index < config.layers.size(); ++index) {
     std::optional<bool> is_sparse;
@@ -39,7 +27,7 @@ void latent_layers(const Json& json, Config& config, bool heeds_layer_types) {
 
 void deepseek_v3(const Json& json, Config& config) {
   latent_layers(json, config, false);
-  if (auto& latent = config.latent) latent->interleaved = flag(json, "rope_interleave", true);
+  config.latent.interleaved = flag(json, "rope_interleave", true);
 }
 
 void sparse_layers(const Json& json, Config& config, bool interleaved) {
@@ -80,12 +68,20 @@ void glm_moe_dsa(const Json& json, Config& config) {
   if (!config.layers[0].indexes) refuse("indexer_types", "full for the first layer", "shared");
 }
 
-Json with(Json settings, const Json& changes) {
-  settings.update(changes);
-  return settings;
-}
-
 }  // namespace
+
+void use_latent_attention(const Json& json, Config& config) {
+  if (config.layers[0].kv_heads != config.query_heads)
+    refuse("num_key_value_heads", "num_attention_heads", json["num_key_value_heads"]);
+  LatentConfig& latent = config.latent;
+  latent = {.query_rank = at(json, "q_lora_rank").is_null() ? 0 : count(json, "q_lora_rank"),
+            .latent_dim = count(json, "kv_lora_rank"),
+            .plain_dim = count(json, "qk_nope_head_dim"),
+            .rotary_dim = count(json, "qk_rope_head_dim"),
+            .value_dim = count(json, "v_head_dim")};
+  latent.scale = static_cast<float>(1 / std::sqrt(latent.plain_dim + latent.rotary_dim));
+  for (LayerConfig& layer : config.layers) layer.mixing = Mixing::Latent;
+}
 
 Family deepseek_v3_family() {
   return {"deepseek_v3",

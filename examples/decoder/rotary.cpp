@@ -7,6 +7,7 @@ namespace decoder {
 namespace {
 
 constexpr double kTurn = 2 * std::numbers::pi;
+constexpr const char* kShare = "partial_rotary_factor";
 
 /// The rotary settings in one object, wherever a release of transformers keeps them.
 Json rope_of(const Json& json) {
@@ -17,7 +18,7 @@ Json rope_of(const Json& json) {
   if (!rope.is_object() || std::ranges::any_of(rope, &Json::is_object)) {
     refuse(key, "one object of settings for all layers", rope);
   }
-  for (const Json& object : {json, rope}) require_default(object, "partial_rotary_factor", 1);
+  rope[kShare] = number(rope, kShare, number(json, kShare, 1));
   rope["rope_theta"] = number(rope, "rope_theta", number(json, "rope_theta", 1e4));
   rope["max_position_embeddings"] = number(json, "max_position_embeddings");
   // Unlike the others, this one counts for more at the top level.
@@ -58,6 +59,8 @@ Rotary rotary_of(const Json& rope, int64_t rotary_dim) {
   std::function<double(double)> slowed_share = [](double) { return 1; };
   if (type == "linear") {
     factor = number(rope, "factor");
+  } else if (type == "proportional") {
+    factor = number(rope, "factor", 1);
   } else if (type == "llama3") {
     factor = number(rope, "factor");
     const double few = number(rope, "low_freq_factor");
@@ -81,7 +84,7 @@ Rotary rotary_of(const Json& rope, int64_t rotary_dim) {
     slowed_share = [=](double pair) { return (pair - first) / span; };
     rotary.amplitude = yarn_amplitude(rope, factor);
   } else if (!type.is_null() && type != "default") {
-    refuse("rope_type", "default, linear, llama3 or yarn", type);
+    refuse("rope_type", "default, linear, proportional, llama3 or yarn", type);
   }
   for (int pair = 0; pair < rotary_dim / 2; ++pair) {
     const double share = std::clamp(slowed_share(pair), 0.0, 1.0);
@@ -90,10 +93,34 @@ Rotary rotary_of(const Json& rope, int64_t rotary_dim) {
   return rotary;
 }
 
+/// The leading values of a head that are rotated.
+int64_t rotated_part(int64_t head_dim, double share) {
+  const auto rotary_dim =
+      static_cast<int64_t>(static_cast<double>(head_dim) * std::min(share, 2.0));
+  if (rotary_dim < 2 || rotary_dim > head_dim || rotary_dim % 2 != 0) {
+    refuse(kShare, "a share that is an even part of head_dim", share);
+  }
+  return rotary_dim;
+}
+
 }  // namespace
 
 Rotary shared_rotary(const Json& json, int64_t head_dim) {
-  return rotary_of(rope_of(json), head_dim);
+  const Json rope = rope_of(json);
+  Rotary rotary = rotary_of(rope, head_dim);
+  if (type_of(rope) == "proportional") {  // All values are paired, but the slow pairs stand still.
+    const int64_t turning = rotated_part(head_dim, rope[kShare]) / 2;
+    std::fill(rotary.frequencies.begin() + turning, rotary.frequencies.end(), 0);
+  } else {
+    for (const Json& object : {json, rope}) require_default(object, kShare, 1);
+  }
+  return rotary;
+}
+
+Rotary partial_rotary(const Json& json, int64_t head_dim) {
+  const Json rope = rope_of(json);
+  if (type_of(rope) == "proportional") return shared_rotary(json, head_dim);
+  return rotary_of(rope, rotated_part(head_dim, rope[kShare]));
 }
 
 double latent_logit_growth(const Json& json) {
@@ -110,14 +137,9 @@ Rotary rotary_of_layer_type(const Json& json, const char* type, int64_t head_dim
   const Json rope = at(all, type);
   if (!rope.is_object()) refuse("rope_parameters", std::string("settings for ") + type, all);
   for (const char* key : {"rope_type", "type"}) require_default(rope, key, "default");
-  const double share = number(rope, "partial_rotary_factor", default_share);
-  require_default(json, "partial_rotary_factor", share);
-  const auto rotary_dim =
-      static_cast<int64_t>(static_cast<double>(head_dim) * std::min(share, 2.0));
-  if (rotary_dim < 2 || rotary_dim > head_dim || rotary_dim % 2 != 0) {
-    refuse("partial_rotary_factor", "a share that is an even part of head_dim", share);
-  }
-  return rotary_of({{"rope_theta", number(rope, "rope_theta")}}, rotary_dim);
+  const double share = number(rope, kShare, default_share);
+  require_default(json, kShare, share);
+  return rotary_of({{"rope_theta", number(rope, "rope_theta")}}, rotated_part(head_dim, share));
 }
 
 }  // namespace decoder

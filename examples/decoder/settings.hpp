@@ -37,6 +37,16 @@ inline int64_t count(const Json& object, const char* key, std::optional<double> 
   return static_cast<int64_t>(value);
 }
 
+/// The same, or 0.
+inline int64_t whole_number(const Json& json, const char* key, int64_t fallback) {
+  const Json value = at(json, key);
+  return value == 0 || (value.is_null() && fallback == 0) ? 0 : count(json, key, fallback);
+}
+
+inline int64_t sliding_window(const Json& json) {
+  return count(json, "sliding_window", {}, 1 << 30);
+}
+
 /// Whether a list gives a layer the second of two kinds. Nothing if there is no such list.
 inline std::optional<bool> is_listed_as(const Json& json, const char* key, size_t layer,
                                         const std::string& first, const std::string& second) {
@@ -46,6 +56,10 @@ inline std::optional<bool> is_listed_as(const Json& json, const char* key, size_
   if (kind != first && kind != second)
     refuse(key, first + " or " + second + " for each layer", kinds);
   return kind == second;
+}
+
+inline std::optional<bool> is_listed_as_sliding(const Json& json, size_t layer) {
+  return is_listed_as(json, "layer_types", layer, "full_attention", "sliding_attention");
 }
 
 inline bool flag(const Json& object, const char* key, bool fallback = false) {
@@ -58,6 +72,11 @@ inline bool flag(const Json& object, const char* key, bool fallback = false) {
 inline void require_default(const Json& object, const char* key, const Json& only) {
   const Json value = at(object, key);
   if (!value.is_null() && value != only) refuse(key, only.dump(), value);
+}
+
+inline Json with(Json settings, const Json& changes) {
+  settings.update(changes);
+  return settings;
 }
 
 }  // namespace decoder

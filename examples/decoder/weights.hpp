@@ -11,6 +11,9 @@ namespace decoder {
 struct Linear {
   sluice::PackedWeight weight;
   sluice::TensorView bias{};
+  std::optional<sluice::Gate> gate{};
+  float alpha = 1;
+  float soft_cap = 0;
 };
 
 struct Mlp {
@@ -25,7 +28,21 @@ struct Experts {
   sluice::TensorView gate_up_bias{};
   sluice::TensorView down_bias{};
   sluice::TensorView selection_bias{};  ///< f32.
+  sluice::TensorView scales{};          ///< f32: a factor for each expert.
   std::optional<Mlp> shared{};
+  sluice::TensorView shared_gate{};
+  std::optional<Linear> to_latent{};
+  std::optional<Linear> from_latent{};
+};
+
+/// Gemma 4's: two branches, whose outputs are normalised and added.
+struct ExpertsBesideMlp {
+  Mlp mlp;
+  Experts experts;
+  sluice::TensorView router_norm;
+  sluice::TensorView experts_norm;
+  sluice::TensorView mlp_post_norm;
+  sluice::TensorView experts_post_norm;
 };
 
 struct GroupedAttention {
@@ -51,12 +68,58 @@ struct LatentAttention {
   std::optional<Indexer> indexer{};
 };
 
+/// A gated delta net, KDA or Mamba2.
+struct LinearAttention {
+  /// Side by side, their outputs are all that the layer takes from the hidden rows.
+  std::vector<Linear> inputs;
+  /// KDA's decay and output gate have a low rank. These are their second factors.
+  std::optional<Linear> decay_up{};
+  std::optional<Linear> gate_up{};
+  // All f32.
+  sluice::TensorView conv_weight{};
+  sluice::TensorView conv_bias{};
+  sluice::TensorView a_log{};
+  sluice::TensorView dt_bias{};
+  sluice::TensorView skip{};  ///< Mamba2's D.
+  sluice::TensorView norm{};
+};
+
+/// A layer's first half.
+struct Mixer {
+  sluice::TensorView norm;
+  std::variant<GroupedAttention, LatentAttention, LinearAttention> core;
+  Linear output;
+  sluice::TensorView post_norm{};
+};
+
+/// Its second half.
+struct FeedForward {
+  sluice::TensorView norm;
+  std::variant<Mlp, Experts, ExpertsBesideMlp> core;
+  sluice::TensorView post_norm{};
+};
+
+/// How a layer of Gemma 4 takes in its own embedding of the token.
+struct PerLayerInput {
+  Linear gate;
+  Linear output;
+  sluice::TensorView post_norm;
+};
+
+/// What makes those embeddings, for all layers at once.
+struct PerLayerEmbedding {
+  sluice::MatrixView table;
+  Linear projection;
+  sluice::TensorView norm;  ///< f32.
+  /// The identity, packed with gating: it multiplies the two halves of a row, gelu(g) * u.
+  Linear product;
+};
+
 struct Layer {
-  sluice::TensorView attention_norm;
-  std::variant<GroupedAttention, LatentAttention> attention;
-  Linear attention_output;
-  sluice::TensorView feed_forward_norm;
-  std::variant<Mlp, Experts> feed_forward;
+  std::optional<Mixer> mixer{};
+  std::optional<FeedForward> feed_forward{};
+  std::optional<PerLayerInput> own_input{};
+  float scalar = 1;  ///< Multiplies its output.
 };
 
 struct Weights {
@@ -65,6 +128,7 @@ struct Weights {
   std::vector<Layer> layers;
   sluice::TensorView final_norm;
   Linear head;
+  std::optional<PerLayerEmbedding> per_layer{};
 };
 
 /// The values, rounded to the type.

@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 import pytest
-from decoder_models import FAMILIES, edit_config, save_model
+from decoder_models import FAMILIES, GEMMA4_WITH_EXPERTS, edit_config, save_model
 from decoder_support import (
     DECODER,
     assert_within_bf16_error,
@@ -36,8 +36,16 @@ def test_prefill_and_64_replayed_steps_match_transformers(family, traces_of, tmp
     assert_within_bf16_error(folder, traces_of(folder))
 
 
-def test_mla_with_no_query_latent_as_in_moonlight(traces_of, tmp_path):
-    folder = save_model(tmp_path / "model", "deepseek_v3", q_lora_rank=None)
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        pytest.param("deepseek_v3", {"q_lora_rank": None}, id="moonlight"),
+        pytest.param("nemotron_h", {"moe_latent_size": 64}, id="nemotron_h with latent experts"),
+        pytest.param("gemma4", GEMMA4_WITH_EXPERTS, id="gemma4 with experts"),
+    ],
+)
+def test_another_shape_of_a_family_matches(family, settings, traces_of, tmp_path):
+    folder = save_model(tmp_path / "model", family, **settings)
     assert_within_bf16_error(folder, traces_of(folder))
 
 
@@ -55,6 +63,8 @@ def test_other_plain_types_match(dtype, traces_of, tmp_path):
         ("mimo_v2_flash", ["fp8-block"]),
         ("deepseek_v3", ["fp8-block"]),
         ("deepseek_v3", ["nvfp4"]),
+        ("qwen3_5_moe", ["fp8-block", "--ignore", "*in_proj_[ab]"]),
+        ("nemotron_h", ["nvfp4"]),
         ("llama", ["mxfp8", "--ignore", "*0.self_attn.k_proj"]),
     ],
 )
@@ -119,7 +129,7 @@ def test_what_cannot_be_run_is_named(tmp_path):
         ({}, [307], "token ids from 0 to 306, got 307"),
         ({}, ["one"], "stdin: expected token ids, got one"),
         ({}, [], "stdin: expected a line of token ids"),
-        ({"model_type": "gemma"}, [1], 'deepseek_v32 or glm_moe_dsa, got "gemma"'),
+        ({"model_type": "gemma"}, [1], 'gemma3 or gemma4, got "gemma"'),
         ({"hidden_size": "128"}, [1], 'hidden_size: expected a positive number, got "128"'),
         ({"head_dim": 32}, [1], "q_proj: expected [128, 128] by config.json, got [256, 128]"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, [1], 'or yarn, got "dynamic"'),

@@ -9,6 +9,8 @@ from decoder_support import assert_within_bf16_error, run, torch, trace
 PROMPT = [(7 * i * i + 3) % 307 for i in range(40)]
 LAYER = "model.layers.0."
 MIMO = "mimo_v2_flash"
+KIMI = "kimi_linear"
+NEMOTRON = "nemotron_h"
 YARN = {"rope_type": "yarn", "rope_theta": 1000.0, "factor": 8.0}
 TRAINED = "original_max_position_embeddings"
 
@@ -78,6 +80,15 @@ def traces_of(tmp_path):
                 "index_skip_topk_offset": 1,
             },
         ),
+        ("qwen3_5", {"layer_types": ..., "full_attention_interval": 2, "rms_norm_eps": 0.01}),
+        ("qwen3_5", {"rope_parameters": {"rope_theta": 100.0}, "partial_rotary_factor": 0.5}),
+        ("qwen3_5", {"rope_parameters": ...}),
+        (KIMI, {"moe_renormalize": False, "num_expert_group": 3, "routed_scaling_factor": ...}),
+        (KIMI, {"num_experts_per_token": 3, "rms_norm_eps": 0.01}),
+        (NEMOTRON, {"time_step_limit": [0.4, 0.9], "layer_norm_epsilon": 0.01}),
+        ("gemma3", {"final_logit_softcapping": 2.0, "query_pre_attn_scalar": ...}),
+        ("gemma3", {"rope_parameters": ..., "hidden_activation": "gelu"}),
+        ("gemma4", {"rope_parameters": ..., "final_logit_softcapping": None, "rms_norm_eps": 0.01}),
     ],
 )
 def test_a_setting_is_applied_as_transformers_applies_it(family, settings, copy_of, traces_of):
@@ -152,6 +163,38 @@ def test_a_missing_bias_is_zero_and_leaves_the_others(copy_of, traces_of):
         (MIMO, {"rope_parameters": YARN}, "expected settings for full_attention"),
         (MIMO, {"partial_rotary_factor": 0.5}, "partial_rotary_factor: expected 0.334"),
         (MIMO, {"layer_types": ...}, "layers.2.self_attn.k_proj: expected [384, 128]"),
+        ("qwen3_5", {"attn_output_gate": False}, "attn_output_gate: expected true"),
+        ("qwen3_5", {"output_gate_type": "sigmoid"}, 'output_gate_type: expected "silu"'),
+        ("qwen3_5", {"linear_num_key_heads": 3}, "in_proj_qkv: expected [480, 128]"),
+        ("qwen3_5", {"linear_conv_kernel_dim": 3}, "conv1d.weight: expected [1248]"),
+        ("qwen3_5", {"model_type": "qwen3_5"}, "text_config: expected the text model's"),
+        ("qwen3_5_moe", {"norm_topk_prob": False}, "norm_topk_prob: expected true"),
+        (KIMI, {"mla_use_nope": False}, "mla_use_nope: expected true"),
+        (KIMI, {"moe_router_activation_func": "softmax"}, "moe_router_activation_func"),
+        (
+            KIMI,
+            {
+                "layer_types": ...,
+                "linear_attn_config": {"kda_layers": [1], "full_attn_layers": [2]},
+            },
+            "linear_attn_config: expected each layer in either",
+        ),
+        (NEMOTRON, {"mlp_hidden_act": "gelu"}, 'mlp_hidden_act: expected "relu2"'),
+        (NEMOTRON, {"sliding_window": 8}, "sliding_window: expected null"),
+        (NEMOTRON, {"time_step_limit": [1, 0.5]}, "time_step_limit: expected the least"),
+        (NEMOTRON, {"layers_block_type": ["conv"]}, "layers_block_type: expected"),
+        (NEMOTRON, {"layers_block_type": ..., "hybrid_override_pattern": "MX"}, 'got "MX"'),
+        (NEMOTRON, {"use_conv_bias": False}, "conv1d.bias: expected no such tensor"),
+        ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping: expected null"),
+        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma3", {"hidden_activation": "silu"}, "hidden_activation: expected gelu"),
+        ("gemma3", {"rope_parameters": YARN}, "expected settings for each type of layer"),
+        ("gemma3", {"partial_rotary_factor": 0.5}, "partial_rotary_factor: expected 1"),
+        ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("gemma4", {"per_layer_config": {"1": {"sliding_window": 4}}}, "per_layer_config"),
+        ("gemma4", {"per_layer_config": {"5": {"head_dim": 64}}}, "per_layer_config"),
+        ("gemma4", {"num_kv_shared_layers": 3}, "num_kv_shared_layers: expected"),
+        ("gemma4", {"attention_k_eq_v": True}, "2.self_attn.v_proj.weight: expected no such"),
     ],
 )
 def test_a_setting_that_cannot_be_applied_is_named(family, settings, text, copy_of):
@@ -173,6 +216,10 @@ def test_a_setting_that_cannot_be_applied_is_named(family, settings, text, copy_
         ("gpt_oss", LAYER + "self_attn.sinks", ...),
         ("gpt_oss", LAYER + "mlp.router.bias", ...),
         (MIMO, "model.layers.1.mlp.gate.e_score_correction_bias", ...),
+        ("qwen3_5", LAYER + "linear_attn.conv1d.bias", torch.ones(416)),
+        (KIMI, LAYER + "self_attn.dt_bias", torch.ones(3)),
+        (NEMOTRON, "backbone.layers.2.mixer.q_proj.bias", torch.ones(384)),
+        ("gemma4", LAYER + "layer_scalar", ...),
     ],
 )
 def test_a_tensor_too_many_or_too_few_is_named(family, name, values, copy_of):

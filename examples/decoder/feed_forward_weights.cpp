@@ -1,0 +1,105 @@
+// Reads a layer's second half: an MLP, experts, or both.
+
+#include <cmath>
+
+#include "reader.hpp"
+
+namespace decoder {
+namespace {
+
+using sluice::DType;
+using sluice::Gating;
+using sluice::TensorView;
+
+bool is_gated(const Config& config) { return config.gate.function != sluice::GateFunction::ReLU2; }
+
+Mlp read_mlp(Reader& reader, const std::string& mlp) {
+  const Config& config = reader.config();
+  Linear gate_up = is_gated(config) ? reader.linear({mlp + "gate_proj", mlp + "up_proj"},
+                                                    config.mlp_bias, Gating::Halves)
+                                    : reader.linear({mlp + "up_proj"}, config.mlp_bias);
+  gate_up.gate = config.gate;
+  return {gate_up, reader.linear({mlp + "down_proj"}, config.mlp_bias)};
+}
+
+/// The router, and the experts that it chooses among.
+Experts read_routed_experts(Reader& reader, const std::string& router, const std::string& experts,
+                            int64_t count) {
+  const Config& config = reader.config();
+  const Names banks = reader.checkpoint().bank_names();
+  const auto has_bank = [&](const char* name) {
+    return std::ranges::binary_search(banks, experts + name);
+  };
+  Names gate_up = has_bank("w1") ? Names{"w1", "w3"} : Names{"gate_proj", "up_proj"};
+  const Names down{has_bank("w2") ? "w2" : "down_proj"};
+  Gating gating = Gating::Halves;
+  if (!is_gated(config)) {
+    gate_up = {"up_proj"};
+    gating = Gating::None;
+  } else if (has_bank("gate_up_proj")) {
+    gate_up = {"gate_up_proj"};
+    gating = config.stacked_gating;
+  }
+
+  reader.require_rows(router, count);
+  Experts weights{reader.linear({router}, config.expert_bias),
+                  reader.bank(experts, gate_up, count, gating),
+                  reader.bank(experts, down, count, Gating::None)};
+  if (config.expert_bias) {
+    // This bias alone has no default in transformers.
+    (void)reader.checkpoint().tensor_info(router + ".bias");
+    weights.gate_up_bias = reader.bank_bias(experts, gate_up, count);
+    weights.down_bias = reader.bank_bias(experts, down, count);
+  }
+  if (config.selection_bias)
+    weights.selection_bias = reader.floats({router + ".e_score_correction_bias"}, {count});
+  return weights;
+}
+
+Experts read_experts(Reader& reader, const std::string& mlp, int64_t count) {
+  const Config& config = reader.config();
+  Experts weights = read_routed_experts(reader, mlp + config.names.router, mlp + "experts.", count);
+  if (!config.names.shared_expert.empty())
+    weights.shared = read_mlp(reader, mlp + config.names.shared_expert + ".");
+  if (config.gates_shared_expert) {
+    reader.require_rows(mlp + "shared_expert_gate", 1);
+    std::vector<double> gate(config.hidden);
+    sluice::decode_row(reader.matrix(mlp + "shared_expert_gate"), 0, gate);
+    weights.shared_gate = to_device(reader.stream(), gate, reader.dtype(), {config.hidden});
+  }
+  if (config.latent_experts) {
+    weights.to_latent = reader.linear({mlp + "fc1_latent_proj"}, config.mlp_bias);
+    weights.from_latent = reader.linear({mlp + "fc2_latent_proj"}, config.mlp_bias);
+  }
+  return weights;
+}
+
+ExpertsBesideMlp read_experts_beside_mlp(Reader& reader, const std::string& layer, int64_t count) {
+  Experts experts = read_routed_experts(reader, layer + "router.proj", layer + "experts.", count);
+  experts.router.alpha = static_cast<float>(1 / std::sqrt(reader.config().hidden));
+  experts.scales = reader.floats({layer + "router.per_expert_scale"}, {count});
+  return {read_mlp(reader, layer + "mlp."),
+          experts,
+          reader.tensor(layer + "router.scale"),
+          reader.tensor(layer + "pre_feedforward_layernorm_2.weight"),
+          reader.tensor(layer + "post_feedforward_layernorm_1.weight"),
+          reader.tensor(layer + "post_feedforward_layernorm_2.weight")};
+}
+
+}  // namespace
+
+FeedForward read_feed_forward(Reader& reader, const std::string& layer, const LayerConfig& own) {
+  const Config& config = reader.config();
+  const std::string mlp =
+      reader.first_stored({layer + config.names.mlp + ".", layer + "block_sparse_moe."});
+  const auto core = [&]() -> decltype(FeedForward::core) {
+    if (own.experts == 0) return read_mlp(reader, mlp);
+    if (config.experts_beside_mlp) return read_experts_beside_mlp(reader, layer, own.experts);
+    return read_experts(reader, mlp, own.experts);
+  };
+  return {reader.tensor(layer + config.names.feed_forward_norm + ".weight"), core(),
+          config.sandwich_norms ? reader.tensor(layer + "post_feedforward_layernorm.weight")
+                                : TensorView{}};
+}
+
+}  // namespace decoder
