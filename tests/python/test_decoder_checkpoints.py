@@ -121,3 +121,11 @@ def test_a_quantised_folder_matches_its_values(family, settings, options, traces
     cli.succeed("quantize", folder, tmp_path / "small", "--format", *options.split())
     cli.succeed("dequantize", tmp_path / "small", tmp_path / "plain", "--dtype", "f32")
     assert_within_bf16_error(tmp_path / "plain", traces_of(tmp_path / "small"))
+
+
+@pytest.mark.parametrize("family", ["nemotron_h", "gemma4"])
+def test_precompile_takes_one_layer_of_each_kind(family, cli, tmp_path):
+    """Their layers have only one half, or read the cache of another."""
+    folder = save_model(tmp_path / "model", family, multimodal=family in TOWERS)
+    command = ("precompile", folder, "--gpu", "h100", "--chunk", 1, "--context", 16)
+    assert "kernels for sm_90a" in cli.succeed(*command)
