@@ -69,8 +69,10 @@ void launch_sum(Launches& launches, KernelId kernel, const MoeOperands& operands
   const TensorView& residual = operands.residual;
   const TensorView& output = operands.output;
   const TensorView& shared = operands.shared_output;
+  // Each of a token's blocks would read all of its input, while the others write.
+  const bool would_race = operands.shared_gate.is_set() && output.data == operands.input.data;
   const int64_t blocks_per_token =
-      ceil_div(output.shape[1], device::kSumThreads * device::kFragmentSize);
+      would_race ? 1 : ceil_div(output.shape[1], device::kSumThreads * device::kFragmentSize);
   device::SumArguments arguments{.ids = indices_of(operands.ids),
                                  .places = places,
                                  .weights = operands.weights.data,
@@ -214,8 +216,7 @@ struct Op<MoeSpec> : OpOf<MoePlan> {
         reads("down_input_scale", o.down_input_scale,
               "f32[1] with down for e2m1 | f32[] with down for e2m1 | none", "The same."),
         reads("residual", o.residual, "dtype[tokens, hidden] | none", ""),
-        writes("output", o.output, "dtype[tokens, hidden]",
-               "With shared_gate, it cannot be the input.")
+        writes("output", o.output, "dtype[tokens, hidden]", "")
             .may_be("input")
             .may_be("residual")
             .may_be("shared_output"),
@@ -224,12 +225,7 @@ struct Op<MoeSpec> : OpOf<MoePlan> {
               "The sigmoid of its dot product with a token's input multiplies shared_output.")
             .aligned()};
   }
-  static void check(const Spec& /*spec*/, const Operands& o) {
-    require_short_pitch(o.input);
-    // Each of a token's blocks reads all of its input, while the others write.
-    require(!o.shared_gate.is_set() || o.output.size() == 0 || o.output.data != o.input.data,
-            "output: expected memory of its own beside shared_gate, got the input");
-  }
+  static void check(const Spec& /*spec*/, const Operands& o) { require_short_pitch(o.input); }
 
   static void reference(const Spec& spec, const Operands& o, device::FaultRecord* faults) {
     constexpr float kOne = 1;

@@ -41,36 +41,10 @@ float shared_expert_weight(const SharedExpert& shared, int token, int hidden) {
   return __fdividef(1, 1 + __expf(-block_sum<kSumThreads>(sum)));
 }
 
-/// A thread takes one fragment of a row. The partial results' rows are padded to whole fragments.
-template <class Element, int kTopK, bool kStartsEarly, bool kHasShared>
-void sum_slots(const SumArguments& arguments) {
-  const int token = blockIdx.x / arguments.blocks_per_token;
-  const int column =
-      (blockIdx.x % arguments.blocks_per_token * kSumThreads + threadIdx.x) * kFragmentSize;
-  pdl_launch_dependents();
-
-  // Lane j holds slot j. The down GEMM lets this kernel in only after its own wait, so the routes
-  // are complete, though L1 may hold older ones.
-  const int slot = token * kTopK + min(lane_index(), kTopK - 1);
-  kStartsEarly ? __threadfence() : pdl_wait();
-  const int place = arguments.places != nullptr ? arguments.places[slot] : slot;
-  const uint32_t own_bits = load_float_bits(arguments.weights, arguments.weight_type, slot);
-  const int own_row = static_cast<uint32_t>(arguments.ids[slot]) < arguments.experts ? place : -1;
-  const float own_weight = float_from_bits(own_bits, arguments.weight_type);
-  int rows[kTopK];
-  float weights[kTopK];
-#pragma unroll
-  for (int j = 0; j < kTopK; ++j) {
-    rows[j] = __shfl_sync(kAllLanes, own_row, j);
-    weights[j] = __shfl_sync(kAllLanes, own_weight, j);
-  }
-  // The layer's input is complete too, so this is done while the down GEMM runs.
-  float shared_weight = 0;
-  if constexpr (kHasShared) {
-    shared_weight = shared_expert_weight<Element>(arguments.shared, token, arguments.hidden);
-  }
-  pdl_wait();
-  if (column >= arguments.hidden) return;
+template <class Element, bool kHasShared, int kTopK>
+__forceinline__ void sum_fragment(const SumArguments& arguments, int token, int column,
+                                  const int (&rows)[kTopK], const float (&weights)[kTopK],
+                                  float shared_weight) {
   const int count = min(arguments.hidden - column, kFragmentSize);
   const bool is_whole = arguments.aligned && count == kFragmentSize;
 
@@ -116,6 +90,44 @@ void sum_slots(const SumArguments& arguments) {
 #pragma unroll
   for (int i = 0; i < kFragmentSize; ++i) {
     if (!is_whole && i < count) target[i] = result.at(i);
+  }
+}
+
+/// A thread takes one fragment of a row. The partial results' rows are padded to whole fragments.
+template <class Element, int kTopK, bool kStartsEarly, bool kHasShared>
+void sum_slots(const SumArguments& arguments) {
+  const int token = blockIdx.x / arguments.blocks_per_token;
+  const int column =
+      (blockIdx.x % arguments.blocks_per_token * kSumThreads + threadIdx.x) * kFragmentSize;
+  pdl_launch_dependents();
+
+  // Lane j holds slot j. The down GEMM lets this kernel in only after its own wait, so the routes
+  // are complete, though L1 may hold older ones.
+  const int slot = token * kTopK + min(lane_index(), kTopK - 1);
+  kStartsEarly ? __threadfence() : pdl_wait();
+  const int place = arguments.places != nullptr ? arguments.places[slot] : slot;
+  const uint32_t own_bits = load_float_bits(arguments.weights, arguments.weight_type, slot);
+  const int own_row = static_cast<uint32_t>(arguments.ids[slot]) < arguments.experts ? place : -1;
+  const float own_weight = float_from_bits(own_bits, arguments.weight_type);
+  int rows[kTopK];
+  float weights[kTopK];
+#pragma unroll
+  for (int j = 0; j < kTopK; ++j) {
+    rows[j] = __shfl_sync(kAllLanes, own_row, j);
+    weights[j] = __shfl_sync(kAllLanes, own_weight, j);
+  }
+  // The layer's input is complete too, so this is done while the down GEMM runs.
+  float shared_weight = 0;
+  if constexpr (kHasShared) {
+    shared_weight = shared_expert_weight<Element>(arguments.shared, token, arguments.hidden);
+  }
+  pdl_wait();
+  // A token has one block if the output may overwrite an input that the shared gate reads.
+  const int step = arguments.blocks_per_token * kSumThreads * kFragmentSize;
+#pragma unroll 1
+  for (int first = column; first < arguments.hidden; first += step) {
+    sum_fragment<Element, kHasShared>(arguments, token, first, rows, weights, shared_weight);
+    if (!kHasShared) break;
   }
 }
 
