@@ -55,6 +55,7 @@ bool isfinite(double), isnan(double);
 float __uint_as_float(unsigned), __expf(float), __log2f(float), __frcp_rn(float);
 float expm1f(float);
 float erff(float), expf(float), logf(float), fabsf(float), rsqrtf(float), ldexpf(float, int);
+float log1pf(float), tanhf(float);
 float __fadd_rn(float, float), __fmul_rn(float, float), __fdiv_rn(float, float);
 float __fdividef(float, float), copysignf(float, float), fmaxf(float, float), fminf(float, float);
 float __fmaf_rn(float, float, float), fmaf(float, float, float);
