@@ -36,6 +36,11 @@ TEST_P(DifferentialPaths, Attention) {
     spec.query_heads = spec.kv_heads * trial.extent(3, 40 / spec.kv_heads);
     if (trial.coin()) spec.cache = DType::E4M3;
     if (trial.between(0, 3) == 0) spec.value_dim = 8 * trial.between(1, 64);
+    if (spec.causal && trial.between(0, 2) == 0) spec.chunk = trial.extent(20, 900);
+    if (trial.coin()) {
+      spec.gate = trial.pick({OutputGate::Sigmoid, OutputGate::Softplus});
+      spec.gate_per_head = trial.coin();
+    }
     const bool has_equal_shares = trial.between(0, 2) == 0;
     std::vector<Lengths> lengths(trial.extent(3, 12));
     const int64_t most_queries = trial.extent(4, 150);
@@ -71,6 +76,7 @@ TEST_P(DifferentialPaths, Attention) {
                              &Operands::page_table, &Operands::key_lengths, &Operands::sinks}) {
       operands.*other = trial.scatter(host.*other);
     }
+    operands.gate = trial.scatter(host.gate, spec.gate_per_head ? 1 : 16);
     AttentionPlan(trial.stream, given.spec).execute(trial.stream, operands);
     host.output = trial.gather(operands.output);
     host.lse = trial.gather(operands.lse);
@@ -134,7 +140,10 @@ TEST_P(Differential, CacheWrite) {
                               rotary_dim,
                               trial.coin(),
                               false,
-                              value_dim};
+                              value_dim,
+                              trial.between(0, 2) == 0,
+                              value_dim <= dim && trial.coin()};
+    const auto norm_dim = [&](int64_t heads) { return spec.norms_span_heads ? heads * dim : dim; };
     const int64_t tokens = trial.extent(5, 100);
     const int64_t page_size = trial.extent(5, 40);
     const int64_t pages = ceil_div(tokens, page_size) + 1;
@@ -144,7 +153,8 @@ TEST_P(Differential, CacheWrite) {
     value_pool[pool.rank() - 1] = value_dim;
     trial.note(tokens, " tokens of ", spec.query_heads, " query heads in ", dtype, " to ", cache,
                pool, " and ", value_pool, ", rotary_dim ", rotary_dim, ", interleaved ",
-               spec.interleaved);
+               spec.interleaved, ", norms_span_heads ", spec.norms_span_heads,
+               ", normalizes_values ", spec.normalizes_values);
 
     std::vector<int64_t> slots = permutation(trial, pages * page_size);
     slots.resize(tokens);
@@ -157,14 +167,14 @@ TEST_P(Differential, CacheWrite) {
                             .key_cache = filled(cache, pool, 7),
                             .value_cache = filled(cache, value_pool, 5),
                             .slots = index_tensor(trial.index_type(), slots),
-                            .key_norm = trial.maybe(floats({dim})),
+                            .key_norm = trial.maybe(floats({norm_dim(spec.kv_heads)})),
                             .epsilon = trial.pick({1e-6F, 0.25F}),
                             .key_scale = trial.pick({1.0F, 0.3F}),
                             .value_scale = trial.pick({1.0F, 0.003F})};
     if (spec.query_heads > 0) {
       host.query = trial.normal(dtype, {tokens, spec.query_heads, dim});
       host.query_output = trial.maybe(filled(dtype, host.query.shape, 3));
-      host.query_norm = trial.maybe(floats({dim}));
+      host.query_norm = trial.maybe(floats({norm_dim(spec.query_heads)}));
     }
     if (rotary_dim > 0) {
       host.positions = index_tensor(trial.index_type(), permutation(trial, tokens));

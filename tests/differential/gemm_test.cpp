@@ -35,12 +35,9 @@ WeightSpec random_weight(Trial& trial, int64_t most_n) {
   return weight;
 }
 
-Gate random_gate(Trial& trial) {
+Gate random_gate(Trial& trial, Gating gating) {
+  if (gating == Gating::None) return trial.between(0, 3) == 0 ? Gate{GateFunction::ReLU2} : Gate{};
   return {static_cast<GateFunction>(trial.between(0, 3)), trial.pick({1.5F, 7.0F})};
-}
-
-std::optional<Gate> gate_for(const WeightSpec& weight, Gate gate) {
-  return weight.gating != Gating::None ? std::optional(gate) : std::nullopt;
 }
 
 DType random_output(Trial& trial, const WeightSpec& weight) {
@@ -93,8 +90,11 @@ TensorView add_norm(Trial& trial, const TensorView& input, LinearOperands& opera
 TEST_P(DifferentialPaths, Linear) {
   run_trials(40, [](Trial& trial) {
     const WeightSpec shape = random_weight(trial, 1500);
-    LinearResult product{
-        .weights = {matrix_for(trial, shape)}, .gating = shape.gating, .gate = random_gate(trial)};
+    LinearResult product{.weights = {matrix_for(trial, shape)},
+                         .gating = shape.gating,
+                         .gate = random_gate(trial, shape.gating)};
+    if (!gate_for(shape.gating, product.gate))
+      product.soft_cap = trial.pick({0.0F, 0.0F, 0.0F, 30.0F});
     if (shape.n > 256 && shape.gating != Gating::Halves && !shape.act_order && trial.coin()) {
       WeightSpec first = shape;
       first.n = 64 * trial.between(1, 3);
@@ -106,11 +106,13 @@ TEST_P(DifferentialPaths, Linear) {
     const LinearSpec spec{weight.spec(),
                           trial.extent(9, 600),
                           random_output(trial, shape),
-                          gate_for(shape, product.gate),
+                          gate_for(shape.gating, product.gate),
                           trial.portable,
-                          bit_width(shape.activation) == 16 && trial.between(0, 3) == 0};
+                          bit_width(shape.activation) == 16 && trial.between(0, 3) == 0,
+                          product.soft_cap};
     const auto text = concat(spec.weight, ", max_rows ", spec.max_rows, ", output ",
-                             output_type(spec), ", normalizes ", spec.normalizes);
+                             output_type(spec), ", normalizes ", spec.normalizes, ", gate ",
+                             static_cast<int>(product.gate.function), ", soft_cap ", spec.soft_cap);
     trial.note(text);
     const LinearPlan plan(trial.stream, spec);
 
@@ -235,7 +237,7 @@ TEST_P(DifferentialPaths, Indexed) {
   run_trials(20, [](Trial& trial) {
     const WeightSpec weight = random_weight(trial, 500);
     const int64_t matrices = trial.between(1, 4);
-    GroupedCase given(trial, weight, matrices, random_gate(trial));
+    GroupedCase given(trial, weight, matrices, random_gate(trial, weight.gating));
     const DType output = random_output(trial, weight);
     const auto input = static_cast<IndexedInput>(trial.between(0, 2));
     const IndexedSpec spec{given.operands.bank.spec(),
@@ -244,7 +246,7 @@ TEST_P(DifferentialPaths, Indexed) {
                            input,
                            input == IndexedInput::Gathered ? trial.between(1, 8) : 1,
                            output,
-                           gate_for(weight, given.bank.gate),
+                           gate_for(weight.gating, given.bank.gate),
                            trial.portable};
     const auto text =
         concat(spec.bank, ", at most ", spec.max_groups, " groups of ", spec.max_group_rows,
@@ -295,7 +297,7 @@ TEST_P(DifferentialPaths, Variable) {
     height += trial.between(height > 0 ? 0 : 1, 2);
 
     const DType output = random_output(trial, weight);
-    const Gate gate = random_gate(trial);
+    const Gate gate = random_gate(trial, weight.gating);
     // Both banks of a pair need the same spec, and a single group is in no order.
     weight.act_order = weight.act_order && weight.k > weight.group_size + 8;
     const int64_t first_scale_row = takes_microscaled_input(weight) ? trial.pick({0, 5, 128}) : 0;
@@ -309,7 +311,7 @@ TEST_P(DifferentialPaths, Variable) {
                             most_rows,
                             std::max(height, most_rows) + trial.pick({0, 100}),
                             output,
-                            gate_for(weight, gate),
+                            gate_for(weight.gating, gate),
                             trial.portable};
     trial.note(sides.size(), " of ", spec.bank, ", at most ", spec.max_groups, " groups of ",
                most_rows, " in ", spec.max_rows, " rows, output ", output);
@@ -356,8 +358,11 @@ TEST_P(DifferentialPaths, Moe) {
     const int64_t experts = trial.extent(2, 20);
     const int64_t hidden = 96 + 32 * trial.extent(1, 12);
     const int64_t inner = 96 + 32 * trial.extent(1, 8);
-    const TestBank gate_up = random_experts(trial, dtype, experts, {2 * inner, hidden},
-                                            trial.pick({Gating::Halves, Gating::Interleaved}));
+    const Gating gating = trial.pick({Gating::None, Gating::Halves, Gating::Interleaved});
+    const bool is_gated = gating != Gating::None;
+    const Gate gate = is_gated ? random_gate(trial, gating) : Gate{GateFunction::ReLU2};
+    const TestBank gate_up =
+        random_experts(trial, dtype, experts, {is_gated ? 2 * inner : inner, hidden}, gating);
     const TestBank down = random_experts(trial, dtype, experts, {hidden, inner}, Gating::None);
     const auto input_scale = [](const TestBank& bank) {
       return bank.activation == DType::E2M1 ? filled(DType::F32, {1}, 0.02) : TensorView{};
@@ -376,11 +381,18 @@ TEST_P(DifferentialPaths, Moe) {
                             &MoeOperands::gate_up_input_scale, &MoeOperands::down_input_scale}) {
       operands.*term = trial.shift(reference.*term);
     }
-    const MoeSpec spec{operands.gate_up.spec(), operands.down.spec(), trial.extent(3, 10),
-                       trial.extent(3, 400),    random_gate(trial),   dtype,
-                       trial.portable};
-    const auto text = concat(spec.gate_up, ", then ", spec.down, ", top_k ", spec.top_k,
-                             ", max_tokens ", spec.max_tokens, ", ", dtype);
+    const MoeSpec spec{operands.gate_up.spec(),
+                       operands.down.spec(),
+                       trial.extent(3, 10),
+                       trial.extent(3, 400),
+                       gate,
+                       dtype,
+                       trial.portable,
+                       false,
+                       trial.coin()};
+    const auto text =
+        concat(spec.gate_up, ", then ", spec.down, ", top_k ", spec.top_k, ", max_tokens ",
+               spec.max_tokens, ", ", dtype, ", shared_expert ", spec.shared_expert);
     trial.note(text);
     const MoePlan plan(trial.stream, spec);
 
@@ -396,13 +408,21 @@ TEST_P(DifferentialPaths, Moe) {
           generate(trial.float_type(), slots, [&](int64_t) { return trial.between(1, 16) / 16.0; });
       reference.residual = trial.maybe(trial.normal(dtype, {tokens, hidden}));
       reference.output = host_tensor(dtype, {tokens, hidden});
+      if (spec.shared_expert) {
+        reference.shared_output = trial.normal(dtype, {tokens, hidden});
+        reference.shared_gate = trial.maybe(
+            generate(dtype, {hidden}, [&](int64_t) { return trial.between(-8, 8) / 64.0; }));
+      }
       MoePlan(trial.host, spec).execute(trial.host, reference);
 
       operands.input = trial.scatter(reference.input, 16);
       operands.ids = trial.shift(reference.ids);
       operands.weights = trial.shift(reference.weights);
       operands.residual = trial.scatter(reference.residual);
-      operands.output = trial.pick({operands.input, operands.residual, TensorView{}});
+      operands.shared_output = trial.scatter(reference.shared_output);
+      operands.shared_gate = trial.shift(reference.shared_gate, 16);
+      operands.output =
+          trial.pick({operands.shared_output, operands.input, operands.residual, TensorView{}});
       if (!operands.output.is_set()) operands.output = trial.blank(dtype, {tokens, hidden});
       plan.execute(trial.stream, operands);
 

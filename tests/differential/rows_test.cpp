@@ -133,6 +133,49 @@ TEST_P(Differential, RmsNorm) {
   });
 }
 
+TEST_P(Differential, SandwichNorm) {
+  run_trials(40, [](Trial& trial) {
+    const DType dtype = trial.float_type();
+    const DType weight = trial.float_type();
+    const Dims shape{trial.extent(4, 20), trial.extent(300, 32768)};
+    RmsNormSpec spec{
+        .k = shape[1], .max_rows = shape[0], .dtype = dtype, .weight = weight, .sandwich = true};
+    trial.note(dtype, shape, " with weights in ", weight);
+    RmsNormOperands host{.input = trial.normal(dtype, shape),
+                         .residual = trial.maybe(trial.normal(dtype, shape)),
+                         .weight = trial.maybe(trial.normal(weight, {spec.k})),
+                         .sum = host_tensor(dtype, shape),
+                         .output = host_tensor(dtype, shape),
+                         .epsilon = trial.pick({1e-6F, 0.25F}),
+                         .weight_offset = trial.pick({0.0F, 1.0F}),
+                         .input_weight = trial.maybe(trial.normal(weight, {spec.k})),
+                         .sum_scale = trial.pick({1.0F, 0.3F})};
+    const int64_t alignment = trial.pick({1, 16});
+    RmsNormOperands operands = host;
+    for (const auto each : {&RmsNormOperands::input, &RmsNormOperands::residual,
+                            &RmsNormOperands::weight, &RmsNormOperands::input_weight}) {
+      operands.*each = trial.scatter(host.*each, alignment);
+    }
+    operands.sum = trial.maybe(operands.residual);
+    if (!operands.sum.is_set()) operands.sum = trial.blank(dtype, shape, alignment);
+    operands.output = trial.coin() ? operands.input : trial.blank(dtype, shape, alignment);
+    RmsNormPlan(trial.stream, spec).execute(trial.stream, operands);
+    RmsNormPlan(trial.host, spec).execute(trial.host, host);
+    // The residual may cancel the norm, so a small sum keeps the fp32 error of those two.
+    const TensorView sum = trial.gather(operands.sum);
+    expect_within_a_step(sum, host.sum, dtype == DType::F32 ? 4 : 0x1p-6);
+
+    spec.sandwich = false;
+    RmsNormPlan(trial.host, spec)
+        .execute(trial.host, {.input = sum,
+                              .weight = host.weight,
+                              .output = host.output,
+                              .epsilon = host.epsilon,
+                              .weight_offset = host.weight_offset});
+    expect_within_a_step(trial.gather(operands.output), host.output);
+  });
+}
+
 /// Random bits in any stored form of any format.
 MatrixView random_table(Trial& trial) {
   const WeightFormat format = kAllFormats[trial.between(0, std::ssize(kAllFormats) - 1)];

@@ -90,8 +90,9 @@ void add_cache(AttentionCase& given, const std::vector<Lengths>& lengths, Random
   for (const auto& [queries, keys] : lengths) {
     const int64_t sequence = std::ssize(key_lengths);
     key_lengths.push_back(keys);
-    const int64_t first =
-        spec.window > 0 ? std::max<int64_t>(keys - queries - spec.window + 1, 0) : 0;
+    const int64_t position = std::max<int64_t>(keys - queries, 0);
+    int64_t first = spec.chunk > 0 ? position / spec.chunk * spec.chunk : 0;
+    if (spec.window > 0) first = std::max(first, position - spec.window + 1);
     for (int64_t key = first; key < keys; ++key) {
       int64_t row = static_cast<const int32_t*>(starts.data)[sequence] + key;
       if (page_size > 0) {
@@ -140,9 +141,10 @@ std::string text_of(const AttentionSpec& spec) {
   return concat(spec.query_heads, " query and ", spec.kv_heads, " KV heads of ", spec.head_dim, "/",
                 attention::value_dim(spec), " in ", spec.dtype, ", cache ",
                 spec.cache.value_or(spec.dtype), ", page size ", spec.page_size, ", causal ",
-                spec.causal, ", window ", spec.window, ", soft cap ", spec.soft_cap, ", portable ",
-                spec.portable, ", at most ", spec.max_tokens, " tokens, ", spec.max_batch,
-                " sequences and ", spec.max_context, " keys");
+                spec.causal, ", window ", spec.window, ", chunk ", spec.chunk, ", gate ",
+                static_cast<int>(spec.gate), spec.gate_per_head ? " per head" : "", ", soft cap ",
+                spec.soft_cap, ", portable ", spec.portable, ", at most ", spec.max_tokens,
+                " tokens, ", spec.max_batch, " sequences and ", spec.max_context, " keys");
 }
 
 AttentionCase::AttentionCase(const AttentionSpec& shape, const std::vector<Lengths>& lengths,
@@ -162,6 +164,11 @@ AttentionCase::AttentionCase(const AttentionSpec& shape, const std::vector<Lengt
   add_cache(*this, lengths, random);
   operands.output = not_numbers(spec.dtype, {tokens, spec.query_heads, attention::value_dim(spec)});
   operands.lse = not_numbers(DType::F32, {tokens, spec.query_heads});
+  if (spec.gate_per_head) {
+    operands.gate = random.normal(random.pick({DType::F32, spec.dtype}), operands.lse.shape);
+  } else if (spec.gate != OutputGate::None) {
+    operands.gate = random.normal(spec.dtype, operands.output.shape);
+  }
   // A few keys then have most of the weight, so that a wrong one shows.
   operands.scale = 3 / std::sqrt(spec.head_dim);
 }

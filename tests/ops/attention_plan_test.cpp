@@ -40,6 +40,9 @@ TEST_P(AttentionChecks, BadSpecsAreRefusedByName) {
   EXPECT_THAT(with(&Spec::cache, DType::F16), refuses("cache: expected bf16 or e4m3, got f16"));
   EXPECT_THAT(with(&Spec::window, -1), refuses("window"));
   EXPECT_THAT(with(&Spec::soft_cap, NAN), refuses("soft_cap"));
+  EXPECT_THAT(with(&Spec::chunk, -1), refuses("chunk: expected 0 to"));
+  EXPECT_THAT(with(&Spec::gate, OutputGate{3}), refuses("gate: expected an OutputGate, got"));
+  EXPECT_THAT(with(&Spec::gate_per_head, true), refuses("gate: expected Sigmoid or Softplus"));
 }
 
 TEST_P(AttentionChecks, BadOperandsAreRefusedByName) {
@@ -170,11 +173,26 @@ TEST_P(AttentionKernels, CompilesWithNoWarning) {
         .max_tokens = 100,
         .dtype = DType::F16,
         .cache = DType::E4M3,
-        .soft_cap = 30}}) {
+        .soft_cap = 30},
+        {.query_heads = 16,
+        .kv_heads = 2,
+        .head_dim = 256,
+        .max_tokens = 100,
+        .gate = OutputGate::Sigmoid},
+        {.query_heads = 8,
+        .kv_heads = 2,
+        .head_dim = 128,
+        .max_tokens = 100,
+        .chunk = 8192,
+        .gate = OutputGate::Softplus,
+        .gate_per_head = true}}) {
     expect_clean_builds(attention::kernels(attention::choose_schedule(spec, device), spec.dtype),
                         device);
   }
   EXPECT_NO_THROW(CacheWritePlan::precompile({32, 8, 128, DType::BF16, DType::E4M3}, device));
+  EXPECT_NO_THROW(CacheWritePlan::precompile(
+      {.kv_heads = 8, .head_dim = 128, .norms_span_heads = true, .normalizes_values = true},
+      device));
   EXPECT_NO_THROW(PageCopyPlan::precompile({16, 8, 128}, device));
   EXPECT_NO_THROW(MergeAttentionPlan::precompile({8, 128}, device));
 }

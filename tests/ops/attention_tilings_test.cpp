@@ -55,6 +55,31 @@ std::vector<AttentionSpec> all_specs(const DeviceProperties& device) {
   return specs;
 }
 
+/// Gates and chunks meet only the layout of the output and the mask. So each shape of heads, main
+/// loop and type of cache has each form of gate, and the other choices are drawn.
+std::vector<AttentionSpec> gated_specs(const DeviceProperties& device) {
+  std::vector<AttentionSpec> specs;
+  Random random(first_seed());
+  for (const auto& [head_dim, value_dim] : head_sizes(device)) {
+    for (int options = 0; options < 8; ++options) {
+      specs.push_back({.query_heads = 6,
+                       .kv_heads = 2,
+                       .head_dim = head_dim,
+                       .max_tokens = 256,
+                       .max_context = 1,
+                       .page_size = random.pick({0, 1, 16, 128}),
+                       .dtype = random.pick({DType::BF16, DType::F16}),
+                       .portable = (options & 1) != 0,
+                       .value_dim = value_dim,
+                       .chunk = random.pick({0, 100, 1088}),
+                       .gate = random.pick({OutputGate::Sigmoid, OutputGate::Softplus}),
+                       .gate_per_head = (options & 2) != 0});
+      if ((options & 4) != 0) specs.back().cache = DType::E4M3;
+    }
+  }
+  return specs;
+}
+
 std::vector<SparseAttentionSpec> all_sparse_specs(const DeviceProperties& device) {
   std::vector<SparseAttentionSpec> specs;
   for (const AttentionSpec& each : all_specs(device)) {
@@ -121,13 +146,8 @@ class EveryAttentionTiling : public WithStream, public testing::WithParamInterfa
     for (size_t index = specs.size() * GetParam() / kSlices; index < end; ++index)
       visit(specs[index], first_seed() + index);
   }
-};
-INSTANTIATE_TEST_SUITE_P(, EveryAttentionTiling, testing::Range(0, kSlices),
-                         [](const auto& info) { return concat("Gpu", info.param); });
 
-TEST_P(EveryAttentionTiling, DecodeAndPrefillStayWithinTheBound) {
-  static const std::vector<AttentionSpec> all = all_specs(context().properties());
-  for_own(all, [&](const AttentionSpec& spec, uint64_t seed) {
+  void expect_within_bound(const AttentionSpec& spec, uint64_t seed) const {
     AttentionCase given(spec, {{1, 700}, {150, 150}, {0, 0}, {2, 17}, {23, 1100}, {1, 129}}, seed);
     const AttentionOperands operands = given.on(stream());
     AttentionPlan(stream(), given.spec).execute(stream(), operands);
@@ -135,7 +155,19 @@ TEST_P(EveryAttentionTiling, DecodeAndPrefillStayWithinTheBound) {
     given.operands.lse = with_strides_on_host(stream(), operands.lse);
     EXPECT_LE(attention::deviation(given.spec, given.operands).worst_share_of_bound, 1)
         << text_of(given.spec);
-  });
+  }
+};
+INSTANTIATE_TEST_SUITE_P(, EveryAttentionTiling, testing::Range(0, kSlices),
+                         [](const auto& info) { return concat("Gpu", info.param); });
+
+TEST_P(EveryAttentionTiling, DecodeAndPrefillStayWithinTheBound) {
+  static const std::vector<AttentionSpec> all = all_specs(context().properties());
+  for_own(all, [&](const AttentionSpec& spec, uint64_t seed) { expect_within_bound(spec, seed); });
+}
+
+TEST_P(EveryAttentionTiling, GatesAndChunksStayWithinTheBound) {
+  static const std::vector<AttentionSpec> all = gated_specs(context().properties());
+  for_own(all, [&](const AttentionSpec& spec, uint64_t seed) { expect_within_bound(spec, seed); });
 }
 
 TEST_P(EveryAttentionTiling, LatentsStayWithinTheBound) {

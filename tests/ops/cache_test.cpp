@@ -95,6 +95,69 @@ TEST_P(CacheWrite, ANormHoldsWhereSquaresLeaveTheRangeOfF32) {
   }
 }
 
+TEST_P(CacheWrite, ANormMaySpanAllHeadsOfATokenInPlace) {
+  // More heads than a block takes at once. One in four is not zero, so the rms is half of its size.
+  constexpr int64_t kHeads = 72, kDim = 128;
+  for (const double size : {3.0, 0x1p100, 0x1p-100}) {
+    Write write(stream(), {.query_heads = kHeads,
+                           .kv_heads = 4,
+                           .head_dim = kDim,
+                           .rotary_dim = 0,
+                           .norms_span_heads = true});
+    const auto is_set = [](int64_t i) { return i / kDim % 4 == 3; };
+    stream().copy_blocking(write.fused, generate(DType::BF16, write.fused.shape,
+                                                 [&](int64_t i) { return is_set(i) ? size : 0; }));
+    const auto weight = [](int64_t i) { return i % 251; };
+    write.operands.query_norm = to_device(stream(), generate(DType::BF16, {kHeads * kDim}, weight));
+    write.operands.key_norm = to_device(stream(), generate(DType::F32, {4 * kDim}, weight));
+    write.operands.epsilon = 0;
+    write.plan.execute(stream(), write.operands);
+    const auto normed = [&](int64_t heads) {
+      return values_of(generate(DType::BF16, {heads * kDim},
+                                [&](int64_t i) { return is_set(i) ? 2 * weight(i) : 0; }));
+    };
+    EXPECT_EQ(values_of(to_host(stream(), write.fused).slice(0, 2, 3).slice(1, 0, kHeads)),
+              normed(kHeads));
+    const TensorView slots = to_host(stream(), write.pools).reshape({24, 4 * kDim});
+    EXPECT_EQ(values_of(slots.slice(0, 9, 10)), normed(4));
+    EXPECT_EQ(values_of(slots.slice(0, 21, 22)).back(), size);
+  }
+}
+
+TEST_P(CacheWrite, ValuesMayBeTheNormOfTheRawKeysOfAPartlyRotatedHeadOf512) {
+  Write write(stream(),
+              {.query_heads = 2, .kv_heads = 1, .head_dim = 512, .normalizes_values = true});
+  const auto sign = [](int64_t i) { return i % 512 < 256 ? 1 : -1; };
+  stream().copy_blocking(write.fused, generate(DType::BF16, write.fused.shape,
+                                               [&](int64_t i) { return 5 * sign(i); }));
+  // A quarter turn for the first 64 pairs, and none for the others.
+  write.operands.cos_sin = to_device(stream(), generate(DType::F32, {5, 512}, [](int64_t i) {
+                                       return (i % 256 < 64) == (i % 512 >= 256) ? 1 : 0;
+                                     }));
+  write.operands.value = write.operands.key;
+  write.operands.key_norm = to_device(stream(), filled(DType::BF16, {512}, 3));
+  write.plan.execute(stream(), write.operands);
+  const TensorView slots = to_host(stream(), write.pools).reshape({24, 512});
+  EXPECT_EQ(values_of(slots.slice(0, 9, 10)),
+            values_of(generate(DType::BF16, {512},
+                               [&](int64_t i) { return i % 256 < 64 ? 3 : 3 * sign(i); })));
+  EXPECT_EQ(values_of(slots.slice(0, 21, 22)), values_of(generate(DType::BF16, {512}, sign)));
+}
+
+TEST_P(CacheWrite, PartlyRotatedQueriesLeaveTheGatesBetweenThem) {
+  Write write(stream(), {.query_heads = 2, .kv_heads = 1, .head_dim = 256, .rotary_dim = 64});
+  const TensorView projected = to_device(stream(), filled(DType::BF16, {3, 2, 512}, 5));
+  write.operands.query = projected.slice(2, 0, 256);
+  write.operands.query_norm = to_device(stream(), filled(DType::F32, {256}, 2));
+  write.operands.cos_sin =
+      to_device(stream(), generate(DType::F32, {5, 64}, [](int64_t i) { return i % 64 / 32; }));
+  write.plan.execute(stream(), write.operands);
+  const TensorView expected = generate(DType::BF16, projected.shape, [](int64_t i) {
+    return i % 512 < 32 ? -2 : i % 512 < 256 ? 2 : 5;
+  });
+  EXPECT_EQ(values_of(to_host(stream(), projected)), values_of(expected));
+}
+
 TEST_P(CacheWrite, KeysAndValuesMayBeTheHalvesOfOnePoolByHeads) {
   Write write(stream(), {.kv_heads = 2, .head_dim = 64, .rotary_dim = 0});
   const TensorView pool = to_device(stream(), filled(DType::BF16, {3, 2, 4, 128}, 0));
@@ -135,6 +198,12 @@ TEST_P(CacheWrite, BadInputIsRefusedByName) {
   EXPECT_THAT([&] { CacheWritePlan(stream(), {1, 1, 20}); }, refuses("head_dim"));
   EXPECT_THAT([&] { CacheWritePlan(stream(), {.kv_heads = 1, .head_dim = 16, .rotary_dim = 7}); },
               refuses("rotary_dim: expected an even number up to 16, got 7"));
+  EXPECT_THAT(
+      [&] {
+        CacheWritePlan(stream(),
+                       {.kv_heads = 1, .head_dim = 16, .value_dim = 24, .normalizes_values = true});
+      },
+      refuses("value_dim: expected at most head_dim, 16, with normalizes_values, got 24"));
   const Write write(stream(), {.query_heads = 2, .kv_heads = 2, .head_dim = 64});
   using Operands = CacheWriteOperands;
   const Operands& good = write.operands;

@@ -35,7 +35,7 @@ std::vector<GemmKernel> kernels_to_test(const DeviceProperties& device) {
 }
 
 void expect_exact(const LinearResult& result) {
-  if (result.gating == Gating::None) {
+  if (!gate_for(result.gating, result.gate) && result.soft_cap == 0) {
     const Values actual = values_of(result.output);
     const Values exact = values_of(reference_output(result, result.output.dtype));
     const int64_t wrong = std::ranges::mismatch(actual, exact).in1 - actual.begin();
@@ -43,7 +43,7 @@ void expect_exact(const LinearResult& result) {
         << actual[wrong] << " is not " << exact[wrong] << " in " << result.output;
     return;
   }
-  // Gates are approximated. The bound alone would let a long sum lose a few terms.
+  // Gates and caps are approximated. The bound alone would let a long sum lose a few terms.
   const LinearError error = check_linear(result);
   EXPECT_LE(error.worst_share_of_bound, 1) << result.output;
   EXPECT_LE(error.relative_norm, 0x1p-7) << result.output;
@@ -60,6 +60,13 @@ class ForcedKernel {
     linear.weight.gating = gated ? Gating::Interleaved : Gating::None;
     linear.gate = {};
     if (gated) linear.gate = Gate{static_cast<GateFunction>(random_.between(0, 3)), 100};
+    if (!gated && random_.between(0, 3) == 0) {
+      if (tiling_.is_grouped() || random_.coin()) {
+        linear.gate = Gate{GateFunction::ReLU2};
+      } else {
+        linear.soft_cap = 64;
+      }
+    }
     linear.output = {};
     if (!tiling_.stages_output && random_.coin()) linear.output = DType::F32;
     // The routes are given here. A layer of experts has its own tests.
@@ -116,7 +123,8 @@ class ForcedKernel {
             .gating = weight.gating,
             .gate = spec_.linear.gate.value_or(Gate{}),
             .bias = small_integers(random_.pick({DType::BF16, DType::F32}), {weight.n}),
-            .alpha = kAlpha};
+            .alpha = kAlpha,
+            .soft_cap = spec_.linear.soft_cap};
   }
 
   [[nodiscard]] static int64_t width(const WeightSpec& weight) {

@@ -31,8 +31,9 @@ TensorView run_linear(const Stream& stream, bool portable, const LinearResult& p
   const LinearSpec spec{.weight = weight.spec(),
                         .max_rows = std::max({call.max_rows, rows, int64_t{1}}),
                         .output = call.output,
-                        .gate = gated ? std::optional(product.gate) : std::nullopt,
-                        .portable = portable};
+                        .gate = gate_for(product.gating, product.gate),
+                        .portable = portable,
+                        .soft_cap = product.soft_cap};
 
   const auto poisoned = [&](DType dtype, int64_t columns) {
     TensorView frame = stream.allocate(dtype, {rows + 2, columns});

@@ -61,6 +61,12 @@ const std::vector<WeightSpec>& all_weight_kinds();
 void add_input(Random& random, LinearResult& product, DType activation, int64_t rows,
                bool integers = false);
 
+/// The gate of a spec whose results are checked against this one.
+inline std::optional<Gate> gate_for(Gating gating, const Gate& gate) {
+  const bool applies = gating != Gating::None || gate.function == GateFunction::ReLU2;
+  return applies ? std::optional(gate) : std::nullopt;
+}
+
 /// From host operands to a host output. The output starts as NaN, as do the gaps between rows of
 /// the input; all around the output must stay untouched.
 TensorView run_linear(const Stream& stream, bool portable, const LinearResult& product,

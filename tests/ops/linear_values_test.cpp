@@ -7,6 +7,7 @@
 
 #include "formats/matrix_parts.hpp"
 #include "ops/linear_fixture.hpp"
+#include "support/expect_error.hpp"
 
 namespace sluice::test {
 namespace {
@@ -236,6 +237,55 @@ TEST_P(LinearValues, GateFunctionsHaveTheirKnownValues) {
     product.gate.function = function;
     EXPECT_THAT(values_of(multiply(product, kInF32)), Pointwise(DoubleNear(2e-5), expected));
   }
+}
+
+TEST_P(LinearValues, ReLU2AndASoftCapComeAfterTheBiasAndBeforeTheResidual) {
+  const Values rows{2, -3, 0, 999, -1001, NAN};
+  LinearResult product{
+      .input = filled(DType::F32, {1, 1}, 1),
+      .weights = {{F32, generate(DType::F32, {6, 1}, [&](int64_t i) { return rows[i]; })}},
+      .gate = {GateFunction::ReLU2},
+      .bias = filled(DType::F32, {6}, 1),
+      .residual = filled(DType::F32, {1, 6}, 10)};
+  const auto near = testing::NanSensitiveDoubleNear(2e-5);
+  EXPECT_THAT(values_of(multiply(product)), Pointwise(near, Values{19, 10, 11, 1000010, 10, NAN}));
+  product.gate = {};
+  product.soft_cap = 2;
+  EXPECT_THAT(values_of(multiply(product)),
+              Pointwise(near, Values{11.810297, 8.476812, 10.924234, 12, 8, NAN}));
+}
+
+TEST_P(LinearValues, ReLU2AndASoftCapHoldWhereCublasLtWouldServeAndInWideChannels) {
+  LinearResult plain{.input = random.normal(DType::BF16, {130, 64}),
+                     .weights = {random_matrix(random, BF16, 64, 64)}};
+  LinearResult wide{.input = plain.input.slice(0, 0, 3),
+                    .weights = {random_matrix(random, MXFP4, 16, 64)}};
+  wide.weights[0].scales = generate_bytes({16, 2}, [](int64_t i) { return i % 2 == 0 ? 125 : 1; });
+  for (LinearResult product : {plain, wide}) {
+    product.gate = {GateFunction::ReLU2};
+    expect_right(product);
+    product.gate = {};
+    product.soft_cap = 5;
+    expect_right(product, kInF32);
+  }
+}
+
+TEST_P(LinearValues, AnEpilogueThatDoesNotSuitTheWeightIsRefused) {
+  const auto plan = [&](Gating gating, std::optional<Gate> gate, float soft_cap) {
+    return [=, this] {
+      LinearPlan(stream(), {.weight = {BF16, 8, 8, DType::BF16, gating},
+                            .max_rows = 1,
+                            .gate = gate,
+                            .soft_cap = soft_cap});
+    };
+  };
+  const Gate relu2{GateFunction::ReLU2};
+  EXPECT_THAT(plan(Gating::Halves, relu2, 0), refuses("gate: expected a function of two values"));
+  EXPECT_THAT(plan(Gating::Halves, {}, 30),
+              refuses("soft_cap: expected 0 beside gating or a gate"));
+  EXPECT_THAT(plan(Gating::None, relu2, 30),
+              refuses("soft_cap: expected 0 beside gating or a gate"));
+  EXPECT_THAT(plan(Gating::None, {}, -1), refuses("soft_cap: expected 2^-40 to 2^40, got -1"));
 }
 
 TEST_P(LinearValues, ABetaOfZeroDoesNotReadTheResidual) {

@@ -92,6 +92,13 @@ TEST_P(MoeKernels, ASampleCompilesWithNoWarning) {
   }
   expect_clean_builds(sample, GetParam());
   EXPECT_NO_THROW(MoePlan::precompile(layer_of({INT4, DType::BF16}, 8, 64, 64, 2, 1), GetParam()));
+  EXPECT_NO_THROW(MoePlan::precompile({.gate_up = {{NVFP4, 64, 64}, 8},
+                                       .down = {{NVFP4, 64, 64}, 8},
+                                       .top_k = 2,
+                                       .max_tokens = 1,
+                                       .gate = {GateFunction::ReLU2},
+                                       .shared_expert = true},
+                                      GetParam()));
   EXPECT_NO_THROW(RoutingPlan::precompile({256, 8, Scoring::Sigmoid, true, 8, 4}, GetParam()));
 }
 

@@ -39,7 +39,7 @@ struct Layer {
   [[nodiscard]] TensorView multiply(const TestBank& bank, int expert,
                                     const TensorView& input) const {
     LinearResult product = bank.product(expert);
-    product.gate = gate;
+    if (&bank == &gate_up) product.gate = gate;
     if (bit_width(bank.activation) > 8) {
       product.input = input;
     } else {
@@ -209,6 +209,21 @@ TEST_P(MoeFormats, EqualsEachExpertsLinearProductsForEvenAndSkewedRoutes) {
   EXPECT_THAT(plan.status().take_blocking(), IsEmpty());
 }
 
+TEST_P(MoeFormats, ExpertsMayHaveNoGate) {
+  Random random(12);
+  Layer layer(random, GetParam().pairing, 4);
+  layer.gate_up = random_bank(random, GetParam().pairing, 4, 160, 224);
+  layer.gate = {GateFunction::ReLU2};
+  MoeOperands operands = layer.operands(stream());
+  const MoePlan plan = moe_plan(operands, 2, 140, layer.gate);
+  for (const int tokens : {1, 16, 140}) {
+    const Values expected =
+        route(random, layer, random_ids(random, 2 * tokens, 4, false), 2, operands);
+    plan.execute(stream(), operands);
+    expect_output(operands, expected, layer);
+  }
+}
+
 TEST_P(Moe, Fp4RowsAreAsAccurateWithAFactorADivisorOrNoScale) {
   Random random(11);
   Layer layer(random, {NVFP4, DType::E2M1}, 4);
@@ -372,6 +387,78 @@ TEST_P(Moe, AddsAResidualAndMayWriteOverItsInput) {
   expect_output(operands, expected, layer);
 }
 
+TEST_P(Moe, AddsASharedExpertTimesTheSigmoidOfItsGate) {
+  // A token has two blocks of the sum, and ends inside a fragment.
+  constexpr int64_t kHidden = 1029;
+  Random random(13);
+  const Layer layer(random, {BF16, DType::BF16}, 2, kHidden, 16);
+  MoeOperands operands = layer.operands(stream());
+  const MoePlan plan(stream(), {.gate_up = operands.gate_up.spec(),
+                                .down = operands.down.spec(),
+                                .top_k = 2,
+                                .max_tokens = 5,
+                                .portable = GetParam().portable,
+                                .shared_expert = true});
+  const TensorView gate = generate(DType::BF16, {kHidden}, [&](int64_t i) {
+    return i < 1024 ? random.between(-4, 4) / 64.0 : 0.5;
+  });
+  const Values gates = values_of(gate);
+  for (const auto& [is_gated, overwrites_input] :
+       {std::pair{false, false}, {true, false}, {true, true}}) {
+    Values expected = route(random, layer, {0, 1, -1, -1, 1, -1}, 2, operands);
+    const Values input = values_of(to_host(stream(), operands.input));
+    const TensorView shared = random.normal(DType::BF16, {3, kHidden});
+    const Values terms = values_of(shared);
+    for (int64_t first = 0; first < 3 * kHidden; first += kHidden) {
+      const double logit = std::inner_product(gates.begin(), gates.end(), &input[first], 0.0);
+      const double weight = is_gated ? 1 / (1 + std::exp(-logit)) : 1;
+      for (int64_t i = first; i < first + kHidden; ++i) expected[i] += weight * terms[i];
+    }
+    operands.output = operands.shared_output = to_device(stream(), shared);
+    if (overwrites_input) operands.output = operands.input;
+    if (is_gated) operands.shared_gate = to_device(stream(), gate);
+    plan.execute(stream(), operands);
+    expect_output(operands, expected, layer);
+  }
+  operands.shared_output = {};
+  EXPECT_THAT([&] { plan.execute(stream(), operands); },
+              refuses("shared_output: expected bf16[3, 1029], got none"));
+}
+
+TEST_P(Moe, ASharedGateSeesTheInputThatTheKernelsBeforeItWrote) {
+  Random random(14);
+  const Layer layer(random, kNvfp4);
+  const RmsNormPlan norm(stream(), {.k = 224, .max_rows = 200});
+  MoeOperands operands = layer.operands(stream());
+  const MoePlan plan(stream(), {.gate_up = operands.gate_up.spec(),
+                                .down = operands.down.spec(),
+                                .top_k = kTopK,
+                                .max_tokens = 200,
+                                .portable = GetParam().portable,
+                                .shared_expert = true});
+  operands.shared_gate = to_device(stream(), random.normal(DType::BF16, {224}));
+  for (const int tokens : {1, 16, 200}) {
+    if (tokens > 1 && stream().device().is_host()) break;  // Only a GPU has a path for each.
+    route(random, layer, random_ids(random, tokens * kTopK, kExperts, false), kTopK, operands);
+    operands.shared_output = operands.input;
+    const TensorView start = random.normal(DType::BF16, {tokens, 224});
+    const auto run = [&](bool dependent) {
+      set_dependent_launch(dependent);
+      const Graph graph = stream().capture([&] {
+        for (int depth = 0; depth < 4; ++depth) {
+          norm.execute(stream(), {.input = operands.output, .output = operands.input});
+          plan.execute(stream(), operands);
+        }
+      });
+      stream().copy_blocking(operands.output, start);
+      graph.launch(stream());
+      return values_of(to_host(stream(), operands.output));
+    };
+    const Values plain = run(false);
+    EXPECT_TRUE(run(true) == plain) << tokens << " tokens";
+  }
+}
+
 TEST_P(Moe, OneGraphServesChangingRoutesFromADirtyWorkspace) {
   Random random(6);
   for (const Pairing pairing : {kNvfp4, {FP8Block, DType::E4M3}}) {
@@ -501,6 +588,8 @@ TEST(MoeChecks, BadSpecsAreRefusedByName) {
   };
   refuses("gate_up: expected a bank packed with gating",
           [](MoeSpec& spec) { spec.gate_up.weight.gating = Gating::None; });
+  refuses("gate_up: expected a bank packed with no gating for ReLU2",
+          [](MoeSpec& spec) { spec.gate.function = GateFunction::ReLU2; });
   refuses("gate_up: expected at most 1024 experts", [](MoeSpec& spec) { spec = spec_of(1025, 1); });
   refuses("down: expected 8 x [256, 64] with no gating, got 8 x nvfp4[256, 128]",
           [](MoeSpec& spec) { spec.down.weight.k = 128; });

@@ -50,6 +50,28 @@ TEST_P(RmsNorm, AddsNormalisesAndWeighs) {
   EXPECT_THAT(fetch(input), ElementsAre(1.5, -1, 0, 4));
 }
 
+TEST_P(RmsNorm, ASandwichNormalisesItsInputBeforeTheResidualIsAdded) {
+  const RmsNormPlan plan(stream(), {.k = 4, .max_rows = 1, .sandwich = true});
+  const auto on_device = [&](const Dims& shape, const Values& values) {
+    return to_device(stream(), generate(DType::BF16, shape, [&](int64_t i) { return values[i]; }));
+  };
+  for (const double size : {8.0, 0x1p100, 0x1p-100}) {
+    RmsNormOperands operands{.input = on_device({1, 4}, {size, -size, size, size}),
+                             .residual = on_device({1, 4}, {5, -4, 3, -2}),
+                             .weight = on_device({4}, {0, 1, 2, 3}),
+                             .sum = stream().allocate(DType::BF16, {1, 4}),
+                             .epsilon = 0,
+                             .weight_offset = 1,
+                             .input_weight = on_device({4}, {0, 1, 2, 7}),
+                             .sum_scale = 0.5};
+    plan.execute(stream(), operands);
+    EXPECT_THAT(fetch(operands.sum), ElementsAre(3, -3, 3, 3));
+    operands.output = operands.input;
+    plan.execute(stream(), operands);
+    EXPECT_THAT(fetch(operands.output), ElementsAre(1, -2, 3, 4));
+  }
+}
+
 TEST_P(RmsNorm, FollowsTheFormulaAtAnyWidthAndAlignment) {
   Random random(1);
   const std::tuple<DType, DType, int64_t> cases[] = {
@@ -193,6 +215,13 @@ TEST_P(RmsNorm, RefusesWhatBreaksItsContract) {
   refuses({.input = top, .output = all.slice(0, 1, 3)}, "output: expected memory of its own");
   refuses({.input = top, .sum = bottom, .output = bottom}, "overlaps sum");
   refuses({.input = top, .output = top, .epsilon = -1}, "epsilon: expected a finite number");
+  refuses({.input = top, .output = top, .input_weight = top},
+          "input_weight: expected none without sandwich");
+  refuses({.input = top, .output = top, .sum_scale = 2},
+          "sum_scale: expected 1 without sandwich, got 2");
+  const RmsNormPlan sandwich(stream(), {.k = 8, .max_rows = 2, .sandwich = true});
+  EXPECT_THAT([&] { sandwich.execute(stream(), {.input = top}); },
+              test::refuses("unless there is a sum, got none"));
   plan.execute(stream(), {.input = top.slice(0, 0, 0), .output = top.slice(0, 0, 0)});
   EXPECT_THAT(fetch(all), Each(5));
 }

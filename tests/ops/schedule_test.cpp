@@ -131,6 +131,15 @@ TEST_P(KernelSample, CompilesWithNoWarningAndSumsInRegisters) {
       sample.add(gemm::gemm_kernel(*tiling, gemm_types(spec)));
     }
   }
+  const LinearSpec capped{
+      .weight = {WeightFormat::BF16, 4096, 2880}, .max_rows = 8, .soft_cap = 30};
+  const LinearSpec squared{.weight = {WeightFormat::FP8Block, 4096, 2880, DType::E4M3},
+                           .max_rows = 4096,
+                           .gate = Gate{GateFunction::ReLU2}};
+  for (const LinearSpec& spec : {capped, squared}) {
+    sample.add(gemm::gemm_kernel(choose_schedule(spec, GetParam()).ranges.back().tiling,
+                                 gemm_types(spec)));
+  }
   expect_clean_builds(sample.own, GetParam());
 }
 

@@ -20,6 +20,7 @@ TEST_P(StepKernels, EachCompiles) {
   EXPECT_NO_THROW(RmsNormPlan::precompile(GetParam() == 80 ? quantizing : plain, device));
   EXPECT_NO_THROW(
       SamplePlan::precompile({1000, GetParam() == 80 ? DType::F32 : DType::BF16}, device));
+  EXPECT_NO_THROW(RmsNormPlan::precompile({.k = 5376, .max_rows = 1, .sandwich = true}, device));
   EXPECT_NO_THROW(AdvancePlan::precompile({16}, device));
   EXPECT_NO_THROW(SelectRowsPlan::precompile({}, device));
 }

@@ -74,6 +74,11 @@ class SampleMaker {
     add<RmsNormPlan>("RmsNorm", {.k = 32, .max_rows = 4, .format = MXFP8},
                      {values({4, 32}), values({4, 32}), values({32}), values({4, 32}),
                       values({4, 32}), matrix(MXFP8, 4, 32)});
+    add<RmsNormPlan>("RmsNorm", {.k = 32, .max_rows = 4, .sandwich = true},
+                     {.input = values({4, 32}),
+                      .residual = values({4, 32}),
+                      .output = values({4, 32}),
+                      .input_weight = values({32})});
     add<RoutingPlan>("Routing", {8, 2}, {values({4, 8}), values({8}), steps({4, 2}), ones({4, 2})});
     add<SamplePlan>("Sample", {64},
                     {values({4, 64}), steps({8}).reinterpret(U64, {4}), ones({4}), steps({4}, 3),
@@ -104,6 +109,8 @@ class SampleMaker {
     operands.value = operands.value.reshape(operands.key.shape);
     operands.page_table = operands.key_lengths = {};
     operands.key_starts = steps({3}, 16 * pages);
+    spec.gate = OutputGate::Sigmoid;
+    operands.gate = queries();
     add<AttentionPlan>("Attention", spec, operands);
 
     add<MergeAttentionPlan>("MergeAttention", {4, 64},
@@ -263,8 +270,16 @@ class SampleMaker {
                       ones({1}),
                       ones({1}),
                       values({tokens, hidden}),
-                      values({tokens, hidden})};
-    add<MoePlan>("Moe", {gate_up.spec(), down.spec(), 2, tokens}, layer);
+                      values({tokens, hidden}),
+                      values({tokens, hidden}),
+                      values({hidden})};
+    add<MoePlan>("Moe",
+                 {.gate_up = gate_up.spec(),
+                  .down = down.spec(),
+                  .top_k = 2,
+                  .max_tokens = tokens,
+                  .shared_expert = true},
+                 layer);
   }
 
   Stream stream_;

@@ -42,7 +42,7 @@ struct Op<AttentionSpec> : attention::CoreOp<AttentionPlan> {
             {"value_dim", attention::value_dim(spec)},
             {"page_size", spec.page_size},
             {"gate_per_head", spec.gate_per_head},
-            {"a gate per output", attention::gates_each_output(spec)},
+            {"an elementwise gate", attention::gates_each_output(spec)},
             {"tokens", size_up_to(spec.max_tokens)},
             {"sequences", AtMost{spec.max_batch}},
             {"keys", AtMost{kMaxExtent - 1}},
@@ -84,7 +84,7 @@ struct Op<AttentionSpec> : attention::CoreOp<AttentionPlan> {
                    kFromOne),
             reads("gate", o.gate,
                   "f32 or dtype[tokens, query_heads] with gate_per_head | "
-                  "dtype[tokens, query_heads, value_dim] with a gate per output",
+                  "dtype[tokens, query_heads, value_dim] with an elementwise gate",
                   "Its sigmoid or softplus multiplies the output. With three axes, its heads start "
                   "on 16-byte boundaries.")};
   }

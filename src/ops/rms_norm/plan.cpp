@@ -40,7 +40,7 @@ struct Op<RmsNormSpec> : OpOf<RmsNormPlan> {
         reads("residual", o.residual, "dtype[rows, k] | none", ""),
         reads("weight", o.weight, "weight[k] | none", "Left out, it is all ones."),
         writes("sum", o.sum, "dtype[rows, k] | none",
-               "What the norm is taken of: input + residual, unless it is a sandwich.")
+               "input + residual. In a sandwich, (norm(input) + residual) * sum_scale.")
             .may_be("input")
             .may_be("residual"),
         writes("output", o.output, "dtype[rows, k] | none with a format | none with sandwich", "")
