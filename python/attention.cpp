@@ -8,6 +8,7 @@ namespace sluice::python {
 
 void bind_attention(nb::module_& module) {
   using Spec = AttentionSpec;
+  def_enum<OutputGate>(module, "OutputGate", {"Off", "Sigmoid", "Softplus"});
   def_plan<AttentionPlan>(
       module, "Attention", "output = softmax(scale * query @ key.T) @ value, dense or paged.",
       Fields(required("query_heads", &Spec::query_heads), required("kv_heads", &Spec::kv_heads),
@@ -17,7 +18,8 @@ void bind_attention(nb::module_& module) {
              defaulted("cache", &Spec::cache), defaulted("causal", &Spec::causal),
              defaulted("window", &Spec::window), defaulted("soft_cap", &Spec::soft_cap),
              defaulted("portable", &Spec::portable), defaulted("poll_faults", &Spec::poll_faults),
-             defaulted("value_dim", &Spec::value_dim)));
+             defaulted("value_dim", &Spec::value_dim), defaulted("chunk", &Spec::chunk),
+             defaulted("gate", &Spec::gate), defaulted("gate_per_head", &Spec::gate_per_head)));
 
   def_plan<MergeAttentionPlan>(
       module, "MergeAttention",
@@ -35,7 +37,9 @@ void bind_attention(nb::module_& module) {
              defaulted("rotary_dim", &CacheWriteSpec::rotary_dim),
              defaulted("interleaved", &CacheWriteSpec::interleaved),
              defaulted("poll_faults", &CacheWriteSpec::poll_faults),
-             defaulted("value_dim", &CacheWriteSpec::value_dim)));
+             defaulted("value_dim", &CacheWriteSpec::value_dim),
+             defaulted("norms_span_heads", &CacheWriteSpec::norms_span_heads),
+             defaulted("normalizes_values", &CacheWriteSpec::normalizes_values)));
 
   def_plan<PageCopyPlan>(module, "PageCopy", "Copies whole pages within a cache.",
                          Fields(required("page_size", &PageCopySpec::page_size),

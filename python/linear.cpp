@@ -7,7 +7,8 @@
 namespace sluice::python {
 
 void bind_linear(nb::module_& module) {
-  def_enum<GateFunction>(module, "GateFunction", {"SwiGLU", "GeGLU", "GeGLUTanh", "ClampedSwiGLU"});
+  def_enum<GateFunction>(module, "GateFunction",
+                         {"SwiGLU", "GeGLU", "GeGLUTanh", "ClampedSwiGLU", "ReLU2"});
   Fields(defaulted("function", &Gate::function), defaulted("limit", &Gate::limit))
       .def_class(module, "Gate", "How a gate and its partner make one output.");
 
@@ -16,7 +17,8 @@ void bind_linear(nb::module_& module) {
       Fields(required("weight", &LinearSpec::weight), required("max_rows", &LinearSpec::max_rows),
              defaulted("output", &LinearSpec::output), defaulted("gate", &LinearSpec::gate),
              defaulted("portable", &LinearSpec::portable),
-             defaulted("normalizes", &LinearSpec::normalizes)));
+             defaulted("normalizes", &LinearSpec::normalizes),
+             defaulted("soft_cap", &LinearSpec::soft_cap)));
 
   Fields(required("worst_share_of_bound", &LinearError::worst_share_of_bound),
          required("worst_row", &LinearError::worst_row),
@@ -30,7 +32,8 @@ void bind_linear(nb::module_& module) {
          required("weights", &LinearResult::weights), defaulted("gating", &LinearResult::gating),
          defaulted("gate", &LinearResult::gate), defaulted("bias", &LinearResult::bias),
          defaulted("residual", &LinearResult::residual), required("output", &LinearResult::output),
-         defaulted("alpha", &LinearResult::alpha), defaulted("beta", &LinearResult::beta))
+         defaulted("alpha", &LinearResult::alpha), defaulted("beta", &LinearResult::beta),
+         defaulted("soft_cap", &LinearResult::soft_cap))
       .def(
           module, "check_linear",
           +[](const LinearResult& result) {

@@ -22,7 +22,8 @@ void bind_moe(nb::module_& module) {
              required("top_k", &MoeSpec::top_k), required("max_tokens", &MoeSpec::max_tokens),
              defaulted("gate", &MoeSpec::gate), defaulted("dtype", &MoeSpec::dtype),
              defaulted("portable", &MoeSpec::portable),
-             defaulted("poll_faults", &MoeSpec::poll_faults)));
+             defaulted("poll_faults", &MoeSpec::poll_faults),
+             defaulted("shared_expert", &MoeSpec::shared_expert)));
 }
 
 }  // namespace sluice::python

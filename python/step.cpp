@@ -16,7 +16,8 @@ void bind_step(nb::module_& module) {
              defaulted("format", &RmsNormSpec::format), defaulted("span", &RmsNormSpec::span),
              defaulted("power_of_two", &RmsNormSpec::power_of_two),
              defaulted("scale_layout", &RmsNormSpec::scale_layout),
-             defaulted("poll_faults", &RmsNormSpec::poll_faults)))
+             defaulted("poll_faults", &RmsNormSpec::poll_faults),
+             defaulted("sandwich", &RmsNormSpec::sandwich)))
       .def("allocate_quantized_output", &RmsNormPlan::allocate_quantized_output, "rows"_a,
            Blocking(), "A new quantised output on the plan's stream, with scales of zero.");
 

@@ -58,6 +58,30 @@ def test_every_operator_passes_opcheck(device):
         torch.library.opcheck(op, args)
 
 
+def test_the_fused_options_pass_opcheck_and_compile(device):
+    layer = st.Linear.from_linear(plain_linear(64, device=device), "nvfp4")
+    experts = random_experts(device, activation="relu2", has_gate=False)
+    caches = [random(5, 1, 64, device=device) for _ in range(2)]
+    x, *routes = random_routes(device)
+
+    def step(x, weight):
+        x, total = st.add_rms_norm(x, x, weight, input_weight=weight, sum_scale=0.5)
+        k, slots = x[:, None], torch.arange(5, device=x.device)
+        norms = {"query_norm": weight, "norms_span_heads": True, "normalizes_values": True}
+        q = st.write_cache(k, k, *caches, slots, query=k, **norms)
+        x = st.attention(q, k, k, chunk=2, gate=total[:, None])[:, 0]
+        x = experts(x, *routes, shared_output=layer(x, activation="relu2"), shared_gate=weight)
+        return layer(x, soft_cap=30.0)
+
+    weight = random(64, device=device, seed=1)
+    calls = operator_calls(step, x, weight)
+    assert len(calls) == 5
+    for op, args in calls.items():
+        torch.library.opcheck(op, args)
+    compiled = torch.compile(step, fullgraph=True, backend="aot_eager")
+    assert torch.equal(compiled(x, weight), step(x, weight))
+
+
 def test_one_graph_serves_every_number_of_tokens(device):
     step = Step(device)
     # The CPU's inductor takes long to build its C++, so one small test below has it.

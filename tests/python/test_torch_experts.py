@@ -17,11 +17,13 @@ KINDS = {
     "fused": {},
     "function": {"activation": ACTIVATIONS["swiglu"]},
     "no gate": {"activation": lambda up: up.relu() ** 2, "has_gate": False},
+    "relu2": {"activation": "relu2", "has_gate": False},
 }
 
 
 def expected(experts, x, ids, weights):
-    activation = ACTIVATIONS.get(experts.activation, experts.activation)
+    named = ACTIVATIONS | {"relu2": KINDS["no gate"]["activation"]}
+    activation = named.get(experts.activation, experts.activation)
     output = torch.zeros(x.shape, dtype=torch.float64, device=x.device)
     for index in range(experts.num_experts):
         values = experts.expert(index).values()
@@ -61,6 +63,20 @@ def test_leading_axes_and_float32(device, kind):
     assert_near(output, expected(experts, x, ids, weights))
 
 
+@pytest.mark.parametrize("kind", ["fused", "function"])
+def test_a_shared_expert_with_and_without_its_gate(device, kind):
+    experts, inputs = random_experts(device, **KINDS[kind]), random_routes(device)
+    shared, gate = random(5, 64, device=device, seed=7), random(1, 64, device=device, seed=8) / 8
+    routed = expected(experts, *inputs)
+    assert_near(experts(*inputs, shared_output=shared), routed + shared)
+    weight = (inputs[0].double() @ gate.double().T).sigmoid()
+    assert_near(experts(*inputs, shared_output=shared, shared_gate=gate), routed + weight * shared)
+    with refused("shared_gate: expected none without shared_output, got bfloat16[1, 64]"):
+        experts(*inputs, shared_gate=gate)
+    with refused("shared_output: expected [5, 64], got bfloat16[1, 64]"):
+        experts(*inputs, shared_output=gate)
+
+
 @pytest.mark.parametrize("bad", [4, -2, 1 << 40])
 @pytest.mark.parametrize("kind", KINDS)
 def test_an_id_out_of_range_is_raised(device, kind, bad):
@@ -97,7 +113,7 @@ def test_bad_input_is_named(device):
         experts.overwrite_(0, up=random(32, 64))
     with refused("down: expected 4 matrices [64, 32], got 4 of [32, 64]"):
         st.Experts(*[random(4, 32, 64)] * 3)
-    with refused("activation: expected a function, got 'swiglu'"):
+    with refused("activation: expected a function or relu2 without a gate, got 'swiglu'"):
         random_experts(device, has_gate=False)
     with refused("bfloat16 or float16 for experts that are not quantised"):
         random_experts(device, None).float()

@@ -5,7 +5,7 @@ from api_support import random, refused, sluice, torch
 from torch_support import QUANTIZED, assert_near, st
 
 
-def softmax_attention(query, key, value, causal=True, window=0):
+def softmax_attention(query, key, value, causal=True, window=0, chunk=0):
     """Of [..., tokens, heads, D]. Returns the LSE too."""
     q, k, v = (each.double().transpose(-2, -3) for each in (query, key, value))
     k, v = (each.repeat_interleave(q.shape[-3] // k.shape[-3], -3) for each in (k, v))
@@ -13,6 +13,8 @@ def softmax_attention(query, key, value, causal=True, window=0):
     tokens, keys = scores.shape[-2:]
     distance = (torch.arange(keys - tokens, keys)[:, None] - torch.arange(keys)).to(q.device)
     hidden = (distance < 0) & causal | (distance >= (window or keys))
+    if chunk:
+        hidden |= distance > torch.arange(keys - tokens, keys, device=q.device)[:, None] % chunk
     scores = scores.masked_fill(hidden, -torch.inf)
     return (scores.softmax(-1) @ v).transpose(-2, -3), scores.logsumexp(-1).mT
 
@@ -22,7 +24,7 @@ def heads(device, *shape, seed=0):
 
 
 @pytest.mark.parametrize("leading", [(), (1,), (2, 3)])
-@pytest.mark.parametrize("options", [{}, {"causal": False}, {"window": 4}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"causal": False}, {"window": 4}, {"chunk": 8}], ids=str)
 def test_dense_attention(device, leading, options):
     query = heads(device, *leading, 4, 7).transpose(-2, -3)
     key, value = (heads(device, *leading, 2, 20, seed=i).transpose(-2, -3) for i in (1, 2))
@@ -30,6 +32,40 @@ def test_dense_attention(device, leading, options):
     exact, exact_lse = softmax_attention(query, key, value, **options)
     assert_near(output, exact)
     assert_near(lse, exact_lse, 1e-5)
+
+
+def test_an_output_gate_for_each_output_or_head(device):
+    query, gate = random(2, 5, 4, 128, device=device).chunk(2, -1)
+    key, value = (heads(device, 2, 16, 2, seed=i) for i in (1, 2))
+    exact = softmax_attention(query, key, value)[0]
+    assert_near(st.attention(query, key, value, gate=gate), exact * gate.double().sigmoid())
+    table = torch.arange(2, device=device)[:, None]
+    lengths = torch.tensor([16, 16], device=device)
+    output = st.paged_attention(
+        query, key, value, table, lengths, gate=gate[..., 0], gate_function="softplus"
+    )
+    assert_near(output, exact * torch.nn.functional.softplus(gate[..., :1].double()))
+    with refused("gate: expected [2, 5, 4], or the output's shape, got bfloat16[2, 5, 256]"):
+        st.attention(query, key, value, gate=gate.flatten(-2))
+    with refused("gate_function: expected sigmoid or softplus, got 'silu'"):
+        st.attention(query, key, value, gate=gate, gate_function="silu")
+
+
+def test_norms_over_all_heads_and_of_values(device):
+    query, key = (heads(device, 3, count, seed=count) for count in (4, 2))
+    weights = {"query_norm": random(256, device=device), "key_norm": random(128, device=device)}
+    caches = key.new_zeros(2, 3, 2, 64)
+    slots = torch.arange(3, device=device)
+    options = {"norms_span_heads": True, "normalizes_values": True}
+    normed = st.write_cache(key, key, *caches, slots, query=query, **weights, **options)
+    norm = torch.nn.functional.rms_norm
+    for actual, given, weight in zip(
+        (normed, caches[0]), (query, key), weights.values(), strict=True
+    ):
+        assert_near(
+            actual.flatten(1), norm(given.flatten(1).double(), weight.shape, weight.double())
+        )
+    assert_near(caches[1], norm(key.double(), [64]))
 
 
 @pytest.mark.parametrize("sizes", [(192, 128), (24, 40)], ids=str)
@@ -117,6 +153,9 @@ def test_norms(device, dtype):
     output, total = st.add_rms_norm(x, residual, weight, 0.01, weight_offset=1)
     assert torch.equal(total, x + residual)
     assert_near(output, exact(total, 1))
+    output, total = st.add_rms_norm(x, residual, eps=0.01, input_weight=weight, sum_scale=0.5)
+    assert_near(total, (exact(x) + residual) / 2)
+    assert_near(output, torch.nn.functional.rms_norm(total.double(), [100], eps=0.01))
 
 
 @pytest.mark.parametrize("format_", QUANTIZED)

@@ -209,3 +209,14 @@ def test_a_parent_that_reads_the_weights_still_works(device):
         before = model(x)
         assert_near(st.quantize_(model, "fp8")(x), before, 0.03)
     assert isinstance(model.linear1, st.Linear)
+
+
+def test_relu2_and_a_soft_cap_end_the_gemm(device):
+    layer = st.Linear.from_linear(plain_linear(device=device), "nvfp4")
+    x = random(3, 64, device=device)
+    exact = x.double() @ layer.dequantize(torch.float32).double().T + layer.bias
+    assert_near(layer(x, activation="relu2"), exact.relu() ** 2)
+    assert_near(layer(x, soft_cap=0.5), 0.5 * (exact / 0.5).tanh())
+    assert_near(layer(x), exact)
+    with refused("activation: expected relu2 or None, got 'gelu'"):
+        layer(x, activation="gelu")

@@ -21,6 +21,7 @@ from ._runtime import (
 
 _MOST_KEYS = 1 << 27
 _MOST_KEYS_IN_BATCH = 1 << 34
+_OUTPUT_GATES = {"sigmoid": sluice.OutputGate.Sigmoid, "softplus": sluice.OutputGate.Softplus}
 
 
 def attention_limits(tokens: int, batch: int, context: int) -> dict[str, int]:
@@ -54,6 +55,9 @@ def attend(
     value_scale: float,
     max_query_length: int | None,
     with_lse: bool,
+    chunk: int = 0,
+    gate: Tensor | None = None,
+    gate_function: str = "sigmoid",
 ) -> tuple[Tensor, Tensor]:
     output, lse = allocate_attention(query, key, value, with_lse)
     if len(query) == 0:
@@ -79,7 +83,11 @@ def attend(
         "causal": causal,
         "window": window,
         "soft_cap": soft_cap,
+        "chunk": chunk,
     }
+    if gate is not None:
+        spec |= {"gate": _OUTPUT_GATES[gate_function], "gate_per_head": gate.dim() == 2}
+        gate = gate.contiguous() if gate.dim() == 2 else aligned(gate)
     run(
         sluice.AttentionPlan,
         spec,
@@ -98,11 +106,17 @@ def attend(
         key_scale=key_scale,
         value_scale=value_scale,
         max_query_length=max_query_length,
+        gate=gate,
     )
     return output, lse
 
 
-_attention = operator("attention", allocate_attention)(attend)
+def _allocate_attended(*arguments: Any) -> tuple[Tensor, Tensor]:
+    """Of `attend`, whose arguments after `with_lse` may be left out."""
+    return allocate_attention(*arguments[:16])
+
+
+_attention = operator("attention", _allocate_attended)(attend)
 
 
 def _call(
@@ -118,9 +132,21 @@ def _call(
     value_scale: float = 1.0,
     max_query_length: int | None = None,
     return_lse: bool = False,
+    chunk: int = 0,
+    gate: Tensor | None = None,
+    gate_function: str = "sigmoid",
 ) -> Any:
+    if gate_function not in _OUTPUT_GATES:
+        refuse("gate_function", " or ".join(_OUTPUT_GATES), repr(gate_function))
+    if gate is not None:
+        heads = query.shape[:-1]
+        if gate.shape[: len(heads)] != heads or gate.dim() > query.dim():
+            refuse("gate", f"{list(heads)}, or the output's shape", describe(gate))
+        gate = rows_of(gate, 2 if gate.dim() == query.dim() else 1)
     settings = causal, window, soft_cap, scale, key_scale, value_scale, max_query_length
-    output, lse = _attention(rows_of(query, 2), *tensors, sinks, *settings, return_lse)
+    output, lse = _attention(
+        rows_of(query, 2), *tensors, sinks, *settings, return_lse, chunk, gate, gate_function
+    )
     output = output.view(*query.shape[:-1], output.shape[-1])
     return (output, lse.view(query.shape[:-1])) if return_lse else output
 
@@ -129,8 +155,10 @@ def attention(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Any:
     """softmax(scale * query @ key.T) @ value, for [..., tokens, heads, D], with any GQA.
 
     Values, and so the output, may have another D than keys.
-    Options: `causal` (True: the last query lines up with the last key), `window`, `soft_cap`,
-    `scale`, `sinks`, `key_scale` and `value_scale` for FP8 keys, and `return_lse`.
+    Options: `causal` (True: the last query lines up with the last key), `window`, `chunk`,
+    `soft_cap`, `scale`, `sinks`, `key_scale` and `value_scale` for FP8 keys, and `return_lse`.
+    A `gate` has a value for each output or for each head, whose `gate_function` ("sigmoid" or
+    "softplus") multiplies the output.
     """
     if query.dim() < 3:
         refuse("query", "[..., tokens, heads, D]", describe(query))
@@ -214,6 +242,8 @@ def _write_cache(
     eps: float,
     key_scale: float | None,
     value_scale: float | None,
+    norms_span_heads: bool = False,
+    normalizes_values: bool = False,
 ) -> Tensor:
     output = _allocate_query(key, value, query)
     spec = {
@@ -225,6 +255,8 @@ def _write_cache(
         "cache": key_cache.dtype,
         "rotary_dim": 0 if cos_sin is None else cos_sin.shape[1],
         "interleaved": interleaved,
+        "norms_span_heads": norms_span_heads,
+        "normalizes_values": normalizes_values,
     }
     run(
         sluice.CacheWritePlan,
@@ -264,11 +296,14 @@ def write_cache(
     eps: float = 1e-6,
     key_scale: float | None = None,
     value_scale: float | None = None,
+    norms_span_heads: bool = False,
+    normalizes_values: bool = False,
 ) -> Tensor | None:
     """Stores [..., heads, D] at `slots` [...], after any QK norm and RoPE. Returns the new query.
 
     A slot is page * page size + place, or -1. A row of `cos_sin` [positions, rotary_dim] has its
-    cosines, then its sines.
+    cosines, then its sines. The norms' weights are [D] or, with `norms_span_heads`, [heads * D].
+    `normalizes_values` gives each head of values a norm with no weight.
     """
     for name, tensor in (("key", key), ("value", value), ("query", query)):
         if tensor is not None and tensor.dim() < 2:
@@ -290,5 +325,7 @@ def write_cache(
         eps,
         key_scale,
         value_scale,
+        norms_span_heads,
+        normalizes_values,
     )
     return None if query is None else output.view(query.shape)

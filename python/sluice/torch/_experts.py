@@ -20,6 +20,8 @@ GATES = {
     "geglu-tanh": sluice.GateFunction.GeGLUTanh,
     "clamped-swiglu": sluice.GateFunction.ClampedSwiGLU,
 }
+_UNGATED = {"relu2": sluice.GateFunction.ReLU2}
+_FUNCTIONS = GATES | _UNGATED
 Weights: TypeAlias = Tensor | Sequence[Tensor | Matrix | sluice.MatrixView]
 
 
@@ -40,6 +42,8 @@ def _moe(
     down_layout: str,
     gate: str,
     limit: float,
+    shared_output: Tensor | None = None,
+    shared_gate: Tensor | None = None,
 ) -> Tensor:
     first, second = parse_layout(up_layout), parse_layout(down_layout)
     x = aligned(first.as_activation(input))
@@ -49,7 +53,8 @@ def _moe(
         "down": second.spec,
         "top_k": ids.shape[1],
         "max_tokens": bucket(len(x)),
-        "gate": sluice.Gate(function=GATES[gate], limit=limit),
+        "gate": sluice.Gate(function=_FUNCTIONS[gate], limit=limit),
+        "shared_expert": shared_output is not None,
     }
     run(
         sluice.MoePlan,
@@ -63,6 +68,8 @@ def _moe(
         gate_up_bias=dense(up_bias),
         down_bias=dense(down_bias),
         output=output,
+        shared_output=None if shared_output is None else aligned(shared_output.to(x.dtype)),
+        shared_gate=None if shared_gate is None else aligned(shared_gate.to(x.dtype)),
     )
     return output.to(input.dtype)
 
@@ -120,8 +127,9 @@ class Experts(PackedModule):
     `gate` and `up` are [E, inner, hidden] and `down` is [E, hidden, inner], each as a tensor or as
     a matrix for each expert. Biases are [E, N]. `format` rounds those that are plain.
 
-    `activation` is "swiglu", "geglu", "geglu-tanh" or "clamped-swiglu" (with `limit`), which are
-    fused into the GEMM. Or it is any function of (gate, up), or of up alone if `gate` is None.
+    `activation` is "swiglu", "geglu", "geglu-tanh" or "clamped-swiglu" (with `limit`), or "relu2"
+    if `gate` is None. Those are fused into the GEMM. Or it is any function of (gate, up), or of up
+    alone.
     """
 
     def __init__(
@@ -150,9 +158,9 @@ class Experts(PackedModule):
         self.inner_features, self.hidden_features = first.shape
         self.activation, self.limit = activation, float(limit)
         self._names = {"up": list(banks)[:-1], "down": ["down"]}
-        if isinstance(activation, str) and (activation not in GATES or gate is None):
-            expected = "a function" if gate is None else f"a function or one of {', '.join(GATES)}"
-            refuse("activation", expected, repr(activation))
+        if isinstance(activation, str) and activation not in (_UNGATED if gate is None else GATES):
+            named = "relu2 without a gate" if gate is None else f"one of {', '.join(GATES)}"
+            refuse("activation", f"a function or {named}", repr(activation))
         for name, bank in banks.items():
             expected_shapes = [first.shape[:: -1 if name == "down" else 1]] * self.num_experts
             if (shapes := [each.shape for each in bank]) != expected_shapes:
@@ -170,7 +178,7 @@ class Experts(PackedModule):
                 _rounded(matrices, format, device)
                 for matrices in zip(*(banks[name] for name in names), strict=True)
             ]
-            is_gated = buffer == "up" and isinstance(activation, str)
+            is_gated = len(names) == 2 and isinstance(activation, str)
             self._require_16_bits(weights[0][0], self.dtype)
             self._pack(buffer, weights, device, is_bank=True, is_gated=is_gated)
 
@@ -199,8 +207,19 @@ class Experts(PackedModule):
                 arguments[f"{role}_bias"] = torch.stack(rows)
         return cls(**arguments, **options)
 
-    def forward(self, input: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        """`input` is [..., hidden]. `ids` and `weights` are [..., top_k]."""
+    def forward(
+        self,
+        input: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        *,
+        shared_output: Tensor | None = None,
+        shared_gate: Tensor | None = None,
+    ) -> Tensor:
+        """`input` is [..., hidden]. `ids` and `weights` are [..., top_k].
+
+        A shared expert's output is added, times sigmoid(input @ shared_gate) if that is given.
+        """
         if input.shape[-1:] != (self.hidden_features,):
             refuse("input", f"[..., {self.hidden_features}]", describe(input))
         x = rows_of(input)
@@ -208,15 +227,15 @@ class Experts(PackedModule):
             refuse("ids", f"integers [..., top_k] for {x.shape[0]} tokens", describe(ids))
         if weights.shape != ids.shape:
             refuse("weights", list(ids.shape), describe(weights))
+        shared = _shared_expert(input, shared_output, shared_gate)
         if x.dtype != self.dtype and torch.is_autocast_enabled(x.device.type):
             x = x.to(self.dtype)
         ids, weights = rows_of(ids), rows_of(weights)
         layouts = self._contents["up"].layout, self._contents["down"].layout
         if isinstance(self.activation, str):
             tensors = self.up, self.down, self.up_bias, self.down_bias
-            return _moe(x, ids, weights, *tensors, *layouts, self.activation, self.limit).view_as(
-                input
-            )
+            settings = *layouts, self.activation, self.limit
+            return _moe(x, ids, weights, *tensors, *settings, *shared).view_as(input)
         sorted_ids, order = ids.flatten().sort(stable=True)
         inner = _grouped_linear(
             x[order // ids.shape[1]], sorted_ids, self.up, self.up_bias, layouts[0]
@@ -224,7 +243,8 @@ class Experts(PackedModule):
         inner = self.activation(*inner.chunk(len(self._names["up"]), -1))
         rows = _grouped_linear(inner, sorted_ids, self.down, self.down_bias, layouts[1])
         by_token = torch.empty_like(rows).index_copy_(0, order, rows).unflatten(0, ids.shape)
-        return (by_token * weights.float().unsqueeze(-1)).sum(1).to(x.dtype).view_as(input)
+        total = (by_token * weights.float().unsqueeze(-1)).sum(1)
+        return _plus_shared(total, x, *shared).to(x.dtype).view_as(input)
 
     def expert(self, index: int) -> dict[str, Matrix]:
         """That expert's "gate", "up" and "down", as new tensors on the module's device."""
@@ -291,6 +311,30 @@ class Experts(PackedModule):
             for index, row in enumerate(stacked)
             for part, bias in enumerate(row.chunk(len(names)))
         }
+
+
+def _shared_expert(
+    input: Tensor, output: Tensor | None, gate: Tensor | None
+) -> tuple[Tensor | None, Tensor | None]:
+    """As [tokens, hidden] and [hidden]. The gate may be the weight of a layer, [1, hidden]."""
+    hidden = input.shape[-1]
+    if output is None:
+        if gate is not None:
+            refuse("shared_gate", "none without shared_output", describe(gate))
+        return None, None
+    if output.shape != input.shape:
+        refuse("shared_output", list(input.shape), describe(output))
+    if gate is not None and gate.shape not in ((hidden,), (1, hidden)):
+        refuse("shared_gate", f"[{hidden}] or [1, {hidden}]", describe(gate))
+    return rows_of(output), None if gate is None else gate.flatten()
+
+
+def _plus_shared(total: Tensor, x: Tensor, output: Tensor | None, gate: Tensor | None) -> Tensor:
+    if output is None:
+        return total
+    if gate is None:
+        return total + output
+    return total + (x.float() * gate).sum(-1, keepdim=True).sigmoid() * output
 
 
 def _rounded(

@@ -21,7 +21,9 @@ _MOST_CALLS = 4096
 _calls: dict[tuple[object, ...], "_Call"] = {}
 
 
-def _allocate_output(input: Tensor, packed: Tensor, bias: Tensor | None, layout: str) -> Tensor:
+def _allocate_output(
+    input: Tensor, packed: Tensor, bias: Tensor | None, layout: str, *others: object
+) -> Tensor:
     return input.new_empty(_output_shape(input, parse_layout(layout)))
 
 
@@ -32,9 +34,13 @@ def _output_shape(input: Tensor, layout: Layout) -> tuple[int, ...]:
 
 
 class _Call:
-    """All that follows from a layout and from an input's shape, type and device."""
+    """All that follows from a layout, an epilogue, and an input's shape, type and device."""
 
-    def __init__(self, input: Tensor, packed: Tensor, layout: str) -> None:
+    def __init__(
+        self, input: Tensor, packed: Tensor, layout: str, activation: str | None, soft_cap: float
+    ) -> None:
+        if activation not in (None, "relu2"):
+            refuse("activation", "relu2 or None", repr(activation))
         self.layout = known = parse_layout(layout)
         self.output_shape = _output_shape(input, known)
         if input.device != packed.device:
@@ -45,17 +51,30 @@ class _Call:
         self.is_matrix = input.dim() == 2
         # Whether a contiguous input that starts on a 16-byte boundary is read as it is.
         self.is_direct = input.dtype == known.activation and known.k % 8 == 0 and input.dim() <= 6
-        spec = {"weight": known.spec, "max_rows": bucket(rows), "output": input.dtype}
+        spec = {
+            "weight": known.spec,
+            "max_rows": bucket(rows),
+            "output": input.dtype,
+            "gate": sluice.Gate(function=sluice.GateFunction.ReLU2) if activation else None,
+            "soft_cap": soft_cap,
+        }
         self.execute = plan_of(sluice.LinearPlan, spec, packed).execute
 
 
-def _multiply(input: Tensor, packed: Tensor, bias: Tensor | None, layout: str) -> Tensor:
+def _multiply(
+    input: Tensor,
+    packed: Tensor,
+    bias: Tensor | None,
+    layout: str,
+    activation: str | None = None,
+    soft_cap: float = 0.0,
+) -> Tensor:
     """Its host time is held against nn.Linear's, so it calls PyTorch as little as it can."""
-    key = layout, input.shape, input.dtype, input.get_device()
+    key = layout, input.shape, input.dtype, input.get_device(), activation, soft_cap
     if (call := _calls.get(key)) is None or packed.get_device() != key[3]:
         if len(_calls) >= _MOST_CALLS:
             _calls.clear()
-        call = _calls[key] = _Call(input, packed, layout)
+        call = _calls[key] = _Call(input, packed, layout, activation, soft_cap)
     output = input.new_empty(*call.output_shape)
     if call.is_direct and input.is_contiguous() and input.data_ptr() % 16 == 0:
         x, y = borrow(input), borrow(output)
@@ -167,12 +186,15 @@ class Linear(PackedModule):
         view = sluice.MatrixView(format=format, codes=codes, scales=scales, **parts)
         return cls(view, bias, device=device, dtype=dtype)
 
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(
+        self, input: Tensor, *, activation: str | None = None, soft_cap: float = 0.0
+    ) -> Tensor:
+        """The GEMM may end with the activation "relu2", or with soft_cap * tanh(y / soft_cap)."""
         layout, bias = self._contents["packed"].layout, self._parameters["bias"]
         if input.dtype != self.dtype and torch.is_autocast_enabled(input.device.type):
             input = input.to(self.dtype)
         multiply = _linear if _needs_dispatcher(input, bias) else _multiply
-        return multiply(input, self._buffers["packed"], bias, layout)
+        return multiply(input, self._buffers["packed"], bias, layout, activation, soft_cap)
 
     @property
     def format(self) -> str:

@@ -27,15 +27,23 @@ def _allocate_norm(
 
 @operator("rms_norm", _allocate_norm)
 def _rms_norm(
-    input: Tensor, residual: Tensor | None, weight: Tensor | None, eps: float, weight_offset: float
+    input: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    eps: float,
+    weight_offset: float,
+    input_weight: Tensor | None = None,
+    sum_scale: float = 1.0,
 ) -> tuple[Tensor, Tensor]:
     output, total = _allocate_norm(input, residual)
     x = _dense_rows(input)
+    either_weight = input_weight if weight is None else weight
     spec = {
         "k": x.shape[1],
         "max_rows": bucket(len(x)),
         "dtype": x.dtype,
-        "weight": None if weight is None else weight.dtype,
+        "weight": None if either_weight is None else either_weight.dtype,
+        "sandwich": input_weight is not None,
     }
     run(
         sluice.RmsNormPlan,
@@ -48,6 +56,8 @@ def _rms_norm(
         sum=None if residual is None else total.view(x.shape),
         epsilon=eps,
         weight_offset=weight_offset,
+        input_weight=dense(input_weight),
+        sum_scale=sum_scale,
     )
     return output, total
 
@@ -67,12 +77,18 @@ def add_rms_norm(
     eps: float = 1e-6,
     *,
     weight_offset: float = 0.0,
+    input_weight: Tensor | None = None,
+    sum_scale: float = 1.0,
 ) -> tuple[Tensor, Tensor]:
-    """The norm of input + residual, and that sum, from one kernel."""
+    """The norm of input + residual, and that sum, from one kernel.
+
+    With `input_weight` it is a sandwich norm, whose sum is
+    (rms_norm(input, input_weight) + residual) * sum_scale.
+    """
     require_axes("input", input, "K")
     if residual.shape != input.shape:
         refuse("residual", list(input.shape), describe(residual))
-    return _rms_norm(input, residual, weight, eps, weight_offset)
+    return _rms_norm(input, residual, weight, eps, weight_offset, input_weight, sum_scale)
 
 
 def _allocate_routes(
