@@ -4,12 +4,17 @@ namespace sluice {
 
 OperandRow operand_row(std::string name, OperandInfo::Kind kind, const void* field,
                        const char* form, const char* help, bool is_written) {
-  const auto has = [&](const char* word) {
-    return std::string_view(form).find(word) != std::string_view::npos;
+  const std::string_view text = form;
+  const auto has = [&](std::string_view word) { return text.find(word) != std::string_view::npos; };
+  const auto condition = [&](std::string_view word) {
+    if (!has(word)) return std::string_view();
+    const std::string_view rest = text.substr(text.find(word) + word.size());
+    return rest.substr(0, rest.find(" |"));
   };
   OperandRow row{{std::move(name), kind, 0, form, help, is_written}, field};
-  row.is_required =
-      kind <= OperandInfo::Kind::Bank && !has("none") && has(" with ") == has(" without ");
+  // Forms with and without one condition cover every spec. Those of two conditions need not.
+  row.is_required = kind <= OperandInfo::Kind::Bank && !has("none") &&
+                    condition(" with ") == condition(" without ");
   row.is_narrowed = has("index[");
   return row;
 }
