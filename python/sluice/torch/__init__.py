@@ -11,6 +11,7 @@ from ._matrix import Matrix
 from ._merge import merge_attention
 from ._pretrained import from_pretrained
 from ._quantize import dequantize, quantize
+from ._recurrent import causal_conv, recurrent
 from ._runtime import synchronize
 from ._sparse import sparse_attention
 from ._step import add_rms_norm, rms_norm, route, sample
@@ -21,6 +22,7 @@ __all__ = [
     "Matrix",
     "add_rms_norm",
     "attention",
+    "causal_conv",
     "dequantize",
     "from_pretrained",
     "gather_latents",
@@ -32,6 +34,7 @@ __all__ = [
     "paged_attention",
     "quantize",
     "quantize_",
+    "recurrent",
     "rms_norm",
     "route",
     "sample",
