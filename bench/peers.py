@@ -1,7 +1,7 @@
 """Adds the peers that live in Python to a file that `sluice bench --json` wrote.
 
-Run it on the same GPU, straight after the benchmark. It needs torch, and the packages of
-the peers that it times: humming-kernels, flashinfer-python, fa3-fwd, sgl-flash-mla, sgl-deep-gemm.
+Run it on the same GPU, straight after the benchmark. It needs torch, and the packages of the peers
+that it times: humming-kernels, flashinfer-python, fa3-fwd, sgl-flash-mla, sgl-deep-gemm, fla-core.
 """
 
 import argparse
@@ -20,6 +20,7 @@ MODULES = {
     "flash_attention_3": ["prefill"],
     "flash_mla": ["mla", "sparse"],
     "indexer": ["sparse"],
+    "recurrent": ["recurrent"],
     "step": ["step"],
 }
 

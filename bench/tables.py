@@ -14,6 +14,7 @@ ROW_GROUPS = {"1": (1,), "2–16": (2, 8, 16), "32–256": (32, 64, 128, 256), "
 OWN_LIBRARY_PEER = {"bf16": "cublas-bf16", "fp8": "cublas-fp8", "fp8-block": "cublas-fp8-block"}
 ATTENTION = {"cudnn": "cuDNN", "flashinfer": "FlashInfer", "flash-attention-2": "FlashAttention-2"}
 SPARSE = {"flash-mla": "FlashMLA", "deep-gemm": "DeepGEMM", "pytorch": "PyTorch"}
+RECURRENCES = {"delta": "Gated delta rule", "kda": "KDA", "mamba2": "Mamba2"}
 ATTENTION_CASE = ["Query heads/KV heads/D", "Sequences × keys"]
 
 
@@ -213,6 +214,39 @@ def sparse_table(rows: list[Row]) -> str:
     return table("Sparse attention in µs, keeping 2048 keys.", headings, lines)
 
 
+def recurrent_target_us(row: Row) -> float | None:
+    """Prefill has none until its peer is timed."""
+    if row["case"].endswith("decode"):
+        return float(1.08 * row["floor_us"] + 3)
+    share = 0.5 if row["case"] == "delta prefill" and row["m"] >= 8192 else 0.7
+    return share * row["peers"]["fla"] if "fla" in row.get("peers", {}) else None
+
+
+def recurrent_table(rows: list[Row]) -> str:
+    lines = []
+    for row in rows:
+        rule, phase = row["case"].split()
+        target = recurrent_target_us(row)
+        lines.append(
+            [
+                f"{RECURRENCES[rule]}, {phase}",
+                f"{row['heads']}/{row['key_heads']}/{row['key_dim']}/{row['value_dim']}",
+                f"{row['batch']}×{row['m'] // row['batch']}",
+                flagged_us(row | {"target_us": target or row["us"]}),
+                f"{target:.1f}" if target else "",
+                f"{row['floor_us']:.1f}",
+                peer(row, "fla"),
+            ]
+        )
+    title = (
+        "Recurrent layers in µs. Sluice's decode includes the convolution and the gated norm.\n"
+        "Prefill, and all of FLA's figures, are the recurrence alone. FLA's Mamba2 is its simple\n"
+        "GLA, which reads B and C for each head and not for each group."
+    )
+    headings = ["Case", "Heads/key heads/K/V", "Sequences × tokens", "Sluice", "Target", "Floor"]
+    return table(title, [*headings, "FLA"], lines)
+
+
 def step_tables(rows: list[Row]) -> str:
     lines = [
         [
@@ -330,6 +364,7 @@ def main() -> None:
         "mla": mla_table,
         "absorb": absorb_table,
         "sparse": sparse_table,
+        "recurrent": recurrent_table,
         "step": step_tables,
         "quantize": quantize_table,
         "runtime": runtime_table,
