@@ -103,7 +103,7 @@ class ChunkedState {
     });
   }
 
-  __forceinline__ void advance(const Chunks& chunk, uint32_t stage) {
+  __forceinline__ void advance(const Chunks& chunk, uint32_t stage, const auto& before_stores) {
     float known[32], outputs[32];
     uint32_t rounded[kPart / 4], updates[16], writes[16];
 #pragma unroll
@@ -113,13 +113,13 @@ class ChunkedState {
       for (int i = 0; i < kPart / 4; ++i)
         rounded[i] = BF16::pair(state_[first / 2 + 2 * i], state_[first / 2 + 2 * i + 1]);
       pin(rounded);
+      decay(chunk, stage, first);
       if constexpr (kShape.is_delta())
         Mma::template start<64, kPart / 16, false>(known, rounded, stage + At::kReadingKeys, false);
       Mma::template start<64, kPart / 16, false>(
           outputs, rounded, stage + At::kQueries + first / 64 * kTileBytes, first > 0);
     }
     load_values(updates, stage);
-    decay(chunk, stage);
     if constexpr (kShape.is_delta()) {
       Mma::template wait<1>(known);
 #pragma unroll
@@ -156,6 +156,7 @@ class ChunkedState {
     }
     pin(writes);
     Mma::template start<kKeys, 4, true>(state_, writes, stage + At::kWritingKeys, true);
+    before_stores();
     Mma::template wait<1>(outputs);
     write_outputs(outputs, chunk);
     Mma::template wait<0>(state_);
@@ -210,11 +211,12 @@ class ChunkedState {
     }
   }
 
-  __forceinline__ void decay(const Chunks& chunk, uint32_t stage) {
+  /// Of one part. ptxas would not let this overlap an MMA.
+  __forceinline__ void decay(const Chunks& chunk, uint32_t stage, int first) {
     const float whole =
         shared_pointer<float>(stage + At::kTokenFactors)[kDecaySoFar * kSpan + chunk.tokens - 1];
 #pragma unroll
-    for (int i = 0; i < kKeys / 4; ++i) {
+    for (int i = first / 4; i < (first + kPart) / 4; ++i) {
       const float2 factor =
           kShape.is_kda() ? pair_at(stage + At::kChannelDecays, i) : float2{whole, whole};
       state_[2 * i] *= factor.x, state_[2 * i + 1] *= factor.y;
@@ -280,10 +282,17 @@ __forceinline__ void scan(const Arguments& arguments) {
   }
   for_each_long_sequence(batch, [&](const Sequence& sequence) SLUICE_INLINE {
     ChunkedState<kShape, Output, State, kWgmma> state(arguments, slice, sequence.initial);
-    for (Chunks chunk(batch, sequence.first, sequence.first + sequence.tokens); chunk.next();) {
-      pipeline.wait_until_full();
-      if constexpr (kWgmma) fence_proxy_async();
-      state.advance(chunk, pipeline.buffer());
+    const int end = sequence.first + sequence.tokens;
+    if constexpr (kWgmma) pipeline.wait_until_full(), fence_proxy_async();
+    for (Chunks chunk(batch, sequence.first, end); chunk.next();) {
+      if constexpr (!kWgmma) pipeline.wait_until_full();
+      // The proxy fence waits for earlier stores, so the next chunk's comes before this one's.
+      state.advance(chunk, pipeline.buffer(), [&] {
+        static_assert(!kWgmma || kStages > 1);
+        auto next = pipeline;
+        next.advance();
+        if (kWgmma && chunk.last() + 1 < end) next.wait_until_full(), fence_proxy_async();
+      });
       pipeline.empty().arrive();
       pipeline.advance();
       const int slot = chunk.has_snapshot() ? arguments.prepared.snapshots[chunk.last()] : kNoSlot;
