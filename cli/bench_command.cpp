@@ -12,6 +12,7 @@
 #include "bench/moe.hpp"
 #include "bench/quantize.hpp"
 #include "bench/random_model.hpp"
+#include "bench/recurrent.hpp"
 #include "bench/runtime.hpp"
 #include "bench/start.hpp"
 #include "bench/step.hpp"
@@ -152,6 +153,7 @@ void run_bench(const CLI::App& command, const BenchArguments& arguments) {
   if (is_chosen("absorb")) bench::run_absorb_suite(stream, report);
   if (is_chosen("sparse")) bench::run_sparse_attention_cases(stream, report);
   if (is_chosen("sparse")) bench::run_indexer_cases(stream, report);
+  if (is_chosen("recurrent")) bench::run_recurrent_suite(stream, report);
   if (is_chosen("step")) bench::run_step_suite(stream, arguments.step, report);
   if (is_chosen("quantize")) bench::run_quantize_suite(stream, report);
   if (is_chosen("runtime")) bench::run_runtime_suite(stream, report);
@@ -216,6 +218,7 @@ void add_bench_command(CLI::App& app) {
   add_common_options(bench->add_subcommand("mla", "Time LatentAttentionPlan"));
   add_common_options(bench->add_subcommand("absorb", "Time HeadLinearPlan"));
   add_common_options(bench->add_subcommand("sparse", "Time the indexer, top-k and sparse MLA"));
+  add_common_options(bench->add_subcommand("recurrent", "Time RecurrentPlan"));
   add_step_options(add_common_options(bench->add_subcommand("step", "Time a whole decode step")),
                    arguments->step);
 

@@ -14,35 +14,6 @@ namespace {
 using namespace test;
 using enum DType;
 
-/// Runs a plan on scattered copies of host operands, and returns contiguous copies of those.
-template <class Plan>
-typename Plan::Operands run_scattered(Trial& trial, const typename Plan::Spec& spec,
-                                      typename Plan::Operands operands) {
-  const auto for_each_tensor = [&](const auto& visit) {
-    for (const OperandInfo& row : Plan::operands()) {
-      if (row.kind == OperandInfo::Kind::Tensor) visit(row, row.in<TensorView>(&operands));
-    }
-  };
-  for_each_tensor([&](const OperandInfo& row, TensorView& view) {
-    if (!view.is_set()) return;
-    const bool is_odd = row.help.find("8 will do") != std::string::npos &&
-                        byte_size(view.dtype, view.shape[view.rank() - 1]) % 16 != 0;
-    view = trial.scatter(view, row.help.find("16-byte") == std::string::npos ? 1 : is_odd ? 8 : 16);
-  });
-  Plan(trial.stream, spec).execute(trial.stream, operands);
-  for_each_tensor([&](const OperandInfo&, TensorView& view) { view = trial.gather(view); });
-  return operands;
-}
-
-/// The same, and then the reference on `host` itself.
-template <class Plan>
-typename Plan::Operands run_both(Trial& trial, const typename Plan::Spec& spec,
-                                 const typename Plan::Operands& host) {
-  auto results = run_scattered<Plan>(trial, spec, host);
-  Plan(trial.host, spec).execute(trial.host, host);
-  return results;
-}
-
 void choose_cache(Trial& trial, auto& spec) {
   spec.dtype = trial.pick({BF16, BF16, F16});
   spec.cache = trial.pick({spec.dtype, E4M3, spec.dtype == BF16 ? U8 : F16});
