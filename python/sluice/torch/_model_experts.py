@@ -63,12 +63,15 @@ class ModelActivation(nn.Module):
         return self.module._apply_gate(torch.stack(inputs, -1).flatten(-2))
 
 
-def _fused_gate(activation: ModelActivation, inner: int) -> tuple[str, float] | None:
-    """The gate of Sluice's that gives the same values, from near zero to beyond any clamp."""
+def _fused_function(activation: ModelActivation, inner: int) -> tuple[str, float] | None:
+    """The function of Sluice's that gives the same values, from near zero to beyond any clamp."""
     generator = torch.Generator().manual_seed(0)
     sizes = torch.logspace(-1, 5, 256, device="cpu").unsqueeze(1)
     gate, up = torch.randn(2, 256, inner, generator=generator, device="cpu") * sizes
     up = up.flip(0)
+    if not activation.module.has_gate:
+        given = activation(up.clone())  # It may work in place.
+        return ("relu2", 7.0) if torch.equal(given, up.relu().square()) else None
     given, huge = activation(gate, up), torch.full((1, inner), 1e6, device="cpu")
     # A clamped gate gives its limit for a huge gate and an up of 0, unless the limit is tiny.
     limit = round(float(activation(huge, torch.zeros_like(huge)).flatten()[0]), 3)
@@ -118,9 +121,9 @@ def convert_experts(module: nn.Module, formats: Formats, device: torch.device) -
     *gate, up = _matrices(_halves(module, stacked), formats[0], device)
     (down,) = _matrices([_as_rows(module, "down_proj")], formats[1], device)
     options: dict[str, Any] = {"activation": ModelActivation(module)}
-    if gate and len(up) <= _MOST_FUSED_EXPERTS:
+    if len(up) <= _MOST_FUSED_EXPERTS:
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            if fused := _fused_gate(options["activation"], up[0].shape[0]):
+            if fused := _fused_function(options["activation"], up[0].shape[0]):
                 options["activation"], options["limit"] = fused
     if module.has_bias:
         biases = _halves(module, getattr(module, f"{up_name}_bias"))
