@@ -5,120 +5,33 @@ import gc
 import json
 import os
 import re
-import warnings
 from pathlib import Path
 
 import pytest
-from api_support import refused, sluice, torch
+from api_support import refused, torch
+from pretrained_support import (
+    MODELS,
+    NAMED,
+    TOKENS,
+    assert_logits_of,
+    dequantized,
+    formats_in,
+    load,
+    load_plain,
+    model_saver,
+    quantized,
+    transformers,
+)
 from torch_support import QUANTIZED, assert_near, int4_parts, operator_calls, st
 
-transformers = pytest.importorskip("transformers", reason="needs the transformers package")
 safetensors = pytest.importorskip("safetensors.torch")
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TOKENS = torch.arange(3, 15).reshape(2, 6)
-SIZES = {
-    "vocab_size": 64,
-    "hidden_size": 128,
-    "intermediate_size": 64,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 32,
-    "pad_token_id": 0,
-    "initializer_range": 0.06,
-}
-# Every expert is chosen, so that rounding cannot change a route.
-EXPERTS = SIZES | {"num_local_experts": 3, "num_experts_per_tok": 3}
-QWEN = SIZES | {"num_experts": 3, "num_experts_per_tok": 3, "moe_intermediate_size": 64}
-GROUPS = {"n_routed_experts": 3, "n_group": 1, "topk_group": 1, "num_experts_per_tok": 3}
-GROUPS |= {"moe_intermediate_size": 64}
-LATENT = {"kv_lora_rank": 32, "q_lora_rank": 32, "qk_rope_head_dim": 32, "qk_nope_head_dim": 32}
-LATENT |= {"v_head_dim": 32, "num_key_value_heads": 4, "first_k_dense_replace": 1}
-MODELS = {
-    "llama": SIZES,
-    "qwen2": SIZES | {"tie_word_embeddings": True},
-    "mistral": SIZES | {"sliding_window": 4},
-    "gemma2": SIZES,
-    "phi3": SIZES,
-    "gpt_neox": SIZES,
-    "falcon": {
-        "vocab_size": 64,
-        "hidden_size": 64,
-        "num_attention_heads": 2,
-        "num_hidden_layers": 1,
-    },
-    "gpt2": {"vocab_size": 64, "n_positions": 16, "n_embd": 64, "n_layer": 1, "n_head": 2},
-    "mamba": {"vocab_size": 64, "hidden_size": 64, "num_hidden_layers": 1, "time_step_rank": 32},
-    "mixtral": EXPERTS,
-    "qwen3_moe": QWEN,
-    "qwen2_moe": QWEN | {"shared_expert_intermediate_size": 64},
-    "deepseek_v3": SIZES | GROUPS | LATENT,
-    "gpt_oss": EXPERTS,
-    "granitemoe": EXPERTS,
-    "sarvam_moe": QWEN | {"first_k_dense_replace": 1, "n_group": 1, "topk_group": 1},
-    "nemotron_h": SIZES | GROUPS | {"hybrid_override_pattern": "*E"},
-    "llama4_text": EXPERTS | {"intermediate_size_mlp": 64},
-}
-NAMED = {"llama4_text": "experts interface"}
 
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
-    """The folder of a seeded model, by its type."""
-    root = tmp_path_factory.mktemp("models")
-
-    def save(kind):
-        if kind not in transformers.CONFIG_MAPPING:
-            pytest.skip(f"transformers {transformers.__version__} has no {kind}")
-        if not (root / kind).exists():
-            torch.manual_seed(0)
-            config = transformers.AutoConfig.for_model(kind, **MODELS[kind])
-            model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-            for name, values in model.named_parameters():
-                if name.endswith("bias"):
-                    values.data.normal_(0, 0.05)
-            model.save_pretrained(root / kind)
-        return root / kind
-
-    return save
-
-
-def quantized(source, folder, format_):
-    format_ = sluice.parse_weight_format(format_)
-    sluice.quantize_checkpoint(sluice.Checkpoint.open(source), folder / "small", format=format_)
-    return folder / "small"
-
-
-def dequantized(source):
-    folder = source.parent / "plain"
-    sluice.dequantize_checkpoint(sluice.Checkpoint.open(source), folder, dtype=torch.float32)
-    return folder
-
-
-def load_plain(folder, dtype=torch.float32):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
-
-
-@torch.no_grad()
-def assert_logits_of(model, folder, tokens=TOKENS):
-    """As near to float32 as transformers' own bf16 is."""
-    exact = load_plain(folder)(tokens).logits
-    rounding = (load_plain(folder, torch.bfloat16)(tokens).logits - exact).norm() / exact.norm()
-    assert_near(model(tokens.to(model.device)).logits, exact, 1.5 * rounding + 2**-9)
-
-
-def formats_in(model):
-    return {each.format for each in model.modules() if isinstance(each, st.Linear | st.Experts)}
-
-
-def load(folder, device, *arguments, kind=None, **options):
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "Sluice did not")
-        if kind not in NAMED:
-            return st.from_pretrained(folder, device, *arguments, **options)
-        with pytest.warns(UserWarning, match=NAMED[kind]):
-            return st.from_pretrained(folder, device, *arguments, **options)
+    return model_saver(tmp_path_factory)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""A model of transformers', with its linear layers and experts on Sluice."""
+"""A model of transformers', with its linear layers, experts and recurrences on Sluice."""
 
 import contextlib
 import json
@@ -13,6 +13,7 @@ import torch
 
 from ._convert import checked_format
 from ._matrix import PLAIN_DTYPES, format_name, plain_format
+from ._model_hooks import use_sluice_recurrences
 from ._runtime import refuse
 from ._traced import Sources
 
@@ -141,6 +142,7 @@ def from_pretrained(
     if missing := sorted(report["missing_keys"]):
         got = f"none for {missing[0]}" + (f" and {len(missing) - 1} more" if missing[1:] else "")
         refuse(str(folder), f"every weight of {type(model).__name__}", got)
+    use_sluice_recurrences(model)
     model.name_or_path = model.config.name_or_path = str(name_or_folder)
     if model.can_generate() and (folder / "generation_config.json").exists():
         model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
