@@ -159,6 +159,17 @@ TEST_P(PlanExample, Sparse) {
   EXPECT_THAT(read(latents), Each(3));
 }
 
+TEST_P(PlanExample, Recurrent) {
+  const Stream& stream = this->stream();
+  const TensorView qkv = all({1, 8192}), conv = all({8192, 4}), conv_state = all({1, 3, 8192});
+  const TensorView a = all({1, 32}), b = all({1, 32}), a_log = all({32}), dt_bias = all({32});
+  const TensorView z = all({1, 4096}, 32), norm = all({128}, 2), o = all({1, 4096});
+  const TensorView state = all({1, 32, 128, 128}, 0, DType::F32);
+  const TensorView slots = ints({0}), starts = ints({0, 1});
+#include "recurrent-1.inc"
+  EXPECT_THAT(read(o), Each(64));
+}
+
 TEST_P(PlanExample, RmsNorm) {
   const Stream& stream = this->stream();
   const TensorView x = all({1, 4096}), hidden = all({1, 4096}, 2), w = all({4096}, 5);
