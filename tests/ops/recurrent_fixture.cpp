@@ -102,9 +102,9 @@ RecurrentCase RecurrentCase::expected() const {
   return own;
 }
 
-void expect_within_bound(const RecurrentCase& actual, const RecurrentCase& expected) {
+void expect_within_bound(const RecurrentCase& actual, const RecurrentCase& expected, double bound) {
   using recurrent_fixture::relative_rms;
-  constexpr double kBound = 0x1p-6;
+
   const RecurrentSpec& spec = actual.spec;
   const int64_t width = spec.heads * spec.value_dim, head_size = spec.value_dim * spec.key_dim;
   Values got = values_of(actual.operands.output), wanted = values_of(expected.operands.output);
@@ -112,14 +112,14 @@ void expect_within_bound(const RecurrentCase& actual, const RecurrentCase& expec
     const int64_t tokens = actual.starts[i + 1] - actual.starts[i];
     for (int64_t head = 0; tokens > 0 && head < spec.heads; ++head) {
       const int64_t at = actual.starts[i] * width + head * spec.value_dim;
-      ASSERT_LE(relative_rms(&got[at], &wanted[at], tokens, spec.value_dim, width), kBound)
+      ASSERT_LE(relative_rms(&got[at], &wanted[at], tokens, spec.value_dim, width), bound)
           << "the output of sequence " << i << ", head " << head;
     }
   }
   got = values_of(actual.operands.state), wanted = values_of(expected.operands.state);
   for (int64_t head = 0; head * head_size < std::ssize(got); ++head) {
     ASSERT_LE(relative_rms(&got[head * head_size], &wanted[head * head_size], 1, head_size, 0),
-              kBound)
+              bound)
         << "the state of slot " << head / spec.heads << ", head " << head % spec.heads;
   }
   if (spec.conv_width == 0) return;

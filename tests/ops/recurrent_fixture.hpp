@@ -24,7 +24,8 @@ struct RecurrentCase {
 
 /// The documented bound, for the output of each sequence and head, and for each head of each slot.
 /// The convolution's state must be exact.
-void expect_within_bound(const RecurrentCase& actual, const RecurrentCase& expected);
+void expect_within_bound(const RecurrentCase& actual, const RecurrentCase& expected,
+                         double bound = 0x1p-6);
 
 /// Applies a case's gated norm to its output, in fp64.
 void apply_norm(const RecurrentCase& given);

@@ -69,6 +69,13 @@ TEST_P(Recurrent, TheShapesOfRealModels) {
   }
 }
 
+TEST_P(Recurrent, MoreBlocksThanSmsTakeTheirStatesRoundByRound) {
+  for (const RecurrentSpec& spec : real_specs()) {
+    const std::vector<int64_t> lengths(sized(1, 1 + 200 / spec.heads), 2);
+    expect_right(RecurrentCase(spec, lengths).without_norm());
+  }
+}
+
 TEST_P(Recurrent, AStateThatIsForgottenAtOnceGivesEachTokenItsOwnValue) {
   for (const Recurrence rule : kRules) {
     for (const auto& [tokens, log_decay] : {std::pair<int64_t, double>{8, std::log(6.5e-12)},
@@ -129,6 +136,8 @@ TEST_P(Recurrent, ASlowDecayDoesNotDriftOverManySteps) {
     EXPECT_NEAR(after[i] / before[i], std::exp(-8.8e-6 * static_cast<double>(calls)), 0x1p-8);
 }
 
+// The worst case: a chunk's 64 updates cancel, but their roundings add up. Each is 0.17% of an
+// update, which at a beta of 1.5 is 1.7 times the state: 2.3% in all.
 TEST_P(Recurrent, OneKeyOverAndOverWithNoDecay) {
   for (const Recurrence rule : {GatedDelta, Kda}) {
     for (const double beta : {0.1, 1.0, 1.5}) {
@@ -139,7 +148,10 @@ TEST_P(Recurrent, OneKeyOverAndOverWithNoDecay) {
                          [&](int64_t i) { return input[i % 192 < 128 ? i % 64 : i]; });
       o.decay = filled(F32, o.decay.shape, 0);
       o.beta = filled(F32, o.beta.shape, beta);
-      expect_right(given);
+      o.initial_slots = integers({-1});
+      RecurrentCase actual = given.copy();
+      EXPECT_THAT(run(actual), IsEmpty());
+      expect_within_bound(actual, given.expected(), 0x1p-5);
     }
   }
 }

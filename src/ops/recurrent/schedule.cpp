@@ -9,8 +9,15 @@ namespace {
 using namespace device::recurrent;
 
 constexpr int kBarrierBytes = 64;
+/// For a step's state. With its other shared memory, this fits every GPU.
+constexpr int kMostLandingBytes = 64 << 10;
 /// A block of the scan takes every so many of the long sequences.
 constexpr int kMostScanLanes = 16;
+
+/// As measured: a third block costs registers, which only KDA's longer staging repays.
+int step_residents(const Shape& shape) {
+  return shape.is_kda() && shape.norm_width() <= 2048 ? 3 : 2;
+}
 
 BuiltinKernel kernel_of(const char* name, const std::string& threads, const Shape& shape,
                         const std::string& body) {
@@ -45,7 +52,7 @@ Schedule::Schedule(const RecurrentSpec& spec, KernelList& kernels)
                    spec.portable ? 1 : 3)) {
   const auto element = element_type(spec.dtype), state = element_type(spec.state);
   step_ =
-      kernels.add(kernel_of("step", concat(kStepThreads, ", ", shape_.step_residents()), shape_,
+      kernels.add(kernel_of("step", concat(kStepThreads, ", ", step_residents(shape_)), shape_,
                             concat("Step<kShape, ", element, ", ", state, ">(arguments).run()")));
   if (spec.max_tokens <= kMostSteps) return;
 
@@ -104,7 +111,15 @@ void Schedule::launch(const RecurrentSpec& spec, const RecurrentOperands& operan
   const Workspace room = workspace(spec, launches.workspace(), has_chunks ? batch.tokens : 0);
   all.counters = room.counters;
   all.prepared = room.prepared;
-  launches.add(step_, pdl_launch({spec.heads, batch.size}, kStepThreads), all);
+  all.wave = launches.device().multiprocessors * step_residents(shape_);
+  // With a block to an SM, nothing else hides the wait for a round.
+  const bool has_room = spec.heads * batch.size <= launches.device().multiprocessors &&
+                        shape_.rounds() * shape_.round_bytes() <= kMostLandingBytes;
+  all.rounds_ahead = has_room ? shape_.rounds() : 1;
+  launches.add(
+      step_,
+      pdl_launch({spec.heads, batch.size}, kStepThreads, all.rounds_ahead * shape_.round_bytes()),
+      all);
   if (!has_chunks) return;
 
   if (conv_) {
@@ -125,10 +140,11 @@ void Schedule::launch(const RecurrentSpec& spec, const RecurrentOperands& operan
                           scan_bytes()),
                all);
   if (!norm_) return;
-  const int64_t rows = kSpan * spec.heads * spec.value_dim / shape_.norm_width();
-  const int rows_per_block = kNormPasses * kNormThreads / shape_.norm_lanes();
-  launches.add(*norm_, pdl_launch({batch.spans(), ceil_div(rows, rows_per_block)}, kNormThreads),
-               all);
+  const int64_t groups = spec.heads * spec.value_dim / shape_.norm_width();
+  const int tokens_per_block = kNormPasses * kNormThreads / shape_.norm_lanes();
+  launches.add(
+      *norm_, pdl_launch({batch.spans(), groups * ceil_div(kSpan, tokens_per_block)}, kNormThreads),
+      all);
 }
 
 }  // namespace sluice::recurrent

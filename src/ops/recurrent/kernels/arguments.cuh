@@ -12,6 +12,7 @@ enum class Rule : uint8_t { GatedDelta, Kda, Mamba2 };
 enum class Norm : uint8_t { Off, ThenSilu, ThenSigmoid, AfterSilu };
 
 constexpr int kStepThreads = 256;
+constexpr int kRowsPerThread = 2;  ///< Of the state, at once.
 constexpr int kNormThreads = 256;
 constexpr int kNormPasses = 4;
 constexpr int kConvThreads = 128;
@@ -46,15 +47,16 @@ struct Shape {
     return lanes;
   }
 
-  /// The lanes that share one row of the state in a step, and the rows of each such set.
+  /// The lanes that share one row of the state in a step, and each one's vectors of four.
   [[nodiscard]] constexpr int row_lanes() const { return key_dim > 128 ? 16 : 8; }
-  [[nodiscard]] constexpr int row_passes() const {
-    return divide_up(value_dim, kStepThreads / row_lanes());
-  }
   [[nodiscard]] constexpr int row_vectors() const { return divide_up(key_dim, 4 * row_lanes()); }
-  [[nodiscard]] constexpr int step_residents() const {
-    const int registers = 4 * row_passes() * row_vectors();
-    return registers > 64 ? 1 : registers > 32 || norm_width() > 4096 ? 2 : 3;
+  /// A step takes the state's rows in rounds.
+  [[nodiscard]] constexpr int round_rows() const {
+    return kRowsPerThread * kStepThreads / row_lanes();
+  }
+  [[nodiscard]] constexpr int rounds() const { return divide_up(value_dim, round_rows()); }
+  [[nodiscard]] constexpr int round_bytes() const {
+    return kStepThreads * kRowsPerThread * row_vectors() * 16;
   }
 
   /// Heads that are prepared by one block, which share its products of queries and keys.
@@ -64,7 +66,7 @@ struct Shape {
   /// In floats. The padding keeps a fragment's rows in different banks.
   [[nodiscard]] constexpr int decay_pitch() const { return 64 * key_tiles() + 8; }
   [[nodiscard]] constexpr int prepare_bytes() const {
-    return (2 * key_tiles() + 2) * kTileBytes + (is_kda() ? kSpan * decay_pitch() * 4 : 0) +
+    return 2 * key_tiles() * kTileBytes + (is_kda() ? kSpan * decay_pitch() * 4 : 2 * kTileBytes) +
            (2 * prepared_heads() + 2) * kSpan * 4;
   }
 
@@ -90,14 +92,33 @@ struct Floats {
   FloatType type;
 
 #ifdef __CUDACC_RTC__
+  /// Loads come apart from their conversion, so that several are in flight. One that was left out
+  /// is all zeros.
   [[nodiscard]] uint32_t bits(int row, int column) const {
-    return load_float_bits(data, type, row * stride + column);
+    return data != nullptr ? load_float_bits(data, type, row * stride + column) : 0;
   }
-  [[nodiscard]] float at(int row, int column) const {
-    return float_from_bits(bits(row, column), type);
+  [[nodiscard]] float value(uint32_t bits) const { return float_from_bits(bits, type); }
+
+  /// The same for many at once, with one branch. `offset(i)` counts elements from (row, column).
+  template <int kCount>
+  __forceinline__ void load(uint32_t (&bits)[kCount], int row, int column,
+                            const auto& offset) const {
+    const auto load_all = [&](const auto* first) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) bits[i] = (first + (row * stride + column))[offset(i)];
+    };
+    if (type == FloatType::F32) return load_all(static_cast<const uint32_t*>(data));
+    load_all(static_cast<const uint16_t*>(data));
   }
-  /// Of a vector. One that was left out is all zeros.
-  [[nodiscard]] float operator[](int index) const { return data != nullptr ? at(0, index) : 0; }
+  template <int kCount>
+  __forceinline__ void convert(float (&values)[kCount], const uint32_t (&bits)[kCount]) const {
+    const int shift = type == FloatType::BF16 ? 16 : 0;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i)
+      values[i] =
+          type == FloatType::F16 ? F16::to_float(bits[i]) : __uint_as_float(bits[i] << shift);
+  }
+
   [[nodiscard]] const void* address(int row, int column) const {
     return static_cast<const uint16_t*>(data) +
            (row * stride + column) * (type == FloatType::F32 ? 2 : 1);
@@ -157,6 +178,9 @@ struct Arguments {
   int first_key;
   int first_value;
   int heads;
+  int wave;  ///< So many blocks of a step may start before the kernel before has ended.
+
+  int rounds_ahead;  ///< That a step requests at once: one, or all.
   float scale;
   float epsilon;
   Floats skip;

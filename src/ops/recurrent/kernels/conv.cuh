@@ -11,14 +11,19 @@ namespace sluice::device::recurrent {
 /// The weights of two channels.
 template <int kWidth>
 struct Filter {
-  float2 weights[kWidth];
+  uint32_t weight_bits[2 * kWidth];
+  uint32_t bias_bits[2];
+  float weights[2 * kWidth];
   float2 bias;
 
-  void load(const Conv& conv, int channel) {
-#pragma unroll
-    for (int i = 0; i < kWidth; ++i)
-      weights[i] = {conv.weight.at(channel, i), conv.weight.at(channel + 1, i)};
-    bias = {conv.bias[channel], conv.bias[channel + 1]};
+  __forceinline__ void load(const Conv& conv, int channel) {
+    conv.weight.load(weight_bits, channel, 0,
+                     [&](int i) { return i / kWidth * conv.weight.stride + i % kWidth; });
+    bias_bits[0] = conv.bias.bits(0, channel), bias_bits[1] = conv.bias.bits(0, channel + 1);
+  }
+  __forceinline__ void convert(const Conv& conv) {
+    conv.weight.convert(weights, weight_bits);
+    bias = {conv.bias.value(bias_bits[0]), conv.bias.value(bias_bits[1])};
   }
 
   /// Of kWidth inputs, oldest first.
@@ -28,7 +33,7 @@ struct Filter {
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) {
       const float2 input = unpack<Element>(inputs[i]);
-      sum = {fmaf(weights[i].x, input.x, sum.x), fmaf(weights[i].y, input.y, sum.y)};
+      sum = {fmaf(weights[i], input.x, sum.x), fmaf(weights[kWidth + i], input.y, sum.y)};
     }
     return kSilu ? float2{silu(sum.x), silu(sum.y)} : sum;
   }
@@ -38,6 +43,7 @@ struct Filter {
 template <>
 struct Filter<0> {
   void load(const Conv& /*conv*/, int /*channel*/) {}
+  void convert(const Conv& /*conv*/) {}
   template <class Element, bool kSilu>
   [[nodiscard]] float2 apply(const uint32_t* inputs) const {
     return unpack<Element>(inputs[0]);
@@ -74,6 +80,8 @@ struct Convolution {
     filters[1].load(arguments.conv, channel + 2);
     const Sequence& sequence = span.sequence;
     fill_window(sequence, span.first);
+#pragma unroll
+    for (auto& filter : filters) filter.convert(arguments.conv);
     for (Chunks chunk(batch, span.first, span.end); chunk.next();) {
       convolve(filters, chunk.first, chunk.last());
       if (kHistory == 0 || !chunk.has_snapshot()) continue;

@@ -9,67 +9,80 @@ namespace sluice::device::recurrent {
 
 constexpr float kLog2E = 1.44269504F;
 
-inline float sigmoid(float x) { return __fdividef(1, 1 + fast_exp2(-kLog2E * x)); }
+inline float sigmoid(float x) {
+  float result = 1 + fast_exp2(-kLog2E * x);
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(result));
+  return result;
+}
 inline float silu(float x) { return x * sigmoid(x); }
+
+/// It keeps a NaN, which fmaxf would hide.
+inline float at_least(float value, float least) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(least));
+  return value;
+}
 
 /// Small results keep their relative accuracy, since they set how long the state remembers.
 inline float softplus(float x) {
   const float small = fast_exp2(-kLog2E * fabsf(x));
   const float series = small * (1 - small * (0.5F - small * (1.0F / 3)));
-  return fmaxf(x, 0) + (small < 1.0F / 32 ? series : __log2f(1 + small) * (1 / kLog2E));
+  float log2 = 1 + small;
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(log2));
+  return fmaxf(x, 0) + (small < 1.0F / 32 ? series : log2 * (1 / kLog2E));
 }
 
-/// Of one column of `decay`.
+/// What one token has for one column of `decay`. It only loads until it is asked.
 template <Shape kShape>
-class Gate {
- public:
-  Gate(const Gates& gates, int head, int channel)
-      : gates_(gates),
-        head_(head),
-        column_(kShape.is_kda() ? head * kShape.key_dim + channel : head),
-        rate_(expf(gates.a_log[head])),
-        bias_(gates.dt_bias[column_]) {}
+struct Gate {
+  const Gates& gates;
+  int head;
+  int column;
+  int token;
+  uint32_t a_log = gates.a_log.bits(0, head);
+  uint32_t dt_bias = gates.dt_bias.bits(0, column);
+  uint32_t decay = gates.decay.bits(token, column);
+  uint32_t given_beta = gates.beta.bits(token, head);
 
-  [[nodiscard]] uint32_t load(int token) const { return gates_.decay.bits(token, column_); }
-
-  [[nodiscard]] float log_decay(uint32_t loaded) const {
-    const float x = biased(loaded);
-    if (is_activated()) return x;
-    return gates_.decay_bound > 0 ? -gates_.decay_bound * sigmoid(rate_ * x)
-                                  : -rate_ * time_step(x);
+  static Gate load(const Gates& gates, int token, int head, int channel = 0) {
+    return {gates, head, kShape.is_kda() ? head * kShape.key_dim + channel : head, token};
   }
 
-  /// For sums over a chunk, where a far smaller one would swallow the rest. 2^-48 serves as zero.
-  [[nodiscard]] float log2_decay(uint32_t loaded) const {
-    const float exponent = kLog2E * log_decay(loaded);
-    return exponent < -48 ? -48 : exponent;
+  /// In place, for values of its column.
+  template <int kCount>
+  __forceinline__ void to_log_decays(float (&values)[kCount]) const {
+    if (is_activated()) return;
+    const float rate = expf(gates.a_log.value(a_log)), bias = gates.dt_bias.value(dt_bias);
+    if (gates.decay_bound > 0) {
+#pragma unroll
+      for (float& value : values) value = -gates.decay_bound * sigmoid(rate * (value + bias));
+    } else {
+#pragma unroll
+      for (float& value : values) value = -rate * time_step(value + bias);
+    }
+  }
+  [[nodiscard]] float log_decay() const {
+    float values[] = {gates.decay.value(decay)};
+    to_log_decays(values);
+    return values[0];
   }
 
-  [[nodiscard]] float beta(int token, uint32_t loaded) const {
-    if (!kShape.is_delta() && !is_activated()) return gates_.beta_scale * time_step(biased(loaded));
-    const float given = gates_.beta.at(token, head_);
-    return gates_.beta_scale * (is_activated() ? given : sigmoid(given));
+  [[nodiscard]] float beta() const {
+    const float given = gates.beta.value(given_beta);
+    if (is_activated()) return gates.beta_scale * given;
+    return gates.beta_scale *
+           (kShape.is_delta() ? sigmoid(given)
+                              : time_step(gates.decay.value(decay) + gates.dt_bias.value(dt_bias)));
   }
 
  private:
-  [[nodiscard]] bool is_activated() const { return gates_.a_log.data == nullptr; }
-  [[nodiscard]] float biased(uint32_t loaded) const {
-    return float_from_bits(loaded, gates_.decay.type) + bias_;
-  }
-  /// It keeps a NaN, which fminf would hide.
+  [[nodiscard]] bool is_activated() const { return gates.a_log.data == nullptr; }
   [[nodiscard]] float time_step(float x) const {
-    const float step = softplus(x);
-    return step < gates_.min_step   ? gates_.min_step
-           : step > gates_.max_step ? gates_.max_step
-                                    : step;
+    return -at_least(-at_least(softplus(x), gates.min_step), -gates.max_step);
   }
-
-  const Gates& gates_;
-  int head_;
-  int column_;
-  float rate_;
-  float bias_;
 };
+
+/// For sums over a chunk, where a far smaller one would swallow the rest. 2^-48 serves as zero.
+inline float to_log2_decay(float log_decay) { return at_least(kLog2E * log_decay, -48); }
 
 template <class Element>
 float2 unpack(uint32_t word) {

@@ -25,13 +25,14 @@ struct Preparation {
   struct Shared {
     uint8_t queries[kKeyBytes];
     uint8_t keys[kKeyBytes];
-    uint8_t inverse[kTileBytes];
-    uint8_t staging[kTileBytes];
+    union {
+      uint8_t scratch[2][kTileBytes];  ///< For the inverse, and for results on their way out.
+      float channel_sums[kShape.is_kda() ? kSpan * kPitch : 1];
+    };
     float sums[kHeads][kSpan];  ///< G in base 2. KDA's is zero, and `channel_sums` instead.
     float betas[kHeads][kSpan];
     float query_factors[kSpan];
     float key_factors[kSpan];
-    SLUICE_OPTIONAL(float, kShape.is_kda() ? kSpan* kPitch : 0) channel_sums;
   };
   static_assert(sizeof(Shared) == kShape.prepare_bytes());
 
@@ -74,7 +75,7 @@ struct Preparation {
     write_unit_factors(products);
     if constexpr (kShape.is_kda()) {
       write_decayed(chunk, first_head);
-      products.multiply_decayed(shared.channel_sums.items);
+      products.multiply_decayed(shared.channel_sums);
     }
     __syncthreads();
 #pragma unroll 1
@@ -87,15 +88,17 @@ struct Preparation {
 
   /// By a warp, two tokens to a lane.
   __forceinline__ void sum_decays(const Chunks& chunk, int head, int place) const {
-    const Gate<kShape> gate(arguments.gates, head, 0);
+    const auto load = [&](int i) {
+      return Gate<kShape>::load(arguments.gates,
+                                min(chunk.first + 2 * lane_index() + i, chunk.last()), head);
+    };
+    const Gate<kShape> gates[] = {load(0), load(1)};
     float logs[2], betas[2];
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const int row = 2 * lane_index() + i, token = min(chunk.first + row, chunk.last());
-      const uint32_t loaded = gate.load(token);
-      const float beta = gate.beta(token, loaded);
-      logs[i] = row < chunk.tokens && !kShape.is_kda() ? gate.log2_decay(loaded) : 0;
-      betas[i] = row < chunk.tokens ? beta : 0;
+      const bool exists = 2 * lane_index() + i < chunk.tokens;
+      logs[i] = exists && !kShape.is_kda() ? to_log2_decay(gates[i].log_decay()) : 0;
+      betas[i] = exists ? gates[i].beta() : 0;
     }
     const float sum = inclusive_sum<float>(logs[0] + logs[1]);
     reinterpret_cast<float2*>(shared.sums[place])[lane_index()] = {sum - logs[1], sum};
@@ -106,19 +109,23 @@ struct Preparation {
   __forceinline__ void sum_channel_decays(const Chunks& chunk, int head) const {
     const int channel = threadIdx.x;
     if (channel >= 64 * kShape.key_tiles()) return;
-    const Gate<kShape> gate(arguments.gates, head, min(channel, kShape.key_dim - 1));
+    const auto gate =
+        Gate<kShape>::load(arguments.gates, chunk.first, head, min(channel, kShape.key_dim - 1));
+    const Floats& decay = arguments.gates.decay;
     constexpr int kInFlight = 32;
     float sum = 0;
 #pragma unroll 1
     for (int first = 0; first < kSpan; first += kInFlight) {
       uint32_t loaded[kInFlight];
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i)
-        loaded[i] = gate.load(min(chunk.first + first + i, chunk.last()));
+      decay.load(loaded, chunk.first, gate.column,
+                 [&](int i) { return min(first + i, chunk.tokens - 1) * decay.stride; });
+      float logs[kInFlight];
+      decay.convert(logs, loaded);
+      gate.to_log_decays(logs);
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
-        sum += first + i < chunk.tokens ? gate.log2_decay(loaded[i]) : 0;
-        shared.channel_sums.items[(first + i) * kPitch + channel] = sum;
+        sum += first + i < chunk.tokens ? to_log2_decay(logs[i]) : 0;
+        shared.channel_sums[(first + i) * kPitch + channel] = sum;
       }
     }
     if (channel >= kShape.key_dim) return;
@@ -154,7 +161,7 @@ struct Preparation {
         return *shared_pointer<Words>(vector_address(shared_address(tiles), row, vector));
       };
       const auto sums_of = [&](int token) {
-        return reinterpret_cast<const Sums*>(shared.channel_sums.items + token * kPitch)[vector];
+        return reinterpret_cast<const Sums*>(shared.channel_sums + token * kPitch)[vector];
       };
       const Words queries = words_of(shared.queries), keys = words_of(shared.keys);
       const Sums own = sums_of(row), last = sums_of(kSpan - 1);
@@ -197,7 +204,7 @@ struct Preparation {
   /// Mamba2 has no inverse: its step goes into the scores' columns, and D into their diagonal.
   __forceinline__ void write_matrices(const Chunks& chunk, const Products<kShape>& products,
                                       int head, const float* sums, const float* betas) const {
-    const float skip = arguments.skip[head];
+    const float skip = kShape.is_delta() ? 0 : arguments.skip.value(arguments.skip.bits(0, head));
     float scores[4][8] = {}, lower[4][8] = {};
     for_each_value([&](int d, int i, int row, int column) {
       const float decay = kShape.is_kda() ? 1 : fast_exp2(sums[row] - sums[column]);
@@ -209,7 +216,7 @@ struct Preparation {
     });
     write_rows(chunk, head, arguments.prepared.scores, scores);
     if constexpr (kShape.is_delta()) {
-      invert(lower, warp, shared_address(shared.inverse));
+      invert(lower, warp, shared_address(shared.scratch[0]));
       for_each_value([&](int d, int i, int /*row*/, int column) { lower[d][i] *= betas[column]; });
       write_rows(chunk, head, arguments.prepared.inverse, lower);
     }
@@ -231,7 +238,7 @@ struct Preparation {
   /// The blocks that would lie left of the matrix are zeros, and wrap round to its right.
   __forceinline__ void write_rows(const Chunks& chunk, int head, uint16_t* matrix,
                                   const float (&blocks)[4][8]) const {
-    const uint32_t staging = shared_address(shared.staging);
+    const uint32_t staging = shared_address(shared.scratch[1]);
 #pragma unroll
     for (int d = 0; d < 4; ++d) Fragment::of<BF16>(blocks[d]).store(staging, warp, (warp - d) & 3);
     __syncwarp();

@@ -40,7 +40,7 @@ struct Products {
 #pragma unroll 1
     for (int half = 1; half < 16; half *= 2) {
       float with_query[8] = {}, with_key[8] = {};
-#pragma unroll 2
+#pragma unroll
       for (int step = 0; step < kSteps; ++step) {
         const Decays decays(sums, warp, step,
                             [&](int row) { return (row & -2 * half) + half - 1; });
@@ -72,7 +72,7 @@ struct Products {
  private:
   /// Between each token of a fragment and its pivot, from the running sums of log2 decays.
   struct Decays {
-    float2 factors[4];
+    uint32_t factors[4];
 
     __forceinline__ Decays(const float* sums, int block, int step, const auto& pivot_of) {
 #pragma unroll
@@ -83,15 +83,12 @@ struct Products {
         };
         const int row = 16 * block + Fragment::row(i), pivot = pivot_of(row);
         const float2 later = sum_at(max(row, pivot)), earlier = sum_at(min(row, pivot));
-        factors[i] = {fast_exp2(later.x - earlier.x), fast_exp2(later.y - earlier.y)};
+        factors[i] = BF16::pair(fast_exp2(later.x - earlier.x), fast_exp2(later.y - earlier.y));
       }
     }
     [[nodiscard]] Fragment times(Fragment fragment) const {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const float2 values = unpack<BF16>(fragment.words[i]);
-        fragment.words[i] = BF16::pair(values.x * factors[i].x, values.y * factors[i].y);
-      }
+      for (int i = 0; i < 4; ++i) fragment.words[i] = BF16::multiply(fragment.words[i], factors[i]);
       return fragment;
     }
   };

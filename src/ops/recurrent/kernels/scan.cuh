@@ -6,7 +6,7 @@
 //
 //   U = (V - S K^T) inverse^T        O = S Q^T + U scores^T        S <- decay S + U K
 //
-// So nothing passes through shared memory, and no warp waits for another.
+// So no warp needs a result of another.
 
 #include "device/pipeline.cuh"
 #include "device/predicated.cuh"
@@ -79,8 +79,7 @@ __forceinline__ void request_chunk(const Arguments& arguments, Slice slice, cons
   }
 }
 
-/// A warp's 16 rows are its value channels in such an order that, once they are transposed, a lane
-/// has four consecutive ones.
+/// Each warp has 16 value channels.
 template <Shape kShape, class Output, class State, bool kWgmma>
 class ChunkedState {
  public:
@@ -158,7 +157,7 @@ class ChunkedState {
     Mma::template start<kKeys, 4, true>(state_, writes, stage + At::kWritingKeys, true);
     before_stores();
     Mma::template wait<1>(outputs);
-    write_outputs(outputs, chunk);
+    write_outputs(outputs, chunk, stage + At::kValues);
     Mma::template wait<0>(state_);
     pin(updates), pin(writes);
   }
@@ -187,10 +186,9 @@ class ChunkedState {
   }
 
   __forceinline__ void for_each_pair(int slot, const auto& visit) {
-    const int g = lane_index() / 4;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int value = first_value() + g / 2 * 4 + 2 * half + g % 2;
+      const int value = first_value() + Fragment::row(half);
       Storage* const row =
           arguments_.state_row<Storage>(slot, slice_.head, value) + lane_index() % 4 * 2;
 #pragma unroll
@@ -200,14 +198,12 @@ class ChunkedState {
   }
 
   static __forceinline__ void load_values(uint32_t (&values)[16], uint32_t stage) {
-    const int t = lane_index() % 4;
-    const uint32_t own =
-        vector_address(stage + At::kValues, lane_index() / 4, threadIdx.x / kWarpSize * 2 + t / 2) +
-        t % 2 * 8;
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const uint2 four = *shared_pointer<uint2>(own + i * 8 * 128);
-      values[2 * i] = transpose_matrix(four.x), values[2 * i + 1] = transpose_matrix(four.y);
+    for (int block = 0; block < 4; ++block) {
+      const Fragment own =
+          Fragment::load_transposed(stage + At::kValues, block, threadIdx.x / kWarpSize);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) values[4 * block + i] = own.words[i];
     }
   }
 
@@ -224,14 +220,28 @@ class ChunkedState {
     pin(state_);
   }
 
-  __forceinline__ void write_outputs(const float (&outputs)[32], const Chunks& chunk) const {
-    const int value = first_value() + lane_index() % 4 * 4, row = lane_index() / 4;
-    uint16_t* own = arguments_.output.at(chunk.first + row, slice_.head * kShape.value_dim + value);
+  /// They are transposed where the warp's values were.
+  __forceinline__ void write_outputs(const float (&outputs)[32], const Chunks& chunk,
+                                     uint32_t tile) const {
+    const int warp = threadIdx.x / kWarpSize, row = lane_index() / 2, half = lane_index() % 2;
+    __syncwarp();
 #pragma unroll
-    for (int i = 0; i < 8; ++i, own += 8 * arguments_.output.stride) {
-      const uint32_t low = transpose_matrix(Output::pair(outputs[4 * i], outputs[4 * i + 1]));
-      const uint32_t high = transpose_matrix(Output::pair(outputs[4 * i + 2], outputs[4 * i + 3]));
-      store_if(8 * i + row < chunk.tokens && has_value(value), own, low, high);
+    for (int block = 0; block < 4; ++block)
+      Fragment::of<Output>(outputs + 8 * block)
+          .template store_transposed<kWgmma>(tile, block, warp);
+    __syncwarp();
+    const int value = first_value() + 8 * half;
+    uint16_t* own = arguments_.output.at(chunk.first + row, slice_.head * kShape.value_dim + value);
+    const uint32_t staged = vector_address(tile, row, 2 * warp + half);
+    float4 vectors[4];
+#pragma unroll
+    for (int block = 0; block < 4; ++block)
+      vectors[block] = *shared_pointer<float4>(staged + block * 16 * 128);
+#pragma unroll
+    for (int block = 0; block < 4; ++block, own += 16 * arguments_.output.stride) {
+      const auto [x, y, z, w] = vectors[block];
+      store_if(16 * block + row < chunk.tokens && has_value(value), own, float2{x, y},
+               float2{z, w});
     }
   }
 

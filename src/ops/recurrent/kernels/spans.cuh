@@ -52,7 +52,7 @@ class Chunks {
  public:
   Chunks(const Batch& batch, int first, int end)
       : first(first), snapshots_(batch.snapshot_slots), span_end_(first), end_(end) {
-    look_ahead();
+    if (snapshots_ != nullptr) look_ahead();
   }
 
   bool next() {
@@ -62,9 +62,11 @@ class Chunks {
     } else {
       if (first == end_) return false;
       span_end_ = min(first + kSpan, end_);
-      cuts_ = __ballot_sync(kAllLanes, ahead_[0] != kNoSlot) |
-              uint64_t{__ballot_sync(kAllLanes, ahead_[1] != kNoSlot)} << 32;
-      look_ahead();
+      if (snapshots_ != nullptr) {
+        cuts_ = __ballot_sync(kAllLanes, ahead_[0] != kNoSlot) |
+                uint64_t{__ballot_sync(kAllLanes, ahead_[1] != kNoSlot)} << 32;
+        look_ahead();
+      }
     }
     tokens = has_snapshot() ? __ffsll(cuts_) : span_end_ - first;
     return true;
@@ -82,7 +84,7 @@ class Chunks {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int token = span_end_ + half * kWarpSize + lane_index();
-      ahead_[half] = snapshots_ != nullptr && token < end_ ? snapshots_[token] : kNoSlot;
+      ahead_[half] = token < end_ ? snapshots_[token] : kNoSlot;
     }
   }
 
@@ -90,7 +92,7 @@ class Chunks {
   int span_end_;
   int end_;
   uint64_t cuts_ = 0;
-  int ahead_[2];
+  int ahead_[2] = {};
 };
 
 }  // namespace sluice::device::recurrent

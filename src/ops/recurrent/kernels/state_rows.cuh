@@ -1,8 +1,11 @@
 #pragma once
 
-// One head's state in a block's registers, and its update by one token in fp32.
+// A head's state on its way through a block, and its update by one token in fp32. Each row is one
+// value channel, which no other affects. So the block takes a round of rows through all its tokens,
+// while the next round arrives.
 
 #include "device/copy.cuh"
+#include "device/predicated.cuh"
 #include "device/warp.cuh"
 #include "ops/recurrent/kernels/gates.cuh"
 
@@ -20,7 +23,7 @@ struct alignas(16) StagedToken {
   float skip;
 };
 
-/// A few lanes share a row, which is one value channel, so a dot product takes few shuffles.
+/// One round, in registers. A few lanes share a row, so a dot product takes few shuffles.
 template <Shape kShape, class State>
 class StateRows {
  public:
@@ -30,32 +33,44 @@ class StateRows {
       prefetch_to_l2(arguments.state_row<Storage>(slot, head, at / kLines) + at % kLines * kLine);
   }
 
-  __forceinline__ void load(const Arguments& arguments, int slot, int head, bool exists) {
-    for_each_vector(arguments, slot, head, [&](float* own, const Storage* stored, bool is_inside) {
-      Vector vector{};
-      if (exists && is_inside) vector = __ldcs(reinterpret_cast<const Vector*>(stored));
+  /// Into the thread's own shared memory. Plain loads in flight would need room in L1, of which a
+  /// kernel that starts beside others has little.
+  static __forceinline__ void request(const Arguments& arguments, int slot, int head, int round,
+                                      bool exists) {
+    for_each_vector(arguments, exists ? slot : 0, head, round * kRoundRows,
+                    [&](int pass, int vector, const Storage* stored, bool is_inside) {
+                      cp_async<sizeof(Vector)>(landing(arguments, round, pass * kVectors + vector),
+                                               is_inside ? stored : arguments.state,
+                                               exists && is_inside ? sizeof(Vector) : 0);
+                    });
+  }
+
+  /// Waits for a round that was requested.
+  __forceinline__ void take(const Arguments& arguments, int round) {
+    first_ = round * kRoundRows;
+    cp_async_wait_all();
+#pragma unroll
+    for (int i = 0; i < kPasses * kVectors; ++i) {
+      const Vector vector = *shared_pointer<Vector>(landing(arguments, round, i));
+      float* const own = values_[i / kVectors][i % kVectors];
       if constexpr (sizeof(Storage) == 4) {
         spread(own, vector);
       } else {
         const float2 low = unpack<State>(vector.x), high = unpack<State>(vector.y);
         spread(own, {low.x, low.y, high.x, high.y});
       }
-    });
+    }
   }
 
-  __forceinline__ void store(const Arguments& arguments, int slot, int head) {
-    for_each_vector(arguments, slot, head, [](const float* own, Storage* stored, bool is_inside) {
-      if (!is_inside) return;
-      if constexpr (sizeof(Storage) == 4) {
-        *reinterpret_cast<Vector*>(stored) = {own[0], own[1], own[2], own[3]};
-      } else {
-        *reinterpret_cast<Vector*>(stored) = {State::pair(own[0], own[1]),
-                                              State::pair(own[2], own[3])};
-      }
-    });
+  __forceinline__ void store(const Arguments& arguments, int slot, int head) const {
+    for_each_vector(
+        arguments, slot, head, first_, [&](int pass, int vector, Storage* stored, bool is_inside) {
+          const float* const own = values_[pass][vector];
+          store_if(is_inside, stored, State::pair(own[0], own[1]), State::pair(own[2], own[3]));
+        });
   }
 
-  /// Calls `write(row, output)` once for each row.
+  /// Calls `write(row, output)` once for each row, when its value is no longer needed.
   __forceinline__ void advance(const StagedToken<kShape>& token, float scale, const auto& write) {
     const float* const query = token.channels;
     const float* const key = query + kShape.key_dim;
@@ -79,13 +94,16 @@ class StateRows {
       }
     }
     const float key_factor = unit_factor(key_squares);
+    __syncwarp();  // The keys are then read again, which saves their registers.
+    float outputs[kPasses] = {}, skipped[kPasses];
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       const float known =
           kShape.is_delta() ? key_factor * sum_over_lanes<kLanes>(updates[pass]) : 0;
-      updates[pass] = key_factor * token.beta * (value[row(pass) % kShape.value_dim] - known);
+      const float own = has_row(first_, pass) ? value[row(first_, pass)] : 0;
+      updates[pass] = key_factor * token.beta * (own - known);
+      skipped[pass] = kShape.is_delta() ? 0 : token.skip * own;
     }
-    float outputs[kPasses] = {};
 #pragma unroll
     for (int vector = 0; vector < kVectors; ++vector) {
       float keys[4], queries[4];
@@ -105,9 +123,8 @@ class StateRows {
     scale *= unit_factor(query_squares);
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      const float output = scale * sum_over_lanes<kLanes>(outputs[pass]);
-      if (threadIdx.x % kLanes == 0 && row(pass) < kShape.value_dim)
-        write(row(pass), kShape.is_delta() ? output : fmaf(token.skip, value[row(pass)], output));
+      const float output = fmaf(scale, sum_over_lanes<kLanes>(outputs[pass]), skipped[pass]);
+      if (threadIdx.x % kLanes == 0 && has_row(first_, pass)) write(row(first_, pass), output);
     }
   }
 
@@ -115,13 +132,21 @@ class StateRows {
   using Storage = typename State::Storage;
   using Vector = Choose<sizeof(Storage) == 4, float4, uint2>;
   static constexpr int kLanes = kShape.row_lanes();
-  static constexpr int kPasses = kShape.row_passes();
+  static constexpr int kRoundRows = kShape.round_rows();
+  static constexpr int kPasses = kRowsPerThread;
   static constexpr int kVectors = kShape.row_vectors();
 
-  static uint32_t row(int pass) {
-    return pass * (kStepThreads / kLanes) + threadIdx.x % kStepThreads / kLanes;
+  static int row(int first, int pass) {
+    return first + pass * (kStepThreads / kLanes) + threadIdx.x / kLanes;
+  }
+  static bool has_row(int first, int pass) {
+    return kShape.value_dim % kRoundRows == 0 || row(first, pass) < kShape.value_dim;
   }
   static uint32_t column(int vector) { return 4 * (vector * kLanes + threadIdx.x % kLanes); }
+  static uint32_t landing(const Arguments& arguments, int round, int index) {
+    return shared_base() + (arguments.rounds_ahead > 1 ? round * kShape.round_bytes() : 0) +
+           (index * kStepThreads + threadIdx.x) * sizeof(Vector);
+  }
 
   static void spread(float* four, float4 vector) {
     four[0] = vector.x, four[1] = vector.y, four[2] = vector.z, four[3] = vector.w;
@@ -135,19 +160,20 @@ class StateRows {
     return kShape.is_delta() ? rsqrtf(sum_over_lanes<kLanes>(squares) + kL2Epsilon) : 1;
   }
 
-  __forceinline__ void for_each_vector(const Arguments& arguments, int slot, int head,
-                                       const auto& visit) {
+  static __forceinline__ void for_each_vector(const Arguments& arguments, int slot, int head,
+                                              int first, const auto& visit) {
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      Storage* const stored = arguments.state_row<Storage>(slot, head, row(pass));
+      Storage* const stored = arguments.state_row<Storage>(slot, head, row(first, pass));
 #pragma unroll
       for (int vector = 0; vector < kVectors; ++vector) {
-        visit(values_[pass][vector], stored + column(vector),
-              row(pass) < kShape.value_dim && column(vector) < kShape.key_dim);
+        visit(pass, vector, stored + column(vector),
+              has_row(first, pass) && column(vector) < kShape.key_dim);
       }
     }
   }
 
+  int first_;
   float values_[kPasses][kVectors][4];
 };
 

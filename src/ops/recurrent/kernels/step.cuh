@@ -1,7 +1,7 @@
 #pragma once
 
-// The whole layer for a short sequence. A block has one head, whose state it keeps in registers
-// from its one read to its one write.
+// The whole layer for a short sequence. A block has one head, whose state it reads once and
+// writes once.
 //
 // The heads of a key head share the convolution's state for queries and keys, and may share a
 // norm. Each block counts itself in, and the last one does what is shared.
@@ -21,20 +21,17 @@ class Step {
 
   __forceinline__ void run() {
     pdl_launch_dependents();
-    prefetch();
+    if (index_ * arguments_.heads < arguments_.wave) prefetch_weights(), prefetch_state();
     pdl_wait();
     sequence_ = batch_[index_];
     const bool is_short = sequence_.uses_slots() && sequence_.tokens <= kMostSteps;
     // The reads start before the checks end, so they trust no slot.
-    const bool has_state = is_short && batch_.has(sequence_.initial);
-    state_.load(arguments_, sequence_.initial, head_, has_state);
+    if (is_short) request_rounds(0, arguments_.rounds_ahead);
     const bool is_live = batch_.is_live(index_, sequence_, by_thread(), head_ == 0);
-    if (is_short) {
-      stage_gates();
-      stage_inputs(has_state);
-    }
-    if (__syncthreads_or(!is_live)) return write_zeros();
+    if (is_short) stage();
+    if (__syncthreads_or(!is_live)) return cp_async_wait_all(), write_zeros();
     if (!is_short) return;
+    if (batch_.snapshot_slots != nullptr) check_snapshots();
 
     uint32_t arrivals = kShape.group - 1;
     if (kShares && !kSharesNorm && threadIdx.x == 0) arrivals = atomicInc(counter(), arrivals);
@@ -42,10 +39,14 @@ class Step {
     if constexpr (kSharesNorm) {
       __syncthreads();
       if (threadIdx.x == 0 && !arrives_last(counter(), kShape.group)) arrivals = 0;
+      state_.store(arguments_, sequence_.slot, head_);  // The count would have waited for it.
     }
-    state_.store(arguments_, sequence_.slot, head_);
     const bool is_last = __syncthreads_or(threadIdx.x == 0 && arrivals == kShape.group - 1);
-    if (is_last || !kSharesNorm) normalize();
+    if constexpr (kSharesNorm) {
+      if (is_last) normalize_group();
+    } else if constexpr (kShape.norm != Norm::Off) {
+      normalize_head();
+    }
     save_windows(is_last);
   }
 
@@ -53,13 +54,16 @@ class Step {
   static constexpr int kKeys = kShape.key_dim;
   static constexpr int kChannels = 2 * kKeys + kShape.value_dim;
   static constexpr int kHistory = kShape.conv_width > 0 ? kShape.conv_width - 1 : 0;
-  static constexpr bool kSharesNorm = kShape.group > 1 && kShape.norm == Norm::AfterSilu;
+  static constexpr bool kSharesNorm = kShape.norm == Norm::AfterSilu;
   static constexpr bool kShares = kShape.group > 1 && kHistory > 0;
-  /// Later blocks start after the kernel before has ended.
-  static constexpr int kPrefetchingBlocks = 400;
+  static constexpr int kDecays = StagedToken<kShape>::kDecays;
+
+  using Round = StateRows<kShape, State>;
+  using Columns = NormColumns<kShape, Element>;
 
   struct Shared {
     StagedToken<kShape> tokens[kMostSteps];
+    alignas(16) uint16_t outputs[kMostSteps][kShape.value_dim];  ///< For a norm of the head alone.
     /// The convolution's old state and then the new inputs, in pairs of channels.
     uint32_t inputs[kHistory + kMostSteps][kChannels / 2];
     int snapshots[kMostSteps];
@@ -82,104 +86,159 @@ class Step {
                           : arguments_.first_value + head_ * kShape.value_dim - 2 * kKeys);
   }
 
-  /// The slot is only a guess before the wait.
-  __forceinline__ void prefetch() const {
-    if (index_ * arguments_.heads >= kPrefetchingBlocks) return;
-    const int slot = __ldcg(batch_.initial_slots + index_);
+  __forceinline__ void prefetch_weights() const {
     const auto ask = [](const Floats& values, int row, int column) {
       if (values.data != nullptr) prefetch_to_l2(values.address(row, column));
     };
     const int own = 8 * threadIdx.x;
+    if (own >= kChannels) return;
     ask(arguments_.gates.a_log, 0, head_);
-    ask(arguments_.gates.dt_bias, 0, kShape.is_kda() ? head_ * kKeys + own % kKeys : head_);
+    ask(arguments_.gates.dt_bias, 0, head_ * kDecays + own % kDecays);
     ask(arguments_.skip, 0, head_);
     const int first_weight = kShape.norm == Norm::AfterSilu ? head_ * kShape.value_dim : 0;
-    if (own < kShape.value_dim) ask(arguments_.norm_weight, 0, first_weight + own);
-    if (kHistory > 0 && own < kChannels) {
-      ask(arguments_.conv.weight, column_of(own), 0);
-      ask(arguments_.conv.weight, column_of(own) + 4, 0);
-      ask(arguments_.conv.bias, 0, column_of(own));
-      for (int age = 0; age < kHistory && batch_.has(slot); ++age)
-        prefetch_to_l2(arguments_.conv.state(slot).at(age, column_of(own)));
-    }
-    if (batch_.has(slot)) state_.prefetch(arguments_, slot, head_);
+    ask(arguments_.norm_weight, 0, first_weight + own % kShape.value_dim);
+    ask(arguments_.conv.weight, column_of(own), 0);
+    ask(arguments_.conv.weight, column_of(own) + 4, 0);
+    ask(arguments_.conv.bias, 0, column_of(own));
   }
 
-  /// By the last threads, since the first have the inputs.
-  __forceinline__ void stage_gates() const {
-    constexpr int kDecays = StagedToken<kShape>::kDecays;
-    for (int at = kStepThreads - 1 - threadIdx.x; at < sequence_.tokens * kDecays;
-         at += kStepThreads) {
-      const Gate<kShape> gate(arguments_.gates, head_, at % kDecays);
-      const int token = sequence_.first + at / kDecays;
-      const uint32_t loaded = gate.load(token);
-      const float beta = gate.beta(token, loaded);
-      StagedToken<kShape>& staged = shared().tokens[at / kDecays];
-      staged.losses[at % kDecays] = expm1f(gate.log_decay(loaded));
-      if (at % kDecays == 0) staged.beta = beta, staged.skip = arguments_.skip[head_];
-    }
+  /// Before the wait, the slot is only a guess.
+  __forceinline__ void prefetch_state() const {
+    const int slot = __ldcg(batch_.initial_slots + index_);
+    if (!batch_.has(slot)) return;
+    constexpr int kSectors = divide_up(kChannels, 16);
+    const int at = kStepThreads - 1 - threadIdx.x;
+    if (at < kHistory * kSectors)
+      prefetch_to_l2(arguments_.conv.state(slot).at(at / kSectors, column_of(at % kSectors * 16)));
+    Round::prefetch(arguments_, slot, head_);
   }
 
-  __forceinline__ void stage_inputs(bool has_state) const {
-    const auto word = [](const uint16_t* at) { return *reinterpret_cast<const uint32_t*>(at); };
+  /// A pair of the head's channels, on its way through the convolution.
+  struct Pair {
+    int column;
+    uint32_t window[kHistory + 1];
+    Filter<kShape.conv_width> filter;
+  };
+  static uint32_t word(const uint16_t* at) { return *reinterpret_cast<const uint32_t*>(at); }
+
+  __forceinline__ void request_rounds(int first, int end) const {
 #pragma unroll 1
-    for (int pair = threadIdx.x; pair < kChannels / 2; pair += kStepThreads) {
-      const int column = column_of(2 * pair);
-      uint32_t window[kHistory + 1];
+    for (int round = first; round < end; ++round)
+      Round::request(arguments_, sequence_.initial, head_, round, batch_.has(sequence_.initial));
+  }
+
+  /// All loads start before any is used. The first threads have the inputs, and the last the gates.
+  __forceinline__ void stage() const {
+    const bool has_state = batch_.has(sequence_.initial);
+    Pair pairs[divide_up(kChannels / 2, kStepThreads)];
+    const auto for_own_pairs = [&](const auto& visit) {
+      int at = threadIdx.x;
 #pragma unroll
-      for (int age = 0; age < kHistory; ++age)
-        window[age] =
-            has_state ? word(arguments_.conv.state(sequence_.initial).at(age, column)) : 0;
-      uint32_t next = word(arguments_.input.at(sequence_.first, column));
-      Filter<kShape.conv_width> filter;
-      filter.load(arguments_.conv, column);
-#pragma unroll
-      for (int age = 0; age < kHistory; ++age) shared().inputs[age][pair] = window[age];
-#pragma unroll 1
-      for (int i = 0; i < sequence_.tokens; ++i) {
-        shared().inputs[kHistory + i][pair] = window[kHistory] = next;
-        if (i + 1 < sequence_.tokens)
-          next = word(arguments_.input.at(sequence_.first + i + 1, column));
-        reinterpret_cast<float2*>(shared().tokens[i].channels)[pair] =
-            filter.template apply<Element, true>(window);
-#pragma unroll
-        for (int age = 0; age < kHistory; ++age) window[age] = window[age + 1];
+      for (Pair& pair : pairs) {
+        if (at < kChannels / 2) visit(pair, at);
+        at += kStepThreads;
       }
+    };
+    for_own_pairs([&](Pair& pair, int at) SLUICE_INLINE {
+      pair.column = column_of(2 * at);
+#pragma unroll
+      for (int age = 0; age < kHistory; ++age) {
+        pair.window[age] =
+            has_state ? word(arguments_.conv.state(sequence_.initial).at(age, pair.column)) : 0;
+      }
+      pair.window[kHistory] = word(arguments_.input.at(sequence_.first, pair.column));
+      pair.filter.load(arguments_.conv, pair.column);
+    });
+    const auto gate_at = [&](int at) {
+      return Gate<kShape>::load(arguments_.gates, sequence_.first + at / kDecays, head_,
+                                at % kDecays);
+    };
+    int at = kStepThreads - 1 - threadIdx.x;
+    const int gates = sequence_.tokens * kDecays;
+    const Gate<kShape> gate = gate_at(min(at, gates - 1));
+    if (kShape.norm != Norm::Off && !kSharesNorm && 16 * threadIdx.x < kShape.value_dim) {
+      // The norm's loads would otherwise wait behind the state's stores.
+      prefetch_to_l1(
+          arguments_.gate.at(sequence_.first, head_ * kShape.value_dim + 16 * threadIdx.x));
+      prefetch_to_l1(arguments_.norm_weight.address(0, 16 * threadIdx.x));
+    }
+    const uint32_t skip = kShape.is_delta() ? 0 : arguments_.skip.bits(0, head_);
+
+    for_own_pairs([&](Pair& pair, int at) SLUICE_INLINE { convolve(pair, at); });
+    const auto stage_gate = [&](const Gate<kShape>& own) SLUICE_INLINE {
+      StagedToken<kShape>& staged = shared().tokens[at / kDecays];
+      staged.losses[at % kDecays] = expm1f(own.log_decay());
+      if (at % kDecays == 0) staged.beta = own.beta(), staged.skip = arguments_.skip.value(skip);
+    };
+    if (at < gates) stage_gate(gate);
+#pragma unroll 1
+    while (kShape.is_kda() && (at += kStepThreads) < gates) stage_gate(gate_at(at));
+  }
+
+  __forceinline__ void convolve(Pair& pair, int at) const {
+    pair.filter.convert(arguments_.conv);
+#pragma unroll
+    for (int age = 0; age < kHistory; ++age) shared().inputs[age][at] = pair.window[age];
+#pragma unroll 1
+    for (int i = 0;;) {
+      shared().inputs[kHistory + i][at] = pair.window[kHistory];
+      reinterpret_cast<float2*>(shared().tokens[i].channels)[at] =
+          pair.filter.template apply<Element, true>(pair.window);
+      if (++i == sequence_.tokens) break;
+#pragma unroll
+      for (int age = 0; age < kHistory; ++age) pair.window[age] = pair.window[age + 1];
+      pair.window[kHistory] = word(arguments_.input.at(sequence_.first + i, pair.column));
     }
   }
 
-  __forceinline__ void step_through() {
-    using Output = Choose<kShape.norm == Norm::Off, Element, BF16>;
+  __forceinline__ void check_snapshots() const {
 #pragma unroll 1
     for (int i = 0; i < sequence_.tokens; ++i) {
-      const int token = sequence_.first + i;
-      uint16_t* const output = arguments_.output.at(token, head_ * kShape.value_dim);
-      state_.advance(shared().tokens[i], arguments_.scale,
-                     [&](int row, float value) { output[row] = Output::from_float(value); });
-      if (batch_.snapshot_slots == nullptr) continue;
-      int slot = batch_.snapshot_slots[token];
-      if (slot != kNoSlot &&
-          __syncthreads_or(!batch_.may_snapshot(index_, token, by_thread(), head_ == 0)))
-        slot = kNoSlot;
-      if (slot != kNoSlot) state_.store(arguments_, slot, head_);
-      if (threadIdx.x == 0) shared().snapshots[i] = slot;
+      const int token = sequence_.first + i, slot = batch_.snapshot_slots[token];
+      const bool may = slot != kNoSlot && !__syncthreads_or(!batch_.may_snapshot(
+                                              index_, token, by_thread(), head_ == 0));
+      if (threadIdx.x == 0) shared().snapshots[i] = may ? slot : kNoSlot;
+    }
+    __syncthreads();
+  }
+
+  /// With a shared norm, it leaves the last round to be stored.
+  __forceinline__ void step_through() {
+#pragma unroll 1
+    for (int round = 0; round < kShape.rounds(); ++round) {
+      const bool has_next = round + 1 < kShape.rounds();
+      state_.take(arguments_, round);
+      if (has_next && arguments_.rounds_ahead == 1) request_rounds(round + 1, round + 2);
+#pragma unroll 1
+      for (int i = 0; i < sequence_.tokens; ++i) {
+        state_.advance(shared().tokens[i], arguments_.scale, [&](int row, float value) {
+          using Output = Choose<kShape.norm == Norm::Off, Element, BF16>;
+          *(kShape.norm == Norm::Off || kSharesNorm
+                ? arguments_.output.at(sequence_.first + i, head_ * kShape.value_dim + row)
+                : &shared().outputs[i][row]) = Output::from_float(value);
+        });
+        if (batch_.snapshot_slots != nullptr && shared().snapshots[i] != kNoSlot)
+          state_.store(arguments_, shared().snapshots[i], head_);
+      }
+      if (!kSharesNorm || has_next) state_.store(arguments_, sequence_.slot, head_);
     }
   }
 
-  __forceinline__ void normalize() const {
-    if constexpr (kShape.norm != Norm::Off) {
-      using Row = NormRow<kShape, Element>;
+  __forceinline__ void normalize_head() const {
+    static_assert(Columns::kRowsAtOnce >= kMostSteps);
+    if (threadIdx.x / kWarpSize * kWarpSize / Columns::kLanes >= sequence_.tokens) return;
+    const int own = threadIdx.x / Columns::kLanes;
+    Columns columns(arguments_, head_);
+    columns.finish(columns.load(sequence_.first + own, own < sequence_.tokens,
+                                shared().outputs[own % kMostSteps]));
+  }
+
+  __forceinline__ void normalize_group() const {
+    Columns columns(arguments_, head_ / kShape.group);
 #pragma unroll 1
-      for (int first = 0; first < sequence_.tokens; first += Row::kRowsAtOnce) {
-        const int i = first + threadIdx.x / Row::kLanes;
-        const bool is_idle_warp =
-            first + threadIdx.x / kWarpSize * kWarpSize / Row::kLanes >= sequence_.tokens;
-        if (Row::kLanes <= kWarpSize && is_idle_warp) return;
-        Row row;
-        row.load(arguments_, sequence_.first + i, head_ * kShape.value_dim / Row::kWidth,
-                 i < sequence_.tokens);
-        row.finish(arguments_);
-      }
+    for (int first = 0; first < sequence_.tokens; first += Columns::kRowsAtOnce) {
+      const int own = first + threadIdx.x / Columns::kLanes;
+      columns.finish(columns.load(sequence_.first + own, own < sequence_.tokens));
     }
   }
 
@@ -213,7 +272,7 @@ class Step {
   int head_ = blockIdx.x;
   int index_ = blockIdx.y;
   Sequence sequence_;
-  StateRows<kShape, State> state_;
+  Round state_;
 };
 
 }  // namespace sluice::device::recurrent

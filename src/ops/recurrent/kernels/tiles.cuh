@@ -66,6 +66,18 @@ struct Fragment {
           lane_index() % 4 * 4) = words[i];
     }
   }
+  /// Only Hopper has stmatrix.
+  template <bool kStmatrix>
+  void store_transposed(uint32_t tile, int block_row, int block_column) const {
+    if constexpr (kStmatrix) {
+      asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                       address(tile, block_row, block_column)),
+                   "r"(words[0]), "r"(words[2]), "r"(words[1]), "r"(words[3])
+                   : "memory");
+    } else {
+      transposed().store(tile, block_row, block_column);
+    }
+  }
   [[nodiscard]] Fragment transposed() const {
     return {transpose_matrix(words[0]), transpose_matrix(words[2]), transpose_matrix(words[1]),
             transpose_matrix(words[3])};
