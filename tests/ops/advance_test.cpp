@@ -38,6 +38,23 @@ TEST_P(Advance, PlacesAMixedBatchWithEmptySequencesAndSpareRows) {
   EXPECT_THAT(plan.status().take_blocking(), IsEmpty());
 }
 
+TEST_P(Advance, TakesBackRejectedTokensBeforeItPlacesNewOnes) {
+  const AdvancePlan plan(stream(), {.page_size = 4, .poll_faults = true});
+  auto operands = operands_of({0, 3, 3, 4}, {7, 2, 1, 3, 5, 0}, {8, 5, 2}, 4);
+  operands.rejected = device_vector(stream(), Ints{5, 1, 2});
+  plan.execute(stream(), operands);
+  EXPECT_THAT(fetch(operands.positions), ElementsAre(3, 4, 5, 0));
+  EXPECT_THAT(fetch(operands.slots), ElementsAre(31, 8, 9, 20));
+  EXPECT_THAT(fetch(operands.lengths), ElementsAre(6, 4, 1));
+  EXPECT_THAT(plan.status().take_blocking(), IsEmpty());
+
+  operands.rejected = device_vector(stream(), Ints{7, -1, 0});
+  plan.execute(stream(), operands);
+  EXPECT_THAT(fetch(operands.slots), ElementsAre(-1, -1, -1, 21));
+  EXPECT_THAT(fetch(operands.lengths), ElementsAre(6, 4, 2));
+  EXPECT_THAT(plan.status().take_blocking(), ElementsAre(Fault::SequenceLength));
+}
+
 TEST_P(Advance, AReplayedGraphGoesOnUntilTheTableIsFull) {
   constexpr int kSequences = 700;
   Ints starts(kSequences + 1);

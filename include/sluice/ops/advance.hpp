@@ -19,15 +19,16 @@ struct AdvanceOperands {
   TensorView lengths{};
   TensorView positions{};
   TensorView slots{};
+  TensorView rejected{};
 };
 
 /// Appends a step's tokens to their sequences: it gives the cache write its positions and slots,
 /// and attention its lengths. With it, a replayed graph goes on decoding with no help from the
-/// host.
+/// host. It first takes back the drafts that the step before rejected.
 ///
-/// Faults. SequenceLength: a sequence would outgrow its row of the table, and stays as it is; or
-/// the starts are out of order or past T, and all do. PageId: a slot would be negative, or 2^31
-/// or more.
+/// Faults. SequenceLength: a sequence would outgrow its row of the table or give back more than it
+/// has, and stays as it is; or the starts are out of order or past T, and all do. PageId: a slot
+/// would be negative, or 2^31 or more.
 class AdvancePlan : public Plan<AdvanceSpec, AdvanceOperands> {
  public:
   using Plan::Plan;

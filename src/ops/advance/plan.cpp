@@ -25,13 +25,16 @@ struct Op<AdvanceSpec> : OpOf<AdvancePlan> {
             writes("positions", o.positions, "index[tokens]",
                    "Each token's index in its sequence, or 0 for a row that is in none."),
             writes("slots", o.slots, "index[tokens]",
-                   "Each token's page * page_size + position % page_size, or -1.")};
+                   "Each token's page * page_size + position % page_size, or -1."),
+            reads("rejected", o.rejected, "index[sequences] | none",
+                  "So many of each sequence's last tokens are taken back first.")};
   }
 
   static device::Advance work(const Spec& spec, const Operands& o, device::FaultRecord* faults) {
     const TensorView& table = o.page_table;
     return {.starts = static_cast<const uint32_t*>(o.query_starts.data),
             .page_table = static_cast<const uint32_t*>(table.data),
+            .rejected = static_cast<const uint32_t*>(o.rejected.data),
             .lengths = static_cast<uint32_t*>(o.lengths.data),
             .positions = static_cast<uint32_t*>(o.positions.data),
             .slots = static_cast<int*>(o.slots.data),

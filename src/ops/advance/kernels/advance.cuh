@@ -15,6 +15,7 @@ constexpr int kAdvanceThreads = 256;
 struct Advance {
   const uint32_t* starts;
   const uint32_t* page_table;
+  const uint32_t* rejected;  ///< May be null.
   uint32_t* lengths;
   uint32_t* positions;
   int* slots;
@@ -36,7 +37,7 @@ struct Advance {
     if (disordered || token < starts[0] || token >= starts[sequences]) return;
     const int sequence = sequence_of(token);
     if (!fits(sequence)) return;
-    const uint32_t position = lengths[sequence] + (token - starts[sequence]);
+    const uint32_t position = kept(sequence) + (token - starts[sequence]);
     positions[token] = position;
     const uint32_t page = page_table[sequence * table_stride + (position >> page_shift)];
     if (page >> (31 - page_shift) != 0) return report(status, Fault::PageId);
@@ -45,7 +46,7 @@ struct Advance {
 
   void grow(int sequence, bool disordered) const {
     if (disordered || !fits(sequence)) return report(status, Fault::SequenceLength);
-    lengths[sequence] += added(sequence);
+    lengths[sequence] = kept(sequence) + added(sequence);
   }
 
 #ifdef __CUDACC_RTC__
@@ -72,8 +73,14 @@ struct Advance {
   [[nodiscard]] uint32_t added(int sequence) const {
     return starts[sequence + 1] - starts[sequence];
   }
+  /// Past every limit if the length is, or if more would be taken back than there are.
+  [[nodiscard]] uint32_t kept(int sequence) const {
+    const uint32_t length = lengths[sequence];
+    const uint32_t taken = rejected != nullptr ? rejected[sequence] : 0;
+    return length <= capacity && taken <= length ? length - taken : 0xFFFFFFFF;
+  }
   [[nodiscard]] bool fits(int sequence) const {
-    return uint64_t{lengths[sequence]} + added(sequence) <= capacity;
+    return uint64_t{kept(sequence)} + added(sequence) <= capacity;
   }
 
   /// The last one that starts at or before the token.
