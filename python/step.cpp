@@ -29,7 +29,22 @@ void bind_step(nb::module_& module) {
   def_plan<SamplePlan>(module, "Sample", "Draws a token for each row of logits.",
                        Fields(required("vocabulary", &SampleSpec::vocabulary),
                               defaulted("logits", &SampleSpec::logits),
-                              defaulted("poll_faults", &SampleSpec::poll_faults)));
+                              defaulted("poll_faults", &SampleSpec::poll_faults),
+                              defaulted("max_rows", &SampleSpec::max_rows),
+                              defaulted("processed_logprobs", &SampleSpec::processed_logprobs)));
+
+  def_plan<RejectionSamplePlan>(
+      module, "RejectionSample", "Accepts some of each sequence's drafts, and draws a token more.",
+      Fields(required("vocabulary", &RejectionSampleSpec::vocabulary),
+             required("max_sequences", &RejectionSampleSpec::max_sequences),
+             defaulted("logits", &RejectionSampleSpec::logits),
+             defaulted("processed_logprobs", &RejectionSampleSpec::processed_logprobs),
+             defaulted("poll_faults", &RejectionSampleSpec::poll_faults)));
+
+  def_plan<LogprobsPlan>(module, "Logprobs", "The log-probability of a given token in each row.",
+                         Fields(required("vocabulary", &LogprobsSpec::vocabulary),
+                                defaulted("logits", &LogprobsSpec::logits),
+                                defaulted("poll_faults", &LogprobsSpec::poll_faults)));
 
   def_plan<AdvancePlan>(module, "Advance",
                         "Gives a step's tokens their positions and slots, and adds to lengths.",

@@ -25,7 +25,7 @@ constexpr auto kFaultTexts = std::to_array<FaultText>({
     {"SequenceLength", "a length or a start is out of order or past the maximum"},
     {"PageConflict", "one copy writes a page that another reads or writes"},
     {"RowIndex", "an id or an index is neither a row of the table nor -1"},
-    {"NoDistribution", "a row has only NaN and -infinity, or its temperature or top_p is NaN"},
+    {"NoDistribution", "a row has only NaN and -infinity, or a parameter that has no meaning"},
     {"Scale", "the output's global scale is not positive and finite; fill it before execute"},
     {"Saturation", "a key or value is past e4m3's 448; give key_scale and value_scale"},
     {"StateSlot", "a slot of state is neither in the pool nor -1"},

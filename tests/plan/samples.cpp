@@ -11,6 +11,7 @@ class SampleMaker {
  public:
   SampleMaker(const Stream& stream, Target target) : stream_(stream), target_(target) {
     add_rows();
+    add_sampling();
     add_attention();
     add_latent();
     add_sparse();
@@ -83,8 +84,63 @@ class SampleMaker {
     add<SamplePlan>("Sample", {64},
                     {values({4, 64}), steps({8}).reinterpret(U64, {4}), ones({4}), steps({4}, 3),
                      ones({4}), steps({4})});
-    add<AdvancePlan>("Advance", {1024},
-                     {steps({3}, 2), steps({2, 2}), steps({2}), steps({4}), steps({4})});
+    add<AdvancePlan>(
+        "Advance", {1024},
+        {steps({3}, 2), steps({2, 2}), steps({2}), steps({4}), steps({4}), steps({2})});
+  }
+
+  void add_sampling() {
+    const int64_t vocabulary = sized(64, 32768);
+    const auto mask = [&](const Dims& shape) { return ints(shape, [](int64_t) { return -2; }); };
+    SampleOperands o{.logits = values({2, vocabulary}),
+                     .seeds = steps({4}).reinterpret(U64, {2}),
+                     .temperature = ones({2}),
+                     .top_k = steps({2}, 5),
+                     .top_p = ones({2}),
+                     .tokens = steps({2}),
+                     .min_p = to_device(stream_, filled(F32, {2}, 0.01)),
+                     .repetition_penalty = ones({2}),
+                     .frequency_penalty = ones({2}),
+                     .presence_penalty = ones({2}),
+                     .token_counts = ints({3, vocabulary}, [](int64_t i) { return i % 3 - 1; }),
+                     .count_slots = steps({2}, -2, 2),
+                     .bias_tokens = steps({2, 3}),
+                     .bias_values = ones({2, 3}),
+                     .token_mask = mask({2, vocabulary / 32}),
+                     .logprobs = ones({2}),
+                     .top_tokens = steps({2, 4}),
+                     .top_logprobs = ones({2, 4}),
+                     .probabilities = ones({2, vocabulary})};
+    add<SamplePlan>("Sample", {.vocabulary = vocabulary, .max_rows = 2}, o);
+    add<LogprobsPlan>("Logprobs", {vocabulary},
+                      {o.logits, steps({2}), ones({2}), steps({2, 4}), ones({2, 4})});
+    add<RejectionSamplePlan>(
+        "RejectionSample", {vocabulary, 2},
+        {.logits = values({2, 3, vocabulary}),
+         .draft_tokens = steps({2, 2}),
+         .draft_parents = steps({2, 2}, 0, -1),
+         .draft_probabilities = to_device(
+             stream_, filled(F32, {2, 2, vocabulary}, 1.0 / static_cast<double>(vocabulary))),
+         .seeds = steps({4}).reinterpret(U64, {2}),
+         .temperature = o.temperature,
+         .top_k = o.top_k,
+         .top_p = o.top_p,
+         .tokens = steps({2, 3}),
+         .min_p = o.min_p,
+         .repetition_penalty = o.repetition_penalty,
+         .frequency_penalty = o.frequency_penalty,
+         .presence_penalty = o.presence_penalty,
+         .token_counts = to_device(stream_, o.token_counts),
+         .count_slots = o.count_slots,
+         .bias_tokens = o.bias_tokens,
+         .bias_values = o.bias_values,
+         .token_mask = mask({2, 3, vocabulary / 32}),
+         .logprobs = ones({2, 3}),
+         .top_tokens = steps({2, 3, 4}),
+         .top_logprobs = ones({2, 3, 4}),
+         .rejected = steps({2}),
+         .path = steps({2, 2}),
+         .last_tokens = steps({2})});
   }
 
   void add_attention() {

@@ -17,7 +17,7 @@ enum class Fault : uint32_t {
   SequenceLength = 1 << 4,  ///< A length or a start is out of order, or past a stated maximum.
   PageConflict = 1 << 5,    ///< One copy writes a page that another reads or writes.
   RowIndex = 1 << 6,        ///< A token id, or a row's index, is neither in the table nor -1.
-  NoDistribution = 1 << 7,  ///< A row has no logit above -infinity, or a NaN for a parameter.
+  NoDistribution = 1 << 7,  ///< A row has no logit above -infinity, or a meaningless parameter.
   Scale = 1 << 8,           ///< A scale that the caller must set is not positive and finite.
   Saturation = 1 << 9,      ///< A key or value is too large for an FP8 cache with no scale.
   StateSlot = 1 << 10,      ///< A slot of recurrent state is neither in the pool nor -1.

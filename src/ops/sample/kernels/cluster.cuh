@@ -73,9 +73,10 @@ class Cluster {
     return Operation::over_warp(lane_index() < gridDim.x ? mailbox[lane_index()] : 0);
   }
 
-  void count(uint32_t digit) { atomicAdd(&shared_.counts[digit], 1); }
+  void count(uint32_t digit, uint32_t times = 1) { atomicAdd(&shared_.counts[digit], times); }
 
   /// Finds the `rank`-th largest, from 1, of at least so many counted digits, and forgets them.
+  template <bool kSavesRegisters = false>
   Place find(int rank) {
     auto& mailbox = shared_.counts_by_block[next_turn()];
     __syncthreads();
@@ -87,13 +88,10 @@ class Cluster {
       }
     }
     sync();
-    if (threadIdx.x < kWarpSize) scan(mailbox, rank);
+    if (threadIdx.x < kWarpSize) kSavesRegisters ? scan_twice(mailbox, rank) : scan(mailbox, rank);
     __syncthreads();
     return shared_.place;
   }
-
- private:
-  int next_turn() { return turn_ ^= 1; }
 
   static void sync() {
 #if __CUDA_ARCH__ >= 900
@@ -112,6 +110,9 @@ class Cluster {
 #endif
     return own;
   }
+
+ private:
+  int next_turn() { return turn_ ^= 1; }
 
   /// By one warp. The counts run from the largest digit down.
   void scan(const uint32_t (&by_block)[kMostBlocksPerRow][kDigits], int rank) {
@@ -132,6 +133,31 @@ class Cluster {
       }
       rank -= counts[i];
     }
+  }
+
+  /// The same with few registers: it finds the run of eight digits, and then the digit.
+  void scan_twice(const uint32_t (&by_block)[kMostBlocksPerRow][kDigits], int rank) {
+    constexpr int kEach = kDigits / kWarpSize;
+    const auto first_to_reach = [&](int count) {
+      const int through = inclusive_sum(count);
+      const int lane = __popc(__ballot_sync(kAllLanes, through < rank));
+      rank -= __shfl_sync(kAllLanes, through - count, lane);
+      return lane;
+    };
+    int count = 0;
+#pragma unroll 1
+    for (int block = 0; block < gridDim.x; ++block) {
+#pragma unroll
+      for (int i = 0; i < kEach; ++i) count += by_block[block][threadIdx.x * kEach + i];
+    }
+    const int run = first_to_reach(count) * kEach;
+    count = 0;
+#pragma unroll 1
+    for (int block = 0; block < gridDim.x; ++block) {
+      count += by_block[block][run + threadIdx.x % kEach];
+    }
+    const uint32_t index = run + first_to_reach(threadIdx.x < kEach ? count : 0);
+    if (threadIdx.x == 0) shared_.place = {kDigits - 1 - index, rank};
   }
 
   Shared& shared_;
