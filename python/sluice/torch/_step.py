@@ -1,4 +1,4 @@
-"""The small operations of a step: norms, routing and sampling."""
+"""The small operations of a step: norms and routing."""
 
 import sluice
 import torch
@@ -13,7 +13,7 @@ _SCORINGS = {
 }
 
 
-def _dense_rows(tensor: Tensor) -> Tensor:
+def matrix_of(tensor: Tensor) -> Tensor:
     """Rows may be apart, as the last token's logits of each sequence are."""
     rows = rows_of(tensor)
     return rows if rows.stride(1) == 1 and rows.stride(0) >= rows.shape[1] else rows.contiguous()
@@ -36,7 +36,7 @@ def _rms_norm(
     sum_scale: float = 1.0,
 ) -> tuple[Tensor, Tensor]:
     output, total = _allocate_norm(input, residual)
-    x = _dense_rows(input)
+    x = matrix_of(input)
     either_weight = input_weight if weight is None else weight
     spec = {
         "k": x.shape[1],
@@ -50,7 +50,7 @@ def _rms_norm(
         spec,
         x,
         input=x,
-        residual=None if residual is None else _dense_rows(residual),
+        residual=None if residual is None else matrix_of(residual),
         weight=dense(weight),
         output=output.view(x.shape),
         sum=None if residual is None else total.view(x.shape),
@@ -123,7 +123,7 @@ def _route(
         sluice.RoutingPlan,
         spec,
         logits,
-        logits=_dense_rows(logits),
+        logits=matrix_of(logits),
         selection_bias=dense(selection_bias),
         ids=rows_of(ids),
         weights=rows_of(weights),
@@ -153,68 +153,3 @@ def route(
     if top_k < 1:
         refuse("top_k", "1 or more", top_k)
     return _route(logits, selection_bias, top_k, scoring, renormalize, groups, top_groups, scale)
-
-
-def _allocate_tokens(logits: Tensor, *others: object) -> Tensor:
-    return logits.new_empty(logits.shape[:-1], dtype=torch.int64)
-
-
-@operator("sample", _allocate_tokens, mutates=("seeds",))
-def _sample(
-    logits: Tensor,
-    seeds: Tensor,
-    temperature: Tensor | None,
-    top_k: Tensor | None,
-    top_p: Tensor | None,
-) -> Tensor:
-    tokens = _allocate_tokens(logits)
-    options = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
-    own_seeds = seeds.contiguous()
-    run(
-        sluice.SamplePlan,
-        {"vocabulary": logits.shape[-1], "logits": logits.dtype},
-        logits,
-        logits=_dense_rows(logits),
-        seeds=own_seeds.view(-1),
-        tokens=tokens.view(-1),
-        **{name: None if x is None else x.contiguous().view(-1) for name, x in options.items()},
-    )
-    if own_seeds is not seeds:
-        seeds.copy_(own_seeds)
-    return tokens
-
-
-def sample(
-    logits: Tensor,
-    *,
-    temperature: Tensor | float | None = None,
-    top_k: Tensor | int | None = None,
-    top_p: Tensor | float | None = None,
-    seeds: Tensor | None = None,
-) -> Tensor:
-    """Draws int64 tokens [...] from logits [..., vocabulary]. A temperature of 0 is greedy.
-
-    Each option is a number, or has one for each row. `seeds` are int64 [...], a generator for each
-    row, and move on in place. Without them, PyTorch's generator seeds the call.
-    """
-    require_axes("logits", logits, "vocabulary")
-    rows = logits.shape[:-1]
-
-    def for_each_row(name: str, option: Tensor | float | None, dtype: torch.dtype) -> Tensor | None:
-        if not isinstance(option, Tensor):
-            return None if option is None else logits.new_full(rows, option, dtype=dtype)
-        if option.dim() > 0 and option.shape != rows:
-            refuse(name, f"a number or {list(rows)}", describe(option))
-        return option.detach().to(dtype).expand(rows)
-
-    if seeds is None:
-        seeds = torch.randint(1 << 62, rows, device=logits.device)
-    elif seeds.shape != rows:
-        refuse("seeds", f"int64{list(rows)}", describe(seeds))
-    return _sample(
-        logits.detach(),
-        seeds,
-        for_each_row("temperature", temperature, torch.float32),
-        for_each_row("top_k", top_k, torch.int32),
-        for_each_row("top_p", top_p, torch.float32),
-    )
