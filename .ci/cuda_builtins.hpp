@@ -37,7 +37,8 @@ template <class T> unsigned __match_any_sync(unsigned, T);
 // clang-format on
 
 void __syncthreads(), __syncwarp(unsigned = ~0U), __threadfence(), __threadfence_system();
-int __syncthreads_or(int), __all_sync(unsigned, int), __any_sync(unsigned, int);
+int __syncthreads_or(int), __syncthreads_count(int);
+int __all_sync(unsigned, int), __any_sync(unsigned, int);
 unsigned __ballot_sync(unsigned, int);
 
 int __clz(int), __ffs(int), __ffsll(long long), __popc(unsigned);
@@ -55,7 +56,7 @@ bool isfinite(double), isnan(double);
 float __uint_as_float(unsigned), __expf(float), __log2f(float), __frcp_rn(float);
 float expm1f(float);
 float erff(float), expf(float), logf(float), fabsf(float), rsqrtf(float), ldexpf(float, int);
-float log1pf(float), tanhf(float);
+float log1pf(float), tanhf(float), ceilf(float);
 float __fadd_rn(float, float), __fmul_rn(float, float), __fdiv_rn(float, float);
 float __fdividef(float, float), copysignf(float, float), fmaxf(float, float), fminf(float, float);
 float __fmaf_rn(float, float, float), fmaf(float, float, float);

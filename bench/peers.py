@@ -21,6 +21,7 @@ MODULES = {
     "flash_mla": ["mla", "sparse"],
     "indexer": ["sparse"],
     "recurrent": ["recurrent"],
+    "sample": ["sample"],
     "step": ["step"],
 }
 

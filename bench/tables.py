@@ -247,6 +247,23 @@ def recurrent_table(rows: list[Row]) -> str:
     return table(title, [*headings, "FLA"], lines)
 
 
+def sample_table(rows: list[Row]) -> str:
+    names = {"all": "Every option on", "reject": "Rejection sampling, 4 drafts"}
+    lines = [
+        [
+            names[row["case"]],
+            row["batch"],
+            flagged_us({"target_us": row["us"]} | row),
+            f"{row['floor_us']:.1f}",
+            peer(row, "plain"),
+            peer(row, "pytorch"),
+        ]
+        for row in rows
+    ]
+    headings = ["Case", "Sequences", "Sluice", "Floor", "Top-k and top-p alone", "PyTorch"]
+    return table("Sampling from 151,936 bf16 logits, in µs.", headings, lines)
+
+
 def step_tables(rows: list[Row]) -> str:
     lines = [
         [
@@ -365,6 +382,7 @@ def main() -> None:
         "absorb": absorb_table,
         "sparse": sparse_table,
         "recurrent": recurrent_table,
+        "sample": sample_table,
         "step": step_tables,
         "quantize": quantize_table,
         "runtime": runtime_table,

@@ -14,6 +14,7 @@
 #include "bench/random_model.hpp"
 #include "bench/recurrent.hpp"
 #include "bench/runtime.hpp"
+#include "bench/sample.hpp"
 #include "bench/start.hpp"
 #include "bench/step.hpp"
 #include "bench/tune.hpp"
@@ -154,6 +155,7 @@ void run_bench(const CLI::App& command, const BenchArguments& arguments) {
   if (is_chosen("sparse")) bench::run_sparse_attention_cases(stream, report);
   if (is_chosen("sparse")) bench::run_indexer_cases(stream, report);
   if (is_chosen("recurrent")) bench::run_recurrent_suite(stream, report);
+  if (is_chosen("sample")) bench::run_sample_suite(stream, report);
   if (is_chosen("step")) bench::run_step_suite(stream, arguments.step, report);
   if (is_chosen("quantize")) bench::run_quantize_suite(stream, report);
   if (is_chosen("runtime")) bench::run_runtime_suite(stream, report);
@@ -219,6 +221,7 @@ void add_bench_command(CLI::App& app) {
   add_common_options(bench->add_subcommand("absorb", "Time HeadLinearPlan"));
   add_common_options(bench->add_subcommand("sparse", "Time the indexer, top-k and sparse MLA"));
   add_common_options(bench->add_subcommand("recurrent", "Time RecurrentPlan"));
+  add_common_options(bench->add_subcommand("sample", "Time sampling and rejection sampling"));
   add_step_options(add_common_options(bench->add_subcommand("step", "Time a whole decode step")),
                    arguments->step);
 

@@ -13,13 +13,16 @@ from ._pretrained import from_pretrained
 from ._quantize import dequantize, quantize
 from ._recurrent import causal_conv, recurrent
 from ._runtime import synchronize
+from ._sample import Logprobs, Verified, logprobs, rejection_sample, sample
 from ._sparse import sparse_attention
-from ._step import add_rms_norm, rms_norm, route, sample
+from ._step import add_rms_norm, rms_norm, route
 
 __all__ = [
     "Experts",
     "Linear",
+    "Logprobs",
     "Matrix",
+    "Verified",
     "add_rms_norm",
     "attention",
     "causal_conv",
@@ -29,12 +32,14 @@ __all__ = [
     "head_linear",
     "indexer_scores",
     "latent_attention",
+    "logprobs",
     "merge_attention",
     "packed_attention",
     "paged_attention",
     "quantize",
     "quantize_",
     "recurrent",
+    "rejection_sample",
     "rms_norm",
     "route",
     "sample",
