@@ -305,13 +305,13 @@ TEST_P(LoraKernels, CompileWithNoWarning) {
   KernelList kernels(GetParam());
   for (const LoraShrinkSpec& spec :
        {LoraShrinkSpec{14336, 16}, {4096, 16, 2, F16}, {4096, 16, 3}, {4096, 128}}) {
-    lora::ShrinkSchedule(spec, kernels);
+    (void)lora::ShrinkSchedule(spec, kernels);
   }
   using enum GateFunction;
   const RowGate gates[] = {{}, {Gate{SwiGLU}}, {Gate{GeGLU}}, {Gate{ClampedSwiGLU}, true}};
   for (const RowGate& gate : gates) {
-    lora::ExpandSchedule({{64}, 16, gate.gate, gate.interleaved, gate.interleaved ? F16 : BF16},
-                         kernels);
+    (void)lora::ExpandSchedule(
+        {{64}, 16, gate.gate, gate.interleaved, gate.interleaved ? F16 : BF16}, kernels);
     if (gate.gate) kernels.add(gate.kernel(gate.interleaved ? F32 : BF16));
   }
   kernels.add(RowGate{Gate{ReLU2}}.kernel(F16));
