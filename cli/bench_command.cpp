@@ -9,6 +9,7 @@
 #include "bench/fit.hpp"
 #include "bench/latent.hpp"
 #include "bench/linear.hpp"
+#include "bench/lora.hpp"
 #include "bench/moe.hpp"
 #include "bench/quantize.hpp"
 #include "bench/random_model.hpp"
@@ -156,6 +157,7 @@ void run_bench(const CLI::App& command, const BenchArguments& arguments) {
   if (is_chosen("sparse")) bench::run_indexer_cases(stream, report);
   if (is_chosen("recurrent")) bench::run_recurrent_suite(stream, report);
   if (is_chosen("sample")) bench::run_sample_suite(stream, report);
+  if (is_chosen("lora")) bench::run_lora_suite(stream, report);
   if (is_chosen("step")) bench::run_step_suite(stream, arguments.step, report);
   if (is_chosen("quantize")) bench::run_quantize_suite(stream, report);
   if (is_chosen("runtime")) bench::run_runtime_suite(stream, report);
@@ -222,6 +224,7 @@ void add_bench_command(CLI::App& app) {
   add_common_options(bench->add_subcommand("sparse", "Time the indexer, top-k and sparse MLA"));
   add_common_options(bench->add_subcommand("recurrent", "Time RecurrentPlan"));
   add_common_options(bench->add_subcommand("sample", "Time sampling and rejection sampling"));
+  add_common_options(bench->add_subcommand("lora", "Time a layer's projections with adapters"));
   add_step_options(add_common_options(bench->add_subcommand("step", "Time a whole decode step")),
                    arguments->step);
 

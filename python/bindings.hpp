@@ -42,6 +42,7 @@ void bind_attention(nb::module_& module);
 void bind_latent(nb::module_& module);
 void bind_sparse(nb::module_& module);
 void bind_recurrent(nb::module_& module);
+void bind_lora(nb::module_& module);
 void bind_step(nb::module_& module);
 void bind_ranks(nb::module_& module);
 

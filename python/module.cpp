@@ -44,6 +44,7 @@ void bind(nb::module_& module) {
   bind_latent(module);
   bind_sparse(module);
   bind_recurrent(module);
+  bind_lora(module);
   bind_step(module);
   bind_ranks(module);
   add_keyword_hints(module);

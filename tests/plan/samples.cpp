@@ -18,6 +18,7 @@ class SampleMaker {
     add_recurrent();
     add_gemms();
     add_experts();
+    add_lora();
   }
 
   std::vector<Sample> samples;
@@ -212,6 +213,17 @@ class SampleMaker {
     add<HeadLinearPlan>(
         "HeadLinear", {WeightFormat::NVFP4, 2, 32, 16},
         {values({3, 2, 32}), matrix(WeightFormat::NVFP4, 32, 32), values({3, 2, 16})});
+  }
+
+  void add_lora() {
+    const int64_t k = sized(32, 1024);
+    add<LoraShrinkPlan>("LoraShrink", {k, 16, 2},
+                        {values({3, k}), values({2, 2, 16, k}), ones({2}), steps({3}, 1, -1),
+                         steps({2}, 8, 8), values({3, 2, 16})});
+    add<LoraExpandPlan>("LoraExpand", {{24, 8}, 16},
+                        {values({3, 2, 16}), values({2, 32, 16}), steps({3}, 1, -1),
+                         steps({2}, 8, 8), values({3, 32}), values({3, 32})});
+    add<GatePlan>("Gate", {32, {GateFunction::ReLU2}}, {values({3, 32}), values({3, 32})});
   }
 
   void add_sparse() {

@@ -7,6 +7,7 @@ from ._head_linear import head_linear
 from ._indexer import indexer_scores, top_k, write_indexer
 from ._latent import gather_latents, latent_attention, sparse_latent_attention, write_latents
 from ._linear import Linear
+from ._lora import gate, lora_expand, lora_shrink
 from ._matrix import Matrix
 from ._merge import merge_attention
 from ._pretrained import from_pretrained
@@ -28,11 +29,14 @@ __all__ = [
     "causal_conv",
     "dequantize",
     "from_pretrained",
+    "gate",
     "gather_latents",
     "head_linear",
     "indexer_scores",
     "latent_attention",
     "logprobs",
+    "lora_expand",
+    "lora_shrink",
     "merge_attention",
     "packed_attention",
     "paged_attention",
