@@ -22,18 +22,18 @@ void Decoder::embed_per_layer(const PerLayerEmbedding& weights, const TensorView
 
   const int64_t layers = all / width;
   const TensorView inputs = scratch("layer inputs", hidden.dtype, rows, 2 * all);
+  const TensorView sums = inputs.reshape({rows * layers, 2 * width}).slice(1, width, 2 * width);
   norms_
       .get(stream_, {.k = width,
                      .max_rows = max_rows_ * layers,
                      .dtype = hidden.dtype,
                      .weight = DType::F32,
                      .sandwich = true})
-      .execute(stream_,
-               {.input = projected.reshape({rows * layers, width}),
-                .residual = embedded.reshape({rows * layers, width}),
-                .sum = inputs.reshape({rows * layers, 2 * width}).slice(1, width, 2 * width),
-                .epsilon = config_.epsilon,
-                .input_weight = weights.norm});
+      .execute(stream_, {.input = projected.reshape({rows * layers, width}),
+                         .residual = embedded.reshape({rows * layers, width}),
+                         .sum = sums,
+                         .epsilon = config_.epsilon,
+                         .input_weight = weights.norm});
 }
 
 void Decoder::add_per_layer_input(size_t layer, const PerLayerEmbedding& shared,

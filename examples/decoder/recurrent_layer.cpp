@@ -44,6 +44,7 @@ TensorView Decoder::run_recurrence(size_t layer, const Mixer& mixer, const Tenso
   const sluice::RecurrentPlan& plan = recurrences_.get(stream_, spec);
   const int64_t rows = hidden.shape[0];
   const int64_t width = spec.heads * spec.value_dim;
+  const TensorView mixed = scratch("mixed", hidden.dtype, rows, width);
   sluice::RecurrentOperands operands{.a_log = weights.a_log,
                                      .dt_bias = weights.dt_bias,
                                      .skip = weights.skip,
@@ -52,7 +53,7 @@ TensorView Decoder::run_recurrence(size_t layer, const Mixer& mixer, const Tenso
                                      .norm_weight = weights.norm,
                                      .state = states_[layer].recurrent,
                                      .conv_state = states_[layer].convolution,
-                                     .output = scratch("mixed", hidden.dtype, rows, width),
+                                     .output = mixed,
                                      .slots = state_slots_,
                                      .query_starts = starts_,
                                      .min_step = config_.recurrent.min_step,

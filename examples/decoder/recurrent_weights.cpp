@@ -17,18 +17,16 @@ std::vector<Linear> read_inputs(Reader& reader,
 
 Mixer read_delta_net(Reader& reader, const std::string& own, const TensorView& norm) {
   const sluice::RecurrentSpec& spec = reader.config().recurrent.spec;
-  return {
-      norm,
-      LinearAttention{
-          .inputs = read_inputs(reader, {{own + "in_proj_qkv", spec.channels()},
-                                         {own + "in_proj_z", spec.heads * spec.value_dim},
-                                         {own + "in_proj_a", spec.heads},
-                                         {own + "in_proj_b", spec.heads}}),
-          .conv_weight = reader.floats({own + "conv1d.weight"}, {spec.channels(), spec.conv_width}),
-          .a_log = reader.floats({own + "A_log"}, {spec.heads}),
-          .dt_bias = reader.floats({own + "dt_bias"}, {spec.heads}),
-          .norm = reader.floats({own + "norm.weight"}, {spec.value_dim})},
-      reader.linear({own + "out_proj"})};
+  LinearAttention weights;
+  weights.inputs = read_inputs(reader, {{own + "in_proj_qkv", spec.channels()},
+                                        {own + "in_proj_z", spec.heads * spec.value_dim},
+                                        {own + "in_proj_a", spec.heads},
+                                        {own + "in_proj_b", spec.heads}});
+  weights.conv_weight = reader.floats({own + "conv1d.weight"}, {spec.channels(), spec.conv_width});
+  weights.a_log = reader.floats({own + "A_log"}, {spec.heads});
+  weights.dt_bias = reader.floats({own + "dt_bias"}, {spec.heads});
+  weights.norm = reader.floats({own + "norm.weight"}, {spec.value_dim});
+  return {norm, weights, reader.linear({own + "out_proj"})};
 }
 
 Mixer read_kda(Reader& reader, const std::string& own, const TensorView& norm) {
@@ -42,21 +40,20 @@ Mixer read_kda(Reader& reader, const std::string& own, const TensorView& norm) {
     convolutions = {own + "q_conv1d.weight", own + "k_conv1d.weight", own + "v_conv1d.weight"};
   reader.require_rows(decay + "f_b_proj", width, rank);
   reader.require_rows(own + "g_b_proj", width, rank);
-  return {norm,
-          LinearAttention{
-              .inputs = read_inputs(reader, {{own + "q_proj", width},
-                                             {own + "k_proj", width},
-                                             {own + "v_proj", width},
-                                             {own + "g_a_proj", rank},
-                                             {decay + "f_a_proj", rank},
-                                             {own + "b_proj", spec.heads}}),
-              .decay_up = reader.linear({decay + "f_b_proj"}),
-              .gate_up = reader.linear({own + "g_b_proj"}),
-              .conv_weight = reader.floats(convolutions, {spec.channels(), spec.conv_width}),
-              .a_log = reader.floats({decay + "A_log"}, {spec.heads}),
-              .dt_bias = reader.floats({decay + "dt_bias"}, {width}),
-              .norm = reader.floats({own + "o_norm.weight"}, {spec.value_dim})},
-          reader.linear({own + "o_proj"})};
+  LinearAttention weights;
+  weights.inputs = read_inputs(reader, {{own + "q_proj", width},
+                                        {own + "k_proj", width},
+                                        {own + "v_proj", width},
+                                        {own + "g_a_proj", rank},
+                                        {decay + "f_a_proj", rank},
+                                        {own + "b_proj", spec.heads}});
+  weights.decay_up = reader.linear({decay + "f_b_proj"});
+  weights.gate_up = reader.linear({own + "g_b_proj"});
+  weights.conv_weight = reader.floats(convolutions, {spec.channels(), spec.conv_width});
+  weights.a_log = reader.floats({decay + "A_log"}, {spec.heads});
+  weights.dt_bias = reader.floats({decay + "dt_bias"}, {width});
+  weights.norm = reader.floats({own + "o_norm.weight"}, {spec.value_dim});
+  return {norm, weights, reader.linear({own + "o_proj"})};
 }
 
 Mixer read_mamba2(Reader& reader, const std::string& own, const TensorView& norm) {
@@ -64,13 +61,13 @@ Mixer read_mamba2(Reader& reader, const std::string& own, const TensorView& norm
   const sluice::RecurrentSpec& spec = config.spec;
   const int64_t width = spec.heads * spec.value_dim;
   reader.require_rows(own + "in_proj", width + spec.channels() + spec.heads);
-  LinearAttention weights{
-      .inputs = {reader.linear({own + "in_proj"}, config.projection_bias)},
-      .conv_weight = reader.floats({own + "conv1d.weight"}, {spec.channels(), spec.conv_width}),
-      .a_log = reader.floats({own + "A_log"}, {spec.heads}),
-      .dt_bias = reader.floats({own + "dt_bias"}, {spec.heads}),
-      .skip = reader.floats({own + "D"}, {spec.heads}),
-      .norm = reader.floats({own + "norm.weight"}, {width})};
+  LinearAttention weights;
+  weights.inputs = {reader.linear({own + "in_proj"}, config.projection_bias)};
+  weights.conv_weight = reader.floats({own + "conv1d.weight"}, {spec.channels(), spec.conv_width});
+  weights.a_log = reader.floats({own + "A_log"}, {spec.heads});
+  weights.dt_bias = reader.floats({own + "dt_bias"}, {spec.heads});
+  weights.skip = reader.floats({own + "D"}, {spec.heads});
+  weights.norm = reader.floats({own + "norm.weight"}, {width});
   if (config.conv_bias) weights.conv_bias = reader.floats({own + "conv1d.bias"}, {spec.channels()});
   return {norm, weights, reader.linear({own + "out_proj"}, config.projection_bias)};
 }

@@ -60,13 +60,14 @@ LinearError check_expand(const LoraExpandSpec& spec, const LoraExpandOperands& o
       for (const int64_t end = column + spec.widths[part]; column < end; ++column)
         std::memcpy(run_at(weight, {column, part * rank}), run_at(o.b, {slot, column}), bytes);
     }
-    const LinearError error =
-        check_linear({.input = input,
-                      .weights = {plain_matrix(weight)},
-                      .gating = RowGate{spec.gate, spec.interleaved}.gating(),
-                      .gate = spec.gate.value_or(Gate{}),
-                      .bias = TensorView::contiguous(run_at(o.base, {token}), spec.dtype, {n}),
-                      .output = o.output.slice(0, token, token + 1)});
+    LinearResult product;
+    product.input = input;
+    product.weights = {plain_matrix(weight)};
+    product.gating = RowGate{spec.gate, spec.interleaved}.gating();
+    product.gate = spec.gate.value_or(Gate{});
+    product.bias = TensorView::contiguous(run_at(o.base, {token}), spec.dtype, {n});
+    product.output = o.output.slice(0, token, token + 1);
+    const LinearError error = check_linear(product);
     keep_worst(worst, error, token, 0);
   }
   return worst;
