@@ -18,7 +18,8 @@ struct FaultText {
 
 /// In the order of the bits.
 constexpr auto kFaultTexts = std::to_array<FaultText>({
-    {"MatrixIndex", "a matrix index or an expert id is neither in the bank nor -1"},
+    {"MatrixIndex",
+     "a matrix index, expert or adapter is neither in its bank nor -1, or a rank is not allowed"},
     {"RowCount", "a group's row count is negative or past the maximum"},
     {"RowOffset", "a group's rows lie outside the operands"},
     {"PageId", "a page or a slot lies outside the cache"},

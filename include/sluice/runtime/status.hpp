@@ -10,7 +10,7 @@ namespace sluice {
 
 /// What can be wrong with values that only the device sees. Each is one bit.
 enum class Fault : uint32_t {
-  MatrixIndex = 1 << 0,     ///< A group's matrix, or an expert id, is neither in the bank nor -1.
+  MatrixIndex = 1 << 0,     ///< A matrix, expert or adapter is neither in its bank nor -1.
   RowCount = 1 << 1,        ///< A group's rows are negative, or past the spec's maximum.
   RowOffset = 1 << 2,       ///< A group's rows, or their scales, lie outside the operands.
   PageId = 1 << 3,          ///< A page or a slot lies outside the cache.
