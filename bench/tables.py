@@ -236,6 +236,7 @@ def recurrent_table(rows: list[Row]) -> str:
                 f"{target:.1f}" if target else "",
                 f"{row['floor_us']:.1f}",
                 peer(row, "fla"),
+                f"{row['layer_us']:.1f}",
             ]
         )
     title = (
@@ -244,7 +245,7 @@ def recurrent_table(rows: list[Row]) -> str:
         "GLA, which reads B and C for each head and not for each group."
     )
     headings = ["Case", "Heads/key heads/K/V", "Sequences × tokens", "Sluice", "Target", "Floor"]
-    return table(title, [*headings, "FLA"], lines)
+    return table(title, [*headings, "FLA", "Sluice, whole layer"], lines)
 
 
 def sample_table(rows: list[Row]) -> str:
@@ -262,6 +263,15 @@ def sample_table(rows: list[Row]) -> str:
     ]
     headings = ["Case", "Sequences", "Sluice", "Floor", "Top-k and top-p alone", "PyTorch"]
     return table("Sampling from 151,936 bf16 logits, in µs.", headings, lines)
+
+
+def lora_table(rows: list[Row]) -> str:
+    lines = [
+        [name, m, f"{plain['us']:.1f}", *(f"+{row['added_us']:.1f}" for row in adapted)]
+        for (name, m), (plain, *adapted) in distinct(rows, "format", "m").items()
+    ]
+    title = "A Llama 3.1 8B layer's four projections in µs, and what 8 adapters of rank 16 add."
+    return table(title, ["Format", "Tokens", "No adapters", "One stream", "Two branches"], lines)
 
 
 def step_tables(rows: list[Row]) -> str:
@@ -383,6 +393,7 @@ def main() -> None:
         "sparse": sparse_table,
         "recurrent": recurrent_table,
         "sample": sample_table,
+        "lora": lora_table,
         "step": step_tables,
         "quantize": quantize_table,
         "runtime": runtime_table,
