@@ -14,9 +14,14 @@ constexpr int kMostLandingBytes = 64 << 10;
 /// A block of the scan takes every so many of the long sequences.
 constexpr int kMostScanLanes = 16;
 
-/// As measured: a third block costs registers, which only KDA's longer staging repays.
-int step_residents(const Shape& shape) {
-  return shape.is_kda() && shape.norm_width() <= 2048 ? 3 : 2;
+/// With less shared memory three blocks do not fit an SM, so two may as well have its registers.
+int most_residents(const DeviceProperties& device) {
+  return device.shared_bytes_per_multiprocessor >= 224 << 10 ? 3 : 2;
+}
+
+/// As measured: a third block costs registers, which only KDA repays.
+int step_residents(const Shape& shape, const DeviceProperties& device) {
+  return shape.is_kda() && shape.norm_width() <= 2048 ? most_residents(device) : 2;
 }
 
 BuiltinKernel kernel_of(const char* name, const std::string& threads, const Shape& shape,
@@ -51,9 +56,9 @@ Schedule::Schedule(const RecurrentSpec& spec, KernelList& kernels)
           std::min((kernels.device.shared_bytes_per_block - kBarrierBytes) / shape_.stage_bytes(),
                    spec.portable ? 1 : 3)) {
   const auto element = element_type(spec.dtype), state = element_type(spec.state);
-  step_ =
-      kernels.add(kernel_of("step", concat(kStepThreads, ", ", step_residents(shape_)), shape_,
-                            concat("Step<kShape, ", element, ", ", state, ">(arguments).run()")));
+  step_ = kernels.add(
+      kernel_of("step", concat(kStepThreads, ", ", step_residents(shape_, kernels.device)), shape_,
+                concat("Step<kShape, ", element, ", ", state, ">(arguments).run()")));
   if (spec.max_tokens <= kMostSteps) return;
 
   if (spec.conv_width > 0 || spec.dtype != DType::BF16)
@@ -62,8 +67,9 @@ Schedule::Schedule(const RecurrentSpec& spec, KernelList& kernels)
   Shape bare = shape_;
   bare.conv_width = 0;
   bare.norm = Norm::Off;
-  prepare_ = kernels.add(kernel_of("prepare", concat(kTeamThreads, ", 3"), bare,
-                                   "Preparation<kShape>{arguments}.run()"));
+  prepare_ =
+      kernels.add(kernel_of("prepare", concat(kTeamThreads, ", ", most_residents(kernels.device)),
+                            bare, "Preparation<kShape>{arguments}.run()"));
   const bool has_norm = spec.norm != GatedNorm::Off;
   BuiltinKernel scan =
       kernel_of("scan", concat(2 * kTeamThreads, ", 1"), bare,
@@ -111,7 +117,7 @@ void Schedule::launch(const RecurrentSpec& spec, const RecurrentOperands& operan
   const Workspace room = workspace(spec, launches.workspace(), has_chunks ? batch.tokens : 0);
   all.counters = room.counters;
   all.prepared = room.prepared;
-  all.wave = launches.device().multiprocessors * step_residents(shape_);
+  all.wave = launches.device().multiprocessors * step_residents(shape_, launches.device());
   // With a block to an SM, nothing else hides the wait for a round.
   const bool has_room = spec.heads * batch.size <= launches.device().multiprocessors &&
                         shape_.rounds() * shape_.round_bytes() <= kMostLandingBytes;
