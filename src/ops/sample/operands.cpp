@@ -1,5 +1,6 @@
 #include "ops/sample/operands.hpp"
 
+#include "formats/matrix_parts.hpp"
 #include "weights/dequantizer.hpp"
 
 namespace sluice::sampling {
