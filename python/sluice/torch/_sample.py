@@ -1,7 +1,7 @@
 """Sampling, rejection sampling and log-probabilities."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import sluice
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 from ._runtime import describe, operator, refuse, require_axes, require_rank, rows_of, run
 from ._step import matrix_of
 
-Number = Tensor | float | None
+Number: TypeAlias = Tensor | float | None
 
 # What an operator takes as one list: the options with a number for each sequence, and the bias.
 _NUMBERS = {
