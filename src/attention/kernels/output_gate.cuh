@@ -4,15 +4,13 @@
 // rounded. Split-KV partial sums are not gated, only their total.
 
 #include "attention/kernels/shared_storage.cuh"
-#include "device/floats.cuh"
+#include "device/activations.cuh"
 
 namespace sluice::device::attention {
 
 template <Gate kGate>
 float gate_factor(float argument) {
-  constexpr float kLog2E = 1.442695041f;
-  if constexpr (kGate == Gate::Sigmoid) return __fdividef(1, 1 + fast_exp2(-kLog2E * argument));
-  return fmaxf(argument, 0) + log1pf(fast_exp2(-kLog2E * fabsf(argument)));
+  return kGate == Gate::Sigmoid ? sigmoid(argument) : softplus(argument);
 }
 
 /// A row that is not in the work gets the gates of one that is, so that loads need no predicate.

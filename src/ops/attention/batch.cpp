@@ -55,17 +55,16 @@ void require_near_heads(int64_t kv_heads, const TensorView& key, const TensorVie
   }
 }
 
-void require_equal_shares(int64_t sequences, const TensorView& query,
+void require_equal_shares(const char* name, const TensorView& rows, int64_t sequences,
                           const TensorView& query_starts, std::optional<int64_t> max_query_length) {
   if (query_starts.is_set()) return;
-  const int64_t tokens = query.shape[0];
-  require(sequences > 0 ? tokens % sequences == 0 : tokens == 0,
-          "query: expected a multiple of the ", sequences, " sequences, or query_starts, got ",
-          query);
+  const int64_t tokens = rows.shape[0];
+  require(sequences > 0 ? tokens % sequences == 0 : tokens == 0, name,
+          ": expected a multiple of the ", sequences, " sequences, or query_starts, got ", rows);
   const int64_t longest = max_query_length.value_or(tokens);
-  require(sequences == 0 || tokens / sequences <= longest,
-          "query: expected at most max_query_length, ", longest, ", for each of ", sequences,
-          " sequences, got ", query);
+  require(sequences == 0 || tokens / sequences <= longest, name,
+          ": expected at most max_query_length, ", longest, ", for each of ", sequences,
+          " sequences, got ", rows);
 }
 
 device::attention::Batch batch_of(const CoreSpec& spec, const AttentionOperands& operands) {

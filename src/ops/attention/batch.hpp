@@ -26,8 +26,8 @@ void require_page_size(int64_t page_size, const char* also = "");
 void require_slots(const char* name, int64_t pages, int64_t page_size);
 /// The kernels reach a token's heads with 32-bit offsets.
 void require_near_heads(int64_t kv_heads, const TensorView& key, const TensorView& value);
-/// Without query_starts, the sequences have equal shares of the queries.
-void require_equal_shares(int64_t sequences, const TensorView& query,
+/// Without query_starts, the sequences have equal shares of the operand's rows.
+void require_equal_shares(const char* name, const TensorView& rows, int64_t sequences,
                           const TensorView& query_starts, std::optional<int64_t> max_query_length);
 
 /// Of any spec with the two sizes.

@@ -104,7 +104,7 @@ struct Op<LatentAttentionSpec> : attention::CoreOp<LatentAttentionPlan> {
             "scale: expected the model's, such as 1 / sqrt(192) for DeepSeek's heads, got none");
     attention::LatentCache(spec).require_scale(o.cache_scale);
     if (spec.sparse) return attention::require_slots("cache", o.cache.shape[0], spec.page_size);
-    attention::require_equal_shares(o.page_table.shape[0], o.query, o.query_starts,
+    attention::require_equal_shares("query", o.query, o.page_table.shape[0], o.query_starts,
                                     o.max_query_length);
   }
 };

@@ -105,8 +105,8 @@ struct Op<AttentionSpec> : attention::CoreOp<AttentionPlan> {
       require(o.key.shape[0] >= tokens || !spec.causal,
               "key: expected at least as many keys as the ", tokens, " queries, got ", o.key);
     }
-    attention::require_equal_shares(attention::batch_of(spec, o).size, o.query, o.query_starts,
-                                    o.max_query_length);
+    attention::require_equal_shares("query", o.query, attention::batch_of(spec, o).size,
+                                    o.query_starts, o.max_query_length);
   }
 };
 

@@ -50,7 +50,7 @@ struct Op<IndexerScoresSpec> : OpOf<IndexerScoresPlan> {
                "A promise about query_starts. With 1, decode is spread more evenly.", kFromOne)};
   }
   static void check(const Spec& /*spec*/, const Operands& o) {
-    attention::require_equal_shares(o.page_table.shape[0], o.query, o.query_starts,
+    attention::require_equal_shares("query", o.query, o.page_table.shape[0], o.query_starts,
                                     o.max_query_length);
   }
 

@@ -39,7 +39,9 @@ struct Op<CausalConvSpec> : OpOf<CausalConvPlan> {
                 .aligned(),
             writes("output", o.output, "dtype[tokens, channels]", "").aligned()});
   }
-  static void check(const Spec& /*spec*/, const Operands& o) { recurrent::require_shares(o); }
+  static void check(const Spec& /*spec*/, const Operands& o) {
+    attention::require_equal_shares("input", o.input, o.slots.shape[0], o.query_starts, {});
+  }
   static void reference(const Spec& spec, const Operands& o, device::FaultRecord* faults) {
     recurrent::reference(spec, o, faults);
   }

@@ -38,16 +38,6 @@ int64_t most_tokens(const auto& o, std::optional<int64_t> promised = {}) {
   return tokens / std::max<int64_t>(o.slots.shape[0], 1);
 }
 
-/// Without query_starts, the sequences have equal shares of the tokens.
-void require_shares(const auto& o, std::optional<int64_t> promised = {}) {
-  if (o.query_starts.is_set()) return;
-  const int64_t each = most_tokens(o);
-  require(each * o.slots.shape[0] == o.input.shape[0], "input: expected a multiple of the ",
-          o.slots.shape[0], " sequences, or query_starts, got ", o.input);
-  require(each <= promised.value_or(each), "input: expected at most max_query_length, ",
-          promised.value_or(0), ", for each sequence, got ", each);
-}
-
 Batch batch_of(const auto& o, device::FaultRecord* faults, std::optional<int64_t> promised = {}) {
   return {.query_starts = static_cast<const uint32_t*>(o.query_starts.data),
           .slots = static_cast<const int*>(o.slots.data),

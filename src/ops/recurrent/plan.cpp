@@ -96,7 +96,8 @@ struct Op<RecurrentSpec> : OpOf<RecurrentPlan>, recurrent::Schedule {
                 "A promise about query_starts. Up to 8, the call is one kernel.", kFromOne)});
   }
   static void check(const Spec& spec, const Operands& o) {
-    recurrent::require_shares(o, o.max_query_length);
+    attention::require_equal_shares("input", o.input, o.slots.shape[0], o.query_starts,
+                                    o.max_query_length);
     require(o.max_step.value_or(o.min_step) >= o.min_step, "max_step: expected at least min_step, ",
             o.min_step, ", got ", o.max_step.value_or(0));
     require(!spec.activated || (!o.decay_bound && !o.max_step && o.min_step == 0),

@@ -2,6 +2,7 @@
 
 // Weighs and adds a token's partial results, in the order of its slots.
 
+#include "device/activations.cuh"
 #include "device/block.cuh"
 #include "ops/moe/kernels/arguments.cuh"
 #include "weights/stored/kernels/fragments.cuh"
@@ -38,7 +39,7 @@ float shared_expert_weight(const SharedExpert& shared, int token, int hidden) {
   if (const int column = whole * kFragmentSize + threadIdx.x; column < hidden) {
     sum = fmaf(Element::to_float(input[column]), Element::to_float(shared.gate[column]), sum);
   }
-  return __fdividef(1, 1 + __expf(-block_sum<kSumThreads>(sum)));
+  return sigmoid(block_sum<kSumThreads>(sum));
 }
 
 template <class Element, bool kHasShared, int kTopK>

@@ -2,33 +2,15 @@
 
 // From a token's projections to its decay and its step.
 
-#include "device/floats.cuh"
+#include "device/activations.cuh"
 #include "ops/recurrent/kernels/arguments.cuh"
 
 namespace sluice::device::recurrent {
-
-constexpr float kLog2E = 1.44269504F;
-
-inline float sigmoid(float x) {
-  float result = 1 + fast_exp2(-kLog2E * x);
-  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(result));
-  return result;
-}
-inline float silu(float x) { return x * sigmoid(x); }
 
 /// It keeps a NaN, which fmaxf would hide.
 inline float at_least(float value, float least) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(least));
   return value;
-}
-
-/// Small results keep their relative accuracy, since they set how long the state remembers.
-inline float softplus(float x) {
-  const float small = fast_exp2(-kLog2E * fabsf(x));
-  const float series = small * (1 - small * (0.5F - small * (1.0F / 3)));
-  float log2 = 1 + small;
-  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(log2));
-  return fmaxf(x, 0) + (small < 1.0F / 32 ? series : log2 * (1 / kLog2E));
 }
 
 /// What one token has for one column of `decay`. It only loads until it is asked.

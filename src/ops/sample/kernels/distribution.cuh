@@ -7,6 +7,7 @@
 // more. So one pass makes a shortlist that settles top-k, top-p and the top n. Where it cannot,
 // with a large k, a wide nucleus or many ties, a radix select goes over the whole row.
 
+#include "device/activations.cuh"
 #include "ops/sample/kernels/shortlist.cuh"
 
 namespace sluice::device {
@@ -43,7 +44,7 @@ class Distribution {
   /// Once. Without `needs_mass`, only draw() may follow. `top` is the most for write_top().
   __forceinline__ void truncate(const Truncation& cut, int top, bool needs_mass) {
     if (largest_.value == minus_infinity()) return;
-    sharpness_ = 1.442695041f / cut.temperature;
+    sharpness_ = kLog2E / cut.temperature;
     if (cut.min_p > 0) {
       floor_ = fmaxf(floor_, fmaf(cut.temperature, logf(fminf(cut.min_p, 1)), largest_.value));
     }

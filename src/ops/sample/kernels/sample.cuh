@@ -27,7 +27,6 @@ inline float fast_log2(float value) {
 
 /// -log2(1 - u), whose -log is Gumbel noise. Winners have a small u, which 1 - u would round away.
 inline float exponential_noise(uint32_t bits) {
-  constexpr float kLog2E = 1.442695041f;
   const float u = fmaf(static_cast<float>(bits), 0x1p-32f, 0x1p-33f);
   const float series = u * (kLog2E + u * (kLog2E / 2 + u * (kLog2E / 3 + u * (kLog2E / 4))));
   const float direct = fabsf(fast_log2(1 - u));
@@ -60,7 +59,7 @@ class Sampler {
     }
     if (rule.is_greedy() || !isfinite(largest.value)) return largest.token;
     largest_ = largest.value;
-    sharpness_ = 1.442695041f / rule.safe_temperature();
+    sharpness_ = kLog2E / rule.safe_temperature();
 
     const bool has_top_k = rule.top_k > 0 && rule.top_k < vocabulary_;
     const float least = has_top_k ? least_of_top(rule.top_k) : kLowestFloat;
