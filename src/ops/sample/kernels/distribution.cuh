@@ -7,7 +7,6 @@
 // more. So one pass makes a shortlist that settles top-k, top-p and the top n. Where it cannot,
 // with a large k, a wide nucleus or many ties, a radix select goes over the whole row.
 
-#include "device/activations.cuh"
 #include "ops/sample/kernels/shortlist.cuh"
 
 namespace sluice::device {

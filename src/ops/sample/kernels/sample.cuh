@@ -7,6 +7,7 @@
 //   PDL wait -> maximum | top-k digit | ... | Gumbel-max | top-p mass | -> thread 0 writes
 //                                                 ^------rejected-----+
 
+#include "device/activations.cuh"
 #include "device/floats.cuh"
 #include "ops/sample/kernels/cluster.cuh"
 #include "weights/stored/kernels/fragments.cuh"
