@@ -1,4 +1,5 @@
 #include <cmath>
+#include <numeric>
 
 #include "ops/recurrent/schedule.hpp"
 #include "ops/recurrent_fixture.hpp"
@@ -73,6 +74,25 @@ TEST_P(Recurrent, MoreBlocksThanSmsTakeTheirStatesRoundByRound) {
   for (const RecurrentSpec& spec : real_specs()) {
     const std::vector<int64_t> lengths(sized(1, 1 + 200 / spec.heads), 2);
     expect_right(RecurrentCase(spec, lengths).without_norm());
+  }
+}
+
+TEST_P(Recurrent, AHeadStepsOnAClusterInASmallBatchAndOnABlockInALargeOne) {
+  RecurrentSpec specs[] = {{GatedDelta, 4, 2, 128, 128, 0, 1, 4, GatedNorm::ThenSilu},
+                           {Kda, 2, 2, 24, 200, 0, 1, 4, GatedNorm::ThenSigmoid},
+                           {Mamba2, 2, 1, 136, 72, 0, 1, 4}};
+  specs[1].state = BF16;
+  for (const RecurrentSpec& spec : specs) {
+    for (const int64_t batch : {int64_t{4}, sized(5, 40)}) {
+      std::vector<int64_t> lengths{1, 8, 3, 2}, initial(batch), snapshots(14, -1);
+      lengths.resize(batch);
+      std::iota(initial.begin(), initial.end(), 0);
+      initial[2] = -1, initial[3] = batch + 1, snapshots[4] = batch;
+      RecurrentCase given(spec, lengths, 1);
+      given.operands.initial_slots = integers(initial);
+      given.operands.snapshot_slots = integers(snapshots);
+      expect_right(given, {Fault::StateSlot});
+    }
   }
 }
 

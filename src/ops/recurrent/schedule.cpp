@@ -9,8 +9,8 @@ namespace {
 using namespace device::recurrent;
 
 constexpr int kBarrierBytes = 64;
-/// For a step's state. With its other shared memory, this fits every GPU.
-constexpr int kMostLandingBytes = 64 << 10;
+/// A third block costs registers, and gains nothing.
+constexpr int kStepResidents = 2;
 /// A block of the scan takes every so many of the long sequences.
 constexpr int kMostScanLanes = 16;
 
@@ -19,9 +19,8 @@ int most_residents(const DeviceProperties& device) {
   return device.shared_bytes_per_multiprocessor >= 224 << 10 ? 3 : 2;
 }
 
-/// As measured: a third block costs registers, which only KDA repays.
-int step_residents(const Shape& shape, const DeviceProperties& device) {
-  return shape.is_kda() && shape.norm_width() <= 2048 ? most_residents(device) : 2;
+bool has_idle_sms(int64_t blocks, const DeviceProperties& device) {
+  return 2 * blocks <= device.multiprocessors;
 }
 
 BuiltinKernel kernel_of(const char* name, const std::string& threads, const Shape& shape,
@@ -56,9 +55,17 @@ Schedule::Schedule(const RecurrentSpec& spec, KernelList& kernels)
           std::min((kernels.device.shared_bytes_per_block - kBarrierBytes) / shape_.stage_bytes(),
                    spec.portable ? 1 : 3)) {
   const auto element = element_type(spec.dtype), state = element_type(spec.state);
-  step_ = kernels.add(
-      kernel_of("step", concat(kStepThreads, ", ", step_residents(shape_, kernels.device)), shape_,
-                concat("Step<kShape, ", element, ", ", state, ">(arguments).run()")));
+  const auto add_step = [&](bool uses_tma, bool is_split) {
+    return kernels.add(kernel_of("step", concat(kStepThreads, ", ", kStepResidents), shape_,
+                                 concat("Step<kShape, ", element, ", ", state, ", ", uses_tma, ", ",
+                                        is_split, ">(arguments).run()")));
+  };
+  // As measured, TMA slows Mamba2 and small batches.
+  step_ = add_step(wgmma_ && shape_.is_delta(), false);
+  if (wgmma_ && shape_.norm != Norm::AfterSilu && shape_.rounds() > 1 &&
+      has_idle_sms(spec.heads, kernels.device)) {
+    split_step_ = add_step(false, true);
+  }
   if (spec.max_tokens <= kMostSteps) return;
 
   if (spec.conv_width > 0 || spec.dtype != DType::BF16)
@@ -117,14 +124,12 @@ void Schedule::launch(const RecurrentSpec& spec, const RecurrentOperands& operan
   const Workspace room = workspace(spec, launches.workspace(), has_chunks ? batch.tokens : 0);
   all.counters = room.counters;
   all.prepared = room.prepared;
-  all.wave = launches.device().multiprocessors * step_residents(shape_, launches.device());
-  // With a block to an SM, nothing else hides the wait for a round.
-  const bool has_room = spec.heads * batch.size <= launches.device().multiprocessors &&
-                        shape_.rounds() * shape_.round_bytes() <= kMostLandingBytes;
-  all.rounds_ahead = has_room ? shape_.rounds() : 1;
+  all.wave = launches.device().multiprocessors * kStepResidents;
+  const bool is_split = split_step_ && has_idle_sms(spec.heads * batch.size, launches.device());
+  const int cluster = is_split ? shape_.rounds() : 1;
   launches.add(
-      step_,
-      pdl_launch({spec.heads, batch.size}, kStepThreads, all.rounds_ahead * shape_.round_bytes()),
+      is_split ? *split_step_ : step_,
+      pdl_launch({spec.heads * cluster, batch.size}, kStepThreads, shape_.round_bytes(), cluster),
       all);
   if (!has_chunks) return;
 

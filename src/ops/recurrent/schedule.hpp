@@ -34,7 +34,7 @@ class Schedule {
   bool wgmma_;
   int stages_;
   KernelId step_;
-  std::optional<KernelId> conv_, prepare_, scan_, norm_;
+  std::optional<KernelId> split_step_, conv_, prepare_, scan_, norm_;
 };
 
 }  // namespace sluice::recurrent

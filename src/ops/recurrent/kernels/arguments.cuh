@@ -179,8 +179,6 @@ struct Arguments {
   int first_value;
   int heads;
   int wave;  ///< So many blocks of a step may start before the kernel before has ended.
-
-  int rounds_ahead;  ///< That a step requests at once: one, or all.
   float scale;
   float epsilon;
   Floats skip;

@@ -24,34 +24,46 @@ struct alignas(16) StagedToken {
 };
 
 /// One round, in registers. A few lanes share a row, so a dot product takes few shuffles.
-template <Shape kShape, class State>
+template <Shape kShape, class State, bool kTma>
 class StateRows {
  public:
-  static void prefetch(const Arguments& arguments, int slot, int head) {
+  static void prefetch(const Arguments& arguments, int slot, int head, int round, int rounds) {
     constexpr int kLine = 128 / sizeof(Storage), kLines = divide_up(kShape.key_dim, kLine);
-    for (int at = threadIdx.x; at < kShape.value_dim * kLines; at += kStepThreads)
+    const int end = min((round + rounds) * kRoundRows, kShape.value_dim) * kLines;
+    for (int at = round * kRoundRows * kLines + threadIdx.x; at < end; at += kStepThreads)
       prefetch_to_l2(arguments.state_row<Storage>(slot, head, at / kLines) + at % kLines * kLine);
   }
 
-  /// Into the thread's own shared memory. Plain loads in flight would need room in L1, of which a
+  /// By every thread, before any request.
+  static void set_up() {
+    if (kTma && lane_index() == 0) landed().init(1), fence_barrier_init();
+    __syncwarp();
+  }
+
+  /// Into the warp's own shared memory. Plain loads in flight would need room in L1, of which a
   /// kernel that starts beside others has little.
   static __forceinline__ void request(const Arguments& arguments, int slot, int head, int round,
                                       bool exists) {
+    if constexpr (kTma) return request_by_tma(arguments, slot, head, round * kRoundRows, exists);
     for_each_vector(arguments, exists ? slot : 0, head, round * kRoundRows,
                     [&](int pass, int vector, const Storage* stored, bool is_inside) {
-                      cp_async<sizeof(Vector)>(landing(arguments, round, pass * kVectors + vector),
+                      cp_async<sizeof(Vector)>(landing(row(0, pass), column(vector)),
                                                is_inside ? stored : arguments.state,
                                                exists && is_inside ? sizeof(Vector) : 0);
                     });
   }
 
-  /// Waits for a round that was requested.
-  __forceinline__ void take(const Arguments& arguments, int round) {
+  /// For the request that so many came before.
+  static void wait(int before) { kTma ? landed().wait(before % 2) : cp_async_wait_all(); }
+
+  __forceinline__ void take(int round, bool exists) {
     first_ = round * kRoundRows;
-    cp_async_wait_all();
 #pragma unroll
     for (int i = 0; i < kPasses * kVectors; ++i) {
-      const Vector vector = *shared_pointer<Vector>(landing(arguments, round, i));
+      const int pass = i / kVectors, own_column = column(i % kVectors);
+      Vector vector{};
+      if (!kTma || (exists && has_row(first_, pass) && own_column < kShape.key_dim))
+        vector = *shared_pointer<Vector>(landing(row(0, pass), own_column));
       float* const own = values_[i / kVectors][i % kVectors];
       if constexpr (sizeof(Storage) == 4) {
         spread(own, vector);
@@ -143,9 +155,31 @@ class StateRows {
     return kShape.value_dim % kRoundRows == 0 || row(first, pass) < kShape.value_dim;
   }
   static uint32_t column(int vector) { return 4 * (vector * kLanes + threadIdx.x % kLanes); }
-  static uint32_t landing(const Arguments& arguments, int round, int index) {
-    return shared_base() + (arguments.rounds_ahead > 1 ? round * kShape.round_bytes() : 0) +
-           (index * kStepThreads + threadIdx.x) * sizeof(Vector);
+  static uint32_t landing(int row, int column) {
+    return shared_base() + (row * 4 * kVectors * kLanes + column) * sizeof(Storage);
+  }
+  static Barrier landed() {
+    __shared__ uint64_t by_warp[kStepThreads / kWarpSize];
+    return {shared_address(by_warp + threadIdx.x / kWarpSize)};
+  }
+
+  /// The first lanes of a row copy it, one for each pass. Lines that are loaded as evict_last and
+  /// then overwritten cost DRAM less time, as measured, and the store ends that priority.
+  static __forceinline__ void request_by_tma(const Arguments& arguments, int slot, int head,
+                                             int first, bool exists) {
+    constexpr int kBytes = kShape.key_dim * sizeof(Storage);
+    const int pass = threadIdx.x % kLanes;
+    const bool copies = exists && pass < kPasses && has_row(first, pass);
+    const int rows = __popc(__ballot_sync(kAllLanes, copies));
+    if (lane_index() == 0) landed().arrive_expecting(rows * kBytes);
+    if (!copies) return;
+    asm volatile(
+        "{ .reg .b64 policy; createpolicy.fractional.L2::evict_last.b64 policy;\n"
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%0], [%1], %2, [%3], policy; }" ::"r"(landing(row(0, pass), 0)),
+        "l"(arguments.state_row<Storage>(slot, head, row(first, pass))), "n"(kBytes),
+        "r"(landed().address)
+        : "memory");
   }
 
   static void spread(float* four, float4 vector) {

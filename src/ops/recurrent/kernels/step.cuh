@@ -5,6 +5,9 @@
 //
 // The heads of a key head share the convolution's state for queries and keys, and may share a
 // norm. Each block counts itself in, and the last one does what is shared.
+//
+// With kSplit, for batches that leave SMs idle, a head has a cluster with a block for each round of
+// its state. The others send their outputs to the first, which does all that follows.
 
 #include "device/copy.cuh"
 #include "device/grid_sync.cuh"
@@ -14,28 +17,38 @@
 
 namespace sluice::device::recurrent {
 
-template <Shape kShape, class Element, class State>
+template <Shape kShape, class Element, class State, bool kTma, bool kSplit>
 class Step {
  public:
   explicit Step(const Arguments& arguments) : arguments_(arguments), batch_(arguments.batch) {}
 
   __forceinline__ void run() {
     pdl_launch_dependents();
+    Round::set_up();
+    if (kGathers && threadIdx.x == 0) gathered().init(1), fence_barrier_init();
     if (index_ * arguments_.heads < arguments_.wave) prefetch_weights(), prefetch_state();
     pdl_wait();
     sequence_ = batch_[index_];
     const bool is_short = sequence_.uses_slots() && sequence_.tokens <= kMostSteps;
     // The reads start before the checks end, so they trust no slot.
-    if (is_short) request_rounds(0, arguments_.rounds_ahead);
+    if (is_short) request(first_round());
     const bool is_live = batch_.is_live(index_, sequence_, by_thread(), head_ == 0);
     if (is_short) stage();
-    if (__syncthreads_or(!is_live)) return cp_async_wait_all(), write_zeros();
+    if (__syncthreads_or(!is_live)) {
+      if (is_short) Round::wait(0);
+      return write_zeros();
+    }
     if (!is_short) return;
+    // Past this, all of the cluster's blocks have read the convolution's state.
+    if constexpr (kSplit) arrive_at_cluster(), wait_for_cluster();
     if (batch_.snapshot_slots != nullptr) check_snapshots();
 
     uint32_t arrivals = kShape.group - 1;
-    if (kShares && !kSharesNorm && threadIdx.x == 0) arrivals = atomicInc(counter(), arrivals);
+    if (kShares && !kSharesNorm && threadIdx.x == 0 && first_round() == 0)
+      arrivals = atomicInc(counter(), arrivals);
     step_through();
+    if constexpr (kGathers) gather_outputs();
+    if (first_round() > 0) return;
     if constexpr (kSharesNorm) {
       __syncthreads();
       if (threadIdx.x == 0 && !arrives_last(counter(), kShape.group)) arrivals = 0;
@@ -56,9 +69,11 @@ class Step {
   static constexpr int kHistory = kShape.conv_width > 0 ? kShape.conv_width - 1 : 0;
   static constexpr bool kSharesNorm = kShape.norm == Norm::AfterSilu;
   static constexpr bool kShares = kShape.group > 1 && kHistory > 0;
+  static constexpr bool kGathers = kSplit && kShape.norm != Norm::Off;
+  static_assert(!kSplit || !kSharesNorm);
   static constexpr int kDecays = StagedToken<kShape>::kDecays;
 
-  using Round = StateRows<kShape, State>;
+  using Round = StateRows<kShape, State, kTma>;
   using Columns = NormColumns<kShape, Element>;
 
   struct Shared {
@@ -67,12 +82,15 @@ class Step {
     /// The convolution's old state and then the new inputs, in pairs of channels.
     uint32_t inputs[kHistory + kMostSteps][kChannels / 2];
     int snapshots[kMostSteps];
+    uint64_t gathered;
   };
   static Shared& shared() {
     __shared__ Shared storage;
     return storage;
   }
 
+  static Barrier gathered() { return {shared_address(&shared().gathered)}; }
+  static int first_round() { return kSplit ? blockIdx.x % kShape.rounds() : 0; }
   static Share by_thread() { return {static_cast<int>(threadIdx.x), kStepThreads}; }
   [[nodiscard]] uint32_t* counter() const {
     return arguments_.counters + (index_ * arguments_.heads + head_) / kShape.group;
@@ -110,7 +128,7 @@ class Step {
     const int at = kStepThreads - 1 - threadIdx.x;
     if (at < kHistory * kSectors)
       prefetch_to_l2(arguments_.conv.state(slot).at(at / kSectors, column_of(at % kSectors * 16)));
-    Round::prefetch(arguments_, slot, head_);
+    Round::prefetch(arguments_, slot, head_, first_round(), kSplit ? 1 : kShape.rounds());
   }
 
   /// A pair of the head's channels, on its way through the convolution.
@@ -121,10 +139,8 @@ class Step {
   };
   static uint32_t word(const uint16_t* at) { return *reinterpret_cast<const uint32_t*>(at); }
 
-  __forceinline__ void request_rounds(int first, int end) const {
-#pragma unroll 1
-    for (int round = first; round < end; ++round)
-      Round::request(arguments_, sequence_.initial, head_, round, batch_.has(sequence_.initial));
+  __forceinline__ void request(int round) const {
+    Round::request(arguments_, sequence_.initial, head_, round, batch_.has(sequence_.initial));
   }
 
   /// All loads start before any is used. The first threads have the inputs, and the last the gates.
@@ -205,10 +221,11 @@ class Step {
   /// With a shared norm, it leaves the last round to be stored.
   __forceinline__ void step_through() {
 #pragma unroll 1
-    for (int round = 0; round < kShape.rounds(); ++round) {
-      const bool has_next = round + 1 < kShape.rounds();
-      state_.take(arguments_, round);
-      if (has_next && arguments_.rounds_ahead == 1) request_rounds(round + 1, round + 2);
+    for (int done = 0; done < (kSplit ? 1 : kShape.rounds()); ++done) {
+      const bool has_next = !kSplit && done + 1 < kShape.rounds();
+      Round::wait(done);
+      state_.take(first_round() + done, batch_.has(sequence_.initial));
+      if (has_next) request(done + 1);
 #pragma unroll 1
       for (int i = 0; i < sequence_.tokens; ++i) {
         state_.advance(shared().tokens[i], arguments_.scale, [&](int row, float value) {
@@ -222,6 +239,22 @@ class Step {
       }
       if (!kSharesNorm || has_next) state_.store(arguments_, sequence_.slot, head_);
     }
+  }
+
+  __forceinline__ void gather_outputs() const {
+    constexpr int kRows = kShape.round_rows();
+    if (first_round() == 0) {
+      if (threadIdx.x == 0)
+        gathered().arrive_expecting(sequence_.tokens * (kShape.value_dim - kRows) * 2);
+      return gathered().wait(0);
+    }
+    __syncthreads();
+    const int token = threadIdx.x / (kRows / 8);
+    const int row = first_round() * kRows + threadIdx.x % (kRows / 8) * 8;
+    if (token >= sequence_.tokens || row >= kShape.value_dim) return;
+    const uint16_t* const own = &shared().outputs[token][row];
+    const float4 words = *reinterpret_cast<const float4*>(own);
+    store_to_cluster_block(0, shared_address(own), gathered(), &words.x);
   }
 
   __forceinline__ void normalize_head() const {
@@ -269,7 +302,7 @@ class Step {
 
   const Arguments& arguments_;
   const Batch& batch_;
-  int head_ = blockIdx.x;
+  int head_ = blockIdx.x / (kSplit ? kShape.rounds() : 1);
   int index_ = blockIdx.y;
   Sequence sequence_;
   Round state_;
