@@ -93,7 +93,8 @@ Row time_all_options(const Stream& stream, int64_t rows, Floor& floor) {
   };
   const TensorView logits = random_activations(stream, DType::BF16, all_rows, kSampledVocabulary);
   const SamplePlan plan(stream, {.vocabulary = kSampledVocabulary, .max_rows = rows});
-  SampleOperands operands{.seeds = seeds_from(stream, 1, rows),
+  SampleOperands operands{.logits = part(logits, 0),
+                          .seeds = seeds_from(stream, 1, rows),
                           .temperature = floats(kTargetTemperature),
                           .top_k = each_row(stream, DType::I32, rows, 50),
                           .top_p = floats(0.9),

@@ -52,6 +52,16 @@ TEST_P(SampleOptions, TheBiasComesBeforeThePenalties) {
   EXPECT_THAT(ints_of(o.token_counts), ElementsAre(3, -1, 1, -1, 0, 0));
 }
 
+TEST_P(SampleOptions, EveryBiasOfATokenCounts) {
+  SampleOperands o = rows_of({0, 0, 0});
+  o.bias_tokens = ints({1, 1023}, {2, 0, 2});
+  o.bias_values = floats({1, 1023}, {0x1p-9});
+  add_logprobs(o, 3);
+  EXPECT_THAT(run(o, true), IsEmpty());
+  const Values weights{std::exp(682.0 / 512), std::exp(341.0 / 512), 1};
+  EXPECT_THAT(floats_of(o.top_logprobs), near(logs_of(weights, weights[0] + weights[1] + 1)));
+}
+
 TEST_P(SampleOptions, MinPComesAfterTheTemperatureAndBeforeTopP) {
   // At this temperature the weights are 1, 36, 4, 16, 9 and 25.
   SampleOperands o = rows_of(logs_of({1, 6, 2, 4, 3, 5}), 4000);

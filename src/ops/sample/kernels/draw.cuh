@@ -80,8 +80,11 @@ void read_sequence(const DrawArguments& arguments, DrawStorage& shared) {
     report(arguments.plain.status, Fault::NoDistribution);
   }
   // A small batch waits for latency, and a large one would only push its logits out of L2.
-  if (slot >= 0 && options.penalizes() && gridDim.x >= kMostBlocksPerRow / 2) {
-    prefetch_row(arguments.token_counts.at<int>(slot), arguments.plain.vocabulary * 4);
+  if (gridDim.x >= kMostBlocksPerRow / 2) {
+    const int size = arguments.plain.vocabulary;
+    if (slot >= 0 && options.penalizes())
+      prefetch_row(arguments.token_counts.at<int>(slot), size * 4);
+    if (arguments.token_mask) prefetch_row(arguments.token_mask.at<int>(sequence), size / 8);
   }
   if (kHasDrafts && block_thread() < arguments.drafts) {
     shared.tree.drafts[block_thread()] =

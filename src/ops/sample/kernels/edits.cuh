@@ -9,7 +9,7 @@
 namespace sluice::device {
 
 /// A sequence's logit bias, as a linked list for each thread of the entries that fall to it.
-struct BiasLists {
+struct alignas(16) BiasLists {
   int heads[kSampleThreads];
   int next[kMostBiases];
   int tokens[kMostBiases];
@@ -38,14 +38,17 @@ struct BiasLists {
     const bool is_listed = token >= 0 && value != 0 && owner / kSampleThreads == blockIdx.x;
     int& head = heads[owner % kSampleThreads];
     tokens[entry] = is_listed ? token : -1;
+    values[entry] = value;
     if (is_listed) next[entry] = atomicExch(&head, entry);
     __syncthreads();
 
-    if (is_listed) {
-      int copies = 0;
-      for (int other = head; other >= 0; other = next[other]) copies += tokens[other] == token;
-      values[entry] = copies > 1 ? merged(arguments, sequence, entry) : value;
-    }
+    int copies = 0;
+    for (int other = is_listed ? head : -1; other >= 0; other = next[other])
+      copies += tokens[other] == token;
+    if (!__syncthreads_or(copies > 1)) return;
+    if (copies > 1) value = merged(arguments.biases, entry);
+    __syncthreads();
+    values[entry] = value;
     __syncthreads();
   }
 
@@ -60,15 +63,22 @@ struct BiasLists {
 
  private:
   /// A list's order varies, so a token's first entry takes the sum of all, and the others 0.
-  [[nodiscard]] float merged(const DrawArguments& arguments, int sequence, int entry) const {
+  [[nodiscard]] float merged(int entries, int entry) const {
+    static_assert(kMostBiases % 8 == 0);
+    const int token = tokens[entry];
     float sum = 0;
+    bool is_first = true;
 #pragma unroll 1
-    for (int other = 0; other < arguments.biases; ++other) {
-      if (tokens[other] != tokens[entry]) continue;
-      if (other < entry) return 0;
-      sum += *arguments.bias_values.at<float>(sequence, other);
+    for (int first = 0; first < entries; first += 8) {
+#pragma unroll
+      for (int other = first; other < first + 8; ++other) {
+        const float value = values[other];
+        const bool is_same = tokens[other] == token;
+        sum += is_same ? value : 0;
+        is_first &= !is_same || other >= entry;
+      }
     }
-    return sum;
+    return is_first ? sum : 0;
   }
 };
 
