@@ -57,6 +57,8 @@ class AdaptedProjection {
     input_ = rows(tokens, matrix_.k());
     shrunk_ = blank({tokens, shrink_.spec().parts, kAdapterRank});
     base_ = blank({tokens, matrix_.n()});
+    residual_ = rows(tokens, matrix_.n());
+    adapted_residual_ = blank(base_.shape);
     output_ = is_gated() ? blank({tokens, matrix_.n() / 2}) : base_;
   }
 
@@ -72,10 +74,14 @@ class AdaptedProjection {
       return fused_->execute(stream_, {.input = input_, .weight = own.fused, .output = output_});
     const bool forks = adapting == Adapting::TwoBranches;
     if (forks) side.wait(stream_.record());
-    shrink_.execute(forks ? side : stream_, {input_, own.a, scales_, adapters_, {}, shrunk_});
+    shrink_.execute(forks ? side : stream_,
+                    {input_, own.a, scales_, adapters_, no_ranks_, shrunk_, own.b});
+    if (joins_at_norm(adapting))
+      expand_.execute(side, {shrunk_, own.b, adapters_, no_ranks_, residual_, adapted_residual_});
     plain_->execute(stream_, {.input = input_, .weight = own.weight, .output = base_});
     if (forks) stream_.wait(side.record());
-    expand_.execute(stream_, {shrunk_, own.b, adapters_, {}, base_, output_});
+    if (!joins_at_norm(adapting))
+      expand_.execute(stream_, {shrunk_, own.b, adapters_, no_ranks_, base_, output_});
   }
 
   /// Of what the last copy wrote. The base is computed again, since the expand may overwrite it.
@@ -102,14 +108,14 @@ class AdaptedProjection {
         require_right("output", check_ends(row(input_), row(output_)));
         continue;
       }
-      require_right(
-          "shrink",
-          lora::check_shrink(shrink_.spec(),
-                             {row(input_), a, host(scales_), row(adapters_), {}, row(shrunk_)}));
-      require_right("expand",
-                    lora::check_expand(
-                        expand_.spec(),
-                        {row(shrunk_), b, row(adapters_), {}, row(base.output), row(output_)}));
+      require_right("shrink",
+                    lora::check_shrink(shrink_.spec(), {row(input_), a, host(scales_),
+                                                        row(adapters_), no_ranks_, row(shrunk_)}));
+      require_right("expand", lora::check_expand(
+                                  expand_.spec(),
+                                  {row(shrunk_), b, row(adapters_), no_ranks_,
+                                   row(joins_at_norm(adapting) ? residual_ : base.output),
+                                   row(joins_at_norm(adapting) ? adapted_residual_ : output_)}));
     }
   }
 
@@ -122,6 +128,10 @@ class AdaptedProjection {
   };
 
   [[nodiscard]] bool is_gated() const { return expand_.spec().gate.has_value(); }
+  /// The next norm adds a projection of one part to the residual, which the adapter can go into.
+  [[nodiscard]] bool joins_at_norm(Adapting adapting) const {
+    return adapting == Adapting::TwoBranches && shrink_.spec().parts == 1;
+  }
   [[nodiscard]] TensorView rows(int64_t count, int64_t width) const {
     return random_activations(stream_, DType::BF16, count, width);
   }
@@ -144,7 +154,76 @@ class AdaptedProjection {
   LoraExpandPlan expand_;
   std::optional<LinearPlan> plain_, fused_;
   std::vector<Copy> copies_;
-  TensorView scales_, adapters_, input_, shrunk_, base_, output_;
+  TensorView scales_, adapters_, no_ranks_, input_, shrunk_, base_, output_, residual_,
+      adapted_residual_;
+};
+
+/// The norms, RoPE, the cache write and attention, which adapters do not touch. They have rows of
+/// their own, and wait for the projections only by the stream's order.
+class RestOfLayer {
+ public:
+  RestOfLayer(const Stream& stream, int64_t tokens, int64_t batch, int64_t context, int copies)
+      : stream_(stream),
+        norm_(stream, {.k = kHidden, .max_rows = tokens}),
+        write_(stream, {.query_heads = kHeads, .kv_heads = kKvHeads, .head_dim = kHeadDim}),
+        attention_(stream, {kHeads, kKvHeads, kHeadDim, tokens, batch, context, kPageSize}) {
+    const auto rows = [&](const Dims& shape, DType dtype = DType::BF16) {
+      return random_activations(stream, dtype, shape[0], element_count(shape) / shape[0])
+          .reshape(shape);
+    };
+    const int64_t pages = batch * context / kPageSize, each = tokens / batch;
+    std::vector<int> table(pages), slots(tokens), positions(tokens);
+    std::iota(table.begin(), table.end(), 0);
+    for (int64_t token = 0; token < tokens; ++token) {
+      positions[token] = static_cast<int>(context - each + token % each);
+      slots[token] = static_cast<int>(token / each * context) + positions[token];
+    }
+    const std::vector<int> lengths(batch, static_cast<int>(context));
+    const Dims hidden{tokens, kHidden}, queries{tokens, kHeads, kHeadDim};
+    norms_ = {rows(hidden), rows(hidden), rows({kHidden}), rows(hidden), rows(hidden)};
+    for (int copy = 0; copy < copies; ++copy) {
+      writes_.push_back({.query = rows(queries),
+                         .key = rows({tokens, kKvHeads, kHeadDim}),
+                         .value = rows({tokens, kKvHeads, kHeadDim}),
+                         .query_output = rows(queries),
+                         .key_cache = rows({pages, kPageSize, kKvHeads, kHeadDim}),
+                         .value_cache = rows({pages, kPageSize, kKvHeads, kHeadDim}),
+                         .slots = to_device(stream, host_view(slots)),
+                         .positions = to_device(stream, host_view(positions)),
+                         .cos_sin = rows({context, kHeadDim}, DType::F32)});
+      const CacheWriteOperands& own = writes_.back();
+      attentions_.push_back(
+          {.query = own.query_output,
+           .key = own.key_cache,
+           .value = own.value_cache,
+           .output = rows(queries),
+           .page_table = to_device(stream, host_view(table)).reshape({batch, pages / batch}),
+           .key_lengths = to_device(stream, host_view(lengths))});
+    }
+  }
+
+  void enqueue_before(size_t projection, int copy) const {
+    if (projection % 2 == 0) norm_.execute(stream_, norms_);
+    if (projection != 1) return;
+    write_.execute(stream_, writes_[copy]);
+    attention_.execute(stream_, attentions_[copy]);
+  }
+
+  [[nodiscard]] int64_t bytes() const {
+    return 2 * writes_[0].key_cache.size_bytes() + 8 * norms_.input.size_bytes();
+  }
+
+ private:
+  static constexpr int64_t kHidden = 4096, kHeads = 32, kKvHeads = 8, kHeadDim = 128;
+  static constexpr int64_t kPageSize = 64;
+
+  Stream stream_;
+  RmsNormPlan norm_;
+  CacheWritePlan write_;
+  AttentionPlan attention_;
+  RmsNormOperands norms_;
+  std::vector<CacheWriteOperands> writes_;
+  std::vector<AttentionOperands> attentions_;
 };
 
 /// In decode neighbours differ. In prefill each adapter has one prompt, and those start mid-window.
@@ -160,10 +239,10 @@ TensorView timed_adapters(const Stream& stream, int64_t tokens) {
 }  // namespace
 
 void run_lora_suite(const Stream& stream, Report& report) {
-  constexpr auto kCases = std::to_array<std::pair<const char*, Adapting>>(
-      {{"projections only, no adapters", Adapting::Off},
-       {"projections only, one stream", Adapting::OneStream},
-       {"projections only, two branches", Adapting::TwoBranches}});
+  constexpr auto kCases =
+      std::to_array<std::pair<const char*, Adapting>>({{"no adapters", Adapting::Off},
+                                                       {"one stream", Adapting::OneStream},
+                                                       {"two branches", Adapting::TwoBranches}});
   report.expect(4 * kCases.size());
   Floor floor(stream);
   const Stream side = stream.context().create_stream();
@@ -178,13 +257,19 @@ void run_lora_suite(const Stream& stream, Report& report) {
     for (AdaptedProjection& each : layer) each.make_copies(copies);
 
     for (const int64_t tokens : {kDecodeBatch, kPrefillTokens}) {
+      const bool is_decode = tokens == kDecodeBatch;
+      const int64_t batch = is_decode ? kDecodeBatch : kAdapters;
+      const RestOfLayer rest(stream, tokens, batch, is_decode ? 1024 : tokens / batch, copies);
       double plain_us = 0;
       for (const auto& [label, adapting] : kCases) {
         for (AdaptedProjection& each : layer) each.set_batch(timed_adapters(stream, tokens));
         const double us = time_us(stream, copies, [&, way = adapting](int copy) {
-          for (const AdaptedProjection& each : layer) each.enqueue(way, copy, side);
+          for (size_t index = 0; index < layer.size(); ++index) {
+            rest.enqueue_before(index, copy);
+            layer[index].enqueue(way, copy, side);
+          }
         });
-        int64_t bytes = 0;
+        int64_t bytes = rest.bytes();
         for (const AdaptedProjection& each : layer) {
           each.check(adapting);
           bytes += each.bytes(adapting);
@@ -194,7 +279,7 @@ void run_lora_suite(const Stream& stream, Report& report) {
                     {"format", name(format)},
                     {"case", label},
                     {"m", tokens},
-                    {"batch", tokens == kDecodeBatch ? kDecodeBatch : kAdapters},
+                    {"batch", batch},
                     {"adapters", adapting == Adapting::Off ? 0 : kAdapters},
                     {"rank", kAdapterRank},
                     {"us", us},

@@ -5,8 +5,7 @@
 
 namespace sluice::bench {
 
-/// `lora`: the four projections of a Llama 3 8B layer and its gate, with and without adapters. No
-/// attention, norm or residual is timed. It throws if a sampled output of a timed case is wrong.
+/// `lora`: a whole Llama 3 8B layer, with and without adapters.
 void run_lora_suite(const Stream& stream, Report& report);
 
 }  // namespace sluice::bench

@@ -267,10 +267,10 @@ def sample_table(rows: list[Row]) -> str:
 
 def lora_table(rows: list[Row]) -> str:
     lines = [
-        [name, m, f"{plain['us']:.1f}", *(f"+{row['added_us']:.1f}" for row in adapted)]
+        [name, m, f"{plain['us']:.1f}", *(f"+{row['added_us'] / plain['us']:.0%}" for row in adapted)]
         for (name, m), (plain, *adapted) in distinct(rows, "format", "m").items()
     ]
-    title = "A Llama 3.1 8B layer's four projections in µs, and what 8 adapters of rank 16 add."
+    title = "A whole Llama 3.1 8B layer in µs, and what 8 adapters of rank 16 add."
     return table(title, ["Format", "Tokens", "No adapters", "One stream", "Two branches"], lines)
 
 

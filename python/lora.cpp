@@ -12,7 +12,8 @@ void bind_lora(nb::module_& module) {
       Fields(required("k", &LoraShrinkSpec::k), required("rank", &LoraShrinkSpec::rank),
              defaulted("parts", &LoraShrinkSpec::parts), defaulted("dtype", &LoraShrinkSpec::dtype),
              defaulted("portable", &LoraShrinkSpec::portable),
-             defaulted("poll_faults", &LoraShrinkSpec::poll_faults)));
+             defaulted("poll_faults", &LoraShrinkSpec::poll_faults),
+             defaulted("batch_invariant", &LoraShrinkSpec::batch_invariant)));
 
   def_plan<LoraExpandPlan>(
       module, "LoraExpand",

@@ -98,6 +98,38 @@ TEST_P(Lora, EveryShrinkScheduleIsWithinTheBound) {
   }
 }
 
+TEST_P(Lora, OnRequestATokenHasTheSameBitsInEveryBatch) {
+  const LoraBatch batch = mixed(is_host() ? 8 : 700, 9, 5, 24);
+  for (const bool portable : {false, true}) {
+    const LoraShrinkPlan shrinks(
+        stream(),
+        {.k = 2056, .rank = 24, .parts = 2, .portable = portable, .batch_invariant = true});
+    const LoraExpandPlan expands(stream(), {.widths = {272, 272}, .rank = 24, .gate = Gate{}});
+    const LoraShrinkOperands first = random_shrink(random, shrinks.spec(), batch);
+    const LoraExpandOperands second = random_expand(random, expands.spec(), batch);
+    const auto run = [&](int64_t begin, int64_t end) {
+      LoraShrinkOperands s = first;
+      LoraExpandOperands e = second;
+      for (TensorView* rows : {&s.input, &s.adapters, &s.output, &e.adapters, &e.base, &e.output})
+        *rows = rows->slice(0, begin, end);
+      s.b = e.b;
+      e.input = run_on_copies(stream(), shrinks, s).output;
+      return std::pair{e.input, run_on_copies(stream(), expands, e).output};
+    };
+    const int64_t tokens = std::ssize(batch.adapters);
+    const auto [shrunk, output] = run(0, tokens);
+    LoraShrinkOperands whole = first;
+    whole.output = shrunk;
+    expect_shrunk(shrinks.spec(), batch, whole);
+    for (const int64_t count : {1, 7, 33, 256, 257}) {
+      if (count > tokens) continue;
+      const auto [own_shrunk, own_output] = run(tokens - count, tokens);
+      EXPECT_EQ(bytes_of(own_shrunk), bytes_of(shrunk.slice(0, tokens - count, tokens))) << count;
+      EXPECT_EQ(bytes_of(own_output), bytes_of(output.slice(0, tokens - count, tokens))) << count;
+    }
+  }
+}
+
 TEST_P(Lora, EveryExpandScheduleIsWithinTheBound) {
   std::vector<RowGate> gates = all_row_gates();
   gates.push_back({});
@@ -183,8 +215,10 @@ TEST_P(Lora, AGraphSeesNewIdsAndAReplacedAdapter) {
   for (int replay = 0; replay < 3; ++replay) {
     const LoraBatch batch = mixed(20, 4, 1, spec.rank);
     LoraShrinkOperands host = random_shrink(random, spec, batch);
-    for (const OperandInfo& row : LoraShrinkPlan::operands())
-      stream().copy_blocking(row.in<TensorView>(&operands), row.in<TensorView>(&host));
+    for (const OperandInfo& row : LoraShrinkPlan::operands()) {
+      if (const auto& view = row.in<TensorView>(&host); view.is_set())
+        stream().copy_blocking(row.in<TensorView>(&operands), view);
+    }
     graph.launch(stream());
     host.output = to_host(stream(), operands.output);
     expect_shrunk(spec, batch, host);

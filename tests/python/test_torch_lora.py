@@ -49,6 +49,13 @@ class Adapted(torch.nn.Module):
         return st.lora_expand(self.shrink(x, ids), self.b, ids, base, **options)
 
 
+def test_a_batch_invariant_shrink_gives_a_token_the_same_bits_alone(device):
+    x, a = random(300, 2048, device=device), random(1, 1, 16, 2048, device=device)
+    scales, ids = torch.ones(1, device=device), torch.zeros(300, dtype=torch.int32, device=device)
+    whole = st.lora_shrink(x, a, scales, ids, batch_invariant=True)
+    assert torch.equal(st.lora_shrink(x[:9], a, scales, ids[:9], batch_invariant=True), whole[:9])
+
+
 @pytest.mark.parametrize("tokens", [0, 7, 300])
 @pytest.mark.parametrize(("widths", "activation"), [((32, 8, 8), None), ((48, 48), "swiglu")])
 def test_each_token_gets_its_own_adapter(device, tokens, widths, activation):

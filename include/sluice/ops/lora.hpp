@@ -18,6 +18,8 @@ struct LoraShrinkSpec {
   /// Uses only the kernels that run on every GPU, which split K over no cluster.
   bool portable = false;
   bool poll_faults = false;
+  /// A token's bits depend on no other token, nor on their number. An expand's never do.
+  bool batch_invariant = false;
 
   bool operator==(const LoraShrinkSpec&) const = default;
 };
@@ -30,6 +32,7 @@ struct LoraShrinkOperands {
   TensorView adapters{};
   TensorView ranks{};
   TensorView output{};
+  TensorView b{};
 };
 
 /// output[t, part] = scales[s] * input[t] * a[s, part]^T, where s = adapters[t].

@@ -64,10 +64,21 @@ def _allocate_shrunk(input: Tensor, a: Tensor, *others: object) -> Tensor:
 
 @operator("lora_shrink", _allocate_shrunk)
 def _lora_shrink(
-    input: Tensor, a: Tensor, scales: Tensor, adapters: Tensor, ranks: Tensor | None
+    input: Tensor,
+    a: Tensor,
+    scales: Tensor,
+    adapters: Tensor,
+    ranks: Tensor | None,
+    batch_invariant: bool,
 ) -> Tensor:
     output = _allocate_shrunk(input, a)
-    spec = {"k": a.shape[3], "rank": a.shape[2], "parts": a.shape[1], "dtype": input.dtype}
+    spec = {
+        "k": a.shape[3],
+        "rank": a.shape[2],
+        "parts": a.shape[1],
+        "dtype": input.dtype,
+        "batch_invariant": batch_invariant,
+    }
     pool = {"a": aligned(a), "scales": dense(scales), "ranks": dense(ranks)}
     tokens = {"input": aligned(input), "adapters": dense(adapters), "output": output}
     run(sluice.LoraShrinkPlan, spec, input, **pool, **tokens)
@@ -75,16 +86,22 @@ def _lora_shrink(
 
 
 def lora_shrink(
-    input: Tensor, a: Tensor, scales: Tensor, adapters: Tensor, *, ranks: Tensor | None = None
+    input: Tensor,
+    a: Tensor,
+    scales: Tensor,
+    adapters: Tensor,
+    *,
+    ranks: Tensor | None = None,
+    batch_invariant: bool = False,
 ) -> Tensor:
     """scales[s] * input[t] @ a[s, part].T as [tokens, parts, rank], where s = adapters[t].
 
     `scales` is float32. `ranks` has each slot's own rank. The result is 0 past it, and
-    for a token whose adapter is -1.
+    for a token whose adapter is -1. With `batch_invariant`, a token's bits depend on no other.
     """
     require_rank("input", input, "tokens", "K")
     require_rank("a", a, "slots", "parts", "rank", "K")
-    return _lora_shrink(input, a, scales, adapters, ranks)
+    return _lora_shrink(input, a, scales, adapters, ranks, batch_invariant)
 
 
 @operator("lora_expand", _allocate_gated)

@@ -38,7 +38,8 @@ std::string kernel_name(const char* operation, int64_t tokens) {
 ShrinkSchedule::ShrinkSchedule(const LoraShrinkSpec& spec, KernelList& kernels)
     : sms_(kernels.device.multiprocessors),
       steps_(ceil_div(spec.k, device::lora::kStepColumns)),
-      row_tiles_(static_cast<int>(spec.parts * ceil_div(spec.rank, device::lora::kTileRows))) {
+      row_tiles_(static_cast<int>(spec.parts * ceil_div(spec.rank, device::lora::kTileRows))),
+      is_invariant_(spec.batch_invariant) {
   const bool has_clusters = kernels.device.compute_capability == 90 && !spec.portable;
   // Without a count of resident warps, ptxas saves registers by waiting for loads in turn.
   const auto add = [&](int64_t tokens, int resident_warps, device::lora::ShrinkTiling tiling) {
@@ -56,12 +57,14 @@ ShrinkSchedule::ShrinkSchedule(const LoraShrinkSpec& spec, KernelList& kernels)
   // Small blocks fit beside the base GEMM's. In a full cluster a warp has all its loads in flight
   // at once for a K of 4096, and half of them for 14,336.
   const bool is_short = has_clusters && spec.k <= 4096;
-  decode_ = add(
-      1,
-      is_short       ? 20
-      : has_clusters ? 16
-                     : 8,
-      {.row_tiles = 1, .token_tiles = 1, .warps = has_clusters ? 4 : 8, .depth = is_short ? 4 : 7});
+  decode_ = add(1,
+                is_short       ? 20
+                : has_clusters ? 16
+                               : 8,
+                {.row_tiles = 1,
+                 .token_tiles = 1,
+                 .warps = has_clusters || is_invariant_ ? 4 : 8,
+                 .depth = is_short ? 4 : 7});
   // A block takes up to four tiles of A, so that the input is seldom read twice.
   prefill_ = add(kMostDecodeTokens + 1, row_tiles_ <= 2 ? 12 : 8,
                  {.row_tiles = std::min(row_tiles_, 4),
@@ -83,7 +86,7 @@ Launch ShrinkSchedule::launch(int64_t tokens, int64_t slots) const {
   const int64_t least = is_decode(tokens) ? std::min<int64_t>(groups, 10) : 1;
   int cluster = 1;
   while (tiling.has_clusters && cluster < device::lora::kMostCluster &&
-         2 * cluster * least <= room && 2 * cluster * tiling.warps <= steps_) {
+         (is_invariant_ || 2 * cluster * least <= room) && 2 * cluster * tiling.warps <= steps_) {
     cluster *= 2;
   }
   return {kernel, over_windows({row_blocks * cluster, std::clamp(room / cluster, least, groups)},

@@ -30,6 +30,7 @@ class ShrinkSchedule {
   int64_t sms_;
   int64_t steps_;
   int row_tiles_;
+  bool is_invariant_;  ///< K is then split in one way for every call.
   Kernel decode_{};
   Kernel prefill_{};
 };
