@@ -15,7 +15,8 @@ void bind_indexed(nb::module_& module) {
              defaulted("input", &IndexedSpec::input), defaulted("top_k", &IndexedSpec::top_k),
              defaulted("output", &IndexedSpec::output), defaulted("gate", &IndexedSpec::gate),
              defaulted("portable", &IndexedSpec::portable),
-             defaulted("poll_faults", &IndexedSpec::poll_faults)));
+             defaulted("poll_faults", &IndexedSpec::poll_faults),
+             defaulted("batch_invariant", &IndexedSpec::batch_invariant)));
   def_execute(
       plan, 1, "indices: _Tensor, ",
       +[](IndexedOperands& operands, const Stream& stream, const Tensor& indices) {
@@ -36,7 +37,8 @@ void bind_variable(nb::module_& module) {
           required("max_group_rows", &VariableSpec::max_group_rows),
           required("max_rows", &VariableSpec::max_rows), defaulted("output", &VariableSpec::output),
           defaulted("gate", &VariableSpec::gate), defaulted("portable", &VariableSpec::portable),
-          defaulted("poll_faults", &VariableSpec::poll_faults)));
+          defaulted("poll_faults", &VariableSpec::poll_faults),
+          defaulted("batch_invariant", &VariableSpec::batch_invariant)));
   def_execute(
       plan, 4, "groups: sluice.RowGroups, ",
       +[](VariableOperands& operands, const Stream&, const RowGroups& groups) {

@@ -18,7 +18,8 @@ void bind_linear(nb::module_& module) {
              defaulted("output", &LinearSpec::output), defaulted("gate", &LinearSpec::gate),
              defaulted("portable", &LinearSpec::portable),
              defaulted("normalizes", &LinearSpec::normalizes),
-             defaulted("soft_cap", &LinearSpec::soft_cap)));
+             defaulted("soft_cap", &LinearSpec::soft_cap),
+             defaulted("batch_invariant", &LinearSpec::batch_invariant)));
 
   Fields(required("worst_share_of_bound", &LinearError::worst_share_of_bound),
          required("worst_row", &LinearError::worst_row),

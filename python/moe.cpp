@@ -23,7 +23,8 @@ void bind_moe(nb::module_& module) {
              defaulted("gate", &MoeSpec::gate), defaulted("dtype", &MoeSpec::dtype),
              defaulted("portable", &MoeSpec::portable),
              defaulted("poll_faults", &MoeSpec::poll_faults),
-             defaulted("shared_expert", &MoeSpec::shared_expert)));
+             defaulted("shared_expert", &MoeSpec::shared_expert),
+             defaulted("batch_invariant", &MoeSpec::batch_invariant)));
 }
 
 }  // namespace sluice::python

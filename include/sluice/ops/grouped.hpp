@@ -42,6 +42,8 @@ struct IndexedSpec {
   bool portable = false;
   /// Leaves faults to status(). By default they are thrown.
   bool poll_faults = false;
+  /// A row's output has the same bits whatever the groups, the other rows and the limits above are.
+  bool batch_invariant = false;
 
   bool operator==(const IndexedSpec&) const = default;
 };
@@ -75,6 +77,8 @@ struct VariableSpec {
   bool portable = false;
   /// Leaves faults to status(). By default they are thrown.
   bool poll_faults = false;
+  /// A row's output has the same bits whatever the groups, the other rows and the limits above are.
+  bool batch_invariant = false;
 
   bool operator==(const VariableSpec&) const = default;
 };

@@ -38,6 +38,9 @@ struct LinearSpec {
   bool normalizes = false;
   /// Unless 0, in place of a gate: each x becomes soft_cap * tanh(x / soft_cap).
   float soft_cap = 0;
+  /// A row's output has the same bits whatever the other rows are, however many there are, and
+  /// whatever max_rows is. It never uses cuBLASLt.
+  bool batch_invariant = false;
 
   bool operator==(const LinearSpec&) const = default;
 };

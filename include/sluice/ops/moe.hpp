@@ -22,6 +22,9 @@ struct MoeSpec {
   bool poll_faults = false;
   /// The sum takes in `shared_output`, which the caller's shared expert has made.
   bool shared_expert = false;
+  /// A token's output has the same bits whatever the other tokens and their routes are, however
+  /// many there are, and whatever max_tokens is.
+  bool batch_invariant = false;
 
   bool operator==(const MoeSpec&) const = default;
 };
