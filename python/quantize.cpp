@@ -19,7 +19,8 @@ void bind_quantize(nb::module_& module) {
              defaulted("power_of_two", &QuantizeSpec::power_of_two),
              defaulted("scale_layout", &QuantizeSpec::scale_layout),
              defaulted("given_scale", &QuantizeSpec::given_scale),
-             defaulted("poll_faults", &QuantizeSpec::poll_faults)))
+             defaulted("poll_faults", &QuantizeSpec::poll_faults),
+             defaulted("batch_invariant", &QuantizeSpec::batch_invariant)))
       .def("allocate_output", &QuantizePlan::allocate_output, "rows"_a, Blocking(),
            "A new output on the plan's stream, with scales of zero.");
 

@@ -15,6 +15,11 @@ using device::Tiling;
 
 constexpr CostConstants kFitted;
 constexpr double kGroupedL2BytesPerCycle = 30.8;
+// In cycles, with nothing to hide them.
+constexpr double kLoneWarpStep = 30;
+constexpr double kLoneWarpgroupStep = 36;
+constexpr double kLoneStage = 100;
+constexpr double kLoadLatency = 1500;
 
 /// A cluster stays within one GPC, so some SMs of each GPC are left over.
 int usable_sms(int cluster, const DeviceProperties& device) {
@@ -51,6 +56,14 @@ double epilogue_time(const Tiling& tiling, const CostConstants& cost) {
   const double blocks = cost.cluster_split_k + cost.cluster_split_k_per_block * tiling.cluster +
                         cost.cluster_split_k_per_kb * remote;
   return cost.epilogue + (tiling.warps_k > 1 ? warps : 0) + (tiling.cluster > 1 ? blocks : 0);
+}
+
+/// Microseconds that a block needs for so many stages, however idle its SM is. Only a
+/// batch-invariant GEMM has tilings with so few warps, or such short stages, that this matters.
+double latency_bound(const Tiling& tiling, int stages) {
+  const double step = tiling.engine == Engine::Warpgroup ? kLoneWarpgroupStep : kLoneWarpStep;
+  const double chain = kLoneStage + step * tiling.chunks_per_warp * device::kStepsPerChunk;
+  return stages * std::max(chain, kLoadLatency / tiling.stages) / kFitted.cycles_per_us;
 }
 
 /// A smooth maximum: near the largest, and a little more where others come close to it.
@@ -146,6 +159,8 @@ double estimate_time(const Tiling& tiling, const Problem& problem, const DeviceP
   const double memory = (1 + cost.narrow_dram_penalty / tiling.tiles()) *
                         divide_up(problem.n, device::kTileChannels) * chunks * tiling.tile.bytes /
                         cost.dram_bytes_per_us;
+  if (problem.batch_invariant)
+    multiply = std::max(multiply, divide_up(work.count, slots) * latency_bound(tiling, stages));
   const bool starves = tiling.stages == 3 && tiling.rows > 32;
   return bottleneck({multiply, load, memory}) *
              (starves ? 1 + cost.shallow_pipeline_penalty * tiling.residents : 1) +
@@ -176,8 +191,10 @@ double estimate_time(const Tiling& tiling, int own_blocks, const Problem& proble
   const double time = bottleneck({scale * consume, scale * stages * load,
                                   scale * stages * feed_cycles(tiling, mix.rows) / own_blocks,
                                   scale * stages * latency / own_blocks, memory});
+  const double least =
+      problem.batch_invariant ? std::ceil(waves / own_blocks) * latency_bound(tiling, stages) : 0;
   const double drain = 2.43 * mix.multiply / kFitted.cycles_per_us;
-  return time * (tiling.stages == 3 && own_blocks == 1 ? 0.943 : 1) + drain +
+  return std::max(time, least) * (tiling.stages == 3 && own_blocks == 1 ? 0.943 : 1) + drain +
          (leaves_room ? 1.3 : 2.8);
 }
 

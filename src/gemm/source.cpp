@@ -20,6 +20,42 @@ std::string initializer(const Tiling& t) {
                 ", .row_bytes = ", t.row_bytes, ", .holds_all_rows = ", t.holds_all_rows, "}");
 }
 
+/// The parts of a kernel's source that batch invariance may change.
+struct Arithmetic {
+  std::string format;
+  std::string terms;
+  std::string specializations{};
+
+  bool operator==(const Arithmetic&) const = default;
+};
+
+Arithmetic usual_arithmetic(const Tiling& tiling, const GemmTypes& types) {
+  const bool widens = tiling.engine == Engine::Portable && types.dequantizer.operand == DType::E4M3;
+  return {
+      widens ? "Plain<PortableE4M3>" : types.dequantizer.type,
+      concat("Terms<", element_type(types.output), ", Gate(", static_cast<int>(types.gate),
+             "), LateScale(", static_cast<int>(types.late_scale), "), ", tiling.is_grouped(), ">")};
+}
+
+/// Most kernels need no change, and are shared with ordinary plans.
+Arithmetic invariant_arithmetic(const Tiling& tiling, const GemmTypes& types) {
+  Arithmetic arithmetic = usual_arithmetic(tiling, types);
+  if (tiling.engine != Engine::Warpgroup && types.dequantizer.header == "int4.cuh")
+    arithmetic.format = concat("AlwaysScalesCodes<", arithmetic.format, ">");
+  if (tiling.is_by_rows()) arithmetic.terms = concat("FusesBias<", arithmetic.terms, ">");
+  if (tiling.row_bytes > 0) {
+    arithmetic.specializations =
+        concat("template <> __forceinline__ float NormalizedRow<kTiling, ",
+               element_type(types.dequantizer.operand), R"(>::mean_square(float unit) const {
+  const auto scaled = [&](int round, int i) { return value(inputs_[round], i) * unit; };
+  return sum_squares_as_rms_norm<kTiling, kEach>(pipeline_, scaled) * norm_.inverse_k +
+         norm_.epsilon * unit * unit;
+}
+)");
+  }
+  return arithmetic;
+}
+
 /// `more` are the template's arguments after the first three.
 BuiltinKernel kernel(const Tiling& tiling, const GemmTypes& types,
                      const std::vector<std::string>& headers, const std::string& more) {
@@ -27,6 +63,9 @@ BuiltinKernel kernel(const Tiling& tiling, const GemmTypes& types,
   const bool is_grouped = tiling.is_grouped();
   std::string text = concat("#include \"weights/formats/", dequantizer.header, "\"\n");
   for (const std::string& header : headers) text += concat("#include \"", header, "\"\n");
+  const Arithmetic usual = usual_arithmetic(tiling, types);
+  const Arithmetic arithmetic = types.batch_invariant ? invariant_arithmetic(tiling, types) : usual;
+  if (arithmetic != usual) text += "#include \"gemm/kernels/batch_invariant.cuh\"\n";
   const int slices = tiling.is_by_rows() ? 1 : tiling.slices;
   for (int slice = 1; tiling.engine == Engine::Warpgroup && slice <= slices;
        slice += is_grouped ? 1 : slice) {
@@ -36,17 +75,14 @@ BuiltinKernel kernel(const Tiling& tiling, const GemmTypes& types,
     if (wgmma.columns / 2 + 30 > tiling.launch_registers()) wgmma.instructions = 2;
     text += wgmma.definition();
   }
-  const bool widens = tiling.engine == Engine::Portable && dequantizer.operand == DType::E4M3;
   const std::string name =
       concat(is_grouped ? "sluice_grouped_" : "sluice_gemm_", tiling.rows, "x", tiling.channels());
-  text += concat("namespace sluice::device {\nconstexpr Tiling kTiling", initializer(tiling),
-                 ";\nextern \"C\" __global__ __maxnreg__(", tiling.launch_registers(), ")\nvoid ",
-                 name, "(const __grid_constant__ ", is_grouped ? "Grouped" : "Gemm",
-                 "Arguments arguments) {\n  ", is_grouped ? "Grouped" : "", "Gemm<kTiling, ",
-                 widens ? "Plain<PortableE4M3>" : dequantizer.type, ", Terms<",
-                 element_type(types.output), ", Gate(", static_cast<int>(types.gate),
-                 "), LateScale(", static_cast<int>(types.late_scale), "), ", is_grouped, ">", more,
-                 ">::run(arguments);\n}\n}\n");
+  text += concat("namespace sluice::device {\nconstexpr Tiling kTiling", initializer(tiling), ";\n",
+                 arithmetic.specializations, "extern \"C\" __global__ __maxnreg__(",
+                 tiling.launch_registers(), ")\nvoid ", name, "(const __grid_constant__ ",
+                 is_grouped ? "Grouped" : "Gemm", "Arguments arguments) {\n  ",
+                 is_grouped ? "Grouped" : "", "Gemm<kTiling, ", arithmetic.format, ", ",
+                 arithmetic.terms, more, ">::run(arguments);\n}\n}\n");
   return {name, text};
 }
 

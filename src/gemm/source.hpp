@@ -15,6 +15,7 @@ struct GemmTypes {
   DType output;
   device::Gate gate = device::Gate::None;
   device::LateScale late_scale = device::LateScale::None;
+  bool batch_invariant = false;
 };
 
 /// N and K are arguments, so every shape that chooses this tiling shares the kernel.

@@ -29,7 +29,8 @@ std::vector<int> tile_heights(int rows, int most) {
 }
 
 /// Ways to arrange the consumer warps.
-std::vector<Tiling> warp_layouts(Engine engine, device::TileKind tile) {
+std::vector<Tiling> warp_layouts(Engine engine, const Problem& problem) {
+  const device::TileKind tile = problem.tile;
   std::vector<Tiling> layouts;
   const auto add = [&](int warps_n, int warps_k, int most_tiles) {
     for (int tiles = 1; tiles <= most_tiles; ++tiles) {
@@ -41,7 +42,7 @@ std::vector<Tiling> warp_layouts(Engine engine, device::TileKind tile) {
     }
   };
   if (engine == Engine::Warpgroup) {
-    if (tile.is_plain()) add(4, 1, 3);
+    if (tile.is_plain() || problem.batch_invariant) add(4, 1, tile.is_plain() ? 3 : 1);
     add(4, 2, 1);
     add(8, 1, 3);
     for (const int warps : {12, 16, 20, 28}) add(warps, 1, 1);
@@ -54,7 +55,14 @@ std::vector<Tiling> warp_layouts(Engine engine, device::TileKind tile) {
       add(3, 2, 1);
       add(6, 1, 1);
     }
+    if (problem.batch_invariant) {
+      // With K split less, narrow blocks fill the GPU.
+      for (const int warps : {1, 2, 3, 4, 5}) add(warps, 1, 1);
+      if (!tile.has_wide_codes()) add(6, 1, 1);
+    }
   }
+  if (problem.batch_invariant && problem.feed != device::Feed::Dense)
+    std::erase_if(layouts, [](const Tiling& layout) { return layout.warps_k > 1; });
   return layouts;
 }
 
@@ -98,7 +106,9 @@ void add_with_stages(std::vector<Tiling>& tilings, Tiling tiling, const Problem&
     }
     // A short stage spends its time on barriers, and a shallow pipeline leaves DRAM idle.
     const bool spans_k = tiling.is_grouped() && 2 * tiling.chunks() > problem.chunks;
-    const bool is_short = fit > kMaxStages && tiling.chunks_per_warp < 8 && !spans_k;
+    // But a cluster cuts K between stages, so a SumOrder may need short ones.
+    const bool is_short = fit > kMaxStages && tiling.chunks_per_warp < 8 && !spans_k &&
+                          !(problem.batch_invariant && tiling.cluster > 1);
     if (!is_short && fit >= (tiling.tile.has_wide_codes() || tiling.is_grouped() ? 3 : 4) &&
         tiling.shared_bytes() <= room)
       tilings.push_back(tiling);
@@ -151,7 +161,10 @@ std::vector<Tiling> tilings_up_to(int tallest, const Problem& problem,
   if (problem.portable) {
     engines.push_back(Engine::Portable);
   } else {
-    if (problem.rows <= (problem.tile.promotes ? 8 : 16) || problem.is_f32 || is_grouped)
+    // In FP8, wgmma keeps fewer bits of a sum than mma.sync does.
+    const bool may_stream = !(problem.batch_invariant && problem.tile.promotes);
+    if (may_stream &&
+        (problem.rows <= (problem.tile.promotes ? 8 : 16) || problem.is_f32 || is_grouped))
       engines.push_back(Engine::Streaming);
     if ((problem.rows > 8 || problem.tile.is_plain()) && !problem.is_f32 && !problem.normalizes)
       engines.push_back(Engine::Warpgroup);
@@ -159,7 +172,7 @@ std::vector<Tiling> tilings_up_to(int tallest, const Problem& problem,
 
   std::vector<Tiling> tilings;
   for (const Engine engine : engines) {
-    for (Tiling tiling : warp_layouts(engine, problem.tile)) {
+    for (Tiling tiling : warp_layouts(engine, problem)) {
       if (is_grouped) {
         add_grouped_tilings(tilings, tiling, problem, tallest, device);
         continue;

@@ -20,6 +20,8 @@ struct Problem {
   int scratch_bytes = 0;  ///< Shared memory that the kernel needs beside the tiling's.
   bool may_stage_output = false;
   bool normalizes = false;  ///< The kernel applies an RMS norm to its one row. Hopper only.
+  /// Only tilings whose bits follow from their SumOrder. Those of a grouped GEMM do not split K.
+  bool batch_invariant = false;
 };
 
 /// The tilings that fit the device and are worth ranking for this problem. Never empty.

@@ -33,7 +33,8 @@ TensorView run_linear(const Stream& stream, bool portable, const LinearResult& p
                         .output = call.output,
                         .gate = gate_for(product.gating, product.gate),
                         .portable = portable,
-                        .soft_cap = product.soft_cap};
+                        .soft_cap = product.soft_cap,
+                        .batch_invariant = call.batch_invariant};
 
   const auto poisoned = [&](DType dtype, int64_t columns) {
     TensorView frame = stream.allocate(dtype, {rows + 2, columns});

@@ -37,6 +37,7 @@ struct Call {
   /// Taken in place of the plan's choice, as if on a GPU of so many SMs.
   std::optional<device::Tiling> tiling{};
   int multiprocessors = 1;
+  bool batch_invariant = false;
 };
 
 /// Random codes, and scales that vary by a few binades. Values are around 1.

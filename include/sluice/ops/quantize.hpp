@@ -22,6 +22,9 @@ struct QuantizeSpec {
   bool given_scale = false;
   /// Leaves faults to status(). By default they are thrown.
   bool poll_faults = false;
+  /// Refuses a spec that would compute one scale from several rows. All others give a row the same
+  /// bits in any batch.
+  bool batch_invariant = false;
 
   bool operator==(const QuantizeSpec&) const = default;
 };

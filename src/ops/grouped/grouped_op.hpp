@@ -45,7 +45,12 @@ struct GroupedOp : OpOf<PlanType> {
   using Spec = typename PlanType::Spec;
 
   static LinearSpec linear_spec(const Spec& spec) {
-    return {spec.bank.weight, spec.max_group_rows, spec.output, spec.gate, spec.portable};
+    return {.weight = spec.bank.weight,
+            .max_rows = spec.max_group_rows,
+            .output = spec.output,
+            .gate = spec.gate,
+            .portable = spec.portable,
+            .batch_invariant = spec.batch_invariant};
   }
   static Symbols grouped_symbols(const Spec& spec, int64_t max_rows) {
     Symbols all = gemm_symbols(linear_spec(spec));

@@ -6,18 +6,33 @@
 #include <utility>
 
 #include "gemm/cost_model.hpp"
+#include "gemm/sum_order.hpp"
 #include "ops/linear/spec.hpp"
 #include "weights/pack/weight_spec.hpp"
 
 namespace sluice {
 namespace {
 
+std::optional<gemm::SumOrder> sum_order(const gemm::Problem& problem,
+                                        const DeviceProperties& device) {
+  if (!problem.batch_invariant) return {};
+  return gemm::choose_sum_order(problem, device);
+}
+
+std::vector<device::Tiling> allowed_tilings(const std::optional<gemm::SumOrder>& order,
+                                            const gemm::Problem& problem,
+                                            const DeviceProperties& device) {
+  return order ? gemm::tilings_in_order(*order, problem, device)
+               : gemm::candidate_tilings(problem, device);
+}
+
 /// The tiling with the least geometric mean of time over the range's most rows and their halves.
-device::Tiling best_tiling(gemm::Problem problem, int above, const DeviceProperties& device) {
+device::Tiling best_tiling(const std::vector<device::Tiling>& tilings, gemm::Problem problem,
+                           int above, const DeviceProperties& device) {
   const int most = problem.rows;
   device::Tiling best;
   double least = std::numeric_limits<double>::infinity();
-  for (const device::Tiling& tiling : gemm::candidate_tilings(problem, device)) {
+  for (const device::Tiling& tiling : tilings) {
     double cost = 0;
     for (problem.rows = most; problem.rows > above; problem.rows /= 2) {
       cost += std::log(gemm::estimate_time(tiling, problem, device));
@@ -32,7 +47,8 @@ device::Tiling best_tiling(gemm::Problem problem, int above, const DevicePropert
 
 /// cuBLASLt has large plain GEMMs at the limit, but only with a linear epilogue.
 int64_t most_own_rows(const LinearSpec& spec, const gemm::Problem& problem) {
-  if (spec.portable || !problem.tile.is_plain() || is_nonlinear(spec)) return spec.max_rows;
+  if (spec.portable || spec.batch_invariant || !problem.tile.is_plain() || is_nonlinear(spec))
+    return spec.max_rows;
   if (problem.is_f32) return 8;
   if (problem.portable) return 16;
   if (!problem.tile.promotes) return 64;
@@ -48,7 +64,8 @@ gemm::Problem problem_of(const LinearSpec& spec, const DeviceProperties& device)
           .chunks = dequantizer.chunks(spec.weight.k),
           .tile = dequantizer.tile,
           .is_f32 = dequantizer.operand == DType::F32,
-          .portable = spec.portable || device.compute_capability != 90};
+          .portable = spec.portable || device.compute_capability != 90,
+          .batch_invariant = spec.batch_invariant};
 }
 
 Schedule choose_schedule(const LinearSpec& spec, const DeviceProperties& device) {
@@ -62,10 +79,12 @@ Schedule choose_schedule(const LinearSpec& spec, const DeviceProperties& device)
   const int64_t last = problem.tile.has_block_scales ? spec.max_rows : schedule.most_own_rows;
   std::erase_if(ends, [&](int end) { return end > last || end >= spec.max_rows; });
   ends.push_back(static_cast<int>(spec.max_rows));
+  const auto order = sum_order(problem, device);
   std::vector<RowRange>& ranges = schedule.ranges;
   for (const int end : ends) {
     const int above = std::exchange(problem.rows, end);
-    const device::Tiling tiling = best_tiling(problem, above, device);
+    const device::Tiling tiling =
+        best_tiling(allowed_tilings(order, problem, device), problem, above, device);
     if (!ranges.empty() && ranges.back().tiling == tiling) ranges.pop_back();
     ranges.push_back({end, tiling});
   }
@@ -74,19 +93,29 @@ Schedule choose_schedule(const LinearSpec& spec, const DeviceProperties& device)
 
 std::optional<device::Tiling> normalizing_tiling(const LinearSpec& spec,
                                                  const DeviceProperties& device) {
-  constexpr int64_t kLongestRow = 8192;  // The consumers' registers hold it and its weight.
+  // The consumers' registers hold the row and its weight.
+  constexpr int64_t kLongestRow = 8192;
+  constexpr int64_t kMostValuesPerThread = 64;
   gemm::Problem problem = problem_of(spec, device);
   const WeightSpec& weight = spec.weight;
   if (problem.portable || weight.act_order || weight.k % 8 != 0 || weight.k > kLongestRow)
     return {};
+  const auto order = sum_order(problem, device);
   problem.rows = 1;
   problem.normalizes = true;
-  return best_tiling(problem, 0, device);
+  std::vector<device::Tiling> tilings = allowed_tilings(order, problem, device);
+  std::erase_if(tilings, [&](const device::Tiling& tiling) {
+    return weight.k > kMostValuesPerThread * tiling.consumer_threads();
+  });
+  if (tilings.empty()) return {};
+  return best_tiling(tilings, problem, 0, device);
 }
 
 gemm::GemmTypes gemm_types(const LinearSpec& spec) {
   const WeightSpec& weight = spec.weight;
-  gemm::GemmTypes types{dequantizer_of(weight), output_type(spec)};
+  gemm::GemmTypes types{.dequantizer = dequantizer_of(weight),
+                        .output = output_type(spec),
+                        .batch_invariant = spec.batch_invariant};
   if (spec.soft_cap != 0) {
     types.gate = device::Gate::SoftCap;
   } else if (is_nonlinear(spec)) {

@@ -50,7 +50,8 @@ BankGemmSpec gemm_spec(const MoeSpec& spec, const TokenRange& range, bool is_fir
                                  .max_rows = tokens,
                                  .output = row_type(spec),
                                  .gate = is_first ? std::optional(spec.gate) : std::nullopt,
-                                 .portable = spec.portable},
+                                 .portable = spec.portable,
+                                 .batch_invariant = spec.batch_invariant},
                       .load = {experts, 1.0 * slots / experts, false},
                       .gathers = is_first && !range.spreads};
   gemm::GroupedTypes& types = result.types;

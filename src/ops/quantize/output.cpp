@@ -64,6 +64,11 @@ void validate(const QuantizeSpec& spec) {
   layout_of(spec).validate(spec.power_of_two);
   require(!spec.given_scale || layout_of(spec).has_tensor_scale(),
           "given_scale: expected nvfp4, or fp8 with the span Tensor, got ", spec.format);
+  const bool shares_scales =
+      spec.span == ScaleSpan::Block || (layout_of(spec).has_tensor_scale() && !spec.given_scale);
+  require(!spec.batch_invariant || !shares_scales,
+          "batch_invariant: expected scales of single rows, or a given_scale, got ", spec.format,
+          " with a scale that is computed from several rows");
 }
 
 void check_quantized_output(const char* operand, const QuantizeSpec& spec,
