@@ -90,9 +90,18 @@ class Conversion:
             if name not in self._expected:
                 by_reason[reason].append(name)
         for reason, names in by_reason.items():
-            more = f" and {len(names) - _NAMED_AT_MOST} more" if names[_NAMED_AT_MOST:] else ""
-            listed = ", ".join(names[:_NAMED_AT_MOST]) + more
-            warnings.warn(f"Sluice did not convert {listed}: {reason}", stacklevel=3)
+            warnings.warn(f"Sluice did not convert {_listed(names)}: {reason}", stacklevel=3)
+
+    def make_batch_invariant(self) -> None:
+        """All of Sluice's layers. It warns of the GEMMs that are left to PyTorch."""
+        left = []
+        for name, module in self.model.named_modules():
+            if isinstance(module, PackedModule):
+                module.batch_invariant = True
+            elif name in self.kept or _is_router(name, module):
+                left.append(name)
+        if left:
+            warnings.warn(f"PyTorch runs {_listed(left)}: not batch-invariant", stacklevel=3)
 
     def _plan(self, packs_plain: bool) -> list[list[str]]:
         """Layers that share a global scale are converted together, and the largest go first."""
@@ -190,6 +199,17 @@ class Conversion:
         ]
 
 
+def _listed(names: list[str]) -> str:
+    more = f" and {len(names) - _NAMED_AT_MOST} more" if names[_NAMED_AT_MOST:] else ""
+    return ", ".join(names[:_NAMED_AT_MOST]) + more
+
+
+def _is_router(name: str, module: nn.Module) -> bool:
+    """Most are of a class of their model's, and no nn.Linear."""
+    has_matrix = any(each.dim() == 2 for each in module.parameters(False))
+    return has_matrix and sluice.protected_role(name) == "router"
+
+
 def _misfit(format: str) -> str:
     return f"{format} needs K to be a multiple of {SCALE_BLOCKS[format]}"
 
@@ -229,13 +249,20 @@ def expand_parameters(model: nn.Module) -> list[str]:
 
 
 def quantize_(
-    model: Model, format: str | sluice.WeightFormat = "nvfp4", *, ignore: Sequence[str] = ()
+    model: Model,
+    format: str | sluice.WeightFormat = "nvfp4",
+    *,
+    ignore: Sequence[str] = (),
+    batch_invariant: bool = False,
 ) -> Model:
     """Replaces the model's linear layers and experts with Sluice's, in that format. Returns it.
 
     Output heads, routers and vision towers stay, as do layers whose names match a shell pattern in
     `ignore`. `model.sluice_kept` then says why each stayed. A plain format, such as "bf16", first
     casts the whole model.
+
+    With `batch_invariant`, Sluice's layers give a row the same bits in any batch, and output heads
+    move to Sluice too, unquantised.
     """
     format = checked_format(format)
     if isinstance(model, nn.Linear) or is_experts(model):
@@ -252,6 +279,8 @@ def quantize_(
             if isinstance(each, transformers.PreTrainedModel):
                 mark_quantized(each, format)
     conversion = Conversion(model, format, ignore)
-    conversion.run()
+    conversion.run(packs_plain=batch_invariant)
     conversion.report()
+    if batch_invariant:
+        conversion.make_batch_invariant()
     return model

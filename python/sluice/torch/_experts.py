@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any, TypeAlias
 
 import sluice
@@ -44,6 +45,7 @@ def _moe(
     limit: float,
     shared_output: Tensor | None = None,
     shared_gate: Tensor | None = None,
+    batch_invariant: bool = False,
 ) -> Tensor:
     first, second = parse_layout(up_layout), parse_layout(down_layout)
     x = aligned(first.as_activation(input))
@@ -55,6 +57,7 @@ def _moe(
         "max_tokens": bucket(len(x)),
         "gate": sluice.Gate(function=_FUNCTIONS[gate], limit=limit),
         "shared_expert": shared_output is not None,
+        "batch_invariant": batch_invariant,
     }
     run(
         sluice.MoePlan,
@@ -75,14 +78,24 @@ def _moe(
 
 
 def _allocate_grouped(
-    input: Tensor, sorted_ids: Tensor, packed: Tensor, bias: Tensor | None, layout: str
+    input: Tensor,
+    sorted_ids: Tensor,
+    packed: Tensor,
+    bias: Tensor | None,
+    layout: str,
+    *others: object,
 ) -> Tensor:
     return input.new_zeros(input.shape[0], parse_layout(layout).n)
 
 
 @operator("grouped_linear", _allocate_grouped)
 def _grouped_linear(
-    input: Tensor, sorted_ids: Tensor, packed: Tensor, bias: Tensor | None, layout: str
+    input: Tensor,
+    sorted_ids: Tensor,
+    packed: Tensor,
+    bias: Tensor | None,
+    layout: str,
+    batch_invariant: bool = False,
 ) -> Tensor:
     """Each row by the matrix that its id names. Those of id -1 give zeros."""
     known, rows = parse_layout(layout), len(input)
@@ -105,6 +118,7 @@ def _grouped_linear(
         "max_group_rows": bucket(rows),
         "max_rows": bucket(rows),
         "output": input.dtype,
+        "batch_invariant": batch_invariant,
     }
     x, bank = aligned(known.as_activation(input)), known.wrap(packed)
     run(
@@ -130,6 +144,8 @@ class Experts(PackedModule):
     `activation` is "swiglu", "geglu", "geglu-tanh" or "clamped-swiglu" (with `limit`), or "relu2"
     if `gate` is None. Those are fused into the GEMM. Or it is any function of (gate, up), or of up
     alone.
+
+    With `batch_invariant`, a token's output has the same bits in any batch.
     """
 
     def __init__(
@@ -146,13 +162,14 @@ class Experts(PackedModule):
         down_bias: Tensor | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
+        batch_invariant: bool = False,
     ) -> None:
         given = {"gate": gate, "up": up, "down": down}
         banks = {k: [as_matrix(x) for x in bank] for k, bank in given.items() if bank is not None}
         if not banks["up"]:
             refuse("up", "one or more experts", "none")
         first = banks["up"][0]
-        super().__init__(dtype or default_dtype(first))
+        super().__init__(dtype or default_dtype(first), batch_invariant)
         device = first.codes.device if device is None else device
         self.num_experts = len(banks["up"])
         self.inner_features, self.hidden_features = first.shape
@@ -235,15 +252,29 @@ class Experts(PackedModule):
         if isinstance(self.activation, str):
             tensors = self.up, self.down, self.up_bias, self.down_bias
             settings = *layouts, self.activation, self.limit
-            return _moe(x, ids, weights, *tensors, *settings, *shared).view_as(input)
+            return _moe(
+                x, ids, weights, *tensors, *settings, *shared, self.batch_invariant
+            ).view_as(input)
+        if self.batch_invariant and shared_gate is not None:
+            expected = "none for batch-invariant experts whose activation is a function"
+            refuse("shared_gate", expected, describe(shared_gate))
         sorted_ids, order = ids.flatten().sort(stable=True)
         inner = _grouped_linear(
-            x[order // ids.shape[1]], sorted_ids, self.up, self.up_bias, layouts[0]
+            x[order // ids.shape[1]],
+            sorted_ids,
+            self.up,
+            self.up_bias,
+            layouts[0],
+            self.batch_invariant,
         )
         inner = self.activation(*inner.chunk(len(self._names["up"]), -1))
-        rows = _grouped_linear(inner, sorted_ids, self.down, self.down_bias, layouts[1])
+        rows = _grouped_linear(
+            inner, sorted_ids, self.down, self.down_bias, layouts[1], self.batch_invariant
+        )
         by_token = torch.empty_like(rows).index_copy_(0, order, rows).unflatten(0, ids.shape)
-        total = (by_token * weights.float().unsqueeze(-1)).sum(1)
+        terms = by_token * weights.float().unsqueeze(-1)
+        # PyTorch's reductions choose their order by the shape.
+        total = reduce(torch.add, terms.unbind(1)) if self.batch_invariant else terms.sum(1)
         return _plus_shared(total, x, *shared).to(x.dtype).view_as(input)
 
     def expert(self, index: int) -> dict[str, Matrix]:
@@ -284,7 +315,7 @@ class Experts(PackedModule):
         return (
             f"num_experts={self.num_experts}, hidden_features={self.hidden_features}, "
             f"inner_features={self.inner_features}, format={self.format}{named}"
-        )
+        ) + ", batch_invariant=True" * self.batch_invariant
 
     def _require_index(self, index: int) -> None:
         if not 0 <= index < self.num_experts:

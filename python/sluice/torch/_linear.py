@@ -37,7 +37,13 @@ class _Call:
     """All that follows from a layout, an epilogue, and an input's shape, type and device."""
 
     def __init__(
-        self, input: Tensor, packed: Tensor, layout: str, activation: str | None, soft_cap: float
+        self,
+        input: Tensor,
+        packed: Tensor,
+        layout: str,
+        activation: str | None,
+        soft_cap: float,
+        batch_invariant: bool,
     ) -> None:
         if activation not in (None, "relu2"):
             refuse("activation", "relu2 or None", repr(activation))
@@ -57,6 +63,7 @@ class _Call:
             "output": input.dtype,
             "gate": sluice.Gate(function=sluice.GateFunction.ReLU2) if activation else None,
             "soft_cap": soft_cap,
+            "batch_invariant": batch_invariant,
         }
         self.execute = plan_of(sluice.LinearPlan, spec, packed).execute
 
@@ -68,13 +75,22 @@ def _multiply(
     layout: str,
     activation: str | None = None,
     soft_cap: float = 0.0,
+    batch_invariant: bool = False,
 ) -> Tensor:
     """Its host time is held against nn.Linear's, so it calls PyTorch as little as it can."""
-    key = layout, input.shape, input.dtype, input.get_device(), activation, soft_cap
+    key = (
+        layout,
+        input.shape,
+        input.dtype,
+        input.get_device(),
+        activation,
+        soft_cap,
+        batch_invariant,
+    )
     if (call := _calls.get(key)) is None or packed.get_device() != key[3]:
         if len(_calls) >= _MOST_CALLS:
             _calls.clear()
-        call = _calls[key] = _Call(input, packed, layout, activation, soft_cap)
+        call = _calls[key] = _Call(input, packed, layout, activation, soft_cap, batch_invariant)
     output = input.new_empty(*call.output_shape)
     if call.is_direct and input.is_contiguous() and input.data_ptr() % 16 == 0:
         x, y = borrow(input), borrow(output)
@@ -114,6 +130,7 @@ class Linear(PackedModule):
 
     `weight` is [N, K]: a tensor, a `Matrix`, or up to 8 matrices whose rows follow each other.
     `dtype` is that of the inputs: by default a plain weight's own, or else bfloat16.
+    With `batch_invariant`, a row's output has the same bits in any batch.
     """
 
     def __init__(
@@ -123,9 +140,10 @@ class Linear(PackedModule):
         *,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
+        batch_invariant: bool = False,
     ) -> None:
         matrices = _matrices_of(weight)
-        super().__init__(dtype or default_dtype(matrices[0]))
+        super().__init__(dtype or default_dtype(matrices[0]), batch_invariant)
         device = matrices[0].codes.device if device is None else device
         self.in_features = matrices[0].shape[1]
         self.out_features = sum(each.shape[0] for each in matrices)
@@ -143,12 +161,16 @@ class Linear(PackedModule):
         format: str | sluice.WeightFormat | None = None,
         *,
         device: torch.device | str | None = None,
+        batch_invariant: bool = False,
     ) -> "Linear":
         """With the module's weight rounded to `format`, or as it is. The module is not changed."""
         weight = module.weight.detach()
         (matrix,) = quantize_weights([weight], format or Matrix.plain(weight).format, device)
         dtype = default_dtype(matrix) if matrix.scales is None else weight.dtype
-        return cls(matrix, module.bias, device=device, dtype=dtype).train(module.training)
+        layer = cls(
+            matrix, module.bias, device=device, dtype=dtype, batch_invariant=batch_invariant
+        )
+        return layer.train(module.training)
 
     @classmethod
     def from_checkpoint(
@@ -158,6 +180,7 @@ class Linear(PackedModule):
         *,
         device: torch.device | str = "cpu",
         dtype: torch.dtype | None = None,
+        batch_invariant: bool = False,
     ) -> "Linear":
         """A layer such as "model.layers.0.mlp.up_proj", as it is stored, with any bias."""
         if not isinstance(checkpoint, sluice.Checkpoint):
@@ -167,7 +190,7 @@ class Linear(PackedModule):
         matrix = Matrix.from_view(checkpoint.matrix(layer))
         if matrix.scales is None and layer in sluice.conv1d_layers(checkpoint):
             matrix = Matrix.plain(matrix.codes.T)
-        return cls(matrix, bias, device=device, dtype=dtype)
+        return cls(matrix, bias, device=device, dtype=dtype, batch_invariant=batch_invariant)
 
     @classmethod
     def from_codes(
@@ -179,12 +202,13 @@ class Linear(PackedModule):
         bias: Tensor | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
+        batch_invariant: bool = False,
         **parts: Any,
     ) -> "Linear":
         """`parts` are the other keywords of `sluice.MatrixView`, such as `global_scale`."""
         format = sluice.parse_weight_format(format_name(format))
         view = sluice.MatrixView(format=format, codes=codes, scales=scales, **parts)
-        return cls(view, bias, device=device, dtype=dtype)
+        return cls(view, bias, device=device, dtype=dtype, batch_invariant=batch_invariant)
 
     def forward(
         self, input: Tensor, *, activation: str | None = None, soft_cap: float = 0.0
@@ -194,7 +218,8 @@ class Linear(PackedModule):
         if input.dtype != self.dtype and torch.is_autocast_enabled(input.device.type):
             input = input.to(self.dtype)
         multiply = _linear if _needs_dispatcher(input, bias) else _multiply
-        return multiply(input, self._buffers["packed"], bias, layout, activation, soft_cap)
+        packed = self._buffers["packed"]
+        return multiply(input, packed, bias, layout, activation, soft_cap, self.batch_invariant)
 
     @property
     def format(self) -> str:
@@ -231,7 +256,7 @@ class Linear(PackedModule):
         return (
             f"in_features={self.in_features}, out_features={self.out_features}, "
             f"bias={self.bias is not None}, format={self.format}"
-        )
+        ) + ", batch_invariant=True" * self.batch_invariant
 
     def _prefix(self, buffer: str, index: int, part: int) -> str:
         return "" if len(self._contents[buffer].outlines[0]) == 1 else f"{part}."

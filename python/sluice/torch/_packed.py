@@ -39,11 +39,13 @@ class PackedModule(nn.Module):
 
     # It stands for a module whose plain weight is [K, N], and has that in state dicts too.
     is_conv1d = False
+    # A row's output has the same bits in any batch.
+    batch_invariant = False
 
-    def __init__(self, dtype: torch.dtype) -> None:
+    def __init__(self, dtype: torch.dtype, batch_invariant: bool = False) -> None:
         super().__init__()
         plain_format(dtype)
-        self.dtype = dtype
+        self.dtype, self.batch_invariant = dtype, batch_invariant
         self._contents: dict[str, Contents] = {}
 
     @property

@@ -100,6 +100,7 @@ def from_pretrained(
     *,
     dtype: torch.dtype | None = None,
     ignore: Sequence[str] = (),
+    batch_invariant: bool = False,
     **hub_options: Any,
 ) -> Any:
     """An ordinary model of transformers', from any checkpoint that Sluice reads.
@@ -107,7 +108,8 @@ def from_pretrained(
     `format` quantises a plain checkpoint as it loads, but for the layers that `quantize_` would
     keep. `device` is by default the current GPU, or the CPU if there is none, and `dtype` is the
     config's. `hub_options`, such as `revision` and `token`, go to `hf_hub_download`.
-    `model.sluice_kept` says which layers were not converted, and why.
+    `model.sluice_kept` says which layers were not converted, and why. `batch_invariant` is that of
+    every `Linear` and `Experts`.
     """
     import transformers
 
@@ -150,6 +152,8 @@ def from_pretrained(
     for layer in sorted(sources.expanded_by_loader):
         conversion.keep(layer, "transformers changes it while loading; it is dequantised")
     conversion.report()
+    if batch_invariant:
+        conversion.make_batch_invariant()
     return model
 
 
