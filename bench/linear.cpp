@@ -24,7 +24,7 @@ class LinearSuite {
   LinearSuite(const Stream& stream, Report& report)
       : stream_(stream), report_(report), floor_(stream), cublas_(Cublas::if_present(stream)) {}
 
-  void run(const LinearSpec& spec, const std::vector<int64_t>& row_counts) {
+  void run(const LinearSpec& spec, const LinearCases& cases) {
     // Two copies of the weight, here and for cuBLAS, and twice the operands for the floor.
     require_memory(stream_, 16.0 * spec.weight.n * spec.weight.k +
                                 8.0 * spec.max_rows * (spec.weight.n + spec.weight.k));
@@ -32,21 +32,19 @@ class LinearSuite {
     const LinearPlan plan(stream_, spec);
     const std::chrono::duration<double, std::milli> ready =
         std::chrono::steady_clock::now() - start;
+    std::optional<LinearPlan> invariant;
+    if (cases.invariant) {
+      LinearSpec other = spec;
+      other.batch_invariant = true;
+      invariant.emplace(stream_, other);
+    }
 
     const WeightSpec& weight = spec.weight;
     const MatrixView matrix = random_weight(weight.format, weight.n, weight.k);
     const std::vector<PackedWeight> weights = rotated_weights(stream_, matrix, {weight.activation});
-    for (const int64_t rows : row_counts) {
+    for (const int64_t rows : cases.rows) {
       LinearOperands operands = random_operands(stream_, weights[0], rows);
-      const double us = time_us(stream_, std::ssize(weights), [&](int copy) {
-        operands.weight = weights[copy];
-        plan.execute(stream_, operands);
-      });
-      if (const LinearError error = check_samples(stream_, operands, matrix);
-          !error.is_within_bound()) {
-        throw std::runtime_error(concat("wrong output [", error.worst_row, ", ", error.worst_column,
-                                        "] of ", weight, " at ", rows, " rows"));
-      }
+      const double us = checked_us(plan, operands, weights, matrix);
       const int64_t input_bytes = operands.input.is_set() ? operands.input.size_bytes()
                                                           : stored_bytes(operands.quantized_input);
       const double floor =
@@ -56,6 +54,7 @@ class LinearSuite {
               {"k", weight.k},     {"us", us},
               {"floor_us", floor}};
       add_peers(row, weight);
+      if (invariant) add_invariant_time(row, checked_us(*invariant, operands, weights, matrix));
       row["plan_ms"] = ready.count();
       row["kernel"] = plan.describe(rows);
       report_.add(row);
@@ -63,6 +62,23 @@ class LinearSuite {
   }
 
  private:
+  [[nodiscard]] double checked_us(const LinearPlan& plan, LinearOperands operands,
+                                  const std::vector<PackedWeight>& weights,
+                                  const MatrixView& matrix) const {
+    stream_.fill_bytes(operands.output, 0xFF);
+    const double us = time_us(stream_, std::ssize(weights), [&](int copy) {
+      operands.weight = weights[copy];
+      plan.execute(stream_, operands);
+    });
+    if (const LinearError error = check_samples(stream_, operands, matrix);
+        !error.is_within_bound()) {
+      throw std::runtime_error(concat("wrong output [", error.worst_row, ", ", error.worst_column,
+                                      "] of ", plan.spec().weight, " at ", operands.output.shape[0],
+                                      " rows"));
+    }
+    return us;
+  }
+
   /// The roof and most targets need cuBLAS too.
   void add_peers(Row& row, const WeightSpec& weight) {
     if (!cublas_) return;
@@ -113,7 +129,7 @@ std::vector<LinearSpec> LinearCases::specs() const {
 void run_linear_suite(const Stream& stream, const LinearCases& cases, Report& report) {
   report.expect(std::ssize(cases.formats) * std::ssize(cases.shapes) * std::ssize(cases.rows));
   LinearSuite suite(stream, report);
-  for (const LinearSpec& spec : cases.specs()) suite.run(spec, cases.rows);
+  for (const LinearSpec& spec : cases.specs()) suite.run(spec, cases);
 }
 
 }  // namespace sluice::bench

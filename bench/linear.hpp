@@ -21,6 +21,8 @@ struct LinearCases {
   /// By default e4m3 for fp8 and fp8-block, and otherwise pack()'s.
   std::optional<DType> activation{};
   bool portable = false;
+  /// Also times the batch-invariant plan.
+  bool invariant = false;
 
   /// One for each format and shape, which takes the most of `rows`.
   [[nodiscard]] std::vector<LinearSpec> specs() const;

@@ -19,25 +19,32 @@ class MoeSuite {
   MoeSuite(const Stream& stream, Report& report)
       : stream_(stream), report_(report), floor_(stream), cublas_(Cublas::if_present(stream)) {}
 
-  void run(WeightFormat format, const MoeShape& shape, const std::vector<int64_t>& token_counts) {
+  void run(WeightFormat format, const MoeShape& shape, const MoeCases& cases) {
     const auto [experts, hidden, inner, top_k] = shape;
     const std::string label = concat(experts, "/", hidden, "/", inner, "/", top_k);
     require(top_k <= experts, "shape: expected top-k to be at most the experts, got ", label);
-    const int64_t most_tokens = std::ranges::max(token_counts);
+    const int64_t most_tokens = std::ranges::max(cases.tokens);
     require_memory(stream_,
                    12.0 * experts * hidden * inner + 12.0 * most_tokens * top_k * (hidden + inner));
     const MoeLayers layers(stream_, format, shape);
-    const MoePlan plan(stream_, layers.spec(most_tokens));
+    MoeSpec spec = layers.spec(most_tokens);
+    const MoePlan plan(stream_, spec);
+    spec.batch_invariant = true;
+    const auto invariant = cases.invariant ? std::optional(MoePlan(stream_, spec)) : std::nullopt;
     const DType activation = timed_activation(format);
-    for (const int64_t tokens : token_counts) {
+    for (const int64_t tokens : cases.tokens) {
       const MoeLayers::Calls calls = layers.calls(tokens);
-      const double us = time_us(stream_, std::ssize(calls.operands),
-                                [&](int copy) { plan.execute(stream_, calls.operands[copy]); });
-      if (const double error = layers.relative_error(calls.operands.back());
-          !(error <= tolerance(activation))) {
-        throw std::runtime_error(concat("relative error ", error, " in ", format, " ", label,
-                                        " at ", tokens, " tokens"));
-      }
+      const auto checked_us = [&](const MoePlan& timed) {
+        const double us = time_us(stream_, std::ssize(calls.operands),
+                                  [&](int copy) { timed.execute(stream_, calls.operands[copy]); });
+        if (const double error = layers.relative_error(calls.operands.back());
+            !(error <= tolerance(activation))) {
+          throw std::runtime_error(concat("relative error ", error, " in ", format, " ", label,
+                                          " at ", tokens, " tokens"));
+        }
+        return us;
+      };
+      const double us = checked_us(plan);
       // The input, the output, and the partial results both ways.
       const int64_t row_bytes = byte_size(DType::BF16, tokens * hidden * (2 + 2 * top_k));
       const double floor = floor_.read_us(calls.live_experts * layers.expert_bytes() + row_bytes);
@@ -50,6 +57,7 @@ class MoeSuite {
         row["roof_us"] = roof;
         row["target_us"] = (tokens <= 64 ? 1.25 * floor : 1.6 * roof) + 6;
       }
+      if (invariant) add_invariant_time(row, checked_us(*invariant));
       row["peers"] = Row::object();
       row["kernel"] = plan.describe(tokens);
       report_.add(row);
@@ -69,7 +77,7 @@ void run_moe_suite(const Stream& stream, const MoeCases& cases, Report& report) 
   report.expect(std::ssize(cases.formats) * std::ssize(cases.shapes) * std::ssize(cases.tokens));
   MoeSuite suite(stream, report);
   for (const WeightFormat format : cases.formats) {
-    for (const MoeShape& shape : cases.shapes) suite.run(format, shape, cases.tokens);
+    for (const MoeShape& shape : cases.shapes) suite.run(format, shape, cases);
   }
 }
 

@@ -12,6 +12,8 @@ struct MoeCases {
   /// Qwen3-30B-A3B, gpt-oss-20b, and an eighth of DeepSeek-V3's width.
   std::vector<MoeShape> shapes{{128, 2048, 768, 8}, {32, 2880, 2880, 4}, {256, 7168, 256, 8}};
   std::vector<int64_t> tokens{1, 16, 64, 512, 4096};
+  /// Also times the batch-invariant plan.
+  bool invariant = false;
 };
 
 /// Throws if the sampled tokens of a timed case are wrong.

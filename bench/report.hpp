@@ -9,6 +9,12 @@ namespace sluice::bench {
 /// One measurement: "suite", what names the case, "us", and "peers" with a time for each.
 using Row = nlohmann::ordered_json;
 
+/// Adds the time of the same case with batch invariance, and its ratio to "us".
+inline void add_invariant_time(Row& row, double us) {
+  row["invariant_us"] = us;
+  row["invariant_ratio"] = us / row["us"].get<double>();
+}
+
 /// Collects the rows of a run, and hands each to whoever shows them.
 class Report {
  public:
