@@ -27,6 +27,8 @@
 namespace sluice::cli {
 namespace {
 
+constexpr const char* kInvariantHelp = "Also time each case with batch invariance";
+
 struct BenchArguments {
   std::string device = "cuda:0";
   std::string json;
@@ -84,6 +86,7 @@ void add_moe_options(CLI::App* command, bench::MoeCases& cases, const CLI::Valid
       ->type_name("M,...")
       ->delimiter(',')
       ->check(extent);
+  command->add_flag("--invariant", cases.invariant, kInvariantHelp);
 }
 
 void add_attention_options(CLI::App* command, bench::AttentionCases& cases,
@@ -210,6 +213,8 @@ void add_bench_command(CLI::App& app) {
         ->transform(CLI::IsMember({"bf16", "f16"}, CLI::ignore_case));
     linear->add_flag("--portable", arguments->linear.portable, "Use the kernels for other GPUs");
   }
+  bench->get_subcommand("linear")->add_flag("--invariant", arguments->linear.invariant,
+                                            kInvariantHelp);
   bench->add_subcommand("fit", "Refit the cost model to an earlier `tune`, with no GPU")
       ->add_option("FILE", arguments->sweep, "The JSON that `tune` wrote")
       ->required();
