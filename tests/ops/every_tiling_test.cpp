@@ -147,7 +147,8 @@ class ForcedKernel {
                                  .output_gap = random_.between(0, 1),
                                  .in_place = random_.coin(),
                                  .tiling = tiling_,
-                                 .multiprocessors = few_multiprocessors()});
+                                 .multiprocessors = few_multiprocessors(),
+                                 .batch_invariant = spec_.linear.batch_invariant});
     expect_exact(product);
   }
 
@@ -300,6 +301,15 @@ TEST_P(EveryTiling, GemmsOfIntegersAreExact) {
     // Before it runs, so that a kernel that hangs is named too.
     std::cerr << concat(index, " of ", kernels.size(), ": ", kernels[index], "\n");
     ASSERT_NO_THROW(forced(index).check(stream()));
+  }
+}
+
+TEST_P(EveryTiling, NarrowBlocksOfBatchInvariantPlansAreExactToo) {
+  static const std::vector<GemmKernel> kernels = invariant_kernels(context().properties());
+  ASSERT_GT(std::ssize(kernels), kSlices);
+  for (size_t index = GetParam(); index < kernels.size(); index += kSlices) {
+    SCOPED_TRACE(kernels[index]);
+    ASSERT_NO_THROW(ForcedKernel(kernels[index], index).check(stream()));
   }
 }
 

@@ -228,6 +228,39 @@ std::vector<GemmKernel> offered_kernels(const DeviceProperties& device) {
   return kernels;
 }
 
+std::vector<GemmKernel> invariant_kernels(const DeviceProperties& device) {
+  std::map<std::tuple<device::Engine, device::Feed, int>, std::vector<GemmKernel>> classes;
+  for (int kind = 0; kind < std::ssize(all_weight_kinds()); ++kind) {
+    for (const int variant : {0, 1, 2, 3}) {
+      LinearSpec spec{.weight = all_weight_kinds()[kind],
+                      .max_rows = variant / 2 == 0 ? 16 : 64,
+                      .portable = variant % 2 == 1,
+                      .batch_invariant = true};
+      spec.weight.n = spec.weight.k = 4096;
+      const auto add = [&](const gemm::Problem& problem, const BankGemmSpec& whole) {
+        const auto shared = std::make_shared<const BankGemmSpec>(whole);
+        for (const device::Tiling& t : gemm::candidate_tilings(problem, device)) {
+          if (t.consumer_warps() <= 6 && t.warps_k == 1)
+            classes[{t.engine, t.feed, t.warps_n}].push_back({t, shared, kind, false});
+        }
+      };
+      gemm::Problem dense = problem_of(spec, device);
+      dense.rows = static_cast<int>(spec.max_rows);
+      add(dense, {spec});
+      for (const bool gathers : {false, true}) {
+        const BankGemm grouped({spec, {8, 1, true}, gathers}, device);
+        add(grouped.problem(), grouped.spec());
+      }
+    }
+  }
+  Random random(1);
+  std::vector<GemmKernel> kernels;
+  kernels.reserve(classes.size());
+  for (const auto& [key, alike] : classes)
+    kernels.push_back(alike[random.between(0, std::ssize(alike) - 1)]);
+  return kernels;
+}
+
 std::vector<GemmKernel> pairwise_cover(const std::vector<GemmKernel>& kernels, uint64_t seed) {
   std::vector<size_t> order(kernels.size());
   std::iota(order.begin(), order.end(), 0);
