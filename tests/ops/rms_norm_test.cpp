@@ -75,15 +75,16 @@ TEST_P(RmsNorm, ASandwichNormalisesItsInputBeforeTheResidualIsAdded) {
 TEST_P(RmsNorm, FollowsTheFormulaAtAnyWidthAndAlignment) {
   Random random(1);
   const std::tuple<DType, DType, int64_t> cases[] = {
-      {DType::BF16, DType::BF16, 1},    {DType::BF16, DType::BF16, 576},
-      {DType::BF16, DType::BF16, 2880}, {DType::BF16, DType::BF16, 8192},
-      {DType::F16, DType::F32, 8200},   {DType::F32, DType::F32, 1001},
-      {DType::BF16, DType::BF16, 32768}};
+      {DType::BF16, DType::BF16, 1},     {DType::BF16, DType::BF16, 576},
+      {DType::BF16, DType::BF16, 2880},  {DType::BF16, DType::BF16, 8192},
+      {DType::F16, DType::F32, 8200},    {DType::F32, DType::F32, 1001},
+      {DType::BF16, DType::BF16, 32768}, {DType::BF16, DType::BF16, 128},
+      {DType::F16, DType::F16, 200},     {DType::F32, DType::BF16, 512}};
   for (const auto& [dtype, weight_dtype, k] : cases) {
-    const RmsNormPlan plan(stream(), {k, 3, dtype, weight_dtype});
+    const RmsNormPlan plan(stream(), {k, 19, dtype, weight_dtype});
     for (const int64_t margin : {0, 1, 8}) {
       SCOPED_TRACE(testing::Message() << dtype << " k " << k << " margin " << margin);
-      const Dims wide{k > 4096 ? 2 : 3, k + 2 * margin};
+      const Dims wide{k > 4096 ? 2 : k > 512 ? 3 : 19, k + 2 * margin};
       const auto inner = [&, k = k](const TensorView& view) {
         return view.slice(1, margin, margin + k);
       };
@@ -130,6 +131,15 @@ TEST_P(RmsNorm, TakesValuesWhoseSquaresLeaveFp32) {
   EXPECT_THAT(normalize(DType::BF16, {1, NAN, 2}, 1e-6F), Each(testing::IsNan()));
 }
 
+TEST_P(RmsNorm, ShortRowsThatShareAWarpKeepTheirOwnRange) {
+  const Values sizes{1, 0x1p100, 3, 0x1p-100, 5};
+  const TensorView rows = to_device(
+      stream(), generate(DType::BF16, {5, 128}, [&](int64_t i) { return sizes[i / 128]; }));
+  RmsNormPlan(stream(), {.k = 128, .max_rows = 5})
+      .execute(stream(), {.input = rows, .output = rows, .epsilon = 0});
+  EXPECT_THAT(fetch(rows), Each(1));
+}
+
 TEST_P(RmsNorm, QuantisesAsAQuantizePlanWouldItsOutput) {
   Random random(2);
   const RmsNormSpec specs[] = {
@@ -137,6 +147,9 @@ TEST_P(RmsNorm, QuantisesAsAQuantizePlanWouldItsOutput) {
       {.k = 1001, .format = WeightFormat::FP8, .span = ScaleSpan::Tensor},
       {.k = 8400, .format = WeightFormat::FP8Block, .power_of_two = true},
       {.k = 576, .format = WeightFormat::MXFP8},
+      {.k = 100, .format = WeightFormat::FP8},
+      {.k = 200, .format = WeightFormat::FP8Block},
+      {.k = 64, .format = WeightFormat::MXFP4},
       {.k = 2880, .format = WeightFormat::NVFP4, .scale_layout = ScaleLayout::Swizzled}};
   for (RmsNormSpec spec : specs) {
     spec.max_rows = 3;

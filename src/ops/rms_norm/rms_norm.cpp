@@ -17,6 +17,12 @@ int64_t runs_per_thread(int64_t k) {
   return std::bit_ceil<uint32_t>(ceil_div(k, device::kRegionThreads * device::kRun));
 }
 
+/// Blocks start too slowly to have one short row each. A block of scales needs up to 8 lanes.
+int64_t lanes_per_row(int64_t k) {
+  const int64_t lanes = std::bit_ceil<uint32_t>(ceil_div(k, device::kRun));
+  return lanes > device::kWarpSize ? 0 : std::max<int64_t>(lanes, 8);
+}
+
 device::QuantizeArguments input_only(const TensorView& input) {
   return {.input = static_cast<const uint8_t*>(input.data),
           .input_pitch = byte_size(input.dtype, input.strides[0]),
@@ -45,7 +51,7 @@ BuiltinKernel rms_norm_kernel(const RmsNormSpec& spec) {
       concat("RmsNorm<", element_type(spec.dtype), ", ",
              element_type(spec.weight.value_or(spec.dtype)), ", ", runs_per_thread(spec.k),
              ", StoredFormat{", static_cast<int>(quantizer_of(spec).format), "}, ", scales_rows,
-             ", ", spec.sandwich, ">(arguments).run()"));
+             ", ", spec.sandwich, ", ", lanes_per_row(spec.k), ">(arguments).run()"));
 }
 
 void launch_rms_norm(Launches& launches, KernelId kernel, const RmsNormSpec& spec,
@@ -70,9 +76,14 @@ void launch_rms_norm(Launches& launches, KernelId kernel, const RmsNormSpec& spe
   arguments.sum = take(operands.sum);
   arguments.output = take(operands.output);
 
+  const int64_t rows = arguments.common.rows;
+  if (const int64_t lanes = lanes_per_row(spec.k); lanes > 0) {
+    const int64_t threads = std::min<int64_t>(round_up(rows * lanes, device::kWarpSize), 128);
+    return launches.add(kernel, pdl_launch({ceil_div(rows * lanes, threads)}, threads), arguments);
+  }
   const int64_t threads =
       round_up(ceil_div(spec.k, device::kRun * runs_per_thread(spec.k)), device::kWarpSize);
-  launches.add(kernel, pdl_launch({arguments.common.rows}, threads), arguments);
+  launches.add(kernel, pdl_launch({rows}, threads), arguments);
 }
 
 void rms_norm_reference(const RmsNormSpec& spec, const RmsNormOperands& operands,

@@ -1,6 +1,6 @@
 #pragma once
 
-// A block takes one row, and reads it once.
+// A block takes one row, or a few lanes take a short one. Each row is read once.
 
 #include "device/block.cuh"
 #include "device/copy.cuh"
@@ -10,8 +10,9 @@
 namespace sluice::device {
 
 /// `kFormat` is BF16 for no quantised output. `kScalesRows` is for FP8 with a scale for each row.
+/// A row has `kLanes` lanes of one warp or, with 0, the whole block. Both sum in the same order.
 template <class Element, class Weight, int kRuns, StoredFormat kFormat, bool kScalesRows,
-          bool kSandwich>
+          bool kSandwich, int kLanes>
 class RmsNorm {
  public:
   explicit RmsNorm(const RmsNormArguments& arguments)
@@ -54,7 +55,21 @@ class RmsNorm {
     [[nodiscard]] float apply(float value) const { return value * unit * factor; }
   };
 
-  static int column(int run) { return (run * blockDim.x + threadIdx.x) * kRun; }
+  static int row() {
+    if constexpr (kLanes > 0) return blockIdx.x * (blockDim.x / kLanes) + threadIdx.x / kLanes;
+    return blockIdx.x;
+  }
+  static int column(int run) {
+    if constexpr (kLanes > 0) return threadIdx.x % kLanes * kRun;
+    return (run * blockDim.x + threadIdx.x) * kRun;
+  }
+  static float row_sum(float value) {
+    if constexpr (kLanes > 0) return sum_over_lanes<kLanes>(value);
+    return block_sum<kRegionThreads>(value);
+  }
+  static void sync_between_sums() {
+    if constexpr (kLanes == 0) __syncthreads();
+  }
 
   /// A weight was last used a whole step ago. Asking L2 for it reads nothing, so need not wait.
   void prefetch(const PlainRows& weight) const {
@@ -69,15 +84,14 @@ class RmsNorm {
   /// Zeros for an operand that is left out.
   template <class Type>
   [[nodiscard]] Run<Type> load(const PlainRows& rows, int run) const {
-    return {common_, static_cast<int>(blockIdx.x), rows.data != nullptr ? column(run) : common_.k,
-            rows.row(blockIdx.x)};
+    return {common_, row(), rows.data != nullptr ? column(run) : common_.k, rows.row(row())};
   }
 
   void load_and_add() {
     Run<Element> residuals[kRuns];
 #pragma unroll
     for (int i = 0; i < kRuns; ++i) {
-      runs_[i] = Run<Element>(common_, blockIdx.x, column(i));
+      runs_[i] = Run<Element>(common_, row(), column(i));
       residuals[i] = load<Element>(arguments_.residual, i);
       weights_[i] = load<Weight>(arguments_.weight, i);
     }
@@ -97,7 +111,7 @@ class RmsNorm {
     };
 #pragma unroll
     for (int i = 0; i < kRuns; ++i) {
-      runs_[i] = Run<Element>(common_, blockIdx.x, column(i));
+      runs_[i] = Run<Element>(common_, row(), column(i));
       if (kLoadsLate) continue;
       load_terms(i);
       weights_[i] = load<Weight>(arguments_.weight, i);
@@ -113,13 +127,13 @@ class RmsNorm {
                arguments_.sum_scale;
       });
     }
-    __syncthreads();  // Before the next block_sum.
+    sync_between_sums();
   }
 
   void write(const PlainRows& rows) const {
     if (rows.data == nullptr) return;
 #pragma unroll
-    for (const Run<Element>& run : runs_) run.write(common_, rows.row(blockIdx.x));
+    for (const Run<Element>& run : runs_) run.write(common_, rows.row(row()));
   }
 
   /// The mean square, and epsilon, of the row times `unit`.
@@ -133,18 +147,19 @@ class RmsNorm {
         sums[j % 2] = fmaf(value, value, sums[j % 2]);
       }
     }
-    return block_sum<kRegionThreads>(sums[0] + sums[1]) * arguments_.inverse_k +
-           arguments_.epsilon * unit * unit;
+    return row_sum(sums[0] + sums[1]) * arguments_.inverse_k + arguments_.epsilon * unit * unit;
   }
 
   [[nodiscard]] Scale inverse_rms() const {
     float unit = 1;
     float mean = mean_square(1);
-    // The squares have left fp32's range, in every thread alike.
-    if (mean > 0x1p100f || mean < 0x1p-100f) {
-      unit = mean > 1 ? 0x1p-80f : 0x1p90f;
-      __syncthreads();
-      mean = mean_square(unit);
+    // The squares have left fp32's range, in all of a row's threads alike.
+    const bool is_wild = mean > 0x1p100f || mean < 0x1p-100f;
+    if (kLanes > 0 ? __any_sync(kAllLanes, is_wild) : is_wild) {
+      if (is_wild) unit = mean > 1 ? 0x1p-80f : 0x1p90f;
+      sync_between_sums();
+      const float rescaled = mean_square(unit);
+      if (is_wild) mean = rescaled;
     }
     return {unit, rsqrtf(mean)};
   }
@@ -168,8 +183,9 @@ class RmsNorm {
     uint32_t largest = 0;
 #pragma unroll
     for (const Run<Element>& run : runs_) largest = max(largest, run.largest_finite());
-    const float step = fp8_scale(__uint_as_float(block_max(largest)), common_.power_of_two);
-    if (threadIdx.x == 0) store_scale(common_, blockIdx.x, 0, step);
+    largest = kLanes > 0 ? max_over_lanes<kLanes>(largest) : block_max(largest);
+    const float step = fp8_scale(__uint_as_float(largest), common_.power_of_two);
+    if (column(0) == 0 && runs_[0].exists()) store_scale(common_, row(), 0, step);
 #pragma unroll
     for (const Run<Element>& run : runs_) {
       if (run.exists()) run.template store<8>(common_, step);
