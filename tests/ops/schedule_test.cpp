@@ -86,6 +86,7 @@ TEST(Schedule, StreamsOneRowAndUsesWarpgroupsForMany) {
 TEST(Schedule, LeavesOnlyLargePlainProductsToTheLibrary) {
   LinearSpec spec{{WeightFormat::BF16, 4096, 4096}, 4096};
   EXPECT_LT(choose_schedule(spec, kHopper).most_own_rows, 4096);
+  EXPECT_EQ(choose_schedule({{WeightFormat::BF16, 4096, 4100}, 4096}, kHopper).most_own_rows, 4096);
   spec.weight.gating = Gating::Halves;
   EXPECT_EQ(choose_schedule(spec, kHopper).most_own_rows, 4096);
 }

@@ -51,7 +51,8 @@ int64_t most_own_rows(const LinearSpec& spec, const gemm::Problem& problem) {
     return spec.max_rows;
   if (problem.is_f32) return 8;
   if (problem.portable) return 16;
-  if (!problem.tile.promotes) return 64;
+  // It would take a K that is no multiple of 8, but with a kernel that is three times as slow.
+  if (!problem.tile.promotes) return spec.weight.k % 8 == 0 ? 64 : spec.max_rows;
   // Block scales must be rearranged for it, which a small weight does not repay so soon.
   return problem.tile.has_block_scales && spec.weight.n * spec.weight.k < 1 << 25 ? 256 : 128;
 }
