@@ -19,7 +19,11 @@ constexpr int kMaxStages = 8;
 /// Rows of a tile: all of the input, or an equal share of it.
 std::vector<int> tile_heights(int rows, int most) {
   if (rows <= 8) return {static_cast<int>(std::bit_ceil(static_cast<unsigned>(rows)))};
-  if (rows > 2 * most) return {most, most / 2, most / 4};
+  if (rows > 2 * most) {
+    std::vector heights{most, most / 2, most / 4};
+    if (rows > 512 && rows <= 3 * most) heights.push_back(divide_up(rows, 8 * 4) * 8);
+    return heights;
+  }
   std::vector<int> heights;
   for (int tiles = divide_up(rows, most); tiles <= 4 && (heights.empty() || rows / tiles >= 32);
        ++tiles) {

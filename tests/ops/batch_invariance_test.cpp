@@ -11,8 +11,8 @@ namespace {
 using enum WeightFormat;
 
 /// Either side of every row count at which a linear or MoE schedule may change.
-const std::vector<int64_t> kRowCounts{1,  2,  4,   5,   8,   9,   16,  17,  32,  33,  64, 65,
-                                      96, 97, 128, 129, 192, 193, 256, 257, 300, 512, 513};
+const std::vector<int64_t> kRowCounts{1,  2,   4,   5,   8,   9,   16,  17,  32,  33,  64,  65, 96,
+                                      97, 128, 129, 192, 193, 256, 257, 300, 512, 513, 576, 577};
 
 /// Gives the output of so many rows from `first` on, run as a batch of their own.
 using RunRows = std::function<TensorView(int64_t first, int64_t count)>;

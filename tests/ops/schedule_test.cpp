@@ -83,6 +83,14 @@ TEST(Schedule, StreamsOneRowAndUsesWarpgroupsForMany) {
   EXPECT_EQ(ranges.back().tiling.engine, Engine::Warpgroup);
 }
 
+TEST(Schedule, FillsTheGpuJustAbove512Rows) {
+  const auto ranges = choose_schedule({{WeightFormat::NVFP4, 4096, 4096}, 4096}, kHopper).ranges;
+  const device::Tiling tiling =
+      std::ranges::lower_bound(ranges, 513, {}, &RowRange::most_rows)->tiling;
+  EXPECT_THAT(gemm::dense_work(tiling, 513, 4096, 132).count,
+              testing::AllOf(testing::Gt(120), testing::Le(132)));
+}
+
 TEST(Schedule, LeavesOnlyLargePlainProductsToTheLibrary) {
   LinearSpec spec{{WeightFormat::BF16, 4096, 4096}, 4096};
   EXPECT_LT(choose_schedule(spec, kHopper).most_own_rows, 4096);

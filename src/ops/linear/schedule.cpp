@@ -45,6 +45,30 @@ device::Tiling best_tiling(const std::vector<device::Tiling>& tilings, gemm::Pro
   return best;
 }
 
+/// The last range's tiles are chosen for thousands of rows, and may leave half of the SMs idle at
+/// its start. Where that costs much, the start gets ranges of its own.
+void refine_last_range(std::vector<RowRange>& ranges, const std::optional<gemm::SumOrder>& order,
+                       gemm::Problem problem, const DeviceProperties& device) {
+  const RowRange last = ranges.back();
+  int above = 512;
+  for (const int end : {576, 640, 768}) {
+    if (end >= last.most_rows) return;
+    problem.rows = end;
+    const device::Tiling own =
+        best_tiling(allowed_tilings(order, problem, device), problem, above, device);
+    const auto ratio = [&](int rows) {
+      problem.rows = rows;
+      return gemm::estimate_time(own, problem, device) /
+             gemm::estimate_time(last.tiling, problem, device);
+    };
+    if (ratio(above + 1) > 0.9 || ratio(end) > 0.9) return;
+    ranges.pop_back();
+    if (ranges.back().tiling == own) ranges.pop_back();
+    ranges.insert(ranges.end(), {{end, own}, last});
+    above = end;
+  }
+}
+
 /// cuBLASLt has large plain GEMMs at the limit, but only with a linear epilogue.
 int64_t most_own_rows(const LinearSpec& spec, const gemm::Problem& problem) {
   if (spec.portable || spec.batch_invariant || !problem.tile.is_plain() || is_nonlinear(spec))
@@ -76,8 +100,11 @@ Schedule choose_schedule(const LinearSpec& spec, const DeviceProperties& device)
                           : problem.portable
                               ? std::vector{8, 16, 32, 256}
                               : std::vector{1, 8, 16, 32, 64, 96, 128, 192, 256, 512};
-  // With block scales cuBLASLt takes only rows in fours, so ours serve at every size.
-  const int64_t last = problem.tile.has_block_scales ? spec.max_rows : schedule.most_own_rows;
+  // cuBLASLt takes block scales only with rows in fours, and no contiguous output whose rows are
+  // not aligned. Ours then serve at every size.
+  const bool may_decline =
+      problem.tile.has_block_scales || byte_size(output_type(spec), spec.weight.n) % 16 != 0;
+  const int64_t last = may_decline ? spec.max_rows : schedule.most_own_rows;
   std::erase_if(ends, [&](int end) { return end > last || end >= spec.max_rows; });
   ends.push_back(static_cast<int>(spec.max_rows));
   const auto order = sum_order(problem, device);
@@ -89,6 +116,9 @@ Schedule choose_schedule(const LinearSpec& spec, const DeviceProperties& device)
     if (!ranges.empty() && ranges.back().tiling == tiling) ranges.pop_back();
     ranges.push_back({end, tiling});
   }
+  // Not if the last range has taken in the one before it, whose rows it then serves best.
+  const bool starts_at_513 = ranges.size() > 1 && ranges.end()[-2].most_rows == 512;
+  if (starts_at_513) refine_last_range(ranges, order, problem, device);
   return schedule;
 }
 
