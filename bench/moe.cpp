@@ -26,12 +26,12 @@ class MoeSuite {
     const int64_t most_tokens = std::ranges::max(cases.tokens);
     require_memory(stream_,
                    12.0 * experts * hidden * inner + 12.0 * most_tokens * top_k * (hidden + inner));
-    const MoeLayers layers(stream_, format, shape);
+    const DType activation = timed_activation(format);
+    const MoeLayers layers(stream_, format, activation, shape);
     MoeSpec spec = layers.spec(most_tokens);
     const MoePlan plan(stream_, spec);
     spec.batch_invariant = true;
     const auto invariant = cases.invariant ? std::optional(MoePlan(stream_, spec)) : std::nullopt;
-    const DType activation = timed_activation(format);
     for (const int64_t tokens : cases.tokens) {
       const MoeLayers::Calls calls = layers.calls(tokens);
       const auto checked_us = [&](const MoePlan& timed) {

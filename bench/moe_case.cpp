@@ -34,7 +34,7 @@ std::vector<double> row_of(const Stream& stream, const TensorView& matrix, int64
 }  // namespace
 
 MoeLayers::Banks::Banks(const Stream& stream, WeightFormat format, int64_t experts, int64_t n,
-                        int64_t k, Gating gating, int count) {
+                        int64_t k, const PackOptions& options, int count) {
   const MatrixView tall = random_weight(format, n + kDistinct * kFp8Block, k);
   std::vector<MatrixView> all;
   for (int64_t index = 0; index < kDistinct; ++index) {
@@ -43,7 +43,6 @@ MoeLayers::Banks::Banks(const Stream& stream, WeightFormat format, int64_t exper
   }
   while (std::ssize(all) < experts) all.push_back(all[all.size() % kDistinct]);
   all.resize(experts);
-  const PackOptions options{timed_activation(format), gating};
   while (std::ssize(copies) < count) copies.push_back(pack_bank(stream, all, options));
   on_host = pack_bank(Context::host().create_stream(), distinct, options);
 
@@ -53,12 +52,13 @@ MoeLayers::Banks::Banks(const Stream& stream, WeightFormat format, int64_t exper
   stream.fill(alphas, 1 / std::sqrt(std::inner_product(row.begin(), row.end(), row.begin(), 0.0)));
 }
 
-MoeLayers::MoeLayers(const Stream& stream, WeightFormat format, const MoeShape& shape)
+MoeLayers::MoeLayers(const Stream& stream, WeightFormat format, DType activation,
+                     const MoeShape& shape)
     : stream_(stream),
       shape_(shape),
-      gate_up_(stream, format, shape.experts, 2 * shape.inner, shape.hidden, Gating::Halves,
-               layer_copies(format, shape)),
-      down_(stream, format, shape.experts, shape.hidden, shape.inner, Gating::None,
+      gate_up_(stream, format, shape.experts, 2 * shape.inner, shape.hidden,
+               {activation, Gating::Halves}, layer_copies(format, shape)),
+      down_(stream, format, shape.experts, shape.hidden, shape.inner, {activation},
             layer_copies(format, shape)) {}
 
 MoeSpec MoeLayers::spec(int64_t max_tokens) const {

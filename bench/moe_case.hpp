@@ -16,7 +16,7 @@ struct MoeShape {
 /// Random layers of one shape, enough to leave L2 cold.
 class MoeLayers {
  public:
-  MoeLayers(const Stream& stream, WeightFormat format, const MoeShape& shape);
+  MoeLayers(const Stream& stream, WeightFormat format, DType activation, const MoeShape& shape);
 
   [[nodiscard]] MoeSpec spec(int64_t max_tokens) const;
   [[nodiscard]] int64_t expert_bytes() const;
@@ -36,7 +36,7 @@ class MoeLayers {
   /// Experts cycle through a few matrices, which is all that the reference needs to hold.
   struct Banks {
     Banks(const Stream& stream, WeightFormat format, int64_t experts, int64_t n, int64_t k,
-          Gating gating, int copies);
+          const PackOptions& options, int copies);
 
     std::vector<MatrixView> distinct;
     std::vector<PackedBank> copies;

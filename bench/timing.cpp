@@ -80,6 +80,11 @@ double time_us(const Stream& stream, int copies, const std::function<void(int)>&
   return median_replay_us(stream, graph, kReplays) / (rounds * copies);
 }
 
+double rough_time_us(const Stream& stream, int copies, const std::function<void(int)>& enqueue) {
+  const int calls = std::min(copies, 8);
+  return median_replay_us(stream, capture_rounds(stream, 1, calls, enqueue), 1) / calls;
+}
+
 double Floor::read_us(int64_t bytes) {
   cuda::StreamState& queue = cuda::StreamState::of(stream_);
   // Not a built-in kernel: those give up L1 for shared memory, which would slow this one.

@@ -16,6 +16,10 @@ int rotation_count(int64_t bytes);
 /// one before. `enqueue` is given which of the `copies` to use.
 double time_us(const Stream& stream, int copies, const std::function<void(int copy)>& enqueue);
 
+/// The same in a few milliseconds, from a short graph whose own launch counts a little.
+double rough_time_us(const Stream& stream, int copies,
+                     const std::function<void(int copy)>& enqueue);
+
 /// The time that a simple kernel, launched without PDL, takes to read so many bytes once.
 class Floor {
  public:
