@@ -6,6 +6,7 @@
 #include <iostream>
 
 #include "bench/attention.hpp"
+#include "bench/cliffs.hpp"
 #include "bench/fit.hpp"
 #include "bench/latent.hpp"
 #include "bench/linear.hpp"
@@ -36,6 +37,7 @@ struct BenchArguments {
   std::string activation;
   std::string sweep;
   bench::LinearCases linear;
+  bench::LinearCases swept = bench::sweep_cases();
   bench::MoeCases moe;
   bench::AttentionCases attention;
   bench::StepCases step;
@@ -49,8 +51,7 @@ void require_writable(const std::filesystem::path& path) {
   }
 }
 
-bench::LinearCases linear_cases(const BenchArguments& arguments) {
-  bench::LinearCases cases = arguments.linear;
+bench::LinearCases linear_cases(const BenchArguments& arguments, bench::LinearCases cases) {
   if (!arguments.shape.empty()) cases.shapes = {{arguments.shape[0], arguments.shape[1]}};
   if (!arguments.activation.empty())
     cases.activation = arguments.activation == "f16" ? DType::F16 : DType::BF16;
@@ -150,7 +151,8 @@ void run_bench(const CLI::App& command, const BenchArguments& arguments) {
   const auto is_chosen = [&](const char* suite) {
     return command.get_subcommands().empty() || command.got_subcommand(suite);
   };
-  if (is_chosen("linear")) bench::run_linear_suite(stream, linear_cases(arguments), report);
+  if (is_chosen("linear"))
+    bench::run_linear_suite(stream, linear_cases(arguments, arguments.linear), report);
   if (is_chosen("moe")) bench::run_moe_suite(stream, arguments.moe, report);
   if (is_chosen("attention")) bench::run_attention_suites(stream, arguments.attention, report);
   if (is_chosen("prefix")) bench::run_prefix_suite(stream, report);
@@ -163,9 +165,13 @@ void run_bench(const CLI::App& command, const BenchArguments& arguments) {
   if (is_chosen("lora")) bench::run_lora_suite(stream, report);
   if (is_chosen("step")) bench::run_step_suite(stream, arguments.step, report);
   if (is_chosen("quantize")) bench::run_quantize_suite(stream, report);
+  if (is_chosen("cliffs")) bench::run_cliffs_suite(stream, report);
   if (is_chosen("runtime")) bench::run_runtime_suite(stream, report);
   if (command.got_subcommand("start")) bench::run_start_suite(stream, report);
-  if (command.got_subcommand("tune")) bench::sweep_tilings(stream, linear_cases(arguments), report);
+  if (command.got_subcommand("sweep"))
+    bench::sweep_for_cliffs(stream, linear_cases(arguments, arguments.swept), report);
+  if (command.got_subcommand("tune"))
+    bench::sweep_tilings(stream, linear_cases(arguments, arguments.linear), report);
 
   if (!arguments.json.empty() &&
       !(std::ofstream(arguments.json) << report.json().dump(1) << std::endl)) {
@@ -192,16 +198,19 @@ void add_bench_command(CLI::App& app) {
 
   add_common_options(bench->add_subcommand("quantize", "Time QuantizePlan and DequantizePlan"));
   const auto extent = CLI::Range(int64_t{1}, int64_t{1} << 30).description("");
+  const auto add_shape_option = [&](CLI::App* command, const char* help) {
+    command->add_option("--shape", arguments->shape, help)
+        ->type_name("N,K")
+        ->delimiter(',')
+        ->expected(2)
+        ->check(extent);
+  };
   for (const auto& [name, help] : {std::pair{"linear", "Time LinearPlan"},
                                    {"tune", "Time every GEMM tiling, and refit the cost model"}}) {
     CLI::App* linear = add_common_options(bench->add_subcommand(name, help));
     add_format_option(linear, arguments->linear.formats,
                       "Weight formats; by default all but f16 and f32");
-    linear->add_option("--shape", arguments->shape, "One weight shape; by default seven")
-        ->type_name("N,K")
-        ->delimiter(',')
-        ->expected(2)
-        ->check(extent);
+    add_shape_option(linear, "One weight shape; by default seven");
     linear->add_option("--rows", arguments->linear.rows, "Row counts; by default ten up to 4096")
         ->type_name("M,...")
         ->delimiter(',')
@@ -215,6 +224,15 @@ void add_bench_command(CLI::App& app) {
   }
   bench->get_subcommand("linear")->add_flag("--invariant", arguments->linear.invariant,
                                             kInvariantHelp);
+  add_common_options(bench->add_subcommand("cliffs", "Time calls off the other suites' grids"));
+  CLI::App* sweep = add_common_options(
+      bench->add_subcommand("sweep", "List GEMMs that cost over 1.25 times a larger one"));
+  add_format_option(sweep, arguments->swept.formats,
+                    "Weight formats; by default nvfp4, fp8-block and bf16");
+  add_shape_option(sweep, "One weight shape; by default four");
+  sweep->add_option("--rows", arguments->swept.rows[0], "Every row count up to this one")
+      ->capture_default_str()
+      ->check(extent);
   bench->add_subcommand("fit", "Refit the cost model to an earlier `tune`, with no GPU")
       ->add_option("FILE", arguments->sweep, "The JSON that `tune` wrote")
       ->required();
