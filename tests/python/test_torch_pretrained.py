@@ -254,3 +254,10 @@ def test_a_trained_model_by_its_name(device, smollm, tmp_path):
     source = os.path.dirname(transformers.utils.cached_file(smollm, "config.json"))
     folder = quantized(source, tmp_path, "nvfp4")
     assert_logits_of(load(folder, device), dequantized(folder), tokens)
+
+
+def test_batch_invariance_reaches_every_layer_of_sluice(saved):
+    with pytest.warns(UserWarning, match=r"PyTorch runs .*mlp\.gate.*: not batch-invariant"):
+        model = st.from_pretrained(saved("qwen3_moe"), "cpu", batch_invariant=True)
+    layers = [x for x in model.modules() if isinstance(x, st.Linear | st.Experts)]
+    assert {(type(x), x.batch_invariant) for x in layers} == {(st.Linear, True), (st.Experts, True)}
