@@ -1,7 +1,7 @@
 #pragma once
 
-// Batch invariance. A tensor core adds the 16 products of a step to an accumulator in one way,
-// whatever the instruction's shape. So two tilings give the same bits if they split K alike.
+// Batch invariance. Tensor cores add a step's products to an accumulator in one way, whatever the
+// instruction's shape. So two tilings give the same bits if they split K alike.
 
 #include "gemm/tilings.hpp"
 

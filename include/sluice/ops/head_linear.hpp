@@ -32,7 +32,7 @@ struct HeadLinearOperands {
 };
 
 /// A small GEMM for each head, with a part of one weight that is read as its checkpoint stores it.
-/// With MLA's `kv_b_proj` it absorbs queries and expands outputs.
+/// With MLA's `kv_b_proj` it absorbs queries and expands outputs. It is batch-invariant.
 class HeadLinearPlan : public Plan<HeadLinearSpec, HeadLinearOperands> {
  public:
   using Plan::Plan;

@@ -36,7 +36,7 @@ struct RoutingOperands {
 };
 
 /// Chooses each token's experts. Ties go to the lower index and NaN ranks last, so a token's ids
-/// are always distinct experts.
+/// are always distinct experts. It is batch-invariant.
 class RoutingPlan : public Plan<RoutingSpec, RoutingOperands> {
  public:
   using Plan::Plan;
