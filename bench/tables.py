@@ -267,11 +267,25 @@ def sample_table(rows: list[Row]) -> str:
 
 def lora_table(rows: list[Row]) -> str:
     lines = [
-        [name, m, f"{plain['us']:.1f}", *(f"+{row['added_us'] / plain['us']:.0%}" for row in adapted)]
+        [
+            name,
+            m,
+            f"{plain['us']:.1f}",
+            *(f"+{row['added_us'] / plain['us']:.0%}" for row in adapted),
+        ]
         for (name, m), (plain, *adapted) in distinct(rows, "format", "m").items()
     ]
     title = "A whole Llama 3.1 8B layer in µs, and what 8 adapters of rank 16 add."
     return table(title, ["Format", "Tokens", "No adapters", "One stream", "Two branches"], lines)
+
+
+def cliffs_table(rows: list[Row]) -> str:
+    lines = [
+        [row["case"], f"{row['us']:.1f}", row["neighbour"], f"{row['neighbour_us']:.1f}"]
+        for row in rows
+    ]
+    title = "Calls off the grids above, in µs. Each should be within 1.25 times its neighbour."
+    return table(title, ["Call", "Time", "Neighbour", "Time"], lines)
 
 
 def step_tables(rows: list[Row]) -> str:
@@ -286,6 +300,7 @@ def step_tables(rows: list[Row]) -> str:
             + " †" * (row["floor_percent"] < row.get("target_percent", 0)),
             f"{row['target_percent']:.0f}%" if "target_percent" in row else "",
             peer(row, "pytorch"),
+            f"{row['invariant_ratio'] - 1:+.0%}" if "invariant_ratio" in row else "",
         ]
         for row in rows
     ]
@@ -298,6 +313,7 @@ def step_tables(rows: list[Row]) -> str:
         "Floor's share",
         "Target",
         "PyTorch, µs",
+        "Batch invariance",
     ]
     profiled = [row for row in rows if "parts" in row]
     parts = [
@@ -395,6 +411,7 @@ def main() -> None:
         "sample": sample_table,
         "lora": lora_table,
         "step": step_tables,
+        "cliffs": cliffs_table,
         "quantize": quantize_table,
         "runtime": runtime_table,
         "start": start_table,
