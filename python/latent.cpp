@@ -24,7 +24,9 @@ void bind_latent(nb::module_& module) {
              defaulted("causal", &LatentAttentionSpec::causal),
              defaulted("sparse", &LatentAttentionSpec::sparse),
              defaulted("portable", &LatentAttentionSpec::portable),
-             defaulted("poll_faults", &LatentAttentionSpec::poll_faults)));
+             defaulted("poll_faults", &LatentAttentionSpec::poll_faults),
+             defaulted("tree", &LatentAttentionSpec::tree),
+             defaulted("batch_invariant", &LatentAttentionSpec::batch_invariant)));
 
   def_plan<LatentWritePlan>(
       module, "LatentWrite",
@@ -60,19 +62,20 @@ void bind_latent(nb::module_& module) {
 }
 
 void bind_sparse(nb::module_& module) {
-  def_plan<SparseAttentionPlan>(module, "SparseAttention",
-                                "Grouped-query attention over a list of slots for each token.",
-                                Fields(required("query_heads", &SparseAttentionSpec::query_heads),
-                                       required("kv_heads", &SparseAttentionSpec::kv_heads),
-                                       required("head_dim", &SparseAttentionSpec::head_dim),
-                                       required("max_tokens", &SparseAttentionSpec::max_tokens),
-                                       required("max_context", &SparseAttentionSpec::max_context),
-                                       defaulted("dtype", &SparseAttentionSpec::dtype),
-                                       defaulted("cache", &SparseAttentionSpec::cache),
-                                       defaulted("soft_cap", &SparseAttentionSpec::soft_cap),
-                                       defaulted("portable", &SparseAttentionSpec::portable),
-                                       defaulted("poll_faults", &SparseAttentionSpec::poll_faults),
-                                       defaulted("value_dim", &SparseAttentionSpec::value_dim)));
+  def_plan<SparseAttentionPlan>(
+      module, "SparseAttention", "Grouped-query attention over a list of slots for each token.",
+      Fields(required("query_heads", &SparseAttentionSpec::query_heads),
+             required("kv_heads", &SparseAttentionSpec::kv_heads),
+             required("head_dim", &SparseAttentionSpec::head_dim),
+             required("max_tokens", &SparseAttentionSpec::max_tokens),
+             required("max_context", &SparseAttentionSpec::max_context),
+             defaulted("dtype", &SparseAttentionSpec::dtype),
+             defaulted("cache", &SparseAttentionSpec::cache),
+             defaulted("soft_cap", &SparseAttentionSpec::soft_cap),
+             defaulted("portable", &SparseAttentionSpec::portable),
+             defaulted("poll_faults", &SparseAttentionSpec::poll_faults),
+             defaulted("value_dim", &SparseAttentionSpec::value_dim),
+             defaulted("batch_invariant", &SparseAttentionSpec::batch_invariant)));
 
   def_plan<IndexerWritePlan>(module, "IndexerWrite",
                              "Normalises, rotates and quantises the indexer's keys and queries.",

@@ -16,7 +16,7 @@ struct AttentionSpec {
   int64_t max_tokens = 0;   ///< The most queries in a call.
   int64_t max_batch = 1;    ///< The most sequences in a call.
   int64_t max_context = 0;  ///< The most keys in a sequence.
-  /// A power of two if keys and values are paged pools, else 0.
+  /// A multiple of 16 or a power of two if keys and values are paged pools, else 0.
   int64_t page_size = 0;
   DType dtype = DType::BF16;  ///< Of queries and outputs: bf16 or f16.
   /// Of keys and values: e4m3, or by default `dtype`.
@@ -38,6 +38,10 @@ struct AttentionSpec {
   OutputGate gate = OutputGate::None;
   /// The gate has one value for each head of a token, and not one for each output.
   bool gate_per_head = false;
+  /// Speculative decoding: the operand `draft_parents` makes a tree of each sequence's queries.
+  bool tree = false;
+  /// A query's bits depend neither on its batch, nor on how its sequence was cut into calls.
+  bool batch_invariant = false;
 
   bool operator==(const AttentionSpec&) const = default;
 };
@@ -59,13 +63,15 @@ struct AttentionOperands {
   float value_scale = 1;
   std::optional<int64_t> max_query_length{};
   TensorView gate{};
+  TensorView draft_parents{};
 };
 
 /// output = softmax(scale * query * key^T) * value for each sequence and head: prefill, chunked
 /// prefill, decode or a mixture. docs/attention.md has the error bound and the limits.
 ///
 /// Faults. PageId: that page was read as zeros. SequenceLength: that sequence was taken to have no
-/// keys or, if its queries were at fault, was skipped.
+/// keys or, if its queries were at fault, was skipped. RowIndex: a draft's parent was not before
+/// it, and was taken to be -1.
 class AttentionPlan : public Plan<AttentionSpec, AttentionOperands> {
  public:
   using Plan::Plan;

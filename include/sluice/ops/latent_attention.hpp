@@ -20,7 +20,7 @@ struct LatentAttentionSpec {
   int64_t max_tokens = 0;     ///< The most queries in a call.
   int64_t max_batch = 1;      ///< The most sequences in a call, unless it is sparse.
   int64_t max_context = 0;    ///< The most keys in a sequence, or slots in a list.
-  int64_t page_size = 0;      ///< A power of two.
+  int64_t page_size = 0;      ///< A multiple of 16, or a power of two.
   DType dtype = DType::BF16;  ///< Of queries and outputs: bf16 or f16.
   /// e4m3, u8, or by default `dtype`.
   std::optional<DType> cache{};
@@ -32,6 +32,9 @@ struct LatentAttentionSpec {
   bool portable = false;
   /// Leaves faults to status(). By default they are thrown.
   bool poll_faults = false;
+  // As in AttentionSpec.
+  bool tree = false;
+  bool batch_invariant = false;
 
   bool operator==(const LatentAttentionSpec&) const = default;
 };
@@ -51,12 +54,14 @@ struct LatentAttentionOperands {
   std::optional<float> scale{};
   float cache_scale = 1;
   std::optional<int64_t> max_query_length{};
+  TensorView draft_parents{};
 };
 
 /// MLA in its absorbed form: attention of all heads over one paged cache, whose tokens are the keys
 /// and whose latents are the values.
 ///
-/// Faults. PageId: that page or slot was read as zeros. SequenceLength: as in AttentionPlan.
+/// Faults. PageId: that page or slot was read as zeros. SequenceLength, RowIndex: as in
+/// AttentionPlan.
 class LatentAttentionPlan : public Plan<LatentAttentionSpec, LatentAttentionOperands> {
  public:
   using Plan::Plan;

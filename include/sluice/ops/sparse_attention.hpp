@@ -19,6 +19,7 @@ struct SparseAttentionSpec {
   bool portable = false;
   bool poll_faults = false;
   std::optional<int64_t> value_dim{};
+  bool batch_invariant = false;
 
   bool operator==(const SparseAttentionSpec&) const = default;
 };

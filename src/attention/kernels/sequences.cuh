@@ -9,6 +9,9 @@ namespace sluice::device::attention {
 /// Further than any key is from any query.
 constexpr int kNoLimit = 1 << 29;
 
+/// Of a tree: each has a bit of a mask.
+constexpr int kMostDrafts = 64;
+
 /// Keys [begin, end) of a sequence.
 struct KeyRange {
   int begin;

@@ -4,7 +4,6 @@
 #include <cmath>
 
 #include "core/sizes.hpp"
-#include "plan/operand_table.hpp"
 #include "runtime/vectors.hpp"
 
 namespace sluice::attention {
@@ -65,6 +64,12 @@ void require_equal_shares(const char* name, const TensorView& rows, int64_t sequ
   require(sequences == 0 || tokens / sequences <= longest, name,
           ": expected at most max_query_length, ", longest, ", for each of ", sequences,
           " sequences, got ", rows);
+}
+
+OperandRow draft_parents_row(const TensorView& draft_parents) {
+  return reads("draft_parents", draft_parents, "index[sequences, drafts] with tree",
+               "As in RejectionSamplePlan, for up to 64 drafts. Query 0 is the last token, and "
+               "query i + 1 is draft i. A sequence with more queries is causal.");
 }
 
 device::attention::Batch batch_of(const CoreSpec& spec, const AttentionOperands& operands) {

@@ -4,6 +4,7 @@
 
 #include "attention/core_spec.hpp"
 #include "attention/kernels/sequences.cuh"
+#include "plan/operand_table.hpp"
 #include "sluice/ops/latent_attention.hpp"
 #include "sluice/ops/sparse_attention.hpp"
 
@@ -29,6 +30,9 @@ void require_near_heads(int64_t kv_heads, const TensorView& key, const TensorVie
 /// Without query_starts, the sequences have equal shares of the operand's rows.
 void require_equal_shares(const char* name, const TensorView& rows, int64_t sequences,
                           const TensorView& query_starts, std::optional<int64_t> max_query_length);
+
+/// The operand of a spec with `tree`. Its form needs the symbols `tree` and `drafts`.
+OperandRow draft_parents_row(const TensorView& draft_parents);
 
 /// Of any spec with the two sizes.
 int64_t value_dim(const auto& spec) { return spec.value_dim.value_or(spec.head_dim); }

@@ -15,7 +15,9 @@ attention::CoreSpec attention::core_spec(const LatentAttentionSpec& spec) {
            .cache = spec.cache,
            .causal = spec.causal,
            .portable = spec.portable,
-           .value_dim = spec.latent_dim},
+           .value_dim = spec.latent_dim,
+           .tree = spec.tree,
+           .batch_invariant = spec.batch_invariant},
           true,
           spec.sparse};
 }
@@ -37,7 +39,8 @@ AttentionOperands attention::core_operands(const LatentAttentionOperands& o) {
           .scale = o.scale,
           .key_scale = o.cache_scale,
           .value_scale = o.cache_scale,
-          .max_query_length = o.max_query_length};
+          .max_query_length = o.max_query_length,
+          .draft_parents = o.draft_parents};
 }
 
 template <>
@@ -57,11 +60,15 @@ struct Op<LatentAttentionSpec> : attention::CoreOp<LatentAttentionPlan> {
     require_range("max_context", spec.max_context, 1,
                   std::min(attention::kMostContext, (int64_t{1} << 35) / spec.max_tokens));
     attention::require_page_size(spec.page_size);
+    require(!spec.tree || (spec.causal && !spec.sparse),
+            "tree: expected false unless causal and not sparse, got true");
   }
   static Symbols symbols(const Spec& spec) {
     return attention::LatentCache(spec).symbols({{"heads", spec.heads},
                                                  {"page_size", spec.page_size},
                                                  {"sparse", spec.sparse},
+                                                 {"tree", spec.tree},
+                                                 {"drafts", AtMost{device::attention::kMostDrafts}},
                                                  {"tokens", size_up_to(spec.max_tokens)},
                                                  {"sequences", AtMost{spec.max_batch}},
                                                  {"listed", AtMost{spec.max_context}},
@@ -97,7 +104,8 @@ struct Op<LatentAttentionSpec> : attention::CoreOp<LatentAttentionPlan> {
                    kScaleRange),
             scalar("cache_scale", o.cache_scale, "Multiplies a cache of e4m3.", kScaleRange),
             scalar("max_query_length", o.max_query_length,
-                   "A promise about query_starts, which saves reading queries.", kFromOne)};
+                   "A promise about query_starts, which saves reading queries.", kFromOne),
+            attention::draft_parents_row(o.draft_parents)};
   }
   static void check(const Spec& spec, const Operands& o) {
     require(o.scale.has_value(),

@@ -32,6 +32,7 @@ struct Op<AttentionSpec> : attention::CoreOp<AttentionPlan> {
             static_cast<int>(spec.gate));
     require(spec.gate != OutputGate::None || !spec.gate_per_head,
             "gate: expected Sigmoid or Softplus beside gate_per_head, got None");
+    require(!spec.tree || spec.causal, "tree: expected false unless causal, got true");
   }
   static Symbols symbols(const Spec& spec) {
     return {{"dtype", spec.dtype},
@@ -43,6 +44,8 @@ struct Op<AttentionSpec> : attention::CoreOp<AttentionPlan> {
             {"page_size", spec.page_size},
             {"gate_per_head", spec.gate_per_head},
             {"an elementwise gate", attention::gates_each_output(spec)},
+            {"tree", spec.tree},
+            {"drafts", AtMost{device::attention::kMostDrafts}},
             {"tokens", size_up_to(spec.max_tokens)},
             {"sequences", AtMost{spec.max_batch}},
             {"keys", AtMost{kMaxExtent - 1}},
@@ -86,7 +89,8 @@ struct Op<AttentionSpec> : attention::CoreOp<AttentionPlan> {
                   "f32 or dtype[tokens, query_heads] with gate_per_head | "
                   "dtype[tokens, query_heads, value_dim] with an elementwise gate",
                   "Its sigmoid or softplus multiplies the output. With three axes, its heads start "
-                  "on 16-byte boundaries.")};
+                  "on 16-byte boundaries."),
+            attention::draft_parents_row(o.draft_parents)};
   }
   static void check(const Spec& spec, const Operands& o) {
     attention::require_near_heads(spec.kv_heads, o.key, o.value);
@@ -100,6 +104,8 @@ struct Op<AttentionSpec> : attention::CoreOp<AttentionPlan> {
     if (spec.page_size == 0 && !o.key_starts.is_set()) {
       require(!o.query_starts.is_set(), "key_starts: expected i32, u32 or i64",
               o.query_starts.shape, " beside query_starts, got none");
+      require(!spec.tree || o.draft_parents.shape[0] == 1,
+              "draft_parents: expected one row without key_starts, got ", o.draft_parents);
       require(o.key.shape[0] <= spec.max_context, "key: expected at most ", spec.max_context,
               " keys, got ", o.key);
       require(o.key.shape[0] >= tokens || !spec.causal,

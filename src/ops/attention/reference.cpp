@@ -1,5 +1,6 @@
 #include "ops/attention/reference.hpp"
 
+#include <algorithm>
 #include <cmath>
 #include <functional>
 #include <limits>
@@ -61,7 +62,9 @@ class Problem {
         parallel_rows(sequence.tokens * group, std::ssize(cache.keys) + 1,
                       [&](int64_t begin, int64_t end) {
                         for (int64_t row = begin; row < end; ++row) {
-                          visit(attend(sequence, cache, static_cast<int>(row / group),
+                          const int token = static_cast<int>(row / group);
+                          visit(attend(sequence.first_token + token,
+                                       keys_seen(index, sequence, token, cache.live), cache,
                                        kv_head * group + row % group));
                         }
                       });
@@ -123,15 +126,43 @@ class Problem {
     return cache;
   }
 
-  [[nodiscard]] ExactRow attend(const Sequence& sequence, const HeadCache& cache, int token,
+  /// The query and its ancestors, as keys, the oldest first. A query of no tree has only itself.
+  [[nodiscard]] std::vector<int> lineage(int index, const Sequence& sequence, int token) const {
+    const int root = sequence.keys - sequence.tokens;
+    const TensorView& parents = operands_.draft_parents;
+    if (!spec_.tree || sequence.tokens > parents.shape[1] + 1) return {root + token};
+    std::vector<int> keys{root + token};
+    while (token > 0) {
+      const int parent = *static_cast<const int*>(element(parents, {index, token - 1}));
+      const bool is_earlier = parent >= -1 && parent < token - 1;
+      if (!is_earlier) report(status_, device::Fault::RowIndex);
+      token = is_earlier ? parent + 1 : 0;
+      keys.push_back(root + token);
+    }
+    std::ranges::reverse(keys);
+    return keys;
+  }
+
+  /// They count from the first that is live.
+  [[nodiscard]] std::vector<int> keys_seen(int index, const Sequence& sequence, int token,
+                                           KeyRange live) const {
+    const std::vector<int> line = lineage(index, sequence, token);
+    const int position = line.front() + static_cast<int>(line.size()) - 1;
+    const KeyRange seen = spec_.listed ? live : visible(position, position, sequence.keys);
+    std::vector<int> keys;
+    for (int at = seen.begin; at < seen.end; ++at) {
+      const bool is_in_line = at >= line.front() && at <= position;
+      keys.push_back((is_in_line ? line[at - line.front()] : at) - live.begin);
+    }
+    return keys;
+  }
+
+  [[nodiscard]] ExactRow attend(int64_t token, const std::vector<int>& keys, const HeadCache& cache,
                                 int64_t head) const {
     const int64_t dim = spec_.head_dim;
     const int64_t width = value_dim(spec_);
-    const int position = sequence.keys - sequence.tokens + token;
-    const KeyRange seen = spec_.listed ? cache.live : visible(position, position, sequence.keys);
-    const int64_t skipped = seen.begin - cache.live.begin;
-    const int64_t count = std::max(seen.end - seen.begin, 0);
-    ExactRow row{sequence.first_token + token, head, Values(width), Values(width)};
+    const int64_t count = std::ssize(keys);
+    ExactRow row{token, head, Values(width), Values(width)};
     Values query(dim);
     decode(spec_.dtype, element(operands_.query, {row.token, head}), query);
 
@@ -144,7 +175,7 @@ class Problem {
     double top = sink;
     double largest_terms = std::isfinite(sink) ? std::abs(sink) : 0;
     for (int64_t key = 0; key < count; ++key) {
-      const double* stored = &cache.keys[(skipped + key) * dim];
+      const double* stored = &cache.keys[keys[key] * dim];
       double sum = 0;
       double terms = 0;
       for (int64_t i = 0; i < dim; ++i) {
@@ -173,7 +204,7 @@ class Problem {
     const double absolute = has_f16_weights ? 0x1p-25 : 0x1p-126;
     double largest_value = 0;
     for (int64_t key = 0; key < count; ++key) {
-      const double* stored = &cache.values[(skipped + key) * width];
+      const double* stored = &cache.values[keys[key] * width];
       const double weight = logits[key] / total * operands_.value_scale;
       const double error = weight * relative + absolute * operands_.value_scale;
       for (int64_t i = 0; i < width; ++i) {

@@ -15,7 +15,8 @@ attention::CoreSpec attention::core_spec(const SparseAttentionSpec& spec) {
            .cache = spec.cache,
            .soft_cap = spec.soft_cap,
            .portable = spec.portable,
-           .value_dim = spec.value_dim},
+           .value_dim = spec.value_dim,
+           .batch_invariant = spec.batch_invariant},
           false,
           true};
 }
