@@ -52,8 +52,8 @@ Tiling plain_tiling(const CoreSpec& spec, bool is_hopper) {
 /// As many stages as fit, and then a second buffer of queries if that fits too.
 Tiling completed(Tiling tiling, int64_t page_size, int shared_bytes, int most_stages) {
   if (tiling.listed) page_size = 1;
-  tiling.box_keys =
-      static_cast<int>(std::min<int64_t>(page_size, tiling.tma ? tiling.keys & -tiling.keys : 1));
+  tiling.box_keys = static_cast<int>(
+      std::min<int64_t>(page_size & -page_size, tiling.tma ? tiling.keys & -tiling.keys : 1));
   tiling.query_stages = 1;
   tiling.stages = most_stages;
   while (tiling.stages > 1 && tiling.shared_bytes() > shared_bytes) --tiling.stages;

@@ -49,7 +49,7 @@ class IndexerWritePlan : public Plan<IndexerWriteSpec, IndexerWriteOperands> {
 struct IndexerScoresSpec {
   int64_t heads = 0;       ///< Up to 128.
   int64_t head_dim = 128;  ///< A multiple of 16, up to 128.
-  int64_t page_size = 0;   ///< A power of two.
+  int64_t page_size = 0;   ///< A multiple of 16, or a power of two.
   /// Uses only the kernel that runs on every GPU.
   bool portable = false;
   /// Leaves faults to status(). By default they are thrown.

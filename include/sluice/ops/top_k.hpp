@@ -8,7 +8,7 @@ struct TopKSpec {
   int64_t k = 0;  ///< Up to 4096.
   int64_t max_rows = 0;
   int64_t max_length = 0;  ///< Of a row, up to 2^24.
-  /// Unless 0, a power of two: the results are the slots of a paged cache, not positions.
+  /// Unless 0, as in AttentionSpec: the results are the slots of a paged cache, not positions.
   int64_t page_size = 0;
   /// Leaves faults to status(). By default they are thrown.
   bool poll_faults = false;

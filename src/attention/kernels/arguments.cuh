@@ -1,5 +1,6 @@
 #pragma once
 
+#include "attention/kernels/page_size.cuh"
 #include "attention/kernels/sequences.cuh"
 #include "attention/kernels/tiling.cuh"
 #include "device/faults.cuh"
@@ -58,7 +59,7 @@ struct Arguments {
   const uint32_t* page_table;
   int64_t table_stride;
   uint32_t pages;
-  int page_shift;
+  PageSize page_size;
 
   /// Strides count elements.
   const uint16_t* query;

@@ -15,7 +15,7 @@ template <bool kListed = false>
 const uint32_t* page_entry(const Arguments& arguments, const Work& work, int key, int count) {
   if (key >= work.live.end || key + count <= work.live.begin) return nullptr;
   return arguments.page_table + work.origin * arguments.table_stride +
-         (kListed ? key : key >> arguments.page_shift);
+         (kListed ? key : arguments.page_size.page_of(key));
 }
 
 inline uint32_t read_page(const uint32_t* entry) { return entry != nullptr ? *entry : 0; }
@@ -27,10 +27,9 @@ int64_t offset_of(const Arguments& arguments, const Work& work, const Cache& cac
   if (key < work.live.begin || key >= work.live.end) return -1;
   if constexpr (kTiling.box_keys == 0) return (int64_t{work.origin} + key) * cache.key_pitch;
   if (kTiling.listed && entry == ~0U) return -1;
-  const uint32_t page = kTiling.listed ? entry >> arguments.page_shift : entry;
+  const uint32_t page = kTiling.listed ? arguments.page_size.page_of(entry) : entry;
   if (page < arguments.pages) {
-    const int place =
-        (kTiling.listed ? static_cast<int>(entry) : key) & (1 << arguments.page_shift) - 1;
+    const int place = arguments.page_size.place_of(kTiling.listed ? entry : key);
     return page * cache.page_pitch + place * cache.key_pitch;
   }
   report(arguments.status, Fault::PageId);
@@ -224,7 +223,7 @@ struct TmaLoader {
   [[nodiscard]] int head_of(const Work& work, int which) const {
     return static_cast<int>(work.kv_head * arguments.caches[which].head_pitch / 8);
   }
-  [[nodiscard]] int group_of(int key) const { return (key & (1 << arguments.page_shift) - 1) / 8; }
+  [[nodiscard]] int group_of(int key) const { return arguments.page_size.place_of(key) >> 3; }
 
   void load(const Work& work) {
     const TensorMap& map = arguments.cache_maps[kSide];

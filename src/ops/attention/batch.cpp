@@ -36,9 +36,14 @@ void require_soft_cap(float soft_cap) {
           "soft_cap: expected ", kScaleRange.text, ", got ", soft_cap);
 }
 
+bool is_page_size(int64_t page_size) {
+  return page_size > 0 && page_size <= kMostContext &&
+         (page_size % 16 == 0 || std::has_single_bit<uint64_t>(page_size));
+}
+
 void require_page_size(int64_t page_size, const char* also) {
-  require(page_size > 0 && page_size <= kMostContext && std::has_single_bit<uint64_t>(page_size),
-          "page_size: expected ", also, "a power of two up to 2^27, got ", page_size);
+  require(is_page_size(page_size), "page_size: expected ", also,
+          "a power of two or a multiple of 16, up to 2^27, got ", page_size);
 }
 
 void require_slots(const char* name, int64_t pages, int64_t page_size) {

@@ -21,7 +21,9 @@ void require_head_dim(const char* name, int64_t dim);
 void require_heads(int64_t query_heads, int64_t kv_heads);
 void require_max_tokens(int64_t max_tokens, int64_t heads);
 void require_soft_cap(float soft_cap);
-/// A power of two. `also` starts the message with what else the caller takes.
+/// A multiple of 16 or a power of two, up to kMostContext.
+bool is_page_size(int64_t page_size);
+/// `also` starts the message with what else the caller takes.
 void require_page_size(int64_t page_size, const char* also = "");
 /// A slot is an i32 that is not negative.
 void require_slots(const char* name, int64_t pages, int64_t page_size);

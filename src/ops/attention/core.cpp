@@ -1,6 +1,5 @@
 #include "ops/attention/core.hpp"
 
-#include <bit>
 #include <numbers>
 
 #include "ops/attention/batch.hpp"
@@ -91,7 +90,7 @@ Arguments arguments_for(const CoreSpec& spec, const Schedule& schedule,
       .page_table = static_cast<const uint32_t*>(operands.page_table.data),
       .table_stride = is_paged ? operands.page_table.strides[0] : 0,
       .pages = static_cast<uint32_t>(operands.key.shape[0]),
-      .page_shift = std::countr_zero(static_cast<uint64_t>(page_size)),
+      .page_size = device::attention::PageSize::of(page_size),
       .query = static_cast<const uint16_t*>(operands.query.data),
       .query_stride = pitch_of(operands.query, 0) / 2,
       .query_head_stride = pitch_of(operands.query, 1) / 2,

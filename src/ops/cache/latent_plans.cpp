@@ -1,4 +1,3 @@
-#include <bit>
 #include <cstring>
 
 #include "formats/host_matrix.hpp"
@@ -179,7 +178,7 @@ struct Op<LatentGatherSpec> : OpOf<LatentGatherPlan> {
             .keys = static_cast<uint32_t>(o.latent.shape[0]),
             .pages = static_cast<uint32_t>(o.cache.shape[0]),
             .table_width = static_cast<uint32_t>(o.page_table.shape[1]),
-            .page_shift = std::countr_zero<uint64_t>(spec.page_size),
+            .page_size = device::attention::PageSize::of(spec.page_size),
             .rotary_copies = static_cast<int>(has_heads ? o.rotary.shape[1] : 1),
             .scale = o.cache_scale,
             .status = faults};

@@ -1,4 +1,3 @@
-#include <bit>
 #include <numeric>
 
 #include "device/wgmma.hpp"
@@ -74,7 +73,7 @@ struct Op<IndexerScoresSpec> : OpOf<IndexerScoresPlan> {
             .lengths = static_cast<int*>(o.lengths.data),
             .sequences = static_cast<int*>(o.sequences.data),
             .pages = static_cast<uint32_t>(o.key_cache.shape[0]),
-            .page_shift = std::countr_zero<uint64_t>(spec.page_size),
+            .page_size = device::attention::PageSize::of(spec.page_size),
             .heads = static_cast<int>(spec.heads),
             .status = faults};
   }

@@ -1,6 +1,5 @@
 #include "plan/plan.hpp"
 
-#include <bit>
 #include <cmath>
 
 #include "ops/attention/batch.hpp"
@@ -61,7 +60,7 @@ struct Op<TopKSpec> : OpOf<TopKPlan> {
             .sequences = static_cast<const uint32_t*>(o.sequences.data),
             .sequence_count = static_cast<uint32_t>(table[0]),
             .most_length = static_cast<uint32_t>(std::min(width, room)),
-            .page_shift = is_paged ? std::countr_zero<uint64_t>(spec.page_size) : 0,
+            .page_size = device::attention::PageSize::of(is_paged ? spec.page_size : 1),
             .output = static_cast<int*>(o.output.data),
             .output_stride = o.output.strides[0],
             .status = faults};

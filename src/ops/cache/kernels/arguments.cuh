@@ -2,6 +2,7 @@
 
 // Read by the host's references and by kernels.
 
+#include "attention/kernels/page_size.cuh"
 #include "device/faults.cuh"
 #include "device/vectors.cuh"
 
@@ -105,7 +106,7 @@ struct GatherArguments {
   uint32_t keys;  ///< Rows of the output.
   uint32_t pages;
   uint32_t table_width;
-  int page_shift;
+  attention::PageSize page_size;
   int rotary_copies;
   float scale;
   FaultRecord* status;
@@ -131,10 +132,12 @@ struct GatherArguments {
     }
     const uint64_t key =
         uint64_t{row - key_starts[sequence]} + (first_keys != nullptr ? first_keys[sequence] : 0);
-    if (key >> page_shift >= table_width) return report(status, Fault::SequenceLength), nullptr;
-    const uint32_t page = page_table[sequence * table_stride + (key >> page_shift)];
+    const uint32_t column = page_size.page_of(static_cast<uint32_t>(key));
+    if (key >> 31 != 0 || column >= table_width)
+      return report(status, Fault::SequenceLength), nullptr;
+    const uint32_t page = page_table[sequence * table_stride + column];
     if (page >= pages) return report(status, Fault::PageId), nullptr;
-    return cache.at(page, static_cast<int64_t>(key % (uint64_t{1} << page_shift)), 0);
+    return cache.at(page, page_size.place_of(static_cast<uint32_t>(key)), 0);
   }
 };
 

@@ -2,6 +2,7 @@
 
 // Read by the host's references and by kernels.
 
+#include "attention/kernels/page_size.cuh"
 #include "attention/kernels/sequences.cuh"
 #include "ops/cache/kernels/arguments.cuh"
 
@@ -63,7 +64,7 @@ struct ScoreArguments {
   int* lengths;
   int* sequences;
   uint32_t pages;
-  int page_shift;
+  attention::PageSize page_size;
   int heads;
   /// A block has so many consecutive tokens, and an even share of their keys.
   int window;
@@ -81,9 +82,9 @@ struct ScoreArguments {
   }
 
   [[nodiscard]] uint32_t page_of(int sequence, int key) const {
-    return page_table[sequence * table_stride + (key >> page_shift)];
+    return page_table[sequence * table_stride + page_size.page_of(key)];
   }
-  [[nodiscard]] int place_of(int key) const { return key & ((1 << page_shift) - 1); }
+  [[nodiscard]] int place_of(int key) const { return page_size.place_of(key); }
 };
 
 }  // namespace sluice::device::indexer

@@ -2,6 +2,7 @@
 
 // Read by the host's reference and by the kernel.
 
+#include "attention/kernels/page_size.cuh"
 #include "device/faults.cuh"
 
 namespace sluice::device::top_k {
@@ -37,7 +38,7 @@ struct Arguments {
   const uint32_t* sequences;
   uint32_t sequence_count;
   uint32_t most_length;
-  int page_shift;
+  attention::PageSize page_size;
   int* output;
   int64_t output_stride;
   FaultRecord* status;
@@ -58,9 +59,10 @@ struct Arguments {
   /// What the output holds for a position.
   [[nodiscard]] int result(int row, int position) const {
     if (page_table == nullptr) return position;
-    const uint32_t page = page_table[sequence_of(row) * table_stride + (position >> page_shift)];
-    if (page >> (31 - page_shift) != 0) return report(status, Fault::PageId), -1;
-    return static_cast<int>(page << page_shift) + (position & ((1 << page_shift) - 1));
+    const uint32_t page = page_table[sequence_of(row) * table_stride + page_size.page_of(position)];
+    const uint64_t first = uint64_t{page} * page_size.keys;
+    if (first + page_size.keys > uint64_t{1} << 31) return report(status, Fault::PageId), -1;
+    return static_cast<int>(first) + page_size.place_of(position);
   }
 };
 
