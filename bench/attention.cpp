@@ -5,6 +5,7 @@
 #include <random>
 
 #include "core/sizes.hpp"
+#include "cublas.hpp"
 #include "data.hpp"
 #include "ops/attention/batch.hpp"
 #include "ops/attention/reference.hpp"
@@ -21,6 +22,15 @@ struct Batch {
   std::vector<int32_t> lengths;
 };
 
+/// What each sequence asks.
+struct Queries {
+  int32_t count = 0;  ///< 0 for a prefill of all its keys.
+  bool has_starts = false;
+  bool promises_length = true;
+};
+constexpr Queries kDecode{1};
+constexpr Queries kPrefill{0, true};
+
 Batch uniform(int64_t sequences, int64_t keys) {
   return {concat(sequences, "x", keys % 1024 == 0 ? concat(keys / 1024, "k") : concat(keys)),
           std::vector<int32_t>(sequences, static_cast<int32_t>(keys))};
@@ -36,12 +46,13 @@ Batch skewed() {
 /// One batch, with enough copies of its keys and values to leave L2 cold.
 class Case {
  public:
-  Case(const Stream& stream, AttentionSpec spec, const std::vector<int32_t>& lengths, bool decodes)
-      : stream_(stream), lengths_(lengths), decodes_(decodes) {
+  Case(const Stream& stream, AttentionSpec spec, const std::vector<int32_t>& lengths, Queries asked)
+      : stream_(stream), lengths_(lengths), asked_(asked) {
     require(std::accumulate(lengths.begin(), lengths.end(), int64_t{0}) <= 1 << 24,
             "batch: expected at most 2^24 keys in all");
     for (const int32_t keys : lengths) {
-      query_starts_.push_back(query_starts_.back() + (decodes ? 1 : keys));
+      const bool is_whole = asked.count == 0 || (asked.has_starts && keys == 0);
+      query_starts_.push_back(query_starts_.back() + (is_whole ? keys : asked.count));
       key_starts_.push_back(key_starts_.back() + keys);
     }
     spec.max_tokens = query_starts_.back();
@@ -64,8 +75,16 @@ class Case {
         .output = stream.allocate(spec.dtype, {spec.max_tokens, spec.query_heads, value_dim})};
     stream.fill_bytes(operands.output, 0xFF);
     if (cache == DType::E4M3) operands.key_scale = operands.value_scale = 1.F / 128;
-    if (!decodes) operands.query_starts = to_device(stream, host_view(query_starts_));
-    if (!decodes) operands.max_query_length = spec.max_context;
+    if (asked.has_starts) operands.query_starts = to_device(stream, host_view(query_starts_));
+    if (asked.promises_length)
+      operands.max_query_length = asked.count > 0 ? asked.count : spec.max_context;
+    if (spec.tree) {
+      // Each draft has two children.
+      const int drafts = asked.count - 1;
+      for (int i = 0; i < spec.max_batch * drafts; ++i) parents_.push_back(i % drafts / 2 - 1);
+      operands.draft_parents =
+          to_device(stream, host_view(parents_).reshape({spec.max_batch, drafts}));
+    }
     if (spec.page_size > 0) {
       operands.page_table = to_device(stream, host_view(table_).reshape({spec.max_batch, width_}));
       operands.key_lengths = to_device(stream, host_view(lengths_));
@@ -93,11 +112,13 @@ class Case {
            byte_size(s.dtype, s.max_tokens * s.query_heads * both_dims());
   }
 
-  /// Of a causal prefill, by the convention that half of the square counts.
+  /// Of a causal prefill, by convention, half of the square counts.
   [[nodiscard]] double operations() const {
+    const auto columns = static_cast<double>(spec().query_heads * both_dims());
+    if (asked_.count > 0) return 2.0 * asked_.count * key_starts_.back() * columns;
     const double squares = std::inner_product(lengths_.begin(), lengths_.end(), lengths_.begin(),
                                               0.0, std::plus<>(), std::multiplies<double>());
-    return squares * static_cast<double>(spec().query_heads * both_dims());
+    return squares * columns;
   }
 
   [[nodiscard]] double time_us() const {
@@ -142,7 +163,8 @@ class Case {
     one.query_heads /= one.kv_heads;
     one.kv_heads = 1;
     const int64_t end = query_starts_[sequence + 1];
-    const int64_t tokens = decodes_ ? 1 : std::min(lengths_[sequence], 8);
+    const int64_t tokens = std::min<int64_t>(end - query_starts_[sequence], 8);
+    if (tokens == 0) return;
     const auto heads = [&](const TensorView& view) {
       const int64_t dim = view.shape[2];
       return fetch(view, end - tokens, end, one.query_heads * dim)
@@ -166,6 +188,9 @@ class Case {
           TensorView::contiguous(&table_[sequence * width_], DType::I32, {1, width_});
       sample.key_lengths = TensorView::contiguous(&lengths_[sequence], DType::I32, {1});
     }
+    if (one.tree)
+      sample.draft_parents =
+          TensorView::contiguous(parents_.data(), DType::I32, {1, asked_.count - 1});
     if (attention::deviation(one, sample).worst_share_of_bound > 1) {
       throw std::runtime_error(concat("wrong output in sequence ", sequence, " of ", timed.query,
                                       " with keys ", timed.key));
@@ -174,7 +199,8 @@ class Case {
 
   Stream stream_;
   std::vector<int32_t> lengths_;
-  bool decodes_;
+  Queries asked_;
+  std::vector<int32_t> parents_;
   std::vector<int32_t> query_starts_{0};
   std::vector<int32_t> key_starts_{0};
   std::vector<int32_t> table_;
@@ -230,7 +256,7 @@ Row measure(const Stream& stream, const AttentionCases& cases, const Entry& entr
                     .cache = cache,
                     .portable = cases.portable,
                     .value_dim = value_dim},
-                   lengths, entry.decodes);
+                   lengths, entry.decodes ? kDecode : kPrefill);
   const double us = timed.time_us();
   Row row{{"suite", entry.decodes ? "decode" : "prefill"},
           {"format", cases.fp8               ? "fp8"
@@ -255,17 +281,128 @@ Row measure(const Stream& stream, const AttentionCases& cases, const Entry& entr
   return row;
 }
 
+AttentionSpec paged_spec(int64_t query_heads, DType cache, int64_t head_dim = 128) {
+  return {.query_heads = query_heads,
+          .kv_heads = 8,
+          .head_dim = head_dim,
+          .page_size = kPageSize,
+          .cache = cache};
+}
+
+Row timed_row(const char* suite, const std::string& name, const Case& timed) {
+  const AttentionSpec& spec = timed.spec();
+  return {{"suite", suite},
+          {"format", spec.cache == DType::E4M3 ? "fp8-cache" : "bf16"},
+          {"case", name},
+          {"m", spec.max_tokens},
+          {"heads", spec.query_heads},
+          {"head_dim", spec.head_dim},
+          {"batch", spec.max_batch},
+          {"context", spec.max_context},
+          {"us", timed.time_us()}};
+}
+
+void run_verify_suite(const Stream& stream, Report& report) {
+  report.expect(53);
+  Floor floor(stream);
+  std::optional<Cublas> cublas = Cublas::if_present(stream);
+  const auto add = [&](const AttentionSpec& spec, const Batch& batch, Queries asked,
+                       const char* kind) {
+    const Case timed(stream, spec, batch.lengths, asked);
+    Row row = timed_row("verify", concat(batch.name, ", ", kind, " of ", asked.count), timed);
+    const double floor_us = floor.read_us(timed.bytes());
+    row["floor_us"] = floor_us;
+    if (cublas) {
+      const double roof = std::max(floor_us, cublas->roof_us(DType::BF16, timed.operations() / 2));
+      row["roof_us"] = roof;
+      row["target_us"] = 1.2 * roof + 5;
+    }
+    report.add(row);
+  };
+  for (const DType cache : {DType::BF16, DType::E4M3}) {
+    AttentionSpec spec = paged_spec(64, cache);
+    for (const Batch& batch : {uniform(1, 8192), uniform(20, 4096), uniform(32, 4096)}) {
+      for (const int32_t queries : {2, 3, 5, 8}) {
+        for (const bool tree : {false, true}) {
+          spec.tree = tree;
+          add(spec, batch, {queries}, tree ? "tree" : "chain");
+        }
+      }
+    }
+    // As far as the host knows, this batch may have a prefill.
+    add(paged_spec(64, cache), uniform(32, 4096), {3, true, false}, "ragged chain");
+  }
+
+  // A graph's unused slots have no keys, and either no queries or one.
+  const AttentionSpec spec = paged_spec(32, DType::BF16);
+  Batch sparse = uniform(1024, 0);
+  sparse.lengths.back() = 4096;
+  const Row alone = timed_row("verify", "1x4k, decode", Case(stream, spec, {4096}, kDecode));
+  report.add(alone);
+  for (const bool has_starts : {true, false}) {
+    Row row =
+        timed_row("verify", concat("1x4k, decode among 1023 ", has_starts ? "empty" : "keyless"),
+                  Case(stream, spec, sparse.lengths, {1, has_starts}));
+    row["target_us"] = 1.25 * alone["us"].get<double>();
+    report.add(row);
+  }
+}
+
+/// Times a spec beside the same without one of its options.
+void add_comparison(const Stream& stream, const char* suite, const AttentionSpec& spec,
+                    const Batch& batch, Queries asked, Report& report) {
+  const std::string name = concat(batch.name, asked.count == 0   ? " prefill"
+                                              : asked.count == 1 ? " decode"
+                                                                 : " verify");
+  Row row = timed_row(suite, name, Case(stream, spec, batch.lengths, asked));
+  row["page_size"] = spec.page_size;
+  row["plain_us"] =
+      Case(stream, paged_spec(spec.query_heads, *spec.cache, spec.head_dim), batch.lengths, asked)
+          .time_us();
+  report.add(row);
+}
+
+void run_invariant_suite(const Stream& stream, Report& report) {
+  report.expect(21);
+  for (AttentionSpec spec : {paged_spec(32, DType::BF16), paged_spec(32, DType::E4M3),
+                             paged_spec(64, DType::BF16, 64)}) {
+    spec.batch_invariant = true;
+    for (const Batch& batch :
+         {uniform(1, 1024), uniform(32, 1024), uniform(1, 32768), uniform(64, 4096)})
+      add_comparison(stream, "invariant", spec, batch, kDecode, report);
+    add_comparison(stream, "invariant", spec, uniform(32, 1024), {5}, report);
+    for (const int64_t keys : {2048, 8192})
+      add_comparison(stream, "invariant", spec, uniform(1, keys), kPrefill, report);
+  }
+}
+
+void run_pages_suite(const Stream& stream, Report& report) {
+  report.expect(4);
+  AttentionSpec spec = paged_spec(32, DType::BF16);
+  for (const int64_t page_size : {48, 528}) {
+    spec.page_size = page_size;
+    add_comparison(stream, "pages", spec, uniform(16, 4096), kDecode, report);
+    add_comparison(stream, "pages", spec, uniform(1, 2048), kPrefill, report);
+  }
+}
+
 }  // namespace
 
 void run_attention_suites(const Stream& stream, const AttentionCases& cases, Report& report) {
   std::vector<Entry> entries;
   for (const bool decodes : {true, false}) {
-    if (cases.suite == (decodes ? "prefill" : "decode")) continue;
+    if (!cases.suite.empty() && cases.suite != (decodes ? "decode" : "prefill")) continue;
     std::ranges::move(entries_of(cases, decodes), std::back_inserter(entries));
   }
   report.expect(std::ssize(entries));
   Floor floor(stream);
   for (const Entry& entry : entries) report.add(measure(stream, cases, entry, floor));
+
+  const bool runs_all = cases.suite.empty() && cases.heads.empty() && cases.batch.empty() &&
+                        !cases.fp8 && !cases.portable;
+  if (runs_all || cases.suite == "verify") run_verify_suite(stream, report);
+  if (runs_all || cases.suite == "invariant") run_invariant_suite(stream, report);
+  if (runs_all || cases.suite == "pages") run_pages_suite(stream, report);
 }
 
 }  // namespace sluice::bench

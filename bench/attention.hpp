@@ -11,12 +11,14 @@ struct AttentionCases {
   std::vector<int64_t> heads{};
   /// Sequences, and keys in each. By default a range from 1 x 512 to 256 x 1k and 1 x 128k.
   std::vector<int64_t> batch{};
-  std::string suite{};  ///< "decode" or "prefill"; by default both.
+  /// By default all. The other fields are for "decode" and "prefill", and leave out the rest.
+  std::string suite{};
   bool fp8 = false;
   bool portable = false;
 };
 
-/// The suites `decode` and `prefill`. Throws if a sampled output of a timed case is wrong.
+/// The suites `decode`, `prefill`, `verify`, `invariant` and `pages`. Throws if a sampled output of
+/// a timed case is wrong.
 void run_attention_suites(const Stream& stream, const AttentionCases& cases, Report& report);
 
 /// `prefix`: decode of a batch that shares most of its keys, with a merge and without.

@@ -128,26 +128,43 @@ void check_last_head(const Stream& stream, HeadLinearSpec spec, const HeadLinear
   }
 }
 
+Row time_decode(const Stream& stream, LatentAttentionSpec spec, int batch, int keys, Floor& floor) {
+  const int64_t slots = int64_t{batch} * keys;
+  std::vector<int> pages(rotation_count(slots * token_bytes(*spec.cache)) * slots / kLatentPage);
+  std::iota(pages.begin(), pages.end(), 0);
+  std::ranges::shuffle(pages, std::mt19937(1));
+  spec.max_tokens = spec.max_batch = batch;
+  spec.max_context = keys;
+  spec.page_size = kLatentPage;
+  return time_latent_case(stream, spec,
+                          random_latents(stream, *spec.cache, std::ssize(pages) * kLatentPage),
+                          pages, floor,
+                          {{"suite", "mla"},
+                           {"case", concat(batch, "x", keys / 1024, "k")},
+                           {"batch", batch},
+                           {"context", keys}});
+}
+
 }  // namespace
 
 void run_mla_suite(const Stream& stream, Report& report) {
-  report.expect(18);
+  report.expect(24);
   Floor floor(stream);
   for (const DType cache : {DType::BF16, DType::E4M3}) {
     for (const int64_t heads : {16, 64, 128}) {
-      for (const auto& [batch, keys] : {std::pair{1, 8192}, {16, 4096}, {64, 4096}}) {
-        const int64_t slots = int64_t{batch} * keys;
-        std::vector<int> pages(rotation_count(slots * token_bytes(cache)) * slots / kLatentPage);
-        std::iota(pages.begin(), pages.end(), 0);
-        std::ranges::shuffle(pages, std::mt19937(1));
-        report.add(time_latent_case(
-            stream, {heads, kLatentDim, 64, batch, batch, keys, kLatentPage, DType::BF16, cache},
-            random_latents(stream, cache, std::ssize(pages) * kLatentPage), pages, floor,
-            {{"suite", "mla"},
-             {"case", concat(batch, "x", keys / 1024, "k")},
-             {"batch", batch},
-             {"context", keys}}));
-      }
+      for (const auto& [batch, keys] : {std::pair{1, 8192}, {16, 4096}, {64, 4096}})
+        report.add(time_decode(stream, {.heads = heads, .cache = cache}, batch, keys, floor));
+    }
+  }
+  for (const int64_t heads : {16, 128}) {
+    for (const auto& [batch, keys] : {std::pair{1, 1024}, {32, 1024}, {64, 4096}}) {
+      Row row = time_decode(stream, {.heads = heads, .cache = DType::BF16, .batch_invariant = true},
+                            batch, keys, floor);
+      row["suite"] = "invariant";
+      row["case"] = row["case"].get<std::string>() + " MLA decode";
+      row["plain_us"] =
+          time_decode(stream, {.heads = heads, .cache = DType::BF16}, batch, keys, floor)["us"];
+      report.add(row);
     }
   }
 }

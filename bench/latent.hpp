@@ -9,7 +9,7 @@
 
 namespace sluice::bench {
 
-/// `mla`: paged decode.
+/// `mla`: paged decode; then MLA's rows of `invariant`.
 void run_mla_suite(const Stream& stream, Report& report);
 /// `absorb`: the per-head GEMMs around that.
 void run_absorb_suite(const Stream& stream, Report& report);

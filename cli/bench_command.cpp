@@ -92,8 +92,8 @@ void add_moe_options(CLI::App* command, bench::MoeCases& cases, const CLI::Valid
 
 void add_attention_options(CLI::App* command, bench::AttentionCases& cases,
                            const CLI::Validator& extent) {
-  command->add_option("--suite", cases.suite, "By default both")
-      ->check(CLI::IsMember({"decode", "prefill"}));
+  command->add_option("--suite", cases.suite, "By default all")
+      ->check(CLI::IsMember({"decode", "prefill", "verify", "invariant", "pages"}));
   command->add_option("--heads", cases.heads, "One shape of heads; by default three")
       ->type_name("QUERY,KV,DIM[,VALUE_DIM]")
       ->delimiter(',')

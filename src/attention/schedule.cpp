@@ -20,6 +20,8 @@ constexpr int kPortableSharedBytes = 99 << 10;
 constexpr int kHalfSharedBytes = 113 << 10;
 constexpr int kHopperSharedBytes = 227 << 10;
 
+constexpr int kFoldRegisters = 96;
+
 /// The sizes of keys and of values that have kernels, smallest first. Others are padded to one.
 constexpr auto kHeadShapes = std::to_array<std::array<int, 2>>(
     {{32, 32}, {64, 64}, {80, 80}, {96, 96}, {128, 128}, {192, 128}, {256, 256}, {512, 512}});
@@ -46,7 +48,9 @@ Tiling plain_tiling(const CoreSpec& spec, bool is_hopper) {
           .listed = spec.listed,
           .chunk = static_cast<int>(spec.chunk),
           .gate = static_cast<device::attention::Gate>(spec.gate),
-          .gate_per_head = spec.gate_per_head};
+          .gate_per_head = spec.gate_per_head,
+          .tree = spec.tree,
+          .invariant = spec.batch_invariant};
 }
 
 /// As many stages as fit, and then a second buffer of queries if that fits too.
@@ -60,6 +64,13 @@ Tiling completed(Tiling tiling, int64_t page_size, int shared_bytes, int most_st
   tiling.query_stages = 2;
   if (tiling.shared_bytes() > shared_bytes) tiling.query_stages = 1;
   return tiling;
+}
+
+/// Stream-K's: a column for each pack of heads.
+Dim3 decode_grid(int blocks, int packs) {
+  return {
+      static_cast<uint32_t>(packs),
+      static_cast<uint32_t>(std::clamp(blocks / packs, 1, device::attention::kMostDecodeSplits))};
 }
 
 Launch decode_launch(const CoreSpec& spec, bool is_hopper, int sms, int packs) {
@@ -80,11 +91,20 @@ Launch decode_launch(const CoreSpec& spec, bool is_hopper, int sms, int packs) {
   const bool widens_much =
       tiling.cache_bytes == 1 && spec.max_batch * spec.max_context >= int64_t{2048} * sms / packs;
   const bool doubles = is_hopper && (widens_much || sms / packs * packs < sms * 7 / 8);
-  const int splits =
-      std::clamp((doubles ? 2 : 1) * sms / packs, 1, device::attention::kMostDecodeSplits);
-  return {tiling,
-          {static_cast<uint32_t>(packs), static_cast<uint32_t>(splits)},
+  return {tiling, decode_grid((doubles ? 2 : 1) * sms, packs),
           is_hopper && !doubles ? (tiling.tma ? 11 : 9) * device::kWarpSize : tiling.threads()};
+}
+
+/// Its warps hold whole rows of queries and of accumulators, so wide heads have none.
+std::optional<Launch> verify_launch(const CoreSpec& spec, int sms, int packs) {
+  Tiling tiling = plain_tiling(spec, true);
+  if (tiling.head_dim > 128) return {};
+  tiling.decodes = true;
+  tiling.warps_rows = 4;
+  tiling.warps_keys = 3;
+  tiling.keys = 64;
+  tiling = completed(tiling, spec.page_size, kHopperSharedBytes, 6);
+  return Launch{tiling, decode_grid(sms, packs), tiling.threads()};
 }
 
 Tiling prefill_tiling(const CoreSpec& spec, bool is_hopper, int shared_bytes) {
@@ -95,15 +115,30 @@ Tiling prefill_tiling(const CoreSpec& spec, bool is_hopper, int shared_bytes) {
     if (tiling.widens()) tiling.tma = false;
     // At 64, the softmax takes as long as the GEMMs, so it needs a third warpgroup to hide in.
     tiling.warps_rows = dim == 64 && tiling.tma ? 12 : 8;
-    tiling.keys = dim == 512 ? 32 : dim == 256 ? 64 : 128;
+    tiling.keys = dim == 512 ? 32 : dim == 256 || tiling.invariant ? 64 : 128;
     // Registers hold no more columns. Wider values take a launch for each half.
     tiling.value_dim = std::min(tiling.value_dim, 256);
-    return completed(tiling, spec.page_size, shared_bytes, dim <= 64 ? 4 : 2);
+    return completed(tiling, spec.page_size, shared_bytes, dim <= 64 || tiling.invariant ? 4 : 2);
   }
   tiling.warps_rows = 8 / divide_up(dim, 128);
   tiling.warps_columns = divide_up(dim, 256);
   tiling.keys = 8 * tiling.warps_rows;
   return completed(tiling, spec.page_size, is_hopper ? shared_bytes : kPortableSharedBytes, 4);
+}
+
+/// It has prefill's tiles of keys, which each warp takes whole. Warps differ only in their columns.
+Launch invariant_decode_launch(const CoreSpec& spec, bool is_hopper, int sms, int packs) {
+  Tiling tiling = plain_tiling(spec, is_hopper);
+  tiling.decodes = true;
+  tiling.keys = prefill_tiling(spec, is_hopper, kHopperSharedBytes).keys;
+  tiling.warps_columns = tiling.value_dim % 128 == 0 ? 4 : tiling.value_dim % 64 == 0 ? 2 : 1;
+  const bool doubles = is_hopper && tiling.value_dim <= 128;
+  tiling = completed(tiling, spec.page_size,
+                     doubles     ? kHalfSharedBytes
+                     : is_hopper ? kHopperSharedBytes
+                                 : kPortableSharedBytes,
+                     4);
+  return {tiling, decode_grid((doubles ? 2 : 1) * sms, packs), tiling.threads()};
 }
 
 /// All of a latent cache's work is stream-K, with one block on each SM.
@@ -129,15 +164,39 @@ Schedule latent_schedule(const CoreSpec& spec, bool is_hopper, int sms) {
                  .warps_columns = is_hopper ? 2 : 4,
                  .keys = is_hopper ? 64 : 32,
                  .latent = latent,
-                 .listed = spec.listed},
+                 .listed = spec.listed,
+                 .tree = spec.tree,
+                 .invariant = spec.batch_invariant},
                 spec.page_size, is_hopper ? kHopperSharedBytes : kPortableSharedBytes, 4);
   const int heads = static_cast<int>(spec.query_heads);
   const int packs = divide_up(heads, tiling.rows());
-  const int splits = std::clamp(sms / packs, 1, device::attention::kMostDecodeSplits);
-  return {
-      divide_up(heads, packs),
-      packs,
-      {tiling, {static_cast<uint32_t>(packs), static_cast<uint32_t>(splits)}, tiling.threads()}};
+  return {.pack = divide_up(heads, packs),
+          .packs_per_group = packs,
+          .decode = {tiling, decode_grid(sms, packs), tiling.threads()},
+          .decode_tokens = tiling.rows() / divide_up(heads, packs)};
+}
+
+Schedule plain_schedule(const CoreSpec& spec, bool is_hopper, int sms) {
+  const int group = static_cast<int>(spec.query_heads / spec.kv_heads);
+  Schedule schedule{.packs_per_group = divide_up(group, device::attention::kWarpRows)};
+  schedule.pack = divide_up(group, schedule.packs_per_group);
+  const int packs = static_cast<int>(spec.kv_heads) * schedule.packs_per_group;
+  schedule.decode =
+      (spec.batch_invariant ? invariant_decode_launch : decode_launch)(spec, is_hopper, sms, packs);
+  schedule.decode_tokens = schedule.tile_tokens(schedule.decode);
+  if (spec.listed) return schedule;
+  if (spec.batch_invariant) {
+    // Prefill cannot split its keys, so decode takes a few tiles of rows.
+    schedule.decode_tokens *= 4;
+  } else if (is_hopper && spec.max_tokens > schedule.decode_tokens) {
+    schedule.verify = verify_launch(spec, sms, packs);
+    if (schedule.verify) schedule.decode_tokens = schedule.tile_tokens(*schedule.verify);
+  }
+  if (spec.max_tokens > schedule.decode_tokens) {
+    const Tiling tiling = prefill_tiling(spec, is_hopper, kHopperSharedBytes);
+    schedule.prefill = {tiling, {static_cast<uint32_t>(sms)}, tiling.threads()};
+  }
+  return schedule;
 }
 
 std::string initializer(const Tiling& t) {
@@ -150,15 +209,21 @@ std::string initializer(const Tiling& t) {
                 ", .stages = ", t.stages, ", .query_stages = ", t.query_stages,
                 ", .latent = Latent{", static_cast<int>(t.latent), "}, .listed = ", t.listed,
                 ", .chunk = ", t.chunk, ", .gate = Gate{", static_cast<int>(t.gate),
-                "}, .gate_per_head = ", t.gate_per_head, "}");
+                "}, .gate_per_head = ", t.gate_per_head, ", .tree = ", t.tree,
+                ", .invariant = ", t.invariant, "}");
 }
 
-BuiltinKernel kernel(const Tiling& tiling, DType dtype) {
-  const char* kind = tiling.is_latent() ? "mla" : tiling.decodes ? "decode" : "prefill";
+BuiltinKernel kernel(const Launch& launch, DType dtype) {
+  const Tiling& tiling = launch.tiling;
+  const char* kind = launch.folds         ? "fold"
+                     : tiling.is_latent() ? "mla"
+                     : tiling.verifies()  ? "verify"
+                     : tiling.decodes     ? "decode"
+                                          : "prefill";
   const std::string name =
       concat("sluice_", tiling.listed ? "sparse_" : "", kind, "_", tiling.head_dim);
   std::string text = "#include \"attention/kernels/attention.cuh\"\n";
-  if (tiling.warpgroups) {
+  if (tiling.warpgroups && !launch.folds) {
     text += device::Wgmma{dtype, tiling.keys}.definition();
     text += device::Wgmma{.operand = tiling.widens() ? DType::F16 : dtype,
                           .columns = tiling.wgmma_columns(),
@@ -166,11 +231,15 @@ BuiltinKernel kernel(const Tiling& tiling, DType dtype) {
                           .transposes_b = true}
                 .definition();
   }
-  text += concat(
-      "namespace sluice::device::attention {\nconstexpr Tiling kTiling", initializer(tiling),
-      ";\nextern \"C\" __global__ __maxnreg__(", tiling.registers(), ")\nvoid ", name,
-      "(const __grid_constant__ Arguments arguments) {\n  Attention<kTiling, ", element_type(dtype),
-      tiling.listed ? ", ListMask" : ", WindowMask<kTiling.chunk>", ">::run(arguments);\n}\n}\n");
+  text += concat("namespace sluice::device::attention {\nconstexpr Tiling kTiling",
+                 initializer(tiling), ";\nextern \"C\" __global__ __maxnreg__(",
+                 launch.folds ? kFoldRegisters : tiling.registers(), ")\nvoid ", name,
+                 "(const __grid_constant__ Arguments arguments) {\n  ",
+                 launch.folds ? "FoldKernel" : "Attention", "<kTiling, ", element_type(dtype),
+                 tiling.listed ? ", ListMask"
+                 : tiling.tree ? ", TreeMask<kTiling.chunk>"
+                               : ", WindowMask<kTiling.chunk>",
+                 ">::run(arguments);\n}\n}\n");
   return {name, text};
 }
 
@@ -178,22 +247,28 @@ BuiltinKernel kernel(const Tiling& tiling, DType dtype) {
 
 Schedule choose_schedule(const CoreSpec& spec, const DeviceProperties& device) {
   const bool is_hopper = device.compute_capability == 90 && !spec.portable;
-  if (spec.latent) return latent_schedule(spec, is_hopper, device.multiprocessors);
-  const int group = static_cast<int>(spec.query_heads / spec.kv_heads);
-  Schedule schedule{.packs_per_group = divide_up(group, device::attention::kWarpRows)};
-  schedule.pack = divide_up(group, schedule.packs_per_group);
-  schedule.decode = decode_launch(spec, is_hopper, device.multiprocessors,
-                                  static_cast<int>(spec.kv_heads) * schedule.packs_per_group);
-  if (!spec.listed && spec.max_tokens > schedule.tile_tokens(schedule.decode)) {
-    const Tiling tiling = prefill_tiling(spec, is_hopper, kHopperSharedBytes);
-    schedule.prefill = {tiling, {static_cast<uint32_t>(device.multiprocessors)}, tiling.threads()};
+  const int sms = device.multiprocessors;
+  Schedule schedule = (spec.latent ? latent_schedule : plain_schedule)(spec, is_hopper, sms);
+  if (spec.batch_invariant) {
+    schedule.fold = {schedule.decode.tiling,
+                     {static_cast<uint32_t>((spec.latent ? 2 : 1) * sms)},
+                     device::attention::kFoldThreads,
+                     true};
   }
   return schedule;
 }
 
+std::vector<const Launch*> Schedule::launches() const {
+  std::vector<const Launch*> all{&decode};
+  for (const std::optional<Launch>* launch : {&verify, &fold, &prefill}) {
+    if (launch->has_value()) all.push_back(&launch->value());
+  }
+  return all;
+}
+
 std::vector<BuiltinKernel> kernels(const Schedule& schedule, DType dtype) {
-  std::vector<BuiltinKernel> all{kernel(schedule.decode.tiling, dtype)};
-  if (schedule.prefill) all.push_back(kernel(schedule.prefill->tiling, dtype));
+  std::vector<BuiltinKernel> all;
+  for (const Launch* launch : schedule.launches()) all.push_back(kernel(*launch, dtype));
   return all;
 }
 

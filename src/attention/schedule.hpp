@@ -14,6 +14,8 @@ struct Launch {
   Dim3 grid{};
   /// Warps past the tiling's are padding.
   int threads = 0;
+  /// It is batch invariance's second kernel, which folds what that tiling leaves.
+  bool folds = false;
 };
 
 struct Schedule {
@@ -21,8 +23,15 @@ struct Schedule {
   int pack = 0;
   int packs_per_group = 0;
   Launch decode{};
-  /// Unless all tokens always fit a decode tile.
+  /// Takes the place of decode in calls with a few more rows in a sequence.
+  std::optional<Launch> verify{};
+  std::optional<Launch> fold{};
+  /// Unless no sequence can have more than `decode_tokens` queries.
   std::optional<Launch> prefill{};
+  int decode_tokens = 0;
+
+  /// Those that there are, in that order.
+  [[nodiscard]] std::vector<const Launch*> launches() const;
 
   [[nodiscard]] int tile_tokens(const Launch& launch) const { return launch.tiling.rows() / pack; }
 };
@@ -30,7 +39,7 @@ struct Schedule {
 /// For a valid spec and a supported device.
 Schedule choose_schedule(const CoreSpec& spec, const DeviceProperties& device);
 
-/// The decode kernel, then the prefill kernel if there is one.
+/// One for each of its launches().
 std::vector<BuiltinKernel> kernels(const Schedule& schedule, DType dtype);
 
 }  // namespace sluice::attention

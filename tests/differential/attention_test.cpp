@@ -27,7 +27,7 @@ TEST_P(DifferentialPaths, Attention) {
     AttentionSpec spec{.kv_heads = trial.extent(2, 8),
                        .head_dim = trial.pick({32, 64, 64, 80, 96, 120, 128, 128, 256, 512}),
                        .max_context = trial.pick({0, 0, 1 << 16}),
-                       .page_size = trial.coin() ? 0 : 1 << trial.between(0, 7),
+                       .page_size = trial.coin() ? 0 : trial.page_size(),
                        .dtype = trial.pick({DType::BF16, DType::F16}),
                        .causal = trial.between(0, 3) > 0,
                        .window = trial.coin() ? 0 : trial.extent(20, 600),
@@ -41,6 +41,8 @@ TEST_P(DifferentialPaths, Attention) {
       spec.gate = trial.pick({OutputGate::Sigmoid, OutputGate::Softplus});
       spec.gate_per_head = trial.coin();
     }
+    spec.tree = spec.causal && trial.between(0, 3) == 0;
+    spec.batch_invariant = trial.between(0, 3) == 0;
     const bool has_equal_shares = trial.between(0, 2) == 0;
     std::vector<Lengths> lengths(trial.extent(3, 12));
     const int64_t most_queries = trial.extent(4, 150);
@@ -72,8 +74,9 @@ TEST_P(DifferentialPaths, Attention) {
          {&Operands::query, &Operands::key, &Operands::value, &Operands::output}) {
       operands.*heads = scatter_heads(trial, host.*heads);
     }
-    for (const auto other : {&Operands::lse, &Operands::query_starts, &Operands::key_starts,
-                             &Operands::page_table, &Operands::key_lengths, &Operands::sinks}) {
+    for (const auto other :
+         {&Operands::lse, &Operands::query_starts, &Operands::key_starts, &Operands::page_table,
+          &Operands::key_lengths, &Operands::sinks, &Operands::draft_parents}) {
       operands.*other = trial.scatter(host.*other);
     }
     operands.gate = trial.scatter(host.gate, spec.gate_per_head ? 1 : 16);

@@ -55,11 +55,13 @@ void expect_like_blocks(const Values& actual, const Values& expected, size_t blo
 TEST_P(DifferentialPaths, LatentAttention) {
   run_trials(20, [](Trial& trial) {
     LatentAttentionSpec spec{.heads = trial.extent(3, 130),
-                             .page_size = 1 << trial.between(0, 7),
+                             .page_size = trial.page_size(),
                              .causal = trial.between(0, 3) > 0,
                              .sparse = trial.between(0, 2) == 0,
                              .portable = trial.portable};
     choose_cache(trial, spec);
+    spec.tree = spec.causal && !spec.sparse && trial.coin();
+    spec.batch_invariant = trial.between(0, 3) == 0;
     if (spec.sparse) spec.max_context = trial.extent(20, 700);
     const bool has_equal_shares = trial.coin();
     std::vector<Lengths> lengths(trial.extent(3, 12));
@@ -94,7 +96,7 @@ TEST_P(DifferentialPaths, SparseAttention) {
     if (trial.coin()) spec.cache = E4M3;
     if (trial.between(0, 3) == 0) spec.value_dim = 8 * trial.between(1, 64);
     const int64_t tokens = trial.extent(6, 40);
-    SparseCase given(spec, trial.pick({0, 1, 16}), tokens, trial.between(0, 1000));
+    SparseCase given(spec, trial.pick({0, 1, 16, 48}), tokens, trial.between(0, 1000));
     SparseAttentionOperands& host = given.operands;
     trial.note(host.query, " over ", host.slots, " of ", host.key, " and ", host.value);
     host.list_lengths = trial.maybe(random_lengths(trial, tokens, spec.max_context));
@@ -151,7 +153,7 @@ TEST_P(Differential, LatentWrite) {
 
 TEST_P(Differential, LatentGather) {
   run_trials(30, [](Trial& trial) {
-    LatentAttentionSpec shape{.heads = 1, .page_size = 1 << trial.between(0, 6)};
+    LatentAttentionSpec shape{.heads = 1, .page_size = trial.page_size()};
     choose_cache(trial, shape);
     std::vector<Lengths> lengths(trial.extent(4, 20));
     std::vector<int64_t> starts{trial.pick({0, 2})}, first_keys;
@@ -272,8 +274,8 @@ TEST_P(Differential, IndexerWrite) {
 TEST_P(DifferentialPaths, IndexerScores) {
   run_trials(20, [](Trial& trial) {
     const IndexerScoresSpec spec{trial.coin() ? trial.extent(4, 128) : trial.pick({32, 64}),
-                                 trial.coin() ? 128 : 16 * trial.between(1, 8),
-                                 1 << trial.between(0, 7), trial.portable};
+                                 trial.coin() ? 128 : 16 * trial.between(1, 8), trial.page_size(),
+                                 trial.portable};
     const bool has_equal_shares = trial.coin();
     const int64_t batch = trial.extent(3, 40), most_queries = trial.extent(3, 300 / batch);
     const int64_t width = trial.extent(40, 3000), table_width = ceil_div(width, spec.page_size);
@@ -314,7 +316,7 @@ TEST_P(Differential, TopK) {
         trial.coin() ? trial.extent(50, 300'000) : trial.between(1, 2) * trial.extent(9, 40'000);
     const int64_t rows = trial.extent(3, std::min<int64_t>(300, 1'000'000 / width));
     const TopKSpec spec{trial.coin() ? 2048 : trial.extent(9, 4096), rows,
-                        width + trial.pick({0, 100'000}), trial.pick({0, 1, 64})};
+                        width + trial.pick({0, 100'000}), trial.pick({0, 1, 64, 528})};
     // From nearly all ties to none.
     const int64_t levels = int64_t{1} << trial.between(0, 24);
     const double offset = trial.pick({0.0, 0x1p24 - static_cast<double>(levels)});

@@ -25,6 +25,7 @@ class Trial : public Random {
   int64_t extent(int64_t most_on_host, int64_t most_on_gpu);
   DType float_type() { return pick({DType::BF16, DType::F16, DType::F32}); }
   DType index_type() { return pick({DType::I32, DType::U32, DType::I64}); }
+  int64_t page_size() { return coin() ? 1 << between(0, 7) : 16 * between(1, 35); }
   /// The view, or half the time none.
   TensorView maybe(const TensorView& view) { return coin() ? view : TensorView{}; }
 

@@ -143,7 +143,8 @@ std::string text_of(const AttentionSpec& spec) {
                 spec.cache.value_or(spec.dtype), ", page size ", spec.page_size, ", causal ",
                 spec.causal, ", window ", spec.window, ", chunk ", spec.chunk, ", gate ",
                 static_cast<int>(spec.gate), spec.gate_per_head ? " per head" : "", ", soft cap ",
-                spec.soft_cap, ", portable ", spec.portable, ", at most ", spec.max_tokens,
+                spec.soft_cap, ", portable ", spec.portable, spec.tree ? ", trees" : "",
+                spec.batch_invariant ? ", batch-invariant" : "", ", at most ", spec.max_tokens,
                 " tokens, ", spec.max_batch, " sequences and ", spec.max_context, " keys");
 }
 
@@ -168,6 +169,14 @@ AttentionCase::AttentionCase(const AttentionSpec& shape, const std::vector<Lengt
     operands.gate = random.normal(random.pick({DType::F32, spec.dtype}), operands.lse.shape);
   } else if (spec.gate != OutputGate::None) {
     operands.gate = random.normal(spec.dtype, operands.output.shape);
+  }
+  if (spec.tree) {
+    operands.draft_parents = host_tensor(DType::I32, {spec.max_batch, 64});
+    auto* parents = static_cast<int32_t*>(operands.draft_parents.data);
+    for (int i = 0; i < operands.draft_parents.size(); ++i) {
+      const int before = i % 64 - 1;
+      parents[i] = random.coin() ? before : static_cast<int>(random.between(-1, before));
+    }
   }
   // A few keys then have most of the weight, so that a wrong one shows.
   operands.scale = 3 / std::sqrt(spec.head_dim);

@@ -26,6 +26,7 @@ struct Lengths {
 /// Operands on the host. Memory that no query may see holds NaN, and so does the output.
 struct AttentionCase {
   /// The spec's maxima are filled in. Pages are shuffled, and those not needed are -1 in the table.
+  /// Trees are random, with 64 drafts.
   AttentionCase(const AttentionSpec& shape, const std::vector<Lengths>& lengths, uint64_t seed = 1);
 
   [[nodiscard]] AttentionOperands on(const Stream& stream) const;

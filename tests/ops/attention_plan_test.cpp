@@ -137,6 +137,15 @@ TEST(AttentionBound, OneKeyTooFewIsOutsideIt) {
   EXPECT_GT(attention::deviation(given.spec, given.operands).worst_share_of_bound, 1);
 }
 
+void expect_to_fit(const AttentionSpec& spec, const DeviceProperties& device) {
+  const attention::Schedule schedule = attention::choose_schedule(spec, device);
+  for (const attention::Launch* launch : schedule.launches()) {
+    EXPECT_LE(launch->tiling.shared_bytes(), device.shared_bytes_per_block) << text_of(spec);
+    EXPECT_GE(launch->tiling.stages, 2) << text_of(spec);
+    EXPECT_LE(launch->threads * launch->tiling.registers(), 1 << 16) << text_of(spec);
+  }
+}
+
 TEST(AttentionSchedule, FitsEveryCard) {
   for (const DeviceProperties& device :
        {DeviceProperties{"H100", 90, 132, 227 << 10}, {"L4", 89, 58, 99 << 10}}) {
@@ -145,13 +154,10 @@ TEST(AttentionSchedule, FitsEveryCard) {
         for (const DType cache : {DType::BF16, DType::E4M3}) {
           AttentionSpec spec{40, 8, head_dim, 100, 1, 100, page_size, DType::BF16, cache};
           spec.value_dim = std::min<int64_t>(head_dim, 128);
-          const attention::Schedule schedule = attention::choose_schedule(spec, device);
-          for (const attention::Launch& launch :
-               {schedule.decode, schedule.prefill.value_or(attention::Launch{})}) {
-            EXPECT_LE(launch.tiling.shared_bytes(), device.shared_bytes_per_block);
-            EXPECT_GE(launch.tiling.stages, 2);
-            EXPECT_LE(launch.threads * launch.tiling.registers(), 1 << 16);
-          }
+          expect_to_fit(spec, device);
+          spec.batch_invariant = true;
+          spec.value_dim = {};
+          expect_to_fit(spec, device);
         }
       }
     }
@@ -167,6 +173,12 @@ TEST_P(AttentionKernels, CompilesWithNoWarning) {
        {AttentionSpec{32, 8, 128, 100, 1, 100, 16},
         {.query_heads = 8, .kv_heads = 8, .head_dim = 184, .max_tokens = 100, .value_dim = 120},
         {.query_heads = 8, .kv_heads = 8, .head_dim = 128, .max_tokens = 100, .soft_cap = 50},
+        {.query_heads = 8,
+        .kv_heads = 1,
+        .head_dim = 128,
+        .max_tokens = 100,
+        .tree = true,
+        .batch_invariant = true},
         {.query_heads = 8,
         .kv_heads = 8,
         .head_dim = 64,

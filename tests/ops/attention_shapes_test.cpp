@@ -1,5 +1,7 @@
 // Every path against the reference, over the shapes and features that choose different code.
 
+#include <cmath>
+
 #include "ops/attention_fixture.hpp"
 
 namespace sluice::test {
@@ -82,6 +84,54 @@ TEST_P(AttentionShapes, SmallPages) {
 
 TEST_P(AttentionShapes, LargePages) {
   for (const int64_t page_size : {32, 256}) expect_right({heads(4, 2, 128, page_size), kMixture});
+}
+
+TEST_P(AttentionShapes, PagesThatAreNotPowersOfTwo) {
+  for (const int64_t page_size : {48, 80, 528, 1056}) {
+    AttentionSpec spec = heads(4, 2, 128, page_size);
+    if (page_size == 80) spec.cache = DType::E4M3;
+    if (page_size == 528) spec.window = 300;
+    expect_right({spec, kMixture});
+  }
+}
+
+TEST_P(AttentionShapes, AFewQueriesInEachSequence) {
+  for (const DType cache : {DType::BF16, DType::E4M3}) {
+    AttentionSpec spec = heads(8, 1, 128, 16);
+    spec.cache = cache;
+    for (const int64_t queries : {2, 3, 5, 8}) {
+      AttentionCase given(spec, {{queries, 3000}, {1, 70}, {queries - 1, 1}, {queries, 517}});
+      given.operands.max_query_length = queries;
+      expect_right(given);
+    }
+  }
+}
+
+TEST_P(AttentionShapes, QueriesOfAnySizeAgainstAnFp8Cache) {
+  AttentionSpec spec = heads(8, 1, 128, 16);
+  spec.cache = DType::E4M3;
+  for (const int exponent : {-35, 35}) {
+    AttentionCase given(spec, {{5, 300}});
+    const Values queries = values_of(given.operands.query);
+    given.operands.query = generate(DType::BF16, given.operands.query.shape, [&](int64_t i) {
+      return std::ldexp(queries[i], exponent - static_cast<int>(i % 5 * 6));
+    });
+    given.operands.scale = std::ldexp(0.5F, -exponent);
+    expect_right(given);
+  }
+}
+
+TEST_P(AttentionShapes, AFewSequencesAmongManyUnusedSlots) {
+  for (const auto& [slots, queries] : {std::pair{40, 1}, {1024, 1}, {2500, 5}}) {
+    std::vector<Lengths> lengths;
+    for (int i = 0; i < slots; ++i) lengths.push_back({i % 3 == 0 ? 0 : i % queries + 1, 0});
+    lengths[7] = lengths.back() = {queries, 900};
+    lengths[slots / 2] = {1, 20};
+    AttentionCase given(heads(8, 2, 128, 16), lengths);
+    given.operands.max_query_length = queries;
+    given.operands.sinks = Random(1).normal(DType::F32, {8});
+    expect_right(given);
+  }
 }
 
 TEST_P(AttentionShapes, WindowsCausalOrNot) {

@@ -80,6 +80,32 @@ std::vector<AttentionSpec> gated_specs(const DeviceProperties& device) {
   return specs;
 }
 
+/// Trees meet only the mask, and batch invariance has tilings of its own. So each shape of heads
+/// and main loop has both, and the other choices are drawn.
+std::vector<AttentionSpec> tree_and_invariant_specs(const DeviceProperties& device) {
+  std::vector<AttentionSpec> specs;
+  Random random(first_seed());
+  for (const auto& [head_dim, value_dim] : head_sizes(device)) {
+    for (int options = 0; options < 4; ++options) {
+      const bool is_invariant = (options & 2) != 0;
+      specs.push_back({.query_heads = 6,
+                       .kv_heads = 2,
+                       .head_dim = head_dim,
+                       .max_tokens = 256,
+                       .max_context = 1,
+                       .page_size = random.pick({0, 1, 48, 128}),
+                       .dtype = random.pick({DType::BF16, DType::F16}),
+                       .window = random.pick({0, 0, 5, 300}),
+                       .portable = (options & 1) != 0,
+                       .value_dim = value_dim,
+                       .tree = !is_invariant || random.coin(),
+                       .batch_invariant = is_invariant});
+      if (random.coin()) specs.back().cache = DType::E4M3;
+    }
+  }
+  return specs;
+}
+
 std::vector<SparseAttentionSpec> all_sparse_specs(const DeviceProperties& device) {
   std::vector<SparseAttentionSpec> specs;
   for (const AttentionSpec& each : all_specs(device)) {
@@ -117,6 +143,18 @@ std::vector<LatentAttentionSpec> all_latent_specs() {
   return specs;
 }
 
+/// About a tenth of them, with trees or batch invariance.
+std::vector<LatentAttentionSpec> tree_and_invariant_latent_specs() {
+  std::vector<LatentAttentionSpec> specs;
+  Random random(first_seed());
+  for (LatentAttentionSpec spec : all_latent_specs()) {
+    spec.tree = !spec.sparse && random.coin();
+    spec.batch_invariant = !spec.tree || random.coin();
+    if (random.between(0, 9) == 0) specs.push_back(spec);
+  }
+  return specs;
+}
+
 /// Each has a kernel that none before it has.
 template <class Spec>
 std::vector<Spec> specs_to_test(const std::vector<Spec>& all, const DeviceProperties& device) {
@@ -147,8 +185,22 @@ class EveryAttentionTiling : public WithStream, public testing::WithParamInterfa
       visit(specs[index], first_seed() + index);
   }
 
+  /// The second call has so few queries that only the decode kernel runs.
   void expect_within_bound(const AttentionSpec& spec, uint64_t seed) const {
-    AttentionCase given(spec, {{1, 700}, {150, 150}, {0, 0}, {2, 17}, {23, 1100}, {1, 129}}, seed);
+    expect_within_bound(
+        {spec,
+         {{1, 700}, {150, 150}, {0, 0}, {2, 17}, {23, 1100}, {1, 129}, {12, 300}, {21, 90}},
+         seed});
+    expect_within_bound({spec, {{1, 700}, {0, 0}, {2, 17}, {1, 129}}, seed});
+  }
+
+  void expect_within_bound(const LatentAttentionSpec& spec, uint64_t seed) const {
+    LatentCase given(spec, {{1, 700}, {7, 70}, {0, 0}, {2, 17}}, seed);
+    EXPECT_TRUE(run_plan<LatentAttentionPlan>(stream(), given.spec, given.operands).empty());
+    EXPECT_LE(given.share_of_bound(), 1) << text_of(given.spec);
+  }
+
+  void expect_within_bound(AttentionCase given) const {
     const AttentionOperands operands = given.on(stream());
     AttentionPlan(stream(), given.spec).execute(stream(), operands);
     given.operands.output = with_strides_on_host(stream(), operands.output);
@@ -171,11 +223,15 @@ TEST_P(EveryAttentionTiling, GatesAndChunksStayWithinTheBound) {
 }
 
 TEST_P(EveryAttentionTiling, LatentsStayWithinTheBound) {
-  for_own(all_latent_specs(), [&](const LatentAttentionSpec& spec, uint64_t seed) {
-    LatentCase given(spec, {{1, 700}, {7, 70}, {0, 0}, {2, 17}}, seed);
-    EXPECT_TRUE(run_plan<LatentAttentionPlan>(stream(), given.spec, given.operands).empty());
-    EXPECT_LE(given.share_of_bound(), 1) << text_of(given.spec);
-  });
+  for_own(all_latent_specs(),
+          [&](const auto& spec, uint64_t seed) { expect_within_bound(spec, seed); });
+}
+
+TEST_P(EveryAttentionTiling, TreesAndBatchInvarianceStayWithinTheBound) {
+  static const std::vector<AttentionSpec> all = tree_and_invariant_specs(context().properties());
+  const auto check = [&](const auto& spec, uint64_t seed) { expect_within_bound(spec, seed); };
+  for_own(all, check);
+  for_own(tree_and_invariant_latent_specs(), check);
 }
 
 TEST_P(EveryAttentionTiling, ListsStayWithinTheBound) {

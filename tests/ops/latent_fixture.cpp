@@ -77,7 +77,8 @@ LatentCase::LatentCase(const LatentAttentionSpec& shape, const std::vector<Lengt
               .cache = made.key.reshape({made.key.shape[0], spec.page_size, plain.head_dim}),
               .output = made.output,
               .lse = made.lse,
-              .scale = made.scale};
+              .scale = made.scale,
+              .draft_parents = made.draft_parents};
   if (spec.cache == DType::U8) operands.cache = with_block_scales(operands.cache, random);
   if (spec.cache == DType::E4M3) operands.cache_scale = 0.75;
   if (spec.sparse) {

@@ -168,6 +168,8 @@ class SampleMaker {
     operands.key_starts = steps({3}, 16 * pages);
     spec.gate = OutputGate::Sigmoid;
     operands.gate = queries();
+    spec.tree = true;
+    operands.draft_parents = ints({2, 3}, [](int64_t) { return -1; });
     add<AttentionPlan>("Attention", spec, operands);
 
     add<MergeAttentionPlan>("MergeAttention", {4, 64},
@@ -187,6 +189,7 @@ class SampleMaker {
     const int64_t pages = sized(2, 64);
     const auto pool = [&] { return values({2 * pages, 16, 128}); };
     LatentAttentionSpec spec{4, 64, 64, 3, 2, 16 * pages, 16};
+    spec.tree = true;
     LatentAttentionOperands operands{
         .query = values({3, 4, 128}),
         .cache = pool(),
@@ -196,10 +199,13 @@ class SampleMaker {
         .page_table = steps({2, pages}),
         .key_lengths = steps({2}, -1, 16 * pages),
         .sinks = ones({4}),
-        .scale = 0.1F};
+        .scale = 0.1F,
+        .draft_parents = ints({2, 3}, [](int64_t) { return -1; })};
     add<LatentAttentionPlan>("LatentAttention", spec, operands);
     spec.sparse = true;
-    operands.query_starts = operands.page_table = operands.key_lengths = {};
+    spec.tree = false;
+    operands.draft_parents = operands.query_starts = operands.page_table =
+        operands.key_lengths = {};
     operands.slots = steps({3, 8 * pages});
     operands.list_lengths = steps({3}, -1, 8 * pages);
     add<LatentAttentionPlan>("LatentAttention", spec, operands);

@@ -16,6 +16,12 @@ constexpr int kMergeLevels = 4;
 /// Prefill may cut long work into about so many splits for each block.
 constexpr int kSplitsPerBlock = 4;
 
+/// Batch invariance cuts keys at multiples of this, whatever the batch.
+constexpr int kSegmentKeys = 256;
+/// The slot of a segment that its own block folds.
+constexpr int kNotSpread = -1;
+constexpr int kFoldThreads = 256;
+
 /// A row's online softmax: its weights are 2^(logit - reference), and `sum` is their total.
 struct alignas(8) RowStatistics {
   float reference;
@@ -49,6 +55,13 @@ struct Gates {
   int64_t token_pitch;
   int64_t head_pitch;
   FloatType type;
+};
+
+/// The parents of each sequence's drafts. One with more queries than its drafts and root has none.
+struct Trees {
+  const int* parents;
+  int64_t stride;
+  int drafts;
 };
 
 struct Arguments {
@@ -99,6 +112,14 @@ struct Arguments {
   /// The operands' own sizes of keys and of values, for a padded tiling.
   int dims[2];
   Gates gates;
+  Trees trees;
+
+  /// Batch invariance. Sequences of up to `spread_tokens` queries share so many slots of
+  /// `partial_sums`, each with a row for all heads.
+  int heads;
+  int spread_tokens;
+  int slots;
+  float* segment_totals;
 };
 
 }  // namespace sluice::device::attention

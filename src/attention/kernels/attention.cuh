@@ -10,14 +10,15 @@
 //   Decode (stream-K):    warps --named barrier--> block --flag-in-data--> blocks that merge
 //   Prefill (persistent): warpgroup <--ping-pong--> warpgroup; the last KV split to end merges
 //
-// A latent cache has no value warp. latent_loop.cuh shows its warpgroups.
+// A latent cache has no value warp. latent_loop.cuh shows its warpgroups. With batch invariance,
+// segments.cuh replaces both merges.
 
 #include "attention/kernels/latent_loader.cuh"
 #include "attention/kernels/latent_loop.cuh"
 #include "attention/kernels/loaders.cuh"
-#include "attention/kernels/masks.cuh"
 #include "attention/kernels/schedulers.cuh"
-#include "attention/kernels/warp_loop.cuh"
+#include "attention/kernels/tree_mask.cuh"
+#include "attention/kernels/verify_loop.cuh"
 #include "attention/kernels/warpgroup_loop.cuh"
 
 namespace sluice::device::attention {
@@ -47,8 +48,15 @@ struct Attention {
     if (warp < kConsumers) {
       if constexpr (kTiling.moves_registers() && !kTiling.hands_off())
         grow_registers<kTiling.consumer_registers()>();
+      if constexpr (kTiling.has_census()) {
+        using Costs = Census<kTiling, Mask>;
+        if (Costs::is_taken(arguments.batch)) Costs::template take<Element>(arguments, warp);
+      }
       pdl_wait();
-      if constexpr (kTiling.hands_off()) {
+      if constexpr (kTiling.verifies()) {
+        VerifyLoop<kTiling, Element, Mask> loop{arguments, warp};
+        loop.run();
+      } else if constexpr (kTiling.hands_off()) {
         LatentLoop<kTiling, Element, Mask>::run(arguments, warp);
       } else if constexpr (kTiling.warpgroups) {
         WarpgroupLoop<kTiling, Element, Mask> loop{arguments, warp};
@@ -95,7 +103,7 @@ struct Attention {
       pdl_wait();
       schedule_prefill<kTiling, Mask>(arguments, Lengths(arguments.batch),
                                       [&](int lane, const Work& work)
-                                          SLUICE_INLINE { start(place(lane, work)); });
+                                          SLUICE_INLINE { return start(place(lane, work)), true; });
     }
     // Only now, or its early reads would take bandwidth from ours.
     pdl_launch_dependents();
@@ -128,8 +136,10 @@ struct Attention {
 #pragma unroll 1
     for (;; rehearses = false) {
       FaultRecord* const status = rehearses ? nullptr : arguments.status;
-      int tiles;
-      if constexpr (kTiling.is_latent()) {
+      int tiles = kNoLimit;
+      if constexpr (kTiling.invariant) {
+        schedule_segments<kTiling, Mask>(arguments, lengths, status, take);
+      } else if constexpr (kTiling.is_latent()) {
         tiles = schedule_latent<kTiling, Mask>(arguments, lengths, status, take);
       } else {
         tiles = schedule_decode<kTiling, Mask>(arguments, lengths, status, take);

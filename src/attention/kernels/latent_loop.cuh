@@ -7,6 +7,7 @@
 //                        ^=========== latent tiles, read once ===========^
 
 #include "attention/kernels/merge_latent.cuh"
+#include "attention/kernels/segments.cuh"
 
 namespace sluice::device::attention {
 
@@ -35,6 +36,7 @@ struct LatentLoop {
   Attendance attendance{&arguments.tile_counter->blocks_started};
   uint32_t weights[kWords];
   float accum[kColumns / 2];
+  SegmentMerger<kTiling, Element, false> segments;
 
   static __forceinline__ void run(const Arguments& arguments, int warp) {
     LatentLoop loop{arguments, warp % 4};
@@ -60,7 +62,8 @@ struct LatentLoop {
 #pragma unroll
       for (float& value : accum) value = 0;
       body(work, tiles);
-      if (__shfl_sync(kAllLanes, work.splits, 0) > 1) Merger(arguments, work).merge(attendance);
+      if (!kTiling.invariant && __shfl_sync(kAllLanes, work.splits, 0) > 1)
+        Merger(arguments, work).merge(attendance);
       __syncwarp();
     }
   }
@@ -83,7 +86,7 @@ struct LatentLoop {
       send(softmax.rows, tiles == 1);
       multiply_values(0);
     }
-    Merger(arguments, work).finish(accum, softmax.rows, warp, 0);
+    finish(work, softmax.rows, 0);
   }
 
   __forceinline__ void follow(const Work& work, int tiles) {
@@ -95,7 +98,15 @@ struct LatentLoop {
       multiply_values(1);
     }
     if (lane_index() % 4 != 0) rows[0].sum = rows[1].sum = 0;
-    Merger(arguments, work).finish(accum, rows, warp, 1);
+    finish(work, rows, 1);
+  }
+
+  __forceinline__ void finish(const Work& work, const RowStatistics (&rows)[2], int side) {
+    if constexpr (kTiling.invariant) {
+      segments.finish(arguments, work, Place<kTiling>(2 * warp + side), accum, rows);
+    } else {
+      Merger(arguments, work).finish(accum, rows, warp, side);
+    }
   }
 
   void wait_for_tile() const {

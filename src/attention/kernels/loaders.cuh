@@ -317,6 +317,10 @@ void load_queries(const Arguments& arguments, const Work& work,
     prefetch_to_l1(static_cast<const uint8_t*>(arguments.sinks) +
                    (work.first_head + lane) * (arguments.sinks_are_f32 ? 4 : 2));
   }
+  if (kTiling.tree && work.tree.token >= 0 && 2 * lane < arguments.trees.drafts) {
+    prefetch_to_l1(arguments.trees.parents + work.tree.sequence * arguments.trees.stride +
+                   2 * lane);
+  }
   pipeline.wait_until_empty();
   if constexpr (kTiling.warpgroups) {
     if (elect_one_lane()) {

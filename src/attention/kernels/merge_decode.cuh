@@ -32,14 +32,42 @@ class DecodeMerger : Rows<kTiling, Element, kAdjacent> {
  public:
   using Base::Base;
 
+  static constexpr uint32_t kRowUnits = kDim / 4;
+
+  /// Four columns of a row, with that row's reference and sum.
+  struct Unit {
+    float4 accum;
+    float2 statistics;
+  };
+
+  template <int kCount>
+  static __forceinline__ Unit add(const Unit (&units)[kCount]) {
+    return add(units, largest_reference(units));
+  }
+
   /// `scratch` is a stage that all warps have done with.
   template <class Release>
   __forceinline__ void finish(const typename Base::Accumulators& accum,
                               const RowStatistics (&rows)[2], const Attendance& attendance,
                               float* scratch, const Release& release_scratch) const {
     static_assert(kWarps * kPartialFloats * 4 <= kTiling.stage_bytes());
+    RowStatistics* statistics = SharedMemory<kTiling>::statistics();
+    merge(
+        attendance,
+        [&] SLUICE_INLINE {
+          this->leave(accum, rows, scratch + place.along_keys * kPartialFloats,
+                      statistics + place.along_keys * kWarpRows);
+        },
+        [&](uint32_t unit) SLUICE_INLINE { return add_warps(scratch, statistics, unit); },
+        release_scratch);
+  }
+
+  /// Each warp leaves its accumulators in shared memory, where total_of() adds up a unit.
+  template <class Leave, class TotalOf, class Release>
+  __forceinline__ void merge(const Attendance& attendance, const Leave& leave,
+                             const TotalOf& total_of, const Release& release_scratch) const {
     const int splits = work.splits;
-    const int units = this->row_count() * kRowUnits;
+    const int units = min(work.tokens * arguments.pack, kTiling.rows()) * kRowUnits;
     // The count is of arrivals and, in its upper half, of those that stay.
     uint32_t* count = arguments.arrivals + work.first_slot;
     uint32_t before = 0;
@@ -49,14 +77,12 @@ class DecodeMerger : Rows<kTiling, Element, kAdjacent> {
       before = add_unordered(count, 1 + (stays << 16));
     }
 
-    RowStatistics* statistics = SharedMemory<kTiling>::statistics();
     sync();
-    this->leave(accum, rows, scratch + place.along_keys * kPartialFloats,
-                statistics + place.along_keys * kWarpRows);
+    leave();
     sync();
 #pragma unroll 1
     for (uint32_t unit = threadIdx.x; unit < units; unit += kThreads) {
-      const Unit total = add_warps(scratch, statistics, unit);
+      const Unit total = total_of(unit);
       if (splits == 1) {
         store(unit, total, true);
       } else {
@@ -83,23 +109,17 @@ class DecodeMerger : Rows<kTiling, Element, kAdjacent> {
  private:
   static constexpr int kWarps = kTiling.warps_keys;
   static constexpr int kThreads = kTiling.consumer_threads();
-  static constexpr uint32_t kRowUnits = kDim / 4;
   static constexpr int kSplitsPerLane = kMostDecodeSplits / kWarpSize;
-
-  /// Four columns of a row, with that row's reference and sum.
-  struct Unit {
-    float4 accum;
-    float2 statistics;
-  };
+  static constexpr int kSlot = kTiling.warps_rows * kTiling.slot_floats();
 
   static void sync() { sync_consumers<kThreads>(); }
 
   [[nodiscard]] float4* accum_of(int split) const {
     return reinterpret_cast<float4*>(arguments.partial_sums +
-                                     int64_t{work.first_slot + split} * kTiling.slot_floats());
+                                     int64_t{work.first_slot + split} * kSlot);
   }
   [[nodiscard]] float2* statistics_of(int split) const {
-    return reinterpret_cast<float2*>(accum_of(split) + kPartialFloats / 4);
+    return reinterpret_cast<float2*>(accum_of(split) + kTiling.rows() * kRowUnits);
   }
 
   template <int kCount>
@@ -131,7 +151,7 @@ class DecodeMerger : Rows<kTiling, Element, kAdjacent> {
                                            Base::partial_offset(row, unit % kRowUnits * 4)),
           {reference, sum}};
     });
-    return add(units, largest_reference(units));
+    return add(units);
   }
 
   /// A few neighbouring lanes take a unit, each from a few splits. The order of the sum depends
@@ -146,7 +166,6 @@ class DecodeMerger : Rows<kTiling, Element, kAdjacent> {
       const int count = unit < end ? work.splits - first_split : 0;
       float4* accum = accum_of(first_split) + unit;
       float2* statistics = statistics_of(first_split) + unit;
-      constexpr int kSlot = kTiling.slot_floats();
       Unit units[kSplitsPerLane];
       unroll<kSplitsPerLane>([&](auto i) {
         units[i] = {{-0.0f, -0.0f, -0.0f, -0.0f}, {kNoReference, -0.0f}};

@@ -84,11 +84,12 @@ struct Rows {
     float share = 1;
     if (arguments.sinks != nullptr) {
       const int head = work.first_head + min(row.head, work.heads - 1);
+      // Every kernel must round it alike, so it may not become part of an FMA.
       const float sink =
-          (arguments.sinks_are_f32
-               ? static_cast<const float*>(arguments.sinks)[head]
-               : Element::to_float(static_cast<const uint16_t*>(arguments.sinks)[head])) *
-          (1 / kLn2);
+          __fmul_rn(arguments.sinks_are_f32
+                        ? static_cast<const float*>(arguments.sinks)[head]
+                        : Element::to_float(static_cast<const uint16_t*>(arguments.sinks)[head]),
+                    1 / kLn2);
       const float reference = fmaxf(total.reference, sink);
       share = fast_exp2(total.reference - reference);
       total = {reference, fmaf(total.sum, share, fast_exp2(sink - reference))};

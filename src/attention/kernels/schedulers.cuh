@@ -3,57 +3,14 @@
 // One warp of each block reads the lengths, a sequence to a lane, and finds that block's work. It
 // calls `start(lane, work)` with the lane that holds the work. Decode stops if that gives false.
 
-#include "attention/kernels/shared_storage.cuh"
+#include "attention/kernels/census.cuh"
+#include "attention/kernels/segments.cuh"
 #include "device/grid_sync.cuh"
 #include "device/warp.cuh"
 
 namespace sluice::device::attention {
 
-/// All tiles for the queries from `token` on, and one pack of heads. There is at least one, so that
-/// rows with no keys need no path of their own.
-template <Tiling kTiling, class Mask>
-Work whole_work(const Arguments& arguments, const Sequence& sequence, int token, int pack) {
-  const Batch& batch = arguments.batch;
-  const int tokens = min(sequence.tokens - token, arguments.tile_tokens);
-  const int first_position = sequence.keys - sequence.tokens;
-  const int position = first_position + token;
-  const KeyRange seen = Mask::visible(batch, position, position + tokens - 1, sequence.keys);
-  const int first_key = kTiling.box_keys > 1 ? seen.begin & -kTiling.box_keys : seen.begin;
-  const int kv_head = arguments.packs_per_group > 1 ? pack / arguments.packs_per_group : pack;
-  const int head = (pack - kv_head * arguments.packs_per_group) * arguments.pack;
-  return {.tiles = max(divide_up(seen.end - first_key, kTiling.keys), 1),
-          .first_key = first_key,
-          .live = Mask::visible(batch, first_position, sequence.keys - 1, sequence.keys),
-          .origin = kTiling.listed ? sequence.first_token : sequence.origin,
-          .kv_head = kv_head,
-          .first_token = sequence.first_token + token,
-          .tokens = tokens,
-          .first_head = kv_head * arguments.group + head,
-          .heads = min(arguments.group - head, arguments.pack),
-          .position = position,
-          .splits = 1};
-}
-
-/// The batch, a sequence to a lane. The first 32 are read once.
-struct Lengths {
-  explicit Lengths(const Batch& batch) : batch(batch), leading(batch.sequence(lane_index())) {}
-
-  [[nodiscard]] Sequence from(int first) const {
-    return first == 0 ? leading : batch.sequence(first + lane_index());
-  }
-
-  /// Reads those again. True if they are the whole batch, and have not changed.
-  bool confirm() {
-    const Sequence before = leading;
-    leading = batch.sequence(lane_index());
-    return __all_sync(kAllLanes, leading == before) && batch.size <= kWarpSize;
-  }
-
-  const Batch& batch;
-  Sequence leading;
-};
-
-/// Each lane's share of the sum of `cost` over the batch. Faults go to `status`, unless it is null.
+/// Each lane's share of the sum of `cost` over the batch.
 template <class Cost>
 auto survey(const Lengths& lengths, FaultRecord* status, const Cost& cost) {
   auto total = cost(lengths.leading);
@@ -64,8 +21,7 @@ auto survey(const Lengths& lengths, FaultRecord* status, const Cost& cost) {
     total += cost(sequence);
     faulty |= sequence.faulty;
   }
-  if (faulty && status != nullptr && blockIdx.x + blockIdx.y == 0)
-    report(status, Fault::SequenceLength);
+  report_faulty(faulty, status);
   return total;
 }
 
@@ -89,22 +45,32 @@ __forceinline__ void take_slice(Work& work, int offset, int cost, uint32_t quota
 template <Tiling kTiling, class Mask, class Start>
 int schedule_decode(const Arguments& arguments, const Lengths& lengths, FaultRecord* status,
                     const Start& start) {
-  constexpr int kFinishCost = 1;  // In tiles.
+  using Costs = Census<kTiling, Mask>;
   constexpr int kWorthSplitting = 4;
-  const auto cost = [&](const Sequence& sequence) {
-    const bool is_ours = sequence.tokens > 0 && sequence.tokens <= arguments.decode_tokens;
-    return is_ours ? whole_work<kTiling, Mask>(arguments, sequence, 0, 0).tiles + kFinishCost : 0;
-  };
-  const int total = __reduce_add_sync(kAllLanes, survey(lengths, status, cost)) - kFinishCost;
+  const auto cost = [&](const Sequence& sequence) { return Costs::cost(arguments, sequence); };
+  const bool has_census = Costs::is_taken(arguments.batch);
+  const int part = has_census ? Costs::read(status == nullptr) : cost(lengths.leading);
+  report_faulty(lengths.leading.faulty, status);
+  const int total = __reduce_add_sync(kAllLanes, part) - Costs::kFinishCost;
   // Merging takes as long as a few tiles.
   const uint32_t blocks = total < kWorthSplitting ? 1 : gridDim.y;
   const uint32_t quota = (max(total, 1) + blocks - 1) / blocks;
   const int begin = blockIdx.y * quota;
   const int end = min(begin + static_cast<int>(quota), total);
 
+  if (begin >= end) return quota;
+
+  const int part_end = has_census ? inclusive_sum(part) : 0;
   int passed = 0;
 #pragma unroll 1
-  for (int first = 0; first < arguments.batch.size && passed < end; first += kWarpSize) {
+  for (int first = 0; passed < end; first += kWarpSize) {
+    if (has_census) {
+      // On to the next part with some of this block's tiles.
+      const int next = __ffs(__ballot_sync(kAllLanes, part_end > max(passed, begin))) - 1;
+      first = max(first, next * Costs::part_size(arguments.batch));
+      passed = max(passed, __shfl_sync(kAllLanes, part_end - part, next));
+    }
+    if (first >= arguments.batch.size) break;
     const Sequence sequence = lengths.from(first);
     const int own = cost(sequence);
     const int before = passed;
@@ -215,6 +181,7 @@ struct PrefillItems {
 
   /// Enough splits to occupy every block and, where they stay long, to even out the last round.
   void choose_splits(float blocks_per_tile) {
+    if constexpr (kTiling.invariant) return;
     const float blocks = span * blocks_per_tile;
     constexpr int kShortestSplit =
         kTiling.head_dim > 96 ? kTiling.head_dim / 16 : 6;  // It repays its merging.
@@ -279,7 +246,12 @@ void schedule_prefill(const Arguments& arguments, const Lengths& lengths, const 
         if (item - offset < own) work = items.work(arguments, sequence, item - offset);
         work.first_slot = item - work.split;
         const uint32_t lanes = __ballot_sync(kAllLanes, work.tiles > 0);
-        if (lanes != 0) start(__ffs(lanes) - 1, work);
+        if constexpr (kTiling.invariant) {
+          start_segments<kTiling>(__ffs(lanes) - 1, work, 0, segment_of<kTiling>(work, 0).splits,
+                                  start);
+        } else if (lanes != 0) {
+          start(__ffs(lanes) - 1, work);
+        }
         if (lane_index() == 0) item = gridDim.x + atomicAdd(&arguments.tile_counter->dealt, 1);
         item = __shfl_sync(kAllLanes, item, 0);
       }

@@ -31,8 +31,13 @@ struct Sequence {
   int origin = 0;  ///< Its row of the page table, or else its first row of keys.
   int keys = 0;
   bool faulty = false;
+  int index = 0;
 
-  bool operator==(const Sequence&) const = default;
+  /// Of two readings at one index.
+  [[nodiscard]] bool is_same(const Sequence& other) const {
+    return first_token == other.first_token && tokens == other.tokens && origin == other.origin &&
+           keys == other.keys && faulty == other.faulty;
+  }
 };
 
 struct Batch {
@@ -67,7 +72,8 @@ struct Batch {
             .tokens = exists && has_queries ? static_cast<int>(last - first) : 0,
             .origin = paged ? at : static_cast<int>(origin),
             .keys = has_keys ? static_cast<int>(end - begin) : 0,
-            .faulty = !has_queries || !has_keys};
+            .faulty = !has_queries || !has_keys,
+            .index = at};
   }
 
   /// What the queries that are aligned with keys `first` to `last` see. It may be empty.

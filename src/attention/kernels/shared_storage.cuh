@@ -26,6 +26,10 @@ struct alignas(16) Work {
   int splits;
   int first_slot;
   int is_last;  ///< Of its block, in decode.
+  struct {
+    uint16_t sequence;
+    short token;  ///< The work's first, counted from the root. Negative if there is no tree.
+  } tree;
 };
 
 struct Row {
@@ -45,7 +49,9 @@ struct SharedStorage {
   uint8_t queries[kTiling.query_stages][kTiling.query_bytes()];
   uint8_t tiles[kTiling.stages][kTiling.stage_bytes()];  ///< Keys, then values.
   SLUICE_OPTIONAL(uint8_t, kTiling.handoff_bytes()) handoff;
-  RowStatistics statistics[kTiling.warps_keys][kWarpRows];
+  SLUICE_OPTIONAL(uint8_t, kTiling.scratch_bytes()) scratch;
+  RowStatistics statistics[kTiling.merging_warps()][kWarpRows];
+  SLUICE_OPTIONAL(uint8_t, kTiling.census_bytes()) census;
   Work works[Tiling::kWorkStages];
   PipelineBarriers<Tiling::kWorkStages> work_barriers;
   PipelineBarriers<kTiling.query_stages> query_barriers;
@@ -84,6 +90,13 @@ struct SharedMemory {
   static Barrier landing() { return {shared_base() + SLUICE_OFFSET(Storage, landing)}; }
   static auto* statistics() {
     return shared_pointer<RowStatistics>(shared_base() + SLUICE_OFFSET(Storage, statistics));
+  }
+  static float* scratch() {
+    return shared_pointer<float>(shared_base() + SLUICE_OFFSET(Storage, scratch));
+  }
+  static int* census(bool of_rehearsal) {
+    return shared_pointer<int>(shared_base() + SLUICE_OFFSET(Storage, census)) +
+           of_rehearsal * kWarpSize;
   }
   static int2* merge_share() {
     return shared_pointer<int2>(shared_base() + SLUICE_OFFSET(Storage, merge_share));

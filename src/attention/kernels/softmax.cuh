@@ -58,7 +58,7 @@ struct Softmax {
         const float top = max_over_lanes<4>(tops[half]);
         const float reference = top > row.reference + kHeadroom ? top : row.reference;
         correction.factors[half] = fast_exp2(row.reference - reference);
-        row = {reference, row.sum * correction.factors[half]};
+        row = {reference, __fmul_rn(row.sum, correction.factors[half])};
       }
     }
 #pragma unroll

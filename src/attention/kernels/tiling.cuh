@@ -52,6 +52,9 @@ struct Tiling {
   int chunk = 0;  ///< Of chunked attention.
   Gate gate = Gate::None;
   bool gate_per_head = false;
+  bool tree = false;
+  /// Batch invariance: all tilings of a spec do the same arithmetic. See segments.cuh.
+  bool invariant = false;
 
   static constexpr int kWorkStages = 4;
   static constexpr int kWorkBytes = 64;
@@ -60,6 +63,11 @@ struct Tiling {
   /// wgmma reads keys and values from shared memory, so the loaders widen e4m3 there to 16 bits.
   [[nodiscard]] constexpr bool widens() const { return warpgroups && cache_bytes == 1; }
   [[nodiscard]] constexpr bool is_latent() const { return latent != Latent::None; }
+  /// Decode with several row groups.
+  [[nodiscard]] constexpr bool verifies() const {
+    return decodes && !is_latent() && warps_rows > 1;
+  }
+  [[nodiscard]] constexpr bool has_census() const { return decodes && !is_latent() && !invariant; }
   [[nodiscard]] constexpr bool gates_each_output() const {
     return gate != Gate::None && !gate_per_head;
   }
@@ -80,23 +88,28 @@ struct Tiling {
   }
 
   [[nodiscard]] constexpr int rows() const { return kWarpRows * warps_rows; }
+  /// That a warp takes at once.
+  [[nodiscard]] constexpr int warp_keys() const { return verifies() ? 32 : keys / warps_keys; }
   /// A row group is the warps that have the same rows.
   [[nodiscard]] constexpr int row_group_warps() const { return warps_keys * warps_columns; }
   [[nodiscard]] constexpr int consumer_warps() const { return warps_rows * row_group_warps(); }
   [[nodiscard]] constexpr int consumer_threads() const { return kWarpSize * consumer_warps(); }
   /// Producers are a whole warpgroup, which hands most of its registers to the consumers.
-  [[nodiscard]] constexpr bool moves_registers() const { return warpgroups || (decodes && tma); }
+  [[nodiscard]] constexpr bool moves_registers() const {
+    return warpgroups || verifies() || (decodes && tma && !invariant);
+  }
   [[nodiscard]] constexpr int threads() const {
     return kWarpSize * (consumer_warps() + producer_warps());
   }
   /// At launch. Decode leaves room for the next kernel, with its padding warps.
   [[nodiscard]] constexpr int registers() const {
-    if (decodes && !is_latent()) return tma ? 96 : 128;
+    if (decodes && !is_latent() && !verifies()) return moves_registers() ? 96 : 128;
     const int warps_per_scheduler = divide_up(threads(), 4 * kWarpSize);
     return warps_per_scheduler > 2 ? 512 / warps_per_scheduler / 8 * 8 : 255;
   }
   [[nodiscard]] constexpr int producer_registers() const {
     if (is_latent()) return producer_warps() > 4 ? 64 : 120;
+    if (verifies()) return 56;
     return consumer_warps() > 8 ? 32 : warpgroups && value_dim > 128 ? 40 : 56;
   }
   [[nodiscard]] constexpr int consumer_registers() const {
@@ -114,6 +127,14 @@ struct Tiling {
     return kWarpRows * value_dim * (decodes ? 3 : 2) / 2;
   }
 
+  /// Of a row that a spread segment leaves. Its statistics have a sector of their own.
+  [[nodiscard]] constexpr int spread_floats() const { return value_dim + 8; }
+  /// A block's total of its segments is in shared memory if there is room, and else in global.
+  [[nodiscard]] constexpr int total_floats() const { return invariant ? rows() * value_dim : 0; }
+  [[nodiscard]] constexpr bool has_shared_total() const {
+    return invariant && !is_latent() && value_dim <= 128 && (decodes || warpgroups);
+  }
+
   [[nodiscard]] constexpr int query_chunks() const { return divide_up(2 * head_dim, kChunkBytes); }
   /// Side 0 is the keys, and side 1 the values.
   [[nodiscard]] constexpr int dim(int side) const { return side == 0 ? head_dim : value_dim; }
@@ -129,10 +150,21 @@ struct Tiling {
   [[nodiscard]] constexpr int handoff_bytes() const {
     return hands_off() ? rows() * (2 * keys + 8) : 0;
   }
+  /// That add their accumulators in shared memory. Plain decode has room in its last tile.
+  [[nodiscard]] constexpr int merging_warps() const {
+    return verifies() ? consumer_warps() : warps_keys;
+  }
+  [[nodiscard]] constexpr int scratch_pitch() const { return value_dim + 16 / cache_bytes; }
+  [[nodiscard]] constexpr int scratch_bytes() const {
+    if (has_shared_total()) return total_floats() * 4;
+    return verifies() ? merging_warps() * kWarpRows * scratch_pitch() * 4 : 0;
+  }
+  [[nodiscard]] constexpr int census_bytes() const { return has_census() ? 2 * kWarpSize * 4 : 0; }
   /// Holds a SharedStorage.
   [[nodiscard]] constexpr int shared_bytes() const {
     return query_stages * query_bytes() + stages * stage_bytes() + handoff_bytes() +
-           warps_keys * kWarpRows * 8 + kWorkStages * kWorkBytes + kBarrierBytes;
+           scratch_bytes() + merging_warps() * kWarpRows * 8 + census_bytes() +
+           kWorkStages * kWorkBytes + kBarrierBytes;
   }
 
   bool operator==(const Tiling&) const = default;

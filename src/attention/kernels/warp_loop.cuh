@@ -4,6 +4,7 @@
 
 #include "attention/kernels/merge_decode.cuh"
 #include "attention/kernels/merge_prefill.cuh"
+#include "attention/kernels/segments.cuh"
 #include "weights/stored/kernels/small_floats.cuh"
 
 namespace sluice::device::attention {
@@ -12,10 +13,11 @@ template <Tiling kTiling, class Element, class Mask>
 struct WarpLoop {
   using Shared = SharedMemory<kTiling>;
   static constexpr bool kIsFp8 = kTiling.cache_bytes == 1;
-  static constexpr int kKeys = kTiling.keys / kTiling.warps_keys;
+  static constexpr int kKeys = kTiling.warp_keys();
   static constexpr int kColumns = kTiling.value_dim / kTiling.warps_columns;
   /// Values that one load of four matrices takes from each of 16 keys.
   static constexpr int kLoadWidth = kIsFp8 ? 32 : 16;
+  static constexpr bool kMergesWarps = kTiling.decodes && !kTiling.invariant;
   /// Decode's warps merge in the last tile of keys, and in its values too if that is too small.
   static constexpr bool kScratchHasValues = kTiling.warps_keys * kWarpRows * kTiling.value_dim * 4 >
                                             kTiling.tile_bytes(0);
@@ -36,7 +38,8 @@ struct WarpLoop {
     const uint32_t own_keys = key_offset(place.along_keys * kKeys, 0);
     const uint32_t own_values = value_offset(place.along_keys * kKeys, 0);
     Attendance attendance{&arguments.tile_counter->blocks_started};
-    if constexpr (kTiling.decodes) attendance.sign_in();
+    if constexpr (kMergesWarps) attendance.sign_in();
+    SegmentMerger<kTiling, Element, kIsFp8> segments;
 #pragma unroll 1
     for (;; works.pop()) {
       const Work& work = Shared::next_work(works);
@@ -47,14 +50,16 @@ struct WarpLoop {
       WarpSoftmax softmax;
       float accum[kColumns / 2] = {};
       queries.wait_until_full();
-      if constexpr (kTiling.decodes) attendance.ask();
+      if constexpr (kMergesWarps) attendance.ask();
 #pragma unroll 1
       for (int left = work.tiles; left > 0; --left, first_key += kTiling.keys) {
-        const bool is_scratch = kTiling.decodes && left == 1;
+        const bool is_scratch = kMergesWarps && left == 1;
         float scores[kKeys / 2] = {};
         mask.template look_ahead<kKeys>(arguments, work, first_key);
         keys.wait_until_full();
-        multiply_keys(scores, queries.buffer(), place.first_row(), keys.buffer() + own_keys);
+        multiply_keys<Element>(scores, keys.buffer() + own_keys, [&](uint32_t(&a)[4], int step) {
+          load_query(a, queries.buffer(), place.first_row(), step);
+        });
         if (!is_scratch && !kTiling.is_latent()) keys.pop();
         softmax.weigh(arguments, work, mask, place.first_row(), first_key, scores).apply(accum);
         uint32_t weights[kKeys / 4];
@@ -72,7 +77,9 @@ struct WarpLoop {
       queries.pop();
 
       if constexpr (kIsFp8) interleave(accum);
-      if constexpr (!kTiling.decodes) {
+      if constexpr (kTiling.invariant) {
+        segments.finish(arguments, work, place, accum, softmax.rows);
+      } else if constexpr (!kTiling.decodes) {
         PrefillMerger<kTiling, Element, kIsFp8>(arguments, work, place).finish(accum, softmax.rows);
       } else {
         const DecodeMerger<kTiling, Element, kIsFp8> merger(arguments, work, place);
@@ -85,8 +92,10 @@ struct WarpLoop {
     }
   }
 
-  static __forceinline__ void multiply_keys(float (&scores)[kKeys / 2], uint32_t queries,
-                                            int first_row, uint32_t keys) {
+  /// `query(a, step)` gives the A operand of each 16 columns.
+  template <class Operand, class Query>
+  static __forceinline__ void multiply_keys(float (&scores)[kKeys / 2], uint32_t keys,
+                                            const Query& query) {
     const int lane = lane_index();
 #pragma unroll
     for (int load = 0; load < divide_up(kTiling.head_dim, kLoadWidth); ++load) {
@@ -94,9 +103,7 @@ struct WarpLoop {
       const int steps = min(kSteps, kTiling.head_dim / 16 - load * kSteps);
       uint32_t a[kSteps][4];
 #pragma unroll
-      for (int step = 0; step < steps; ++step) {
-        load_query(a[step], queries, first_row, load * kSteps + step);
-      }
+      for (int step = 0; step < steps; ++step) query(a[step], load * kSteps + step);
 #pragma unroll
       for (int block = 0; block < kKeys / 16; ++block) {
         uint32_t b[4];
@@ -105,9 +112,9 @@ struct WarpLoop {
 #pragma unroll
         for (int i = 0; i < 2 * steps; ++i) {
           const uint32_t* words = b + i % 2 * 2;
-          const uint32_t wide[] = {widen_e4m3_pair<Element>(words[i / 2], false),
-                                   widen_e4m3_pair<Element>(words[i / 2], true)};
-          warp_mma<Element>(scores + 8 * block + i % 2 * 4, a[i / 2], kIsFp8 ? wide : words);
+          const uint32_t wide[] = {widen_e4m3_pair<Operand>(words[i / 2], false),
+                                   widen_e4m3_pair<Operand>(words[i / 2], true)};
+          warp_mma<Operand>(scores + 8 * block + i % 2 * 4, a[i / 2], kIsFp8 ? wide : words);
         }
       }
     }
@@ -131,6 +138,7 @@ struct WarpLoop {
   }
 
   /// `live` counts from the warp's first key. E4M3 widens fastest to f16, so is multiplied as that.
+  template <bool kMasks = kTiling.tma>
   static __forceinline__ void multiply_values(float (&accum)[kColumns / 2],
                                               const uint32_t (&weights)[kKeys / 4], uint32_t values,
                                               int along_columns, KeyRange live) {
@@ -146,7 +154,7 @@ struct WarpLoop {
             b, values + value_offset(16 * block, 0) +
                    value_offset(lane % 16, 2 * (along_columns * kLoads + load) + lane / 16));
 #pragma unroll
-        for (int i = 0; i < 4; ++i) b[i] &= masks[i % 2];
+        for (int i = 0; kMasks && i < 4; ++i) b[i] &= masks[i % 2];
 #pragma unroll
         for (int i = 0; i < min(kLoadWidth, kColumns - load * kLoadWidth) / 8; ++i) {
           float* columns = accum + load * kLoadWidth / 2 + 4 * i;
@@ -166,7 +174,6 @@ struct WarpLoop {
 
   /// For this lane's two of the 8 keys from `first` on. Zero times a NaN would not be zero.
   static uint32_t live_mask(KeyRange live, int first) {
-    if constexpr (!kTiling.tma) return 0xFFFFFFFF;
     const auto is_live = [&](int key) { return key >= live.begin && key < live.end; };
     const int key = first + lane_index() % 4 * 2;
     return (is_live(key) ? 0xFFFF : 0) | (is_live(key + 1) ? 0xFFFF0000 : 0);

@@ -5,6 +5,7 @@
 // wgmmas fill the other's softmax. The overlap carries on from one work into the next.
 
 #include "attention/kernels/merge_prefill.cuh"
+#include "attention/kernels/segments.cuh"
 #include "device/unroll.cuh"
 
 namespace sluice::device::attention {
@@ -36,6 +37,7 @@ struct WarpgroupLoop {
     if (!take_work(works)) return;
     if (warp / 4 == kWarpgroups - 1) pass_turn();
     start_first_scores();
+    SegmentMerger<kTiling, Element, false> segments;
     while (true) {
 #pragma unroll 1
       while (tiles_left > 0) {
@@ -48,7 +50,7 @@ struct WarpgroupLoop {
         TileSoftmax::template round<Value>(scores, weights);
       }
 
-      const PrefillMerger<kTiling, Element, false> merger{arguments, *work, Place<kTiling>(warp)};
+      const Work& ended = *work;
       const RowStatistics rows[] = {softmax.rows[0], softmax.rows[1]};
       auto later = works;
       later.advance();
@@ -67,7 +69,12 @@ struct WarpgroupLoop {
         start_values();
         end_values();
       }
-      merger.finish(accum, rows);
+      const Place<kTiling> place(warp);
+      if constexpr (kTiling.invariant) {
+        segments.finish(arguments, ended, place, accum, rows);
+      } else {
+        PrefillMerger<kTiling, Element, false>(arguments, ended, place).finish(accum, rows);
+      }
       works.pop();
       has_accum = false;
       if (overlaps) continue;

@@ -2,6 +2,7 @@
 
 #include <numbers>
 
+#include "core/sizes.hpp"
 #include "ops/attention/batch.hpp"
 #include "runtime/cuda/tensor_map.hpp"
 #include "runtime/vectors.hpp"
@@ -70,10 +71,37 @@ void encode_query_map(Arguments& arguments, const TensorView& query) {
                 .swizzle = CU_TENSOR_MAP_SWIZZLE_128B});
 }
 
-/// Null if the decode kernel takes so many queries.
+/// For sequences of up to `longest` queries, or those of them that are not prefill's.
+const Launch& decode_for(const Schedule& schedule, int64_t longest) {
+  return schedule.verify && longest > schedule.tile_tokens(schedule.decode) ? *schedule.verify
+                                                                            : schedule.decode;
+}
+
+/// Null if that takes them all.
 const Launch* prefill_for(const Schedule& schedule, int64_t longest) {
-  return schedule.prefill && longest > schedule.tile_tokens(schedule.decode) ? &*schedule.prefill
-                                                                             : nullptr;
+  return schedule.prefill && longest > schedule.decode_tokens ? &*schedule.prefill : nullptr;
+}
+
+/// Batch invariance spreads the segments of sequences with up to so many queries.
+int spread_tokens(const CoreSpec& spec, const Schedule& schedule) {
+  return spec.latent ? std::max(schedule.decode_tokens, 16) : schedule.decode_tokens;
+}
+
+/// As many as a call can use, up to a limit. A sequence that gets none is slower, with the same
+/// bits.
+int64_t spread_slots(const CoreSpec& spec, const Schedule& schedule) {
+  constexpr int64_t kMostFloats = 16 << 20;
+  const int64_t tokens =
+      std::min<int64_t>(spec.max_tokens, (spec.listed ? spec.max_tokens : spec.max_batch) *
+                                             spread_tokens(spec, schedule));
+  return std::min(tokens * ceil_div(spec.max_context, device::attention::kSegmentKeys),
+                  kMostFloats / (spec.query_heads * schedule.decode.tiling.spread_floats()));
+}
+
+device::attention::Trees trees_of(const TensorView& parents) {
+  if (!parents.is_set()) return {};
+  return {static_cast<const int*>(parents.data), parents.strides[0],
+          static_cast<int>(parents.shape[1])};
 }
 
 Arguments arguments_for(const CoreSpec& spec, const Schedule& schedule,
@@ -114,7 +142,28 @@ Arguments arguments_for(const CoreSpec& spec, const Schedule& schedule,
       .tile_counter = workspace.tile_counter,
       .dims = {static_cast<int>(spec.head_dim), static_cast<int>(value_dim(spec))},
       .gates = gates_of(operands.gate),
+      .trees = trees_of(operands.draft_parents),
+      .heads = static_cast<int>(spec.query_heads),
+      .spread_tokens = spread_tokens(spec, schedule),
+      .slots = static_cast<int>(spread_slots(spec, schedule)),
+      .segment_totals = workspace.segment_totals,
   };
+}
+
+Core::Workspace invariant_workspace(const CoreSpec& spec, const Schedule& schedule,
+                                    Carver& carver) {
+  int64_t total_floats = 0;
+  for (const Launch* launch : schedule.launches()) {
+    if (launch->folds || launch->tiling.has_shared_total()) continue;
+    total_floats = std::max(
+        total_floats, int64_t{launch->grid.x} * launch->grid.y * launch->tiling.total_floats());
+  }
+  return {.decode_sums =
+              carver.take<float>(Area::Scratch, spread_slots(spec, schedule) * spec.query_heads *
+                                                    schedule.decode.tiling.spread_floats()),
+          .arrivals = nullptr,
+          .tile_counter = carver.take<device::attention::TileCounter>(Area::Zeros, 1),
+          .segment_totals = carver.take<float>(Area::Scratch, total_floats)};
 }
 
 /// Once for each slice of the values that the tiling holds. All slices write the same LSE.
@@ -146,11 +195,17 @@ Core::Core(const CoreSpec& spec, KernelList& list)
     kernels_.push_back(list.add(kernel));
 }
 
+KernelId Core::kernel_of(const Launch& launch) const {
+  const std::vector<const Launch*> all = schedule_.launches();
+  return kernels_[std::ranges::find(all, &launch) - all.begin()];
+}
+
 Core::Workspace Core::workspace(Carver& carver, int64_t longest) const {
+  if (spec.batch_invariant) return invariant_workspace(spec, schedule_, carver);
   const auto sums = [&](Area area, const Launch& launch) {
     return carver.take<float>(area, slots_of(launch) * launch.tiling.slot_floats());
   };
-  const Launch& decode = schedule_.decode;
+  const Launch& decode = decode_for(schedule_, longest);
   Workspace workspace{sums(decode.tiling.hands_off() ? Area::Scratch : Area::Zeros, decode),
                       carver.take<uint32_t>(Area::Zeros, slots_of(decode)),
                       carver.take<device::attention::TileCounter>(Area::Zeros, 1)};
@@ -164,17 +219,19 @@ Core::Workspace Core::workspace(Carver& carver, int64_t longest) const {
 
 std::string Core::describe(int64_t longest) const {
   const Launch* prefill = prefill_for(schedule_, longest);
-  const Launch& launch = prefill != nullptr ? *prefill : schedule_.decode;
+  const Launch& launch = prefill != nullptr ? *prefill : decode_for(schedule_, longest);
   const Tiling& tiling = launch.tiling;
   const bool widens = tiling.latent > device::attention::Latent::Plain;
-  return concat(tiling.is_latent() ? "MLA, "
-                : tiling.decodes   ? "decode, "
-                                   : "prefill, ",
+  return concat(tiling.is_latent()  ? "MLA, "
+                : tiling.verifies() ? "verify, "
+                : tiling.decodes    ? "decode, "
+                                    : "prefill, ",
                 tiling.warpgroups ? "wgmma " : "mma ", tiling.rows(), "x", tiling.keys,
                 tiling.tma ? ", TMA, "
                 : widens   ? ", widened, "
                            : ", cp.async, ",
-                launch.grid.x * launch.grid.y, " blocks");
+                launch.grid.x * launch.grid.y, " blocks",
+                tiling.invariant ? ", batch-invariant" : "");
 }
 
 void Core::launch(const AttentionOperands& o, Launches& launches) const {
@@ -183,21 +240,24 @@ void Core::launch(const AttentionOperands& o, Launches& launches) const {
   const Workspace parts = workspace(launches.workspace(), batch.most_tokens);
   Arguments arguments = arguments_for(spec, schedule_, o, batch, parts);
   arguments.status = launches.faults();
-  const Launch& decode = schedule_.decode;
+  const Launch& decode = decode_for(schedule_, batch.most_tokens);
   const Launch* prefill = prefill_for(schedule_, batch.most_tokens);
   const bool may_be_mixed = o.query_starts.is_set() && batch.size > 1;
   if (prefill == nullptr || may_be_mixed) {
-    arguments.tile_tokens = arguments.decode_tokens = schedule_.tile_tokens(decode);
+    arguments.tile_tokens = schedule_.tile_tokens(decode);
+    arguments.decode_tokens = schedule_.decode_tokens;
     // TMA brings all of a tile's queries, wanted or not.
     if (spec.latent)
       arguments.tile_tokens = std::clamp<int>(batch.most_tokens, 1, arguments.tile_tokens);
     arguments.partial_sums = parts.decode_sums;
-    launch_one(launches, spec, decode, kernels_.front(), o, arguments);
+    launch_one(launches, spec, decode, kernel_of(decode), o, arguments);
+    if (const std::optional<Launch>& fold = schedule_.fold)
+      launches.add(kernel_of(*fold), pdl_launch({fold->grid.x}, fold->threads), arguments);
   }
   if (prefill != nullptr) {
     arguments.tile_tokens = schedule_.tile_tokens(*prefill);
     arguments.partial_sums = parts.prefill_sums;
-    launch_one(launches, spec, *prefill, kernels_.back(), o, arguments);
+    launch_one(launches, spec, *prefill, kernel_of(*prefill), o, arguments);
   }
 }
 

@@ -18,18 +18,21 @@ class Core {
     device::attention::TileCounter* tile_counter;
     float* prefill_sums = nullptr;
     device::attention::MergeSlot* merge_slots = nullptr;
+    float* segment_totals = nullptr;
   };
 
   /// Both are for sequences of up to `longest` queries.
   Workspace workspace(Carver& carver, int64_t longest) const;
   [[nodiscard]] std::string describe(int64_t longest) const;
 
-  /// The decode kernel, the prefill kernel, or both.
+  /// The kernels for sequences with few queries, that for prefill, or both.
   void launch(const AttentionOperands& operands, Launches& launches) const;
 
   const CoreSpec spec;
 
  private:
+  [[nodiscard]] KernelId kernel_of(const Launch& launch) const;
+
   Schedule schedule_;
   std::vector<KernelId> kernels_;
 };
