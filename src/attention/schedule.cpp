@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <numeric>
 
 #include "attention/kernels/arguments.cuh"
 #include "core/fail.hpp"
@@ -73,6 +74,11 @@ Dim3 decode_grid(int blocks, int packs) {
       static_cast<uint32_t>(std::clamp(blocks / packs, 1, device::attention::kMostDecodeSplits))};
 }
 
+/// Enough to repay twice the blocks, which take longer to merge.
+bool has_many_keys(const CoreSpec& spec, int sms, int packs) {
+  return spec.max_batch * spec.max_context >= int64_t{2048} * sms / packs;
+}
+
 Launch decode_launch(const CoreSpec& spec, bool is_hopper, int sms, int packs) {
   Tiling tiling = plain_tiling(spec, is_hopper);
   tiling.decodes = true;
@@ -86,25 +92,25 @@ Launch decode_launch(const CoreSpec& spec, bool is_hopper, int sms, int packs) {
   }
 
   // One block can use its SM's share of the bandwidth and a little more. Where that would leave too
-  // many idle, some get two. Nor can one widen e4m3 as fast as it comes, but twice the blocks take
-  // longer to merge, which only many keys repay.
-  const bool widens_much =
-      tiling.cache_bytes == 1 && spec.max_batch * spec.max_context >= int64_t{2048} * sms / packs;
+  // many idle, some get two. Nor can one widen e4m3 as fast as it comes.
+  const bool widens_much = tiling.cache_bytes == 1 && has_many_keys(spec, sms, packs);
   const bool doubles = is_hopper && (widens_much || sms / packs * packs < sms * 7 / 8);
   return {tiling, decode_grid((doubles ? 2 : 1) * sms, packs),
           is_hopper && !doubles ? (tiling.tma ? 11 : 9) * device::kWarpSize : tiling.threads()};
 }
 
-/// Its warps hold whole rows of queries and of accumulators, so wide heads have none.
+/// Registers hold the accumulators of 64 rows of up to 128 values.
 std::optional<Launch> verify_launch(const CoreSpec& spec, int sms, int packs) {
   Tiling tiling = plain_tiling(spec, true);
-  if (tiling.head_dim > 128) return {};
+  if (tiling.value_dim > 128) return {};
   tiling.decodes = true;
   tiling.warps_rows = 4;
-  tiling.warps_keys = 3;
-  tiling.keys = 64;
-  tiling = completed(tiling, spec.page_size, kHopperSharedBytes, 6);
-  return Launch{tiling, decode_grid(sms, packs), tiling.threads()};
+  tiling.keys = 128 / tiling.cache_bytes;
+  const bool fits_twice = tiling.head_dim <= 128;
+  tiling = completed(tiling, spec.page_size, fits_twice ? kHalfSharedBytes : kHopperSharedBytes, 4);
+  // A second block fills the first one's waits.
+  bool doubles = fits_twice && has_many_keys(spec, sms, packs);
+  return Launch{tiling, decode_grid((doubles ? 2 : 1) * sms, packs), tiling.threads()};
 }
 
 Tiling prefill_tiling(const CoreSpec& spec, bool is_hopper, int shared_bytes) {
@@ -131,14 +137,13 @@ Launch invariant_decode_launch(const CoreSpec& spec, bool is_hopper, int sms, in
   Tiling tiling = plain_tiling(spec, is_hopper);
   tiling.decodes = true;
   tiling.keys = prefill_tiling(spec, is_hopper, kHopperSharedBytes).keys;
-  tiling.warps_columns = tiling.value_dim % 128 == 0 ? 4 : tiling.value_dim % 64 == 0 ? 2 : 1;
-  const bool doubles = is_hopper && tiling.value_dim <= 128;
-  tiling = completed(tiling, spec.page_size,
-                     doubles     ? kHalfSharedBytes
-                     : is_hopper ? kHopperSharedBytes
-                                 : kPortableSharedBytes,
-                     4);
-  return {tiling, decode_grid((doubles ? 2 : 1) * sms, packs), tiling.threads()};
+  // Warps repeat each other's softmax, so small tiles go to more blocks of fewer warps.
+  int blocks = !is_hopper || tiling.value_dim > 128 ? 1 : tiling.stage_bytes() <= 16 << 10 ? 3 : 2;
+  tiling.warps_columns = std::max(std::gcd(tiling.value_dim, blocks == 3 ? 64 : 128) / 32, 1);
+  const int shared_bytes =
+      is_hopper ? (kHopperSharedBytes + 1024) / blocks - 1024 : kPortableSharedBytes;
+  tiling = completed(tiling, spec.page_size, shared_bytes, 4);
+  return {tiling, decode_grid(blocks * sms, packs), tiling.threads()};
 }
 
 /// All of a latent cache's work is stream-K, with one block on each SM.
@@ -231,6 +236,8 @@ BuiltinKernel kernel(const Launch& launch, DType dtype) {
                           .transposes_b = true}
                 .definition();
   }
+  for (int rows = 32; tiling.verifies() && rows <= tiling.rows(); rows += 16)
+    text += device::Wgmma{tiling.cache_bytes == 1 ? DType::F16 : dtype, rows, true}.definition();
   text += concat("namespace sluice::device::attention {\nconstexpr Tiling kTiling",
                  initializer(tiling), ";\nextern \"C\" __global__ __maxnreg__(",
                  launch.folds ? kFoldRegisters : tiling.registers(), ")\nvoid ", name,

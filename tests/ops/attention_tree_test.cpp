@@ -33,7 +33,7 @@ class AttentionTrees : public AttentionTest {
 
   /// Trees of every size, plain decode and a prefill. The host only needs to agree with itself.
   [[nodiscard]] std::vector<Lengths> mixture() const {
-    if (GetParam() == AttentionPath::Host) return {{5, 20}, {1, 3}, {66, 66}};
+    if (GetParam() == AttentionPath::Host) return {{12, 20}, {1, 3}, {66, 66}};
     return {{5, 700}, {1, 300}, {65, 190}, {0, 0}, {2, 2}, {8, 1029}, {70, 200}, {19, 19}, {3, 0}};
   }
 };

@@ -58,6 +58,8 @@ def attend(
     chunk: int = 0,
     gate: Tensor | None = None,
     gate_function: str = "sigmoid",
+    draft_parents: Tensor | None = None,
+    batch_invariant: bool = False,
 ) -> tuple[Tensor, Tensor]:
     output, lse = allocate_attention(query, key, value, with_lse)
     if len(query) == 0:
@@ -84,6 +86,8 @@ def attend(
         "window": window,
         "soft_cap": soft_cap,
         "chunk": chunk,
+        "tree": draft_parents is not None,
+        "batch_invariant": batch_invariant,
     }
     if gate is not None:
         spec |= {"gate": _OUTPUT_GATES[gate_function], "gate_per_head": gate.dim() == 2}
@@ -107,6 +111,7 @@ def attend(
         value_scale=value_scale,
         max_query_length=max_query_length,
         gate=gate,
+        draft_parents=dense_rows(draft_parents),
     )
     return output, lse
 
@@ -135,6 +140,8 @@ def _call(
     chunk: int = 0,
     gate: Tensor | None = None,
     gate_function: str = "sigmoid",
+    draft_parents: Tensor | None = None,
+    batch_invariant: bool = False,
 ) -> Any:
     if gate_function not in _OUTPUT_GATES:
         refuse("gate_function", " or ".join(_OUTPUT_GATES), repr(gate_function))
@@ -144,9 +151,10 @@ def _call(
             refuse("gate", f"{list(heads)}, or the output's shape", describe(gate))
         gate = rows_of(gate, 2 if gate.dim() == query.dim() else 1)
     settings = causal, window, soft_cap, scale, key_scale, value_scale, max_query_length
-    output, lse = _attention(
-        rows_of(query, 2), *tensors, sinks, *settings, return_lse, chunk, gate, gate_function
-    )
+    if draft_parents is not None:
+        require_rank("draft_parents", draft_parents, "sequences", "drafts")
+    options = chunk, gate, gate_function, draft_parents, batch_invariant
+    output, lse = _attention(rows_of(query, 2), *tensors, sinks, *settings, return_lse, *options)
     output = output.view(*query.shape[:-1], output.shape[-1])
     return (output, lse.view(query.shape[:-1])) if return_lse else output
 
@@ -158,7 +166,8 @@ def attention(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Any:
     Options: `causal` (True: the last query lines up with the last key), `window`, `chunk`,
     `soft_cap`, `scale`, `sinks`, `key_scale` and `value_scale` for FP8 keys, and `return_lse`.
     A `gate` has a value for each output or for each head, whose `gate_function` ("sigmoid" or
-    "softplus") multiplies the output.
+    "softplus") multiplies the output. `draft_parents`, as in `rejection_sample`, makes a tree of
+    each sequence's queries. With `batch_invariant`, a query's bits are the same in any call.
     """
     if query.dim() < 3:
         refuse("query", "[..., tokens, heads, D]", describe(query))

@@ -41,6 +41,8 @@ def _attention(
     cache_scale: float,
     causal: bool,
     max_query_length: int | None,
+    draft_parents: Tensor | None = None,
+    batch_invariant: bool = False,
 ) -> tuple[Tensor, Tensor]:
     output, lse = _allocate(query, latent_dim, with_lse)
     if len(query) == 0:
@@ -63,6 +65,8 @@ def _attention(
         "cache": cache.dtype,
         "causal": causal,
         "sparse": slots is not None,
+        "tree": draft_parents is not None,
+        "batch_invariant": batch_invariant,
     }
     run(
         sluice.LatentAttentionPlan,
@@ -81,6 +85,7 @@ def _attention(
         scale=scale,
         cache_scale=cache_scale,
         max_query_length=max_query_length,
+        draft_parents=dense_rows(draft_parents),
     )
     return output, lse
 
@@ -107,17 +112,20 @@ def latent_attention(
     cache_scale: float = 1.0,
     max_query_length: int | None = None,
     return_lse: bool = False,
+    draft_parents: Tensor | None = None,
+    batch_invariant: bool = False,
 ) -> Any:
     """Absorbed queries [tokens, heads, latent_dim + rotary_dim] to [tokens, heads, latent_dim].
 
     `cache` is [pages, page size, width], of the query's type, of FP8, or of uint8 for DeepSeek
-    V3.2's 656 bytes. Sequences are as in `paged_attention`.
+    V3.2's 656 bytes. Sequences, trees and `batch_invariant` are as in `paged_attention`.
     """
     require_rank("page_table", page_table, "sequences", "most pages")
+    if draft_parents is not None:
+        require_rank("draft_parents", draft_parents, "sequences", "drafts")
     tensors = page_table, key_lengths, query_starts, None, None, sinks
-    return _call(
-        query, latent_dim, return_lse, cache, *tensors, scale, cache_scale, causal, max_query_length
-    )
+    settings = scale, cache_scale, causal, max_query_length, draft_parents, batch_invariant
+    return _call(query, latent_dim, return_lse, cache, *tensors, *settings)
 
 
 def sparse_latent_attention(
@@ -131,11 +139,13 @@ def sparse_latent_attention(
     sinks: Tensor | None = None,
     cache_scale: float = 1.0,
     return_lse: bool = False,
+    batch_invariant: bool = False,
 ) -> Any:
     """As `latent_attention`, but each token sees only its row of `slots`, where -1 is padding."""
     require_rank("slots", slots, "tokens", "listed")
     tensors = None, None, None, slots, list_lengths, sinks
-    return _call(query, latent_dim, return_lse, cache, *tensors, scale, cache_scale, True, None)
+    settings = scale, cache_scale, True, None, None, batch_invariant
+    return _call(query, latent_dim, return_lse, cache, *tensors, *settings)
 
 
 def _allocate_query(latent: Tensor, query: Tensor | None, *others: object) -> Tensor:

@@ -9,7 +9,12 @@ from ._attention import allocate_attention
 from ._runtime import aligned, bucket, dense, dense_rows, operator, require_axes, require_rank, run
 
 
-@operator("sparse_attention", allocate_attention)
+def _allocate(*arguments: Any) -> tuple[Tensor, Tensor]:
+    """Of `_attention`, whose argument after `with_lse` may be left out."""
+    return allocate_attention(*arguments[:11])
+
+
+@operator("sparse_attention", _allocate)
 def _attention(
     query: Tensor,
     key: Tensor,
@@ -22,6 +27,7 @@ def _attention(
     key_scale: float,
     value_scale: float,
     with_lse: bool,
+    batch_invariant: bool = False,
 ) -> tuple[Tensor, Tensor]:
     output, lse = allocate_attention(query, key, value, with_lse)
     if key.dim() == 3:
@@ -36,6 +42,7 @@ def _attention(
         "dtype": query.dtype,
         "cache": key.dtype,
         "soft_cap": soft_cap,
+        "batch_invariant": batch_invariant,
     }
     run(
         sluice.SparseAttentionPlan,
@@ -69,6 +76,7 @@ def sparse_attention(
     key_scale: float = 1.0,
     value_scale: float = 1.0,
     return_lse: bool = False,
+    batch_invariant: bool = False,
 ) -> Any:
     """Each token of [tokens, heads, D] sees only its row of `slots`, where -1 is padding.
 
@@ -78,6 +86,6 @@ def sparse_attention(
     require_axes("key", key, "keys", "heads", "D")
     require_axes("value", value, "keys", "heads", "D")
     require_rank("slots", slots, "tokens", "listed")
-    settings = soft_cap, scale, key_scale, value_scale, return_lse
+    settings = soft_cap, scale, key_scale, value_scale, return_lse, batch_invariant
     results = _attention(query, key, value, slots, list_lengths, sinks, *settings)
     return results if return_lse else results[0]

@@ -19,6 +19,7 @@
 #include "attention/kernels/schedulers.cuh"
 #include "attention/kernels/tree_mask.cuh"
 #include "attention/kernels/verify_loop.cuh"
+#include "attention/kernels/warp_loop.cuh"
 #include "attention/kernels/warpgroup_loop.cuh"
 
 namespace sluice::device::attention {
@@ -54,8 +55,7 @@ struct Attention {
       }
       pdl_wait();
       if constexpr (kTiling.verifies()) {
-        VerifyLoop<kTiling, Element, Mask> loop{arguments, warp};
-        loop.run();
+        VerifyLoop<kTiling, Element, Mask>::run(arguments, warp);
       } else if constexpr (kTiling.hands_off()) {
         LatentLoop<kTiling, Element, Mask>::run(arguments, warp);
       } else if constexpr (kTiling.warpgroups) {

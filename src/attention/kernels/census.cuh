@@ -46,7 +46,7 @@ struct Census {
 
  private:
   static constexpr int kWarps = kTiling.consumer_warps();
-  static constexpr int kOwnParts = divide_up(kWarpSize, kWarps);
+  static constexpr int kOwnParts = kWarpSize / kWarps;
 
   static void sync() {
     named_barrier_sync<kTiling.consumer_threads() + kWarpSize>(NamedBarrier::Consumers, 1);
@@ -55,33 +55,31 @@ struct Census {
     return sequence.tokens > 0 && sequence.tokens <= arguments.decode_tokens;
   }
 
+  /// First a glance at all of the warp's parts, with their reads in flight together.
   static __forceinline__ void count(const Arguments& arguments, int warp, bool rehearses) {
-    const int size = part_size(arguments.batch);
-    int costs[kOwnParts] = {};
-    bool faulty = false;
+    const Batch& batch = arguments.batch;
+    const int size = part_size(batch);
+    const int lane = lane_index();
+    int total = 0;  // Of the warp's part with this lane's number.
 #pragma unroll 1
-    for (int index = lane_index(); index < size; index += kWarpSize) {
-      Sequence sequences[kOwnParts];
+    for (int first = warp * size; first < (warp + 1) * size; first += kWarpSize) {
+      const auto index_in = [&](int part) { return first + part * kWarps * size + lane; };
+      uint32_t busy = 0;
 #pragma unroll
-      for (int i = 0; i < kOwnParts; ++i)
-        sequences[i] = arguments.batch.sequence((warp + i * kWarps) * size + index);
-#pragma unroll
-      for (int i = 0; i < kOwnParts; ++i) {
-        costs[i] += cost(arguments, sequences[i]);
-        faulty |= sequences[i].faulty;
+      for (int part = 0; part < kOwnParts; ++part)
+        busy |= batch.may_have_work(index_in(part)) << part;
+#pragma unroll 1
+      for (busy = __reduce_or_sync(kAllLanes, busy); busy != 0; busy &= busy - 1) {
+        const int part = __ffs(busy) - 1;
+        const int more =
+            __reduce_add_sync(kAllLanes, cost(arguments, batch.sequence(index_in(part))));
+        if (lane == part) total += more;
       }
     }
-#pragma unroll
-    for (int i = 0; i < kOwnParts; ++i) {
-      const int part = warp + i * kWarps;
-      const int total = __reduce_add_sync(kAllLanes, costs[i]);
-      if (lane_index() == 0 && part < kWarpSize)
-        SharedMemory<kTiling>::census(rehearses)[part] = total;
-    }
-    report_faulty(faulty, rehearses ? nullptr : arguments.status);
+    if (lane < kOwnParts) SharedMemory<kTiling>::census(rehearses)[warp + lane * kWarps] = total;
   }
 
-  /// A lane finds a sequence, and the warp writes its zeros. A rehearsal only fetches the code.
+  /// A lane checks a sequence, and the warp writes any zeros. A rehearsal only fetches the code.
   template <class Element>
   static __forceinline__ void write_blank_rows(const Arguments& arguments, int warp,
                                                bool rehearses) {
@@ -92,6 +90,8 @@ struct Census {
     for (int first = warp * gridDim.y + blockIdx.y; first < arguments.batch.size;
          first += step * kWarpSize) {
       const Sequence sequence = arguments.batch.sequence(first + lane * step);
+      if (sequence.faulty && !rehearses && blockIdx.x == 0)
+        report(arguments.status, Fault::SequenceLength);
       const bool is_blank = !rehearses && is_ours(arguments, sequence) && sequence.keys == 0;
       const Work work = whole_work<kTiling, Mask>(arguments, sequence, 0, blockIdx.x);
       const Rows<kTiling, Element, false> rows(arguments, work, Place<kTiling>(0));

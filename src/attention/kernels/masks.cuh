@@ -8,6 +8,19 @@
 
 namespace sluice::device::attention {
 
+/// A bit for each of the 32 keys from `first` on that is in the range.
+inline uint32_t bits_of(KeyRange range, int first) {
+  const auto before = [&](int end) { return __funnelshift_lc(~0U, 0, max(end - first, 0)); };
+  return before(range.end) & ~before(range.begin);
+}
+
+/// For this lane's two of the 8 values from `first` on. Zero times a NaN would not be zero.
+inline uint32_t live_mask(KeyRange live, int first) {
+  const auto is_live = [&](int key) { return key >= live.begin && key < live.end; };
+  const int key = first + lane_index() % 4 * 2;
+  return (is_live(key) ? 0xFFFF : 0) | (is_live(key + 1) ? 0xFFFF0000 : 0);
+}
+
 /// Each query sees a range of keys around its own: causal, sliding-window or full attention. Unless
 /// kChunk is 0, the range also starts no earlier than the query's chunk.
 template <int kChunk>
@@ -32,6 +45,15 @@ struct WindowMask {
   /// Before a tile's scores are computed: starts any loads that apply() needs.
   template <int kKeys>
   void look_ahead(const Arguments& /*arguments*/, const Work& /*work*/, int /*first_key*/) {}
+
+  /// For scores in any other layout: whether all rows see those keys, and else a row's bits.
+  [[nodiscard]] bool sees_all(int first_key, int keys) const {
+    return first_key >= common.begin && first_key + keys <= common.end;
+  }
+  static uint32_t seen_by(const Arguments& arguments, const Work& work, Row row, int first_key) {
+    const int position = work.position + row.token;
+    return bits_of(visible(arguments.batch, position, position, work.live.end), first_key);
+  }
 
   /// To a warp's scores, in Softmax's layout. It must also hide the keys that are not live.
   template <int kScores>

@@ -32,18 +32,15 @@ class DecodeMerger : Rows<kTiling, Element, kAdjacent> {
  public:
   using Base::Base;
 
-  static constexpr uint32_t kRowUnits = kDim / 4;
+  /// With many rows, instructions cost more than latency, so a lane takes more at a time.
+  static constexpr int kQuads = kTiling.verifies() ? 4 : 1;
+  static constexpr uint32_t kRowUnits = kDim / 4 / kQuads;
 
-  /// Four columns of a row, with that row's reference and sum.
+  /// Consecutive columns of a row, with that row's reference and sum.
   struct Unit {
-    float4 accum;
+    float4 accum[kQuads];
     float2 statistics;
   };
-
-  template <int kCount>
-  static __forceinline__ Unit add(const Unit (&units)[kCount]) {
-    return add(units, largest_reference(units));
-  }
 
   /// `scratch` is a stage that all warps have done with.
   template <class Release>
@@ -52,14 +49,14 @@ class DecodeMerger : Rows<kTiling, Element, kAdjacent> {
                               float* scratch, const Release& release_scratch) const {
     static_assert(kWarps * kPartialFloats * 4 <= kTiling.stage_bytes());
     RowStatistics* statistics = SharedMemory<kTiling>::statistics();
-    merge(
-        attendance,
-        [&] SLUICE_INLINE {
-          this->leave(accum, rows, scratch + place.along_keys * kPartialFloats,
-                      statistics + place.along_keys * kWarpRows);
-        },
-        [&](uint32_t unit) SLUICE_INLINE { return add_warps(scratch, statistics, unit); },
-        release_scratch);
+    const auto leave = [&] SLUICE_INLINE {
+      sync();
+      this->leave(accum, rows, scratch + place.along_keys * kPartialFloats,
+                  statistics + place.along_keys * kWarpRows);
+    };
+    const auto total_of = [&](uint32_t unit)
+                              SLUICE_INLINE { return add_warps(scratch, statistics, unit); };
+    merge(attendance, leave, total_of, release_scratch);
   }
 
   /// Each warp leaves its accumulators in shared memory, where total_of() adds up a unit.
@@ -77,7 +74,6 @@ class DecodeMerger : Rows<kTiling, Element, kAdjacent> {
       before = add_unordered(count, 1 + (stays << 16));
     }
 
-    sync();
     leave();
     sync();
 #pragma unroll 1
@@ -86,7 +82,9 @@ class DecodeMerger : Rows<kTiling, Element, kAdjacent> {
       if (splits == 1) {
         store(unit, total, true);
       } else {
-        send(accum_of(work.split) + unit, total.accum);
+        unroll<kQuads>([&](auto quad) {
+          send(accum_of(work.split) + unit + quad * kUnits, total.accum[quad]);
+        });
         send(statistics_of(work.split) + unit, total.statistics);
       }
     }
@@ -110,6 +108,7 @@ class DecodeMerger : Rows<kTiling, Element, kAdjacent> {
   static constexpr int kWarps = kTiling.warps_keys;
   static constexpr int kThreads = kTiling.consumer_threads();
   static constexpr int kSplitsPerLane = kMostDecodeSplits / kWarpSize;
+  static constexpr int kUnits = kTiling.rows() * kRowUnits;
   static constexpr int kSlot = kTiling.warps_rows * kTiling.slot_floats();
 
   static void sync() { sync_consumers<kThreads>(); }
@@ -119,7 +118,7 @@ class DecodeMerger : Rows<kTiling, Element, kAdjacent> {
                                      int64_t{work.first_slot + split} * kSlot);
   }
   [[nodiscard]] float2* statistics_of(int split) const {
-    return reinterpret_cast<float2*>(accum_of(split) + kTiling.rows() * kRowUnits);
+    return reinterpret_cast<float2*>(accum_of(split) + kQuads * kUnits);
   }
 
   template <int kCount>
@@ -135,7 +134,8 @@ class DecodeMerger : Rows<kTiling, Element, kAdjacent> {
     unroll<kCount>([&](auto i) {
       const float weight = fast_exp2(units[i].statistics.x - reference);
       total.statistics.y = fmaf(weight, units[i].statistics.y, total.statistics.y);
-      add_weighted(total.accum, weight, units[i].accum);
+      unroll<kQuads>(
+          [&](auto quad) { add_weighted(total.accum[quad], weight, units[i].accum[quad]); });
     });
     return total;
   }
@@ -147,11 +147,11 @@ class DecodeMerger : Rows<kTiling, Element, kAdjacent> {
     unroll<kWarps>([&](auto warp) {
       const auto [reference, sum] = statistics[warp * kWarpRows + row];
       units[warp] = {
-          *reinterpret_cast<const float4*>(scratch + warp * kPartialFloats +
-                                           Base::partial_offset(row, unit % kRowUnits * 4)),
+          {*reinterpret_cast<const float4*>(scratch + warp * kPartialFloats +
+                                            Base::partial_offset(row, unit % kRowUnits * 4))},
           {reference, sum}};
     });
-    return add(units);
+    return add(units, largest_reference(units));
   }
 
   /// A few neighbouring lanes take a unit, each from a few splits. The order of the sum depends
@@ -167,18 +167,22 @@ class DecodeMerger : Rows<kTiling, Element, kAdjacent> {
       float4* accum = accum_of(first_split) + unit;
       float2* statistics = statistics_of(first_split) + unit;
       Unit units[kSplitsPerLane];
+      const auto for_each_part = [&](const auto& visit) SLUICE_INLINE {
+        unroll<kSplitsPerLane>([&](auto i) SLUICE_INLINE {
+          unroll<kQuads>([&](auto quad) SLUICE_INLINE {
+            visit(i < count, accum + i * (kSlot / 4) + quad * kUnits, units[i].accum[quad]);
+          });
+          visit(i < count, statistics + i * (kSlot / 2), units[i].statistics);
+        });
+      };
       unroll<kSplitsPerLane>([&](auto i) {
-        units[i] = {{-0.0f, -0.0f, -0.0f, -0.0f}, {kNoReference, -0.0f}};
+        unroll<kQuads>([&](auto quad) { units[i].accum[quad] = {-0.0f, -0.0f, -0.0f, -0.0f}; });
+        units[i].statistics = {kNoReference, -0.0f};
       });
       for (uint32_t least = 0; least == 0;) {
-        unroll<kSplitsPerLane>([&](auto i) {
-          poll_if(i < count, accum + i * (kSlot / 4), units[i].accum);
-          poll_if(i < count, statistics + i * (kSlot / 2), units[i].statistics);
-        });
+        for_each_part([](bool exists, auto* place, auto& part) { poll_if(exists, place, part); });
         least = 1;
-        unroll<kSplitsPerLane>([&](auto i) {
-          least = min(least, min(least_bits(units[i].accum), least_bits(units[i].statistics)));
-        });
+        for_each_part([&](bool, auto*, auto& part) { least = min(least, least_bits(part)); });
       }
 
       float reference = largest_reference(units);
@@ -190,20 +194,24 @@ class DecodeMerger : Rows<kTiling, Element, kAdjacent> {
 #pragma unroll 1
       for (int bit = 1; bit < 1 << shift; bit *= 2) {
         const auto join = [&](float& value) { value += __shfl_xor_sync(kAllLanes, value, bit); };
-        join(total.accum.x), join(total.accum.y), join(total.accum.z), join(total.accum.w),
-            join(total.statistics.y);
+        unroll<kQuads>([&](auto quad) {
+          float4& own = total.accum[quad];
+          join(own.x), join(own.y), join(own.z), join(own.w);
+        });
+        join(total.statistics.y);
       }
       store(min(unit, end - 1), total, unit < end && first_split == 0);
-      unroll<kSplitsPerLane>([&](auto i) {
-        store_if(i < count, accum + i * (kSlot / 4), float2{}, float2{});
-        store_if(i < count, statistics + i * (kSlot / 2), float2{});
-      });
+      for_each_part([](bool exists, auto* place, auto&) { clear_if(exists, place); });
     }
   }
 
+  static void clear_if(bool condition, float4* place) {
+    store_if(condition, place, float2{}, float2{});
+  }
+  static void clear_if(bool condition, float2* place) { store_if(condition, place, float2{}); }
+
   __forceinline__ void store(uint32_t unit, const Unit& total, bool is_own) const {
-    const float4 accum[] = {total.accum};
-    this->store_columns(unit / kRowUnits, unit % kRowUnits * 4, accum,
+    this->store_columns(unit / kRowUnits, unit % kRowUnits * 4 * kQuads, total.accum,
                         {total.statistics.x, total.statistics.y}, is_own);
   }
 };

@@ -54,7 +54,12 @@ int schedule_decode(const Arguments& arguments, const Lengths& lengths, FaultRec
   const int total = __reduce_add_sync(kAllLanes, part) - Costs::kFinishCost;
   // Merging takes as long as a few tiles.
   const uint32_t blocks = total < kWorthSplitting ? 1 : gridDim.y;
-  const uint32_t quota = (max(total, 1) + blocks - 1) / blocks;
+  uint32_t quota = (max(total, 1) + blocks - 1) / blocks;
+  if (kTiling.verifies() && !has_census) {
+    // Many rows are slow to merge, so a slice grows a little if it then holds any sequence whole.
+    const uint32_t longest = __reduce_max_sync(kAllLanes, part);
+    if (longest <= quota + 2) quota = max(quota, longest);
+  }
   const int begin = blockIdx.y * quota;
   const int end = min(begin + static_cast<int>(quota), total);
 

@@ -168,7 +168,7 @@ class SegmentMerger {
   static __forceinline__ float4& total(const Arguments& arguments, int quad) {
     const int block = blockIdx.y * gridDim.x + blockIdx.x;
     float* floats = kTiling.has_shared_total()
-                        ? SharedMemory<kTiling>::scratch()
+                        ? shared_pointer<float>(SharedMemory<kTiling>::scratch())
                         : arguments.segment_totals + block * kTiling.total_floats();
     return (reinterpret_cast<float4*>(floats) + threadIdx.x)[quad * kTiling.consumer_threads()];
   }

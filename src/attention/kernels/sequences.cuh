@@ -76,6 +76,14 @@ struct Batch {
             .index = at};
   }
 
+  /// A quick test, which is true of every sequence that has both queries and keys.
+  [[nodiscard]] bool may_have_work(int index) const {
+    const int at = index < size ? index : 0;
+    const uint32_t queries = query_starts != nullptr ? query_starts[at + 1] - query_starts[at] : 1;
+    const uint32_t keys = key_lengths != nullptr ? key_lengths[at] : 1;
+    return index < size && queries != 0 && keys != 0;
+  }
+
   /// What the queries that are aligned with keys `first` to `last` see. It may be empty.
   [[nodiscard]] KeyRange visible(int first, int last, int keys) const {
     return {first > behind ? first - behind : 0, last + ahead < keys ? last + ahead + 1 : keys};

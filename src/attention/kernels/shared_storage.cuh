@@ -50,7 +50,7 @@ struct SharedStorage {
   uint8_t tiles[kTiling.stages][kTiling.stage_bytes()];  ///< Keys, then values.
   SLUICE_OPTIONAL(uint8_t, kTiling.handoff_bytes()) handoff;
   SLUICE_OPTIONAL(uint8_t, kTiling.scratch_bytes()) scratch;
-  RowStatistics statistics[kTiling.merging_warps()][kWarpRows];
+  RowStatistics statistics[kTiling.warps_keys][kWarpRows];
   SLUICE_OPTIONAL(uint8_t, kTiling.census_bytes()) census;
   Work works[Tiling::kWorkStages];
   PipelineBarriers<Tiling::kWorkStages> work_barriers;
@@ -91,9 +91,7 @@ struct SharedMemory {
   static auto* statistics() {
     return shared_pointer<RowStatistics>(shared_base() + SLUICE_OFFSET(Storage, statistics));
   }
-  static float* scratch() {
-    return shared_pointer<float>(shared_base() + SLUICE_OFFSET(Storage, scratch));
-  }
+  static uint32_t scratch() { return shared_base() + SLUICE_OFFSET(Storage, scratch); }
   static int* census(bool of_rehearsal) {
     return shared_pointer<int>(shared_base() + SLUICE_OFFSET(Storage, census)) +
            of_rehearsal * kWarpSize;

@@ -12,12 +12,20 @@ namespace sluice::device::attention {
 
 /// The reference of a row that has seen no key. It is finite, so that differences are not NaN.
 constexpr float kNoReference = -3e38f;
+/// A reference moves only once a weight would pass 2^8, so accumulators are seldom rescaled.
+constexpr float kHeadroom = 8;
+
+/// The soft cap's tanh. tanh.approx would be off by a part in 2^11 of the cap.
+template <int kScores>
+__forceinline__ void cap(float (&scores)[kScores], float factor) {
+  unroll<kScores>([&](auto i) SLUICE_INLINE {
+    scores[i] = 1 - __fdividef(2, fast_exp2(scores[i] * factor) + 1);
+  });
+}
 
 template <Tiling kTiling, int kKeys>
 struct Softmax {
   static constexpr int kScores = kKeys / 2;
-  /// A reference moves only once a weight would pass 2^8, so accumulators are seldom rescaled.
-  static constexpr float kHeadroom = 8;
 
   /// Until the end, each lane adds only its own keys.
   RowStatistics rows[2] = {{kNoReference, 0}, {kNoReference, 0}};
@@ -38,12 +46,7 @@ struct Softmax {
   /// Turns scores into weights. `first_row` is the warp's.
   __forceinline__ Correction weigh(const Arguments& arguments, const Work& work, auto mask,
                                    int first_row, int first_key, float (&scores)[kScores]) {
-    if constexpr (kTiling.soft_cap) {
-      // tanh.approx would be off by a part in 2^11 of the cap.
-      unroll<kScores>([&](auto i) SLUICE_INLINE {
-        scores[i] = 1 - __fdividef(2, fast_exp2(scores[i] * arguments.cap_factor) + 1);
-      });
-    }
+    if constexpr (kTiling.soft_cap) cap(scores, arguments.cap_factor);
     mask.apply(arguments, work, first_row, first_key, scores);
 
     const float factor = arguments.logit_factor;

@@ -63,7 +63,7 @@ struct Tiling {
   /// wgmma reads keys and values from shared memory, so the loaders widen e4m3 there to 16 bits.
   [[nodiscard]] constexpr bool widens() const { return warpgroups && cache_bytes == 1; }
   [[nodiscard]] constexpr bool is_latent() const { return latent != Latent::None; }
-  /// Decode with several row groups.
+  /// Decode of up to 64 rows, by one warpgroup. See verify_loop.cuh.
   [[nodiscard]] constexpr bool verifies() const {
     return decodes && !is_latent() && warps_rows > 1;
   }
@@ -88,8 +88,6 @@ struct Tiling {
   }
 
   [[nodiscard]] constexpr int rows() const { return kWarpRows * warps_rows; }
-  /// That a warp takes at once.
-  [[nodiscard]] constexpr int warp_keys() const { return verifies() ? 32 : keys / warps_keys; }
   /// A row group is the warps that have the same rows.
   [[nodiscard]] constexpr int row_group_warps() const { return warps_keys * warps_columns; }
   [[nodiscard]] constexpr int consumer_warps() const { return warps_rows * row_group_warps(); }
@@ -103,13 +101,12 @@ struct Tiling {
   }
   /// At launch. Decode leaves room for the next kernel, with its padding warps.
   [[nodiscard]] constexpr int registers() const {
-    if (decodes && !is_latent() && !verifies()) return moves_registers() ? 96 : 128;
+    if (decodes && !is_latent()) return moves_registers() && !verifies() ? 96 : 128;
     const int warps_per_scheduler = divide_up(threads(), 4 * kWarpSize);
     return warps_per_scheduler > 2 ? 512 / warps_per_scheduler / 8 * 8 : 255;
   }
   [[nodiscard]] constexpr int producer_registers() const {
     if (is_latent()) return producer_warps() > 4 ? 64 : 120;
-    if (verifies()) return 56;
     return consumer_warps() > 8 ? 32 : warpgroups && value_dim > 128 ? 40 : 56;
   }
   [[nodiscard]] constexpr int consumer_registers() const {
@@ -121,9 +118,10 @@ struct Tiling {
     const int columns = value_dim / warps_columns;
     return producer_warps() > 4 && columns > 128 ? 128 : columns;
   }
-  /// Of a row group's split-KV workspace. In decode, each four come with their row's statistics.
+  /// Of a row group's split-KV workspace. In decode, each unit has its row's statistics.
   [[nodiscard]] constexpr int slot_floats() const {
     if (hands_off()) return kWarpRows * (value_dim / 2 + 8);
+    if (verifies()) return kWarpRows * value_dim * 9 / 8;
     return kWarpRows * value_dim * (decodes ? 3 : 2) / 2;
   }
 
@@ -150,20 +148,15 @@ struct Tiling {
   [[nodiscard]] constexpr int handoff_bytes() const {
     return hands_off() ? rows() * (2 * keys + 8) : 0;
   }
-  /// That add their accumulators in shared memory. Plain decode has room in its last tile.
-  [[nodiscard]] constexpr int merging_warps() const {
-    return verifies() ? consumer_warps() : warps_keys;
-  }
-  [[nodiscard]] constexpr int scratch_pitch() const { return value_dim + 16 / cache_bytes; }
+  /// The weights of 64 keys and five floats for each row, or the total of some segments.
   [[nodiscard]] constexpr int scratch_bytes() const {
-    if (has_shared_total()) return total_floats() * 4;
-    return verifies() ? merging_warps() * kWarpRows * scratch_pitch() * 4 : 0;
+    return verifies() ? rows() * (kChunkBytes + 20) : has_shared_total() ? total_floats() * 4 : 0;
   }
   [[nodiscard]] constexpr int census_bytes() const { return has_census() ? 2 * kWarpSize * 4 : 0; }
   /// Holds a SharedStorage.
   [[nodiscard]] constexpr int shared_bytes() const {
     return query_stages * query_bytes() + stages * stage_bytes() + handoff_bytes() +
-           scratch_bytes() + merging_warps() * kWarpRows * 8 + census_bytes() +
+           scratch_bytes() + warps_keys * kWarpRows * 8 + census_bytes() +
            kWorkStages * kWorkBytes + kBarrierBytes;
   }
 

@@ -20,10 +20,16 @@ struct TreeMask : WindowMask<kChunk> {
     return mask;
   }
 
+  static __forceinline__ uint32_t seen_by(const Arguments& arguments, const Work& work, Row row,
+                                          int first_key) {
+    if (work.tree.token < 0) return Window::seen_by(arguments, work, row, first_key);
+    return Sight(arguments, work, row).from(first_key);
+  }
+
   template <int kScores>
   __forceinline__ void apply(const Arguments& arguments, const Work& work, int first_row,
                              int first_key, float (&scores)[kScores]) const {
-    if (first_key >= common.begin && first_key + 2 * kScores <= common.end) return;
+    if (this->sees_all(first_key, 2 * kScores)) return;
     if (work.tree.token < 0) return Window::apply(arguments, work, first_row, first_key, scores);
     const int lane = lane_index();
 #pragma unroll
@@ -69,12 +75,11 @@ struct TreeMask : WindowMask<kChunk> {
 
     /// A bit for each of 32 keys.
     [[nodiscard]] uint32_t from(int key) const {
-      const auto before = [&](int end) { return __funnelshift_lc(~0U, 0, max(end - key, 0)); };
       const int draft = key - prefix.end;
       const uint64_t ancestors = draft >= kMostDrafts ? 0
                                  : draft >= 0         ? drafts >> draft
                                                       : drafts << min(-draft, 32);
-      return before(prefix.end) & ~before(prefix.begin) | static_cast<uint32_t>(ancestors);
+      return bits_of(prefix, key) | static_cast<uint32_t>(ancestors);
     }
   };
 };

@@ -1,170 +1,244 @@
 #pragma once
 
 // The consumers' loop for sequences of up to 64 rows, as when drafts are verified. It is decode
-// with several row groups, which read each tile from memory once. A warp keeps its 16 queries in
-// registers, and the warps of a row group take turns at 32 keys. Each work deals out the twelve
-// warps anew, so that those with rows are spread evenly over the SM's four schedulers.
+// with wgmma, transposed: S^T = K Q^T and O^T = V^T P^T. Keys and values are then the operands
+// in registers, so e4m3 is widened only once, and the tensor cores' time follows the rows. Keys are
+// loaded while P V runs, and values while Q K^T does.
 
-#include "attention/kernels/warp_loop.cuh"
+#include "attention/kernels/masks.cuh"
+#include "attention/kernels/merge_decode.cuh"
+#include "attention/kernels/transposed_softmax.cuh"
+#include "attention/kernels/verify_queries.cuh"
+#include "device/store_matrices.cuh"
+#include "weights/stored/kernels/small_floats.cuh"
 
 namespace sluice::device::attention {
+
+/// One work of up to kRows rows, by one warpgroup.
+template <Tiling kTiling, class Element, class Mask, int kRows>
+struct VerifyWork {
+  using Shared = SharedMemory<kTiling>;
+  static constexpr bool kIsFp8 = kTiling.cache_bytes == 1;
+  /// E4M3 widens to f16 in a quarter of the instructions that bf16 takes.
+  using Operand = Choose<kIsFp8, F16, Element>;
+  static constexpr int kKeySteps = kTiling.head_dim / 16;
+  static constexpr int kValueTiles = divide_up(kTiling.value_dim, 64);
+  static constexpr int kTileSteps = kTiling.keys / 64;
+  static constexpr int kThreads = 4 * kWarpSize;
+  /// Or they would not fit beside the keys and the scores.
+  static constexpr bool kLoadsValuesEarly = kRows + 4 * kKeySteps <= 80;
+
+  const Arguments& arguments;
+  const Work& work;
+  int warp;
+  typename Shared::Keys& keys;
+  typename Shared::Values& values;
+  TransposedSoftmax<kTiling, kRows> softmax;
+  float accum[kValueTiles][kRows / 2] = {};
+  uint32_t key_words[kKeySteps][4];
+  uint32_t value_words[kValueTiles][4][4];
+
+  __forceinline__ void run(uint32_t queries, float query_scale) {
+    const Mask mask = Mask::of(arguments, work);
+    const KeyRange live = work.live;
+    int first_key = work.first_key;
+    uint32_t left = __shfl_sync(kAllLanes, work.tiles, 0) * kTileSteps;
+    take_keys(left);
+#pragma unroll 1
+    for (; left > 0; --left, first_key += 64) {
+      const KeyRange own{live.begin - first_key, live.end - first_key};
+      float scores[kRows / 2];
+      start_scores(scores, queries);
+      if constexpr (kLoadsValuesEarly) take_values(left, own);
+      warpgroup_wait<0>();
+      pin(scores);
+      softmax.weigh(arguments, work, mask, warp, first_key, query_scale, scores, accum);
+      store_weights(scores);
+      if constexpr (!kLoadsValuesEarly) take_values(left, own);
+      start_values();
+      take_keys(left - 1);
+      warpgroup_wait<0>();
+      unroll<kValueTiles>([&](auto tile) { pin(accum[tile]); });
+    }
+    sync_consumers<kThreads>();
+    leave();
+  }
+
+  /// In the last stage, where a work leaves its accumulators as rows. The swizzle spreads a
+  /// warp's stores, and the merge's loads, over all banks.
+  static float* place_of(uint32_t stage, uint32_t row, uint32_t column) {
+    static_assert(kRows * kValueTiles * 64 * 4 <= kTiling.stage_bytes());
+    return shared_pointer<float>(stage) + row * kValueTiles * 64 +
+           (column ^ row / 2 % 4 * 8 ^ column / 32 % 4 * 4);
+  }
+
+ private:
+  /// Both go by the steps of 64 keys that are left. The last tile stays, as room for the merge.
+  static uint32_t first_in_tile(uint32_t left) { return left % kTileSteps * 64; }
+  static bool releases(uint32_t left) { return left > 1 && (left - 1) % kTileSteps == 0; }
+
+  /// After the last step it reads that tile again, which is cheaper than a branch.
+  __forceinline__ void take_keys(uint32_t left) {
+    keys.wait_until_full();
+    const int lane = lane_index();
+    const uint32_t first = keys.buffer() + Shared::template tile_offset<0>(first_in_tile(left), 0);
+    unroll<kIsFp8 ? divide_up(kKeySteps, 2) : kKeySteps>([&](auto load) SLUICE_INLINE {
+      uint32_t words[4];
+      load_matrices(
+          kIsFp8 ? words : key_words[load],
+          first + Shared::template tile_offset<0>(16 * warp + lane % 16, 2 * load + lane / 16));
+#pragma unroll
+      for (int i = 0; kIsFp8 && i < min(8, 4 * (kKeySteps - 2 * load)); ++i)
+        key_words[2 * load + i / 4][i % 4] =
+            widen_e4m3_pair<F16>(words[i / 4 * 2 + i % 2], i / 2 % 2);
+    });
+    if (releases(left)) keys.pop();
+  }
+
+  /// A warp has 16 of each 64 columns. A lane's two are g and g + 8 or, of e4m3, 2g and 2g + 1.
+  __forceinline__ void take_values(uint32_t left, KeyRange live) {
+    values.wait_until_full();
+    const int lane = lane_index();
+    const uint32_t first =
+        values.buffer() + Shared::template tile_offset<1>(first_in_tile(left), 0);
+    // A word has two keys of one of each 8, and in bf16 a lane gets two such words.
+    constexpr int kWords = kIsFp8 ? 8 : 16;
+    uint32_t words[kValueTiles][kWords];
+    unroll<kValueTiles * kWords / 4>([&](auto i) SLUICE_INLINE {
+      constexpr int kTile = i / (kWords / 4), kLoad = i % (kWords / 4);
+      const uint32_t key = kIsFp8 ? lane : lane / 16 * 8 + lane % 8;
+      const uint32_t column = kIsFp8 ? 4 * kTile + warp : 8 * kTile + 2 * warp + lane / 8 % 2;
+      load_transposed_matrices(words[kTile] + 4 * kLoad,
+                               first +
+                                   Shared::template tile_offset<1>(kLoad * (kIsFp8 ? 32 : 16), 0) +
+                                   Shared::template tile_offset<1>(key, column));
+    });
+    if (releases(left)) values.pop();
+    if (kTiling.tma && __any_sync(kAllLanes, live.begin > 0 || live.end < 64)) {
+      unroll<kValueTiles * kWords>([&](auto i) {
+        words[i / kWords][i % kWords] &= live_mask(live, i % kWords / (kWords / 8) * 8);
+        pin(words[i / kWords][i % kWords]);  // Or the branch would become predicates.
+      });
+    }
+    unroll<16 * kValueTiles>([&](auto i) {
+      uint32_t& operand = value_words[i / 16][i / 4 % 4][i % 4];
+      if constexpr (kIsFp8) {
+        operand = widen_e4m3_pair<F16>(__byte_perm(words[i / 16][i % 16 / 2], 0, 0x3120), i % 2);
+      } else {
+        operand = words[i / 16][i % 16];
+      }
+    });
+  }
+
+  __forceinline__ void start_scores(float (&scores)[kRows / 2], uint32_t queries) {
+    const uint64_t b = swizzled_descriptor(__shfl_sync(kAllLanes, queries, 0));
+    unroll<kKeySteps>([&](auto step) { pin(key_words[step]); });
+    warpgroup_fence();
+    unroll<kKeySteps>([&](auto step) SLUICE_INLINE {
+      wgmma_rs<kRows>(scores, key_words[step],
+                      b + (step / 4 * Shared::kQueryChunkPitch + step % 4 * 32) / 16, step > 0);
+    });
+    warpgroup_commit();
+  }
+
+  /// As the B operand: each row's 64 keys make a chunk.
+  __forceinline__ void store_weights(const float (&weights)[kRows / 2]) const {
+    const int lane = lane_index();
+    const uint32_t first =
+        Shared::scratch() + swizzled_offset(lane / 16 * 8 + lane % 8, 2 * warp + lane / 8 % 2);
+    unroll<kRows / 16>([&](auto group) {
+      const auto word = [&](int i) {
+        return Operand::pair(weights[8 * group + 2 * i], weights[8 * group + 2 * i + 1]);
+      };
+      store_transposed_matrices(first + group * 16 * kChunkBytes, word(0), word(1), word(2),
+                                word(3));
+    });
+    fence_proxy_async();
+  }
+
+  __forceinline__ void start_values() {
+    const uint64_t b = swizzled_descriptor(Shared::scratch());
+    unroll<4 * kValueTiles>([&](auto i) { pin(value_words[i / 4][i % 4]); });
+    unroll<kValueTiles>([&](auto tile) { pin(accum[tile]); });
+    sync_consumers<kThreads>();
+    warpgroup_fence();
+    unroll<4 * kValueTiles>([&](auto i) SLUICE_INLINE {
+      constexpr int kTile = i % kValueTiles, kStep = i / kValueTiles;
+      wgmma_rs<kRows>(accum[kTile], value_words[kTile][kStep], b + 2 * kStep);
+    });
+    warpgroup_commit();
+  }
+
+  __forceinline__ void leave() const {
+    softmax.leave(warp);
+    const int lane = lane_index();
+    unroll<kValueTiles * kRows / 4>([&](auto i) SLUICE_INLINE {
+      constexpr int kTile = i / (kRows / 4), kRow = i % (kRows / 4);
+      const float* own = accum[kTile] + kRow / 2 * 4 + kRow % 2;
+      const auto at = [&](int column) {
+        return place_of(keys.buffer(), lane % 4 * 2, 64 * kTile + 16 * warp + column) +
+               (kRow / 2 * 8 + kRow % 2) * kValueTiles * 64;
+      };
+      if constexpr (kIsFp8) {
+        *reinterpret_cast<float2*>(at(lane / 4 * 2)) = {own[0], own[2]};
+      } else {
+        *at(lane / 4) = own[0], *at(lane / 4 + 8) = own[2];
+      }
+    });
+  }
+};
 
 template <Tiling kTiling, class Element, class Mask>
 struct VerifyLoop {
   using Shared = SharedMemory<kTiling>;
-  using Warp = WarpLoop<kTiling, Element, Mask>;
-  using Merger = DecodeMerger<kTiling, Element, Warp::kIsFp8>;
-  /// E4M3 widens to f16 in a quarter of the instructions that bf16 takes.
-  using Operand = Choose<Warp::kIsFp8, F16, Element>;
-  static constexpr bool kConvertsQueries = Warp::kIsFp8 && Element::kIsBF16;
-  static constexpr int kKeys = Warp::kKeys;
-  static constexpr int kSteps = kTiling.head_dim / 16;
-  static constexpr int kMostWays = 4;
-  static constexpr int kPitch = kTiling.scratch_pitch();
+  using Merger = DecodeMerger<kTiling, Element, false>;
+  template <int kRows>
+  using OfRows = VerifyWork<kTiling, Element, Mask, kRows>;
 
-  const Arguments& arguments;
-  int warp;
-  typename Shared::Queries queries = Shared::Queries::start();
-  typename Shared::Keys keys = Shared::Keys::start();
-  typename Shared::Values values = Shared::Values::start();
-  uint32_t own_queries[kSteps][4];
-  float query_scales[2];
-  typename Warp::WarpSoftmax softmax;
-  float accum[kTiling.value_dim / 2];
-
-  __forceinline__ void run() {
+  static __forceinline__ void run(const Arguments& arguments, int warp) {
+    auto queries = Shared::Queries::start();
+    auto keys = Shared::Keys::start();
+    auto values = Shared::Values::start();
     Attendance attendance{&arguments.tile_counter->blocks_started};
     attendance.sign_in();
 #pragma unroll 1
     for (auto works = Shared::Works::start();; works.pop()) {
       const Work& work = Shared::next_work(works);
-      if (work.tiles == 0) return;
-      const int rows = work.tokens * arguments.pack;
-      // The warps in a row group.
-      const int ways = rows > 3 * kWarpRows ? 3 : kMostWays;
-      const int row_group = ways == 3 ? warp / 3 : warp / kMostWays;
-      const int first_row = row_group * kWarpRows;
-      take_queries(first_row);
+      const int rows = __shfl_sync(kAllLanes, work.tokens * arguments.pack, 0);
+      if (rows == 0) return;
+      queries.wait_until_full();
       attendance.ask();
-      attend(work, first_row, first_row < rows ? warp - row_group * ways : kNoLimit, ways);
-      if constexpr (Warp::kIsFp8) Warp::interleave(accum);
+      const float scale =
+          VerifyQueries<kTiling, Element>::prepare(arguments, work, queries.buffer());
+      if (rows <= 32) {
+        OfRows<32>{arguments, work, warp, keys, values}.run(queries.buffer(), scale);
+      } else if (rows <= 48) {
+        OfRows<48>{arguments, work, warp, keys, values}.run(queries.buffer(), scale);
+      } else {
+        OfRows<64>{arguments, work, warp, keys, values}.run(queries.buffer(), scale);
+      }
+      queries.pop();
+
+      const auto total_of = [&](uint32_t unit) SLUICE_INLINE {
+        const uint32_t row = unit / Merger::kRowUnits;
+        typename Merger::Unit total{.statistics = TransposedSoftmax<kTiling, 64>::total_of(row)};
+        unroll<Merger::kQuads>([&](auto quad) {
+          const uint32_t column = 4 * (unit % Merger::kRowUnits * Merger::kQuads + quad);
+          total.accum[quad] =
+              *reinterpret_cast<const float4*>(OfRows<64>::place_of(keys.buffer(), row, column));
+        });
+        return total;
+      };
       Merger(arguments, work, Place<kTiling>(0))
           .merge(
-              attendance, [&] SLUICE_INLINE { leave(rows - first_row); },
-              [&](uint32_t unit) SLUICE_INLINE { return add_ways(unit, ways); }, [] {});
+              attendance, [] {}, total_of,
+              [&] {
+                if constexpr (kTiling.tma) fence_proxy_async();
+                keys.pop();
+                values.pop();
+              });
+      __syncwarp();
     }
-  }
-
- private:
-  __forceinline__ void take_queries(int first_row) {
-    queries.wait_until_full();
-#pragma unroll
-    for (int step = 0; step < kSteps; ++step)
-      Warp::load_query(own_queries[step], queries.buffer(), first_row, step);
-    queries.pop();
-    if constexpr (kConvertsQueries) convert_queries(0), convert_queries(1);
-  }
-
-  /// A power of two takes a row's largest to the top of f16, where all within 2^31 of it are exact.
-  __forceinline__ void convert_queries(int half) {
-    const auto word = [&](int i) -> uint32_t& { return own_queries[i / 2][i % 2 * 2 + half]; };
-    const auto low = [&](int i) { return BF16::to_float(word(i)); };
-    const auto high = [&](int i) { return BF16::to_float(word(i) >> 16); };
-    float largest = 0x1p-100f;
-#pragma unroll
-    for (int i = 0; i < 2 * kSteps; ++i)
-      largest = fmaxf(largest, fmaxf(fabsf(low(i)), fabsf(high(i))));
-    const uint32_t exponent = (max_over_lanes<4>(__float_as_uint(largest)) >> 23) - 14;
-    const float factor = __uint_as_float(254 - exponent << 23);
-    query_scales[half] = __uint_as_float(exponent << 23);
-#pragma unroll
-    for (int i = 0; i < 2 * kSteps; ++i) word(i) = F16::pair(low(i) * factor, high(i) * factor);
-  }
-
-  /// `turn` counts the runs of 32 keys before this warp's next.
-  __forceinline__ void attend(const Work& work, int first_row, int turn, int ways) {
-    constexpr int kTurns = kTiling.keys / kKeys;
-    static_assert(kTurns <= 3);
-    const Mask mask = Mask::of(arguments, work);
-    softmax = {};
-#pragma unroll
-    for (float& value : accum) value = 0;
-    int first_key = work.first_key;
-#pragma unroll 1
-    for (int left = work.tiles; left > 0; --left, first_key += kTiling.keys, turn -= kTurns) {
-      keys.wait_until_full();
-      if (turn < kTurns) {
-        attend_to(work, mask, first_row, first_key + turn * kKeys, turn * kKeys);
-        turn += ways;
-      } else {
-        keys.pop();
-        values.wait_until_full();
-      }
-      values.pop();
-    }
-  }
-
-  __forceinline__ void attend_to(const Work& work, const Mask& mask, int first_row, int first_key,
-                                 int in_tile) {
-    float scores[kKeys / 2] = {};
-    Warp::template multiply_keys<Operand>(scores, keys.buffer() + Warp::key_offset(in_tile & -8, 0),
-                                          [&](uint32_t(&a)[4], int step) SLUICE_INLINE {
-#pragma unroll
-                                            for (int i = 0; i < 4; ++i) a[i] = own_queries[step][i];
-                                          });
-    keys.pop();
-#pragma unroll
-    for (int i = 0; kConvertsQueries && i < kKeys / 2; ++i) scores[i] *= query_scales[i / 2 % 2];
-    softmax.weigh(arguments, work, mask, first_row, first_key, scores).apply(accum);
-    uint32_t weights[kKeys / 4];
-    Warp::WarpSoftmax::template round<Operand>(scores, weights);
-    const uint32_t own_values = values.buffer() + Warp::value_offset(in_tile & -8, 0);
-    const KeyRange live{work.live.begin - first_key, work.live.end - first_key};
-    values.wait_until_full();
-    if (kTiling.tma && (live.begin > 0 || live.end < kKeys)) {
-      Warp::multiply_values(accum, weights, own_values, 0, live);
-    } else {
-      Warp::template multiply_values<false>(accum, weights, own_values, 0, {});
-    }
-  }
-
-  /// Row by row, with a pitch that spreads a store over all banks.
-  __forceinline__ void leave(int rows) const {
-    const int lane = lane_index();
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int row = lane / 4 + 8 * half;
-      const float sum = sum_over_lanes<4>(softmax.rows[half].sum);
-      if (row >= rows) continue;
-      const int line = warp * kWarpRows + row;
-      if (lane % 4 == 0) Shared::statistics()[line] = {softmax.rows[half].reference, sum};
-#pragma unroll
-      for (int group = 0; group < kTiling.value_dim / 16; ++group) {
-        float* columns = Shared::scratch() + line * kPitch + 16 * group;
-        const float* own = accum + 8 * group + 2 * half;
-        if constexpr (Warp::kIsFp8) {
-          reinterpret_cast<float4*>(columns)[lane % 4] = {own[0], own[1], own[4], own[5]};
-        } else {
-          reinterpret_cast<float2*>(columns)[lane % 4] = {own[0], own[1]};
-          reinterpret_cast<float2*>(columns)[lane % 4 + 4] = {own[4], own[5]};
-        }
-      }
-    }
-  }
-
-  static __forceinline__ auto add_ways(uint32_t unit, int ways) {
-    const uint32_t row = unit / Merger::kRowUnits;
-    typename Merger::Unit units[kMostWays];
-    unroll<kMostWays>([&](auto way) {
-      units[way] = {{}, {kNoReference, 0}};
-      if (way >= ways) return;
-      const int line = (row / kWarpRows * ways + way) * kWarpRows + row % kWarpRows;
-      const RowStatistics statistics = Shared::statistics()[line];
-      units[way] = {reinterpret_cast<const float4*>(Shared::scratch() +
-                                                    line * kPitch)[unit % Merger::kRowUnits],
-                    {statistics.reference, statistics.sum}};
-    });
-    return Merger::add(units);
   }
 };
 

@@ -2,6 +2,7 @@
 
 // The consumers' loop with mma.sync: decode on every GPU, and prefill where wgmma cannot serve.
 
+#include "attention/kernels/masks.cuh"
 #include "attention/kernels/merge_decode.cuh"
 #include "attention/kernels/merge_prefill.cuh"
 #include "attention/kernels/segments.cuh"
@@ -13,7 +14,7 @@ template <Tiling kTiling, class Element, class Mask>
 struct WarpLoop {
   using Shared = SharedMemory<kTiling>;
   static constexpr bool kIsFp8 = kTiling.cache_bytes == 1;
-  static constexpr int kKeys = kTiling.warp_keys();
+  static constexpr int kKeys = kTiling.keys / kTiling.warps_keys;
   static constexpr int kColumns = kTiling.value_dim / kTiling.warps_columns;
   /// Values that one load of four matrices takes from each of 16 keys.
   static constexpr int kLoadWidth = kIsFp8 ? 32 : 16;
@@ -57,9 +58,7 @@ struct WarpLoop {
         float scores[kKeys / 2] = {};
         mask.template look_ahead<kKeys>(arguments, work, first_key);
         keys.wait_until_full();
-        multiply_keys<Element>(scores, keys.buffer() + own_keys, [&](uint32_t(&a)[4], int step) {
-          load_query(a, queries.buffer(), place.first_row(), step);
-        });
+        multiply_keys(scores, queries.buffer(), place.first_row(), keys.buffer() + own_keys);
         if (!is_scratch && !kTiling.is_latent()) keys.pop();
         softmax.weigh(arguments, work, mask, place.first_row(), first_key, scores).apply(accum);
         uint32_t weights[kKeys / 4];
@@ -92,10 +91,8 @@ struct WarpLoop {
     }
   }
 
-  /// `query(a, step)` gives the A operand of each 16 columns.
-  template <class Operand, class Query>
-  static __forceinline__ void multiply_keys(float (&scores)[kKeys / 2], uint32_t keys,
-                                            const Query& query) {
+  static __forceinline__ void multiply_keys(float (&scores)[kKeys / 2], uint32_t queries,
+                                            int first_row, uint32_t keys) {
     const int lane = lane_index();
 #pragma unroll
     for (int load = 0; load < divide_up(kTiling.head_dim, kLoadWidth); ++load) {
@@ -103,7 +100,9 @@ struct WarpLoop {
       const int steps = min(kSteps, kTiling.head_dim / 16 - load * kSteps);
       uint32_t a[kSteps][4];
 #pragma unroll
-      for (int step = 0; step < steps; ++step) query(a[step], load * kSteps + step);
+      for (int step = 0; step < steps; ++step) {
+        load_query(a[step], queries, first_row, load * kSteps + step);
+      }
 #pragma unroll
       for (int block = 0; block < kKeys / 16; ++block) {
         uint32_t b[4];
@@ -112,9 +111,9 @@ struct WarpLoop {
 #pragma unroll
         for (int i = 0; i < 2 * steps; ++i) {
           const uint32_t* words = b + i % 2 * 2;
-          const uint32_t wide[] = {widen_e4m3_pair<Operand>(words[i / 2], false),
-                                   widen_e4m3_pair<Operand>(words[i / 2], true)};
-          warp_mma<Operand>(scores + 8 * block + i % 2 * 4, a[i / 2], kIsFp8 ? wide : words);
+          const uint32_t wide[] = {widen_e4m3_pair<Element>(words[i / 2], false),
+                                   widen_e4m3_pair<Element>(words[i / 2], true)};
+          warp_mma<Element>(scores + 8 * block + i % 2 * 4, a[i / 2], kIsFp8 ? wide : words);
         }
       }
     }
@@ -138,7 +137,6 @@ struct WarpLoop {
   }
 
   /// `live` counts from the warp's first key. E4M3 widens fastest to f16, so is multiplied as that.
-  template <bool kMasks = kTiling.tma>
   static __forceinline__ void multiply_values(float (&accum)[kColumns / 2],
                                               const uint32_t (&weights)[kKeys / 4], uint32_t values,
                                               int along_columns, KeyRange live) {
@@ -154,7 +152,7 @@ struct WarpLoop {
             b, values + value_offset(16 * block, 0) +
                    value_offset(lane % 16, 2 * (along_columns * kLoads + load) + lane / 16));
 #pragma unroll
-        for (int i = 0; kMasks && i < 4; ++i) b[i] &= masks[i % 2];
+        for (int i = 0; kTiling.tma && i < 4; ++i) b[i] &= masks[i % 2];
 #pragma unroll
         for (int i = 0; i < min(kLoadWidth, kColumns - load * kLoadWidth) / 8; ++i) {
           float* columns = accum + load * kLoadWidth / 2 + 4 * i;
@@ -170,13 +168,6 @@ struct WarpLoop {
         }
       }
     }
-  }
-
-  /// For this lane's two of the 8 keys from `first` on. Zero times a NaN would not be zero.
-  static uint32_t live_mask(KeyRange live, int first) {
-    const auto is_live = [&](int key) { return key >= live.begin && key < live.end; };
-    const int key = first + lane_index() % 4 * 2;
-    return (is_live(key) ? 0xFFFF : 0) | (is_live(key + 1) ? 0xFFFF0000 : 0);
   }
 
   /// Puts the even and the odd columns of each 16 back in order.

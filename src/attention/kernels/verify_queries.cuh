@@ -1,0 +1,78 @@
+#pragma once
+
+// Makes a work's queries, in shared memory, the B operand of verify_loop.cuh's first GEMM.
+
+#include "attention/kernels/shared_storage.cuh"
+#include "device/floats.cuh"
+
+namespace sluice::device::attention {
+
+/// By one warpgroup. Each thread takes 16 columns of a row at a time.
+template <Tiling kTiling, class Element>
+struct VerifyQueries {
+  using Shared = SharedMemory<kTiling>;
+  static constexpr bool kIsFp8 = kTiling.cache_bytes == 1;
+  static constexpr bool kConverts = kIsFp8 && Element::kIsBF16;
+  static constexpr int kThreads = 4 * kWarpSize;
+
+  /// Clears the rows that are not in the work. For e4m3 keys, it also makes them f16, in the order
+  /// in which a lane gets a key's bytes. Returns the power of two that it took out.
+  static __forceinline__ float prepare(const Arguments& arguments, const Work& work,
+                                       uint32_t buffer) {
+    const int row = threadIdx.x % kTiling.rows();
+    const bool exists = Row(arguments, row).is_in(work);
+    const auto for_each_unit = [&](const auto& visit) SLUICE_INLINE {
+#pragma unroll 2
+      for (int first = 0; first < kTiling.head_dim / 16; first += 2) {
+        const int unit = first + threadIdx.x / kTiling.rows();
+        if (kTiling.head_dim % 32 != 0 && unit == kTiling.head_dim / 16) continue;
+        const uint32_t place = buffer + Shared::query_offset(row, 2 * unit);
+        visit(*shared_pointer<uint4>(place), *shared_pointer<uint4>(place ^ 16));
+      }
+    };
+    uint32_t exponent = 127;
+    if constexpr (kConverts) {
+      uint32_t tops = 0;
+      for_each_unit([&](uint4 a, uint4 b) SLUICE_INLINE {
+        const uint32_t words[] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
+        // Each half's exponent plus one, which for an infinity or a NaN wraps to 0.
+        unroll<8>([&](auto i) {
+          tops = __vmaxu2(tops, (words[i] & 0x7F807F80) + 0x800080 & 0x7F807F80);
+        });
+      });
+      // The largest finite value goes to the top of f16, where all within 2^31 of it are exact.
+      exponent =
+          max(max_over_warpgroup(exists ? max(tops >> 16, tops & 0xFFFF) : 0) >> 7, 28U) - 15;
+    }
+    const float factor = __uint_as_float(254 - exponent << 23);
+    const auto operand = [&](uint32_t word) -> uint32_t {
+      if constexpr (kConverts)
+        word = F16::pair(BF16::to_float(word) * factor, BF16::to_float(word >> 16) * factor);
+      return exists ? word : 0;
+    };
+    for_each_unit([&](uint4& first, uint4& second) SLUICE_INLINE {
+      if constexpr (kIsFp8) {
+        const uint4 a = first, b = second;
+        first = {operand(a.x), operand(a.z), operand(b.x), operand(b.z)};
+        second = {operand(a.y), operand(a.w), operand(b.y), operand(b.w)};
+      } else if (!exists) {
+        first = second = {};
+      }
+    });
+    fence_proxy_async();
+    sync_consumers<kThreads>();
+    return __uint_as_float(exponent << 23);
+  }
+
+ private:
+  static uint32_t max_over_warpgroup(uint32_t value) {
+    uint32_t* of_warps = shared_pointer<uint32_t>(Shared::scratch());
+    value = __reduce_max_sync(kAllLanes, value);
+    if (lane_index() == 0) of_warps[threadIdx.x / kWarpSize] = value;
+    sync_consumers<kThreads>();
+    const auto [x, y, z, w] = *reinterpret_cast<const uint4*>(of_warps);
+    return max(max(x, y), max(z, w));
+  }
+};
+
+}  // namespace sluice::device::attention
