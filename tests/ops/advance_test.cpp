@@ -55,6 +55,33 @@ TEST_P(Advance, TakesBackRejectedTokensBeforeItPlacesNewOnes) {
   EXPECT_THAT(plan.status().take_blocking(), ElementsAre(Fault::SequenceLength));
 }
 
+TEST_P(Advance, APageMayBeAnyMultipleOf16) {
+  const AdvancePlan plan(stream(), {.page_size = 48, .poll_faults = true});
+  constexpr int kLastPage = INT32_MAX / 48;  // Only 32 of its slots are under 2^31.
+  const auto operands = operands_of({0, 2, 4}, {7, 2, kLastPage, 0}, {47, 31}, 4);
+  plan.execute(stream(), operands);
+  EXPECT_THAT(fetch(operands.slots), ElementsAre(7 * 48 + 47, 2 * 48, INT32_MAX, -1));
+  EXPECT_THAT(plan.status().take_blocking(), ElementsAre(Fault::PageId));
+}
+
+TEST_P(Advance, DraftsOfATreeTakeSlotsInOrderAndPositionsByDepth) {
+  const AdvancePlan plan(stream(), {.page_size = 16, .poll_faults = true});
+  // A whole tree, a part of one, and a prompt that is longer than any.
+  auto operands = operands_of({0, 4, 7, 12}, {0, 1, 2}, {5, 1, 0}, 12);
+  operands.draft_parents =
+      device_vector(stream(), Ints{-1, -1, 1, -1, -1, 99, -1, -1, -1}).reshape({3, 3});
+  plan.execute(stream(), operands);
+  EXPECT_THAT(fetch(operands.positions), ElementsAre(5, 6, 6, 7, 1, 2, 2, 0, 1, 2, 3, 4));
+  EXPECT_THAT(fetch(operands.slots), ElementsAre(5, 6, 7, 8, 17, 18, 19, 32, 33, 34, 35, 36));
+  EXPECT_THAT(plan.status().take_blocking(), IsEmpty());
+
+  operands = operands_of({0, 4}, {0}, {0}, 4);
+  operands.draft_parents = device_vector(stream(), Ints{-2, 1, 1}).reshape({1, 3});
+  plan.execute(stream(), operands);
+  EXPECT_THAT(fetch(operands.positions), ElementsAre(0, 1, 1, 2));
+  EXPECT_THAT(plan.status().take_blocking(), ElementsAre(Fault::RowIndex));
+}
+
 TEST_P(Advance, AReplayedGraphGoesOnUntilTheTableIsFull) {
   constexpr int kSequences = 700;
   Ints starts(kSequences + 1);
@@ -100,7 +127,7 @@ TEST_P(Advance, RefusesWhatBreaksItsContract) {
   const auto refused = [](const char* text) {
     return fails_with(ErrorCode::InvalidArgument, text);
   };
-  EXPECT_THAT([&] { AdvancePlan(stream(), {12}); }, refused("a power of two up to 2^20, got 12"));
+  EXPECT_THAT([&] { AdvancePlan(stream(), {12}); }, refused("page_size: expected"));
   const AdvancePlan plan(stream(), {4});
   AdvanceOperands operands = operands_of({0, 1}, {0, 1}, {0, 0}, 2);
   const auto run = [&] { plan.execute(stream(), operands); };

@@ -5,7 +5,7 @@
 namespace sluice {
 
 struct AdvanceSpec {
-  int64_t page_size = 0;  ///< A power of two, up to 2^20.
+  int64_t page_size = 0;  ///< A multiple of 16 or a power of two, up to 2^27.
   /// Leaves faults to status(). By default they are thrown.
   bool poll_faults = false;
 
@@ -20,6 +20,7 @@ struct AdvanceOperands {
   TensorView positions{};
   TensorView slots{};
   TensorView rejected{};
+  TensorView draft_parents{};
 };
 
 /// Appends a step's tokens to their sequences: it gives the cache write its positions and slots,
@@ -28,7 +29,8 @@ struct AdvanceOperands {
 ///
 /// Faults. SequenceLength: a sequence would outgrow its row of the table or give back more than it
 /// has, and stays as it is; or the starts are out of order or past T, and all do. PageId: a slot
-/// would be negative, or 2^31 or more.
+/// would be negative, or 2^31 or more. RowIndex: a draft's parent was not before it, and was taken
+/// to be -1.
 class AdvancePlan : public Plan<AdvanceSpec, AdvanceOperands> {
  public:
   using Plan::Plan;

@@ -1,6 +1,6 @@
 #include "plan/plan.hpp"
-#include <bit>
 #include "ops/advance/kernels/advance.cuh"
+#include "ops/attention/batch.hpp"
 #include "sluice/ops/advance.hpp"
 
 namespace sluice {
@@ -9,12 +9,8 @@ template <>
 struct Op<AdvanceSpec> : OpOf<AdvancePlan> {
   static constexpr const char* kName = "AdvancePlan";
 
-  static void check(const Spec& spec) {
-    require(std::has_single_bit<uint64_t>(spec.page_size) && spec.page_size >= 1 &&
-                spec.page_size <= 1 << 20,
-            "page_size: expected a power of two up to 2^20, got ", spec.page_size);
-  }
-  static Symbols symbols(const Spec& /*spec*/) { return {}; }
+  static void check(const Spec& spec) { attention::require_page_size(spec.page_size); }
+  static Symbols symbols(const Spec& /*spec*/) { return {{"drafts", AtMost{255}}}; }
   static OperandTable table(const Operands& o) {
     return {reads("page_table", o.page_table, "index[sequences, pages]",
                   "Each sequence's pages, in order."),
@@ -27,24 +23,31 @@ struct Op<AdvanceSpec> : OpOf<AdvancePlan> {
             writes("slots", o.slots, "index[tokens]",
                    "Each token's page * page_size + position % page_size, or -1."),
             reads("rejected", o.rejected, "index[sequences] | none",
-                  "So many of each sequence's last tokens are taken back first.")};
+                  "So many of each sequence's last tokens are taken back first."),
+            reads("draft_parents", o.draft_parents, "index[sequences, drafts] | none",
+                  "As in RejectionSamplePlan. New token i + 1 is draft i, and its position is one "
+                  "past its parent's. A sequence with more new tokens is a chain.")};
   }
 
   static device::Advance work(const Spec& spec, const Operands& o, device::FaultRecord* faults) {
     const TensorView& table = o.page_table;
-    return {.starts = static_cast<const uint32_t*>(o.query_starts.data),
-            .page_table = static_cast<const uint32_t*>(table.data),
-            .rejected = static_cast<const uint32_t*>(o.rejected.data),
-            .lengths = static_cast<uint32_t*>(o.lengths.data),
-            .positions = static_cast<uint32_t*>(o.positions.data),
-            .slots = static_cast<int*>(o.slots.data),
-            .status = faults,
-            .table_stride = table.strides[0],
-            .capacity = static_cast<uint32_t>(
-                std::min<int64_t>(table.shape[1] * spec.page_size, INT32_MAX)),
-            .sequences = static_cast<int>(table.shape[0]),
-            .tokens = static_cast<int>(o.positions.shape[0]),
-            .page_shift = std::countr_zero<uint64_t>(spec.page_size)};
+    return {
+        .starts = static_cast<const uint32_t*>(o.query_starts.data),
+        .page_table = static_cast<const uint32_t*>(table.data),
+        .rejected = static_cast<const uint32_t*>(o.rejected.data),
+        .parents = static_cast<const int*>(o.draft_parents.data),
+        .lengths = static_cast<uint32_t*>(o.lengths.data),
+        .positions = static_cast<uint32_t*>(o.positions.data),
+        .slots = static_cast<int*>(o.slots.data),
+        .status = faults,
+        .table_stride = table.strides[0],
+        .parents_stride = o.draft_parents.strides[0],
+        .capacity =
+            static_cast<uint32_t>(std::min<int64_t>(table.shape[1] * spec.page_size, INT32_MAX)),
+        .sequences = static_cast<int>(table.shape[0]),
+        .tokens = static_cast<int>(o.positions.shape[0]),
+        .page_size = static_cast<uint32_t>(spec.page_size),
+        .drafts = static_cast<uint32_t>(o.draft_parents.is_set() ? o.draft_parents.shape[1] : 0)};
   }
   static void reference(const Spec& spec, const Operands& o, device::FaultRecord* faults) {
     work(spec, o, faults).run();

@@ -16,15 +16,18 @@ struct Advance {
   const uint32_t* starts;
   const uint32_t* page_table;
   const uint32_t* rejected;  ///< May be null.
+  const int* parents;        ///< Null if there are no drafts.
   uint32_t* lengths;
   uint32_t* positions;
   int* slots;
   FaultRecord* status;
   int64_t table_stride;
+  int64_t parents_stride;
   uint32_t capacity;  ///< The tokens that a row of the table holds.
   int sequences;
   int tokens;
-  int page_shift;
+  uint32_t page_size;
+  uint32_t drafts;
 
   [[nodiscard]] bool is_disordered(int sequence) const {
     return starts[sequence] > starts[sequence + 1] ||
@@ -37,11 +40,13 @@ struct Advance {
     if (disordered || token < starts[0] || token >= starts[sequences]) return;
     const int sequence = sequence_of(token);
     if (!fits(sequence)) return;
-    const uint32_t position = kept(sequence) + (token - starts[sequence]);
-    positions[token] = position;
-    const uint32_t page = page_table[sequence * table_stride + (position >> page_shift)];
-    if (page >> (31 - page_shift) != 0) return report(status, Fault::PageId);
-    slots[token] = static_cast<int>(page << page_shift | (position & ((1 << page_shift) - 1)));
+    const uint32_t row = token - starts[sequence];
+    const uint32_t index = kept(sequence) + row;
+    positions[token] = kept(sequence) + depth_of(sequence, row);
+    const uint64_t page = page_table[sequence * table_stride + index / page_size];
+    const uint64_t slot = page * page_size + index % page_size;
+    if (slot >> 31 != 0) return report(status, Fault::PageId);
+    slots[token] = static_cast<int>(slot);
   }
 
   void grow(int sequence, bool disordered) const {
@@ -81,6 +86,19 @@ struct Advance {
   }
   [[nodiscard]] bool fits(int sequence) const {
     return uint64_t{kept(sequence)} + added(sequence) <= capacity;
+  }
+
+  /// How many of its sequence's new tokens a row follows.
+  [[nodiscard]] uint32_t depth_of(int sequence, uint32_t row) const {
+    if (added(sequence) > drafts + 1) return row;
+    uint32_t depth = 0;
+    for (int draft = static_cast<int>(row) - 1; draft >= 0; ++depth) {
+      const int parent = parents[sequence * parents_stride + draft];
+      const bool is_valid = parent >= -1 && parent < draft;
+      if (!is_valid) report(status, Fault::RowIndex);
+      draft = is_valid ? parent : -1;
+    }
+    return depth;
   }
 
   /// The last one that starts at or before the token.
