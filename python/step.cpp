@@ -2,6 +2,7 @@
 
 #include "plans.hpp"
 #include "sluice/ops/advance.hpp"
+#include "sluice/ops/cache_move.hpp"
 #include "sluice/ops/rms_norm.hpp"
 #include "sluice/ops/sample.hpp"
 #include "sluice/ops/select_rows.hpp"
@@ -50,6 +51,14 @@ void bind_step(nb::module_& module) {
                         "Gives a step's tokens their positions and slots, and adds to lengths.",
                         Fields(required("page_size", &AdvanceSpec::page_size),
                                defaulted("poll_faults", &AdvanceSpec::poll_faults)));
+
+  def_plan<CacheMovePlan>(module, "CacheMove",
+                          "Moves a tree's accepted drafts into place in a cache.",
+                          Fields(defaulted("kv_heads", &CacheMoveSpec::kv_heads),
+                                 required("head_dim", &CacheMoveSpec::head_dim),
+                                 defaulted("cache", &CacheMoveSpec::cache),
+                                 defaulted("value_dim", &CacheMoveSpec::value_dim),
+                                 defaulted("poll_faults", &CacheMoveSpec::poll_faults)));
 }
 
 }  // namespace sluice::python

@@ -52,5 +52,14 @@ TEST_P(SamplingExample, Rejection) {
   EXPECT_THAT(fetch_vector<int>(stream, positions), ElementsAre(9, 10, 11));
 }
 
+TEST_P(SamplingExample, Move) {
+  const Stream& stream = this->stream();
+  const TensorView keys = all({3, 8, 128}), values = all({3, 8, 128}, 0);
+  stream.fill(values.slice(0, 2, 3), 5);
+  const TensorView slots = ints({0, 1, 2}), path = ints({1, -1}).reshape({1, 2});
+#include "sampling-4.inc"
+  EXPECT_THAT(read(values.slice(0, 1, 2)), testing::Each(5));
+}
+
 }  // namespace
 }  // namespace sluice::docs_sampling_test
