@@ -12,6 +12,7 @@
 #include "sluice/ops/advance.hpp"
 #include "sluice/ops/attention.hpp"
 #include "sluice/ops/cache.hpp"
+#include "sluice/ops/cache_move.hpp"
 #include "sluice/ops/dequantize.hpp"
 #include "sluice/ops/embedding.hpp"
 #include "sluice/ops/gate.hpp"

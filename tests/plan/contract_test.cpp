@@ -28,7 +28,7 @@ TEST_P(Contract, TheSamplesHaveEveryOperandOfEveryPlan) {
     });
   }
   EXPECT_EQ(given, all);
-  EXPECT_EQ(plans.size(), 32);
+  EXPECT_EQ(plans.size(), 33);
 }
 
 TEST_P(Contract, EachKindOfBadOperandIsRefusedByNameAndNothingIsWritten) {

@@ -85,9 +85,15 @@ class SampleMaker {
     add<SamplePlan>("Sample", {64},
                     {values({4, 64}), steps({8}).reinterpret(U64, {4}), ones({4}), steps({4}, 3),
                      ones({4}), steps({4})});
-    add<AdvancePlan>(
-        "Advance", {1024},
-        {steps({3}, 2), steps({2, 2}), steps({2}), steps({4}), steps({4}), steps({2})});
+    add<AdvancePlan>("Advance", {1024},
+                     {steps({3}, 2), steps({2, 2}), steps({2}), steps({4}), steps({4}), steps({2}),
+                      steps({2, 2}, 0, -1)});
+    const auto path = [&] { return ints({2, 2}, [](int64_t i) { return i % 2 == 0 ? 1 : -1; }); };
+    add<CacheMovePlan>("CacheMove", {2, 64},
+                       {values({2, 16, 2, 64}), values({2, 16, 2, 64}), {}, steps({6}, 5), path()});
+    add<CacheMovePlan>(
+        "CacheMove", {0, 64},
+        {values({2, 16, 64}), {}, ones({2, 16}), steps({6}, 5), path(), steps({3}, 3)});
   }
 
   void add_sampling() {

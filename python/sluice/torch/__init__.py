@@ -1,6 +1,7 @@
 """Sluice's kernels as PyTorch modules and operators, for inference. docs/torch.md is the manual."""
 
 from ._attention import attention, packed_attention, paged_attention, write_cache
+from ._cache_move import move_cache
 from ._convert import quantize_
 from ._experts import Experts
 from ._head_linear import head_linear
@@ -38,6 +39,7 @@ __all__ = [
     "lora_expand",
     "lora_shrink",
     "merge_attention",
+    "move_cache",
     "packed_attention",
     "paged_attention",
     "quantize",
