@@ -30,7 +30,8 @@ TensorView Decoder::run_attention(size_t layer, const Mixer& mixer, const Tensor
                              .page_size = kPageSize,
                              .dtype = hidden.dtype,
                              .window = own.window,
-                             .value_dim = own.value_dim};
+                             .value_dim = own.value_dim,
+                             .batch_invariant = limits_.batch_invariant};
   sluice::AttentionOperands operands{.query = query,
                                      .key = states_[layer].keys,
                                      .value = states_[layer].values,

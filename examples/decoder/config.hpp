@@ -115,6 +115,10 @@ struct Config {
   bool experts_beside_mlp = false;
   /// How a stacked bank pairs gates with ups.
   sluice::Gating stacked_gating = sluice::Gating::Halves;
+
+  [[nodiscard]] bool has_recurrent_layers() const {
+    return std::ranges::count(layers, Mixing::Recurrent, &LayerConfig::mixing) > 0;
+  }
 };
 
 /// For the families in families.cpp. Throws std::runtime_error with the cause.

@@ -38,9 +38,14 @@ Decoder::Decoder(const sluice::Stream& stream, Config config, Weights weights, c
       config_(std::move(config)),
       weights_(std::move(weights)),
       limits_(limits),
-      max_rows_(std::max(limits.batch, limits.chunk)),
+      max_rows_(std::max(limits.batch * limits.step, limits.chunk)),
       advance_(stream, {.page_size = kPageSize}),
       sample_(stream, {.vocabulary = weights_.head.weight.spec().n, .logits = DType::F32}) {
+  if (limits.batch_invariant && config_.has_recurrent_layers()) {
+    throw std::runtime_error(
+        "batch invariance: expected a model with no recurrent layers, whose "
+        "prefill and decode round differently, got one that has them");
+  }
   const int64_t batch = limits.batch;
   const int64_t pages = (limits.context + kPageSize - 1) / kPageSize;
   for (const LayerConfig& layer : config_.layers)
@@ -67,7 +72,7 @@ Decoder::Decoder(const sluice::Stream& stream, Config config, Weights weights, c
                .temperature = stream.allocate<float>(batch),
                .top_k = stream.allocate<int>(batch),
                .top_p = stream.allocate<float>(batch),
-               .tokens = tokens()};
+               .tokens = top(tokens_, batch)};
   set_sampling({});
 
   // A pass over no tokens makes every plan before any runs, so that they compile in parallel.
@@ -144,7 +149,7 @@ void Decoder::prefill(const std::vector<Tokens>& prompts, const LogitsVisitor& v
   for (const Tokens& prompt : prompts) {
     all.insert(all.end(), prompt.begin(), prompt.end() - 1);
     starts.push_back(static_cast<int>(all.size()));
-    last.push_back(prompt.back());
+    last.insert(last.end(), limits_.step, prompt.back());
   }
   stream_.fill(lengths_, 0);
   for (const LayerState& state : states_) {
@@ -163,21 +168,28 @@ void Decoder::prefill(const std::vector<Tokens>& prompts, const LogitsVisitor& v
     run_head(logits);
     visit(logits);
   }
-  load_batch(last, counting<int>(limits_.batch + 1));
+  Tokens step_starts = counting<int>(limits_.batch + 1);
+  for (int& start : step_starts) start *= static_cast<int>(limits_.step);
+  load_batch(last, step_starts);
 }
 
 void Decoder::step() {
-  run_layers(limits_.batch, 1);
+  read_tokens();
   run_head(logits());
   sample_.execute(stream_, sampling_);
 }
 
-void Decoder::run_layers(int64_t rows, int64_t longest_query) {
+void Decoder::read_tokens(const TensorView& rejected) {
+  run_layers(limits_.batch * limits_.step, limits_.step, rejected);
+}
+
+void Decoder::run_layers(int64_t rows, int64_t longest_query, const TensorView& rejected) {
   advance_.execute(stream_, {.query_starts = starts_,
                              .page_table = page_table_,
                              .lengths = lengths_,
                              .positions = top(positions_, rows),
-                             .slots = top(slots_, rows)});
+                             .slots = top(slots_, rows),
+                             .rejected = rejected});
   const TensorView hidden = top(hidden_, rows);
   embeddings_.get(stream_, {.format = weights_.embedding.format, .output = weights_.dtype})
       .execute(stream_, {.table = weights_.embedding, .ids = top(tokens_, rows), .output = hidden});

@@ -15,6 +15,9 @@ struct Limits {
   int64_t batch = 1;
   int64_t context = 0;  ///< The most tokens of one sequence.
   int64_t chunk = 512;  ///< The most that are prefilled at once.
+  int64_t step = 1;  ///< The tokens that a step reads of each sequence: its latest, and any drafts.
+  /// Only kernels whose bits depend neither on the limits above nor on the other sequences.
+  bool batch_invariant = false;
 };
 
 struct Sampling {
@@ -52,8 +55,17 @@ class Decoder {
   /// once, and replay it.
   void step();
 
-  /// i32 [batch]: the latest tokens.
-  [[nodiscard]] sluice::TensorView tokens() const { return tokens_.slice(0, 0, limits_.batch); }
+  /// A step's first part: it reads tokens(), after it has taken back so many of each sequence's.
+  void read_tokens(const sluice::TensorView& rejected = {});
+  /// Its second part, which gives f32 logits for each of those tokens.
+  void run_head(const sluice::TensorView& logits);
+
+  /// i32 [batch * step]: the latest tokens.
+  [[nodiscard]] sluice::TensorView tokens() const {
+    return top(tokens_, limits_.batch * limits_.step);
+  }
+  /// The seeds and parameters on the device.
+  [[nodiscard]] const sluice::SampleOperands& sampling() const { return sampling_; }
   /// f32 [batch, vocabulary]: what they were drawn from.
   [[nodiscard]] const sluice::TensorView& logits() const { return sampling_.logits; }
   /// i32 [batch]: the tokens before them, which the cache holds.
@@ -84,8 +96,7 @@ class Decoder {
   [[nodiscard]] LayerState allocate_state(const LayerConfig& layer, int64_t pages) const;
   void allocate_recurrent_state(LayerState& state) const;
 
-  void run_layers(int64_t rows, int64_t longest_query);
-  void run_head(const View& logits);
+  void run_layers(int64_t rows, int64_t longest_query, const View& rejected = {});
 
   // A layer's first half. Each returns the input of its output projection.
   View run_attention(size_t layer, const Mixer& mixer, const View& hidden, int64_t longest_query);

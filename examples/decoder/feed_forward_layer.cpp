@@ -94,7 +94,8 @@ void Decoder::mix(const sluice::MoeOperands& operands) {
                      .top_k = config_.routing.top_k,
                      .max_tokens = max_rows_,
                      .gate = config_.gate,
-                     .shared_expert = operands.shared_output.is_set()})
+                     .shared_expert = operands.shared_output.is_set(),
+                     .batch_invariant = limits_.batch_invariant})
       .execute(stream_, operands);
 }
 

@@ -59,6 +59,7 @@ TensorView Decoder::run_latent_attention(size_t layer, const Mixer& mixer, const
 
   sluice::LatentAttentionSpec spec{heads,         latent_dim,      rotary_dim, max_rows_,
                                    limits_.batch, limits_.context, kPageSize,  dtype};
+  spec.batch_invariant = limits_.batch_invariant;
   const TensorView latents =
       heads_of(scratch("latents", dtype, rows, heads * latent_dim), 0, heads, latent_dim);
   sluice::LatentAttentionOperands operands{

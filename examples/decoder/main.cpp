@@ -1,5 +1,5 @@
-// Continues prompts of token ids, one a line on stdin. Each line on stdout is a step, with a token
-// for each prompt, or -1 for one that has stopped. chat.py does the same for text.
+// Continues prompts of token ids, one a line on stdin. Each line on stdout has the next token
+// of each prompt, or -1 for one that has stopped. chat.py does the same for text.
 
 #include <CLI/CLI.hpp>
 #include <chrono>
@@ -7,7 +7,8 @@
 #include <iostream>
 #include <sstream>
 
-#include "decoder.hpp"
+#include "speculation.hpp"
+#include "transcript.hpp"
 
 namespace {
 
@@ -19,6 +20,9 @@ struct Options {
   std::vector<int> stops;
   decoder::Sampling sampling;
   std::string logits_file;
+  bool batch_invariant = false;
+  std::string draft;
+  int64_t draft_tokens = 4;
 };
 
 std::vector<decoder::Tokens> read_prompts(std::istream& input) {
@@ -49,32 +53,29 @@ decoder::LogitsVisitor logits_writer(const sluice::Stream& stream, const std::st
   };
 }
 
-/// Returns the steps that it printed.
-int64_t generate(const sluice::Stream& stream, decoder::Decoder& model, const Options& options,
-                 const decoder::LogitsVisitor& visit_logits) {
-  const sluice::Graph step = stream.capture([&] { model.step(); });
+/// Launches steps until the transcript is complete. Each leaves a sequence's new tokens in its row
+/// of `results`.
+void generate(const sluice::Stream& stream, const sluice::TensorView& results,
+              decoder::Transcript& transcript, const std::function<void()>& launch_step) {
   // The next step is enqueued before this one's tokens are read, so the device never waits.
-  const sluice::Dims batch = model.tokens().shape;
-  const std::array mailboxes{stream.context().allocate_pinned(sluice::DType::I32, batch),
-                             stream.context().allocate_pinned(sluice::DType::I32, batch)};
+  const std::array mailboxes{stream.context().allocate_pinned(results.dtype, results.shape),
+                             stream.context().allocate_pinned(results.dtype, results.shape)};
   const auto enqueue = [&](int64_t index) {
-    step.launch(stream);
-    stream.copy(mailboxes[index % 2], model.tokens());
-    if (visit_logits) visit_logits(model.logits());
+    launch_step();
+    stream.copy(mailboxes[index % 2], results);
   };
 
-  std::vector<bool> stopped(batch[0]);
-  int64_t index = 0;
-  for (enqueue(0); index < options.tokens && std::ranges::count(stopped, false) > 0; ++index) {
-    if (index + 1 < options.tokens) enqueue(index + 1);
-    const std::span<int> tokens = mailboxes[index % 2].wait_for<int>();
-    for (size_t row = 0; row < tokens.size(); ++row) {
-      std::cout << (row > 0 ? " " : "") << (stopped[row] ? -1 : tokens[row]);
-      if (std::ranges::count(options.stops, tokens[row]) > 0) stopped[row] = true;
-    }
-    std::cout << std::endl;
+  const auto start = std::chrono::steady_clock::now();
+  int64_t steps = 0;
+  for (enqueue(0); !transcript.is_complete(); ++steps) {
+    if (steps + 1 < transcript.most_tokens()) enqueue(steps + 1);
+    transcript.add(mailboxes[steps % 2].wait_for<int>());
   }
-  return index;
+  const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
+  stream.synchronize();
+  std::cerr << "\n"
+            << steps << " steps on " << stream.context().properties().name << ", "
+            << steps / time.count() << " a second\n";
 }
 
 void run(const Options& options) {
@@ -83,22 +84,39 @@ void run(const Options& options) {
   const std::vector<decoder::Tokens> prompts = read_prompts(std::cin);
   const auto context = options.device == "host" ? sluice::Context::host() : sluice::Context::cuda();
   const sluice::Stream stream = context.create_stream();
-  const auto visit_logits = logits_writer(stream, options.logits_file);
 
   const int64_t longest = std::ssize(std::ranges::max(prompts, {}, &decoder::Tokens::size));
-  decoder::Decoder model(
-      stream, config, decoder::load_weights(stream, checkpoint, config),
-      {.batch = std::ssize(prompts), .context = longest + options.tokens, .chunk = options.chunk});
-  model.set_sampling(options.sampling);
-  model.prefill(prompts, visit_logits);
+  const decoder::Limits limits{.batch = std::ssize(prompts),
+                               .context = longest + options.tokens,
+                               .chunk = options.chunk,
+                               .batch_invariant = options.batch_invariant};
+  decoder::Transcript transcript(std::cout, limits.batch, options.tokens, options.stops);
 
-  const auto start = std::chrono::steady_clock::now();
-  const int64_t steps = generate(stream, model, options, visit_logits);
-  const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
-  stream.synchronize();
-  std::cerr << "\n"
-            << steps << " steps on " << context.properties().name << ", " << steps / time.count()
-            << " a second\n";
+  if (options.draft.empty()) {
+    const auto visit_logits = logits_writer(stream, options.logits_file);
+    decoder::Decoder model(stream, config, decoder::load_weights(stream, checkpoint, config),
+                           limits);
+    model.set_sampling(options.sampling);
+    model.prefill(prompts, visit_logits);
+    const sluice::Graph step = stream.capture([&] { model.step(); });
+    generate(stream, model.tokens(), transcript, [&] {
+      step.launch(stream);
+      if (visit_logits) visit_logits(model.logits());
+    });
+    return;
+  }
+  decoder::Speculator model(stream, checkpoint, sluice::Checkpoint::open(options.draft), limits,
+                            options.draft_tokens);
+  model.set_sampling(options.sampling);
+  model.prefill(prompts);
+  const sluice::Graph step = stream.capture([&] { model.step(); });
+  generate(stream, model.tokens(), transcript, [&] {
+    for (int64_t row = 0; row < limits.batch; ++row)
+      if (transcript.has_ended(row)) model.take_back_step(row);
+    step.launch(stream);
+  });
+  std::cerr << 100 * (transcript.tokens_per_step() - 1) / static_cast<double>(options.draft_tokens)
+            << "% of drafts accepted, " << transcript.tokens_per_step() << " tokens a step\n";
 }
 
 }  // namespace
@@ -117,8 +135,18 @@ int main(int argc, char** argv) try {
   app.add_option("--top-k", options.sampling.top_k, "0 keeps all")->check(CLI::Range(0, 1 << 30));
   app.add_option("--top-p", options.sampling.top_p)->check(CLI::Range(0.0, 1.0));
   app.add_option("--seed", options.sampling.seed, "The first prompt's; the others count on");
-  app.add_option("--logits", options.logits_file,
-                 "A file for f32 rows: each prompt's but its last token's, then each step's");
+  auto* logits =
+      app.add_option("--logits", options.logits_file,
+                     "A file for f32 rows: each prompt's but its last token's, then each step's");
+  app.add_flag("--batch-invariant", options.batch_invariant,
+               "The same bits whatever the chunks and the other prompts are");
+  auto* draft =
+      app.add_option("--draft", options.draft,
+                     "A smaller model's folder, for speculation. Implies --batch-invariant")
+          ->excludes(logits);
+  app.add_option("--draft-tokens", options.draft_tokens, "Drafted in each step")
+      ->check(CLI::Range(1, 255))
+      ->needs(draft);
   CLI11_PARSE(app, argc, argv);
   run(options);
   return 0;

@@ -41,7 +41,8 @@ void Decoder::run_linear(const Linear& linear, sluice::LinearOperands operands) 
                      .output = operands.output.dtype,
                      .gate = linear.gate,
                      .normalizes = operands.norm_weight.is_set(),
-                     .soft_cap = linear.soft_cap})
+                     .soft_cap = linear.soft_cap,
+                     .batch_invariant = limits_.batch_invariant})
       .execute(stream_, operands);
 }
 

@@ -13,6 +13,7 @@ ROOT = Path(__file__).parents[2]
 DECODER = Path(os.environ.get("SLUICE_DECODER", ROOT / "build" / "bin" / "example_decoder"))
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="this test needs a GPU")
+DEVICES = ["host", pytest.param("cuda", marks=needs_gpu)]
 
 
 def run(folder, prompts, *options):
@@ -21,12 +22,15 @@ def run(folder, prompts, *options):
     return subprocess.run(command, input=lines, capture_output=True, text=True, timeout=600)
 
 
-def generate(folder, prompts, *options):
+def tokens_in(result):
     """Each prompt's new tokens."""
-    result = run(folder, prompts, *options)
     assert result.returncode == 0, result.stderr
     steps = [map(int, line.split()) for line in result.stdout.splitlines()]
     return [list(tokens) for tokens in zip(*steps, strict=True)]
+
+
+def generate(folder, prompts, *options):
+    return tokens_in(run(folder, prompts, *options))
 
 
 def trace(folder, prompts, file, *options):

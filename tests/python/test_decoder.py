@@ -9,6 +9,7 @@ import pytest
 from decoder_models import FAMILIES, GEMMA4_WITH_EXPERTS, edit_config, save_model
 from decoder_support import (
     DECODER,
+    DEVICES,
     assert_within_bf16_error,
     generate,
     needs_gpu,
@@ -23,7 +24,7 @@ PROMPTS = [[(7 * i * i + length) % 307 for i in range(length)] for length in (45
 SAMPLED = ("--chunk", 32, "--tokens", 64, "--temperature", 2)
 
 
-@pytest.fixture(params=["host", pytest.param("cuda", marks=needs_gpu)])
+@pytest.fixture(params=DEVICES)
 def traces_of(request, tmp_path):
     return lambda folder: trace(
         folder, PROMPTS, tmp_path / "logits", "--device", request.param, *SAMPLED
