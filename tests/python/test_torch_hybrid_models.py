@@ -60,6 +60,30 @@ def test_prefill_and_decode_run_on_sluice_in_this_model_alone(device, saved, kin
     assert not stateful_operators(load_plain(saved(kind), torch.bfloat16), TOKENS)
 
 
+@pytest.mark.parametrize("kind", ["qwen3_5_text", "qwen3_5_moe_text"])
+@torch.no_grad()
+def test_a_fused_decode_step_leaves_a_cache_that_a_prompt_can_continue(device, saved, kind):
+    if not hasattr(transformers.Cache, "get_recurrent_state"):
+        pytest.skip(f"transformers {transformers.__version__} has another kind of cache")
+    model, unfused_calls = load(saved(kind), device), []
+    norm = model.model.layers[0].linear_attn.norm
+    norm.register_forward_hook(lambda *arguments: unfused_calls.append(None))
+
+    def in_pieces(tokens):
+        cache, logits = None, []
+        for piece in tokens.split([2, 1, 1, 1, 3, 1, 3], 1):
+            result = model(piece, past_key_values=cache)
+            cache = result.past_key_values
+            logits.append(result.logits)
+        assert cache.layers[0].get_seq_length() == tokens.shape[1]
+        result.logits = torch.cat(logits, 1)
+        return result
+
+    in_pieces.device = device
+    assert_logits_of(in_pieces, saved(kind), TOKENS)
+    assert len(unfused_calls) == 3
+
+
 @pytest.mark.parametrize("kind", HYBRIDS)
 def test_generating_from_padded_prompts(device, saved, kind):
     model = load(saved(kind), device)

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import nn
 
-from ._model_recurrent import REPLACEMENTS
+from ._model_recurrent import FORWARDS, REPLACEMENTS
 
 
 def _function_of(value: object) -> Any:
@@ -76,6 +76,20 @@ def _scope_of(module_name: str) -> tuple[dict[str, Any], set[str]]:
     return scope, {*replaced, *callers}
 
 
+def _with_fused_step(kind: Any, forward: Any) -> Any:
+    """Older versions of transformers reach their cache in other ways, and keep their forward."""
+    replacement = FORWARDS.get(kind.__name__)
+    if replacement is None or not _calls_any(forward, {"get_recurrent_state"}):
+        return forward
+    if _named_parameters(forward)[1:] != _named_parameters(replacement)[2:]:
+        return forward
+
+    def fused(self: nn.Module, *arguments: Any, **options: Any) -> Any:
+        return replacement(forward, self, *arguments, **options)
+
+    return fused
+
+
 def _blank(kind: Any) -> object:
     return object.__new__(_class_on_sluice(kind))
 
@@ -93,7 +107,8 @@ def _class_on_sluice(kind: Any) -> Any:
     def reduce(self: nn.Module, protocol: int) -> tuple[object, ...]:
         return _blank, (kind,), self.__getstate__()  # Pickle cannot find the subclass by name.
 
-    members = {"forward": _rebound(forward, scope), "__reduce_ex__": reduce, "__module__": __name__}
+    forward = _with_fused_step(kind, _rebound(forward, scope))
+    members = {"forward": forward, "__reduce_ex__": reduce, "__module__": __name__}
     return type(kind.__name__, (kind,), members)
 
 

@@ -2,6 +2,7 @@
 
 Each takes transformers' own function first, and leaves to it any call that the plans cannot serve.
 `causal_conv1d_update` is not here: moving its state to our layout and back would add launches.
+That pays only where one kernel is then a layer's whole decode step.
 """
 
 import functools
@@ -215,6 +216,54 @@ def _mamba2_step(
     ).view(hidden_states.shape)
 
 
+def _delta_net_forward(
+    own: Function,
+    layer: Any,
+    hidden_states: Tensor,
+    cache: Any = None,
+    attention_mask: Tensor | None = None,
+    **options: Any,
+) -> Tensor:
+    """Qwen3.5's layer. A decode step is one kernel between its projections."""
+    index = layer.layer_idx
+    state = None if cache is None else cache.get_recurrent_state(index)
+    if not (
+        state is not None
+        and hidden_states.shape[1] == 1
+        and attention_mask is None
+        and options.get("cu_seq_lens_q") is None
+        and not cache.is_recording_past(index)
+        and _serves(hidden_states, 1, options)
+        and _has_kernel(layer.num_v_heads, layer.head_k_dim, layer.head_v_dim, 128)
+        and 2 <= layer.conv_kernel_size <= 8
+        and layer.activation == layer.norm.activation == "silu"
+        and state.dtype == torch.float32
+        and state.mT.is_contiguous()
+    ):
+        options |= {} if cache is None else {"cache": cache}  # It may be there by an older name.
+        return own(layer, hidden_states, attention_mask=attention_mask, **options)
+    # The cache keeps channels first, and one older input that nothing reads.
+    kept = cache.get_conv_state(index)[..., 1 - layer.conv_kernel_size :].mT
+    history = kept.contiguous()
+    output = recurrent(
+        *(layer.in_proj_qkv(hidden_states), state.mT, _own_slots(state)),
+        rule="gated-delta",
+        decay=layer.in_proj_a(hidden_states),
+        beta=layer.in_proj_b(hidden_states),
+        a_log=layer.A_log,
+        dt_bias=layer.dt_bias,
+        conv_weight=layer.conv1d.weight,
+        conv_state=history,
+        norm="then-silu",
+        gate=layer.in_proj_z(hidden_states),
+        norm_weight=layer.norm.weight,
+        eps=layer.norm.variance_epsilon,
+    )
+    kept.copy_(history)
+    cache.increase_count(index, 0)
+    return layer.out_proj(output)
+
+
 # By their names in transformers' modelling files.
 REPLACEMENTS: dict[str, Function] = {
     "causal_conv1d_fn": _convolve,
@@ -224,4 +273,8 @@ REPLACEMENTS: dict[str, Function] = {
     "chunk_kimi_delta_attention": _delta_chunks,
     "mamba2_selective_state_update": _mamba2_step,
     "mamba2_chunk_scan": _mamba2_chunks,
+}
+FORWARDS: dict[str, Function] = {
+    "Qwen3_5GatedDeltaNet": _delta_net_forward,
+    "Qwen3_5MoeGatedDeltaNet": _delta_net_forward,
 }
