@@ -2,7 +2,7 @@
 
 `linear` is the host's time for an eager call of one row. `generate` is transformers' own loop at
 Llama 3.1 8B's shape, with a static cache and compiled. It needs 40 GB of GPU memory, and 16 GB
-in TMPDIR.
+in TMPDIR. `hybrid` is an eager prefill and decode step of a few layers of Qwen3.5.
 """
 
 import argparse
@@ -35,6 +35,20 @@ LLAMA_8B = {
     "num_attention_heads": 32,
     "num_key_value_heads": 8,
     "max_position_embeddings": 131072,
+}
+QWEN3_5_LAYERS = {
+    "vocab_size": 32768,
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention"] * 3 + ["full_attention"],
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
 }
 
 
@@ -98,9 +112,8 @@ def time_generate(folder: str, format: str | None, barrier: Any, lock: Any) -> R
     }
 
 
-def save_random_model(folder: str) -> None:
-    with torch.device("cuda"):
-        config = transformers.LlamaConfig(**LLAMA_8B)
+def save_random_model(folder: str, config: Any, device: str = "cuda") -> None:
+    with torch.device(device):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.save_pretrained(folder, max_shard_size="4GB")
 
@@ -113,7 +126,7 @@ def generate_rows() -> list[Row]:
         context.Manager() as manager,
         ProcessPoolExecutor(len(formats), context) as pool,
     ):
-        save_random_model(folder)
+        save_random_model(folder, transformers.LlamaConfig(**LLAMA_8B))
         torch.cuda.empty_cache()
         shared: dict[str, Any] = {"barrier": manager.Barrier(len(formats)), "lock": manager.Lock()}
         plain, *ours = pool.map(partial(time_generate, folder, **shared), formats)
@@ -125,8 +138,42 @@ def generate_rows() -> list[Row]:
     ]
 
 
+@torch.no_grad()
+def time_phases(model: Any, prompt: torch.Tensor, steps: int) -> tuple[list[float], torch.Tensor]:
+    """The microseconds of a prefill and of a decode step, and the last step's logits."""
+    start = time.perf_counter()
+    result = model(prompt, logits_to_keep=1)
+    result.logits.cpu()
+    prefilled = time.perf_counter()
+    for token in prompt[:, :steps].split(1, 1):
+        result = model(token, past_key_values=result.past_key_values)
+    logits = result.logits.cpu().float()
+    return [1e6 * (prefilled - start), 1e6 * (time.perf_counter() - prefilled) / steps], logits
+
+
+def hybrid_rows(
+    sizes: Row = QWEN3_5_LAYERS, device: str = "cuda", tokens: int = 2048, steps: int = 64
+) -> list[Row]:
+    with tempfile.TemporaryDirectory() as folder:
+        save_random_model(folder, transformers.Qwen3_5TextConfig(**sizes), device)
+        load = transformers.AutoModelForCausalLM.from_pretrained
+        models = load(folder).to(device), sluice.torch.from_pretrained(folder, device, "bf16")
+    prompt = torch.arange(tokens, device=device)[None]
+    theirs, ours = (time_phases(model, prompt, steps)[1] for model in models)
+    if not (error := (ours - theirs).norm() / theirs.norm()) < 0.05:
+        raise SystemExit(f"the hybrid model's logits are off by {error}")
+    sluice.wait_for_kernels()
+    runs = [[time_phases(model, prompt, steps)[0] for model in models] for _ in range(REPEATS)]
+    plain, timed = torch.tensor(runs).median(0).values.tolist()
+    common = {"suite": "hybrid", "format": "bf16", "layers": sizes["num_hidden_layers"], "batch": 1}
+    return [
+        common | {"case": case, "m": m, "us": timed[i], "peers": {"transformers": plain[i]}}
+        for i, (case, m) in enumerate([("prefill", tokens), ("decode", 1)])
+    ]
+
+
 def main() -> None:
-    suites = {"generate": generate_rows, "linear": linear_rows}
+    suites = {"generate": generate_rows, "hybrid": hybrid_rows, "linear": linear_rows}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", type=Path, help="made, or read and rewritten")
     parser.add_argument("--only", nargs="+", choices=suites, default=list(suites))
