@@ -265,6 +265,33 @@ def sample_table(rows: list[Row]) -> str:
     return table("Sampling from 151,936 bf16 logits, in µs.", headings, lines)
 
 
+def move_table(rows: list[Row]) -> str:
+    lines = (
+        [row["case"], row["batch"], f"{row['us']:.1f}", f"{row['floor_us']:.1f}"]
+        + [peer(row, "by-layer")]
+        for row in rows
+    )
+    headings = ["Cache", "Sequences", "One launch", "Floor", "A launch for each layer"]
+    return table("Moving 4 accepted drafts of each sequence in all layers, in µs.", headings, lines)
+
+
+def options_table(rows: list[Row]) -> str:
+    lines = (
+        [
+            row["case"],
+            row["m"],
+            f"{row['us']:.1f} ({row['floor_us']:.1f})",
+            f"{peer(row, 'plain')} ({row['plain_floor_us']:.1f})",
+        ]
+        for row in rows
+    )
+    title = (
+        "Plans with and without a fused option, in µs, with floors in brackets. Without the\n"
+        "chunked mask, each chunk is a sequence. Without ReLU², the experts have SwiGLU."
+    )
+    return table(title, ["Option", "Tokens", "With", "Without"], lines)
+
+
 def lora_table(rows: list[Row]) -> str:
     lines = [
         [
@@ -395,6 +422,15 @@ def generate_table(rows: list[Row]) -> str:
     return table(title, [*headings, "Peak while loading, over the model"], lines)
 
 
+def hybrid_table(rows: list[Row]) -> str:
+    lines = (
+        [row["case"].capitalize(), row["m"], f"{row['us']:.0f}", peer(row, "transformers")]
+        for row in rows
+    )
+    title = f"An eager call of {rows[0]['layers']} layers of Qwen3.5 in bf16, batch 1, in µs."
+    return table(title, ["Call", "Tokens", "`from_pretrained`", "Plain transformers"], lines)
+
+
 def main() -> None:
     page = ROOT / "docs" / "performance.md"
     text = page.read_text().split(MARKER)[0] + MARKER
@@ -409,6 +445,8 @@ def main() -> None:
         "sparse": sparse_table,
         "recurrent": recurrent_table,
         "sample": sample_table,
+        "move": move_table,
+        "options": options_table,
         "lora": lora_table,
         "step": step_tables,
         "cliffs": cliffs_table,
@@ -417,6 +455,7 @@ def main() -> None:
         "start": start_table,
         "torch": torch_table,
         "generate": generate_table,
+        "hybrid": hybrid_table,
     }
     for path in sorted((ROOT / "bench" / "results").glob("*.json"), reverse=True):
         results = json.loads(path.read_bytes())

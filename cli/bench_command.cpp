@@ -6,12 +6,14 @@
 #include <iostream>
 
 #include "bench/attention.hpp"
+#include "bench/cache_move.hpp"
 #include "bench/cliffs.hpp"
 #include "bench/fit.hpp"
 #include "bench/latent.hpp"
 #include "bench/linear.hpp"
 #include "bench/lora.hpp"
 #include "bench/moe.hpp"
+#include "bench/options.hpp"
 #include "bench/quantize.hpp"
 #include "bench/random_model.hpp"
 #include "bench/recurrent.hpp"
@@ -162,6 +164,8 @@ void run_bench(const CLI::App& command, const BenchArguments& arguments) {
   if (is_chosen("sparse")) bench::run_indexer_cases(stream, report);
   if (is_chosen("recurrent")) bench::run_recurrent_suite(stream, report);
   if (is_chosen("sample")) bench::run_sample_suite(stream, report);
+  if (is_chosen("move")) bench::run_move_suite(stream, report);
+  if (is_chosen("options")) bench::run_options_suite(stream, report);
   if (is_chosen("lora")) bench::run_lora_suite(stream, report);
   if (is_chosen("step")) bench::run_step_suite(stream, arguments.step, report);
   if (is_chosen("quantize")) bench::run_quantize_suite(stream, report);
@@ -247,6 +251,8 @@ void add_bench_command(CLI::App& app) {
   add_common_options(bench->add_subcommand("sparse", "Time the indexer, top-k and sparse MLA"));
   add_common_options(bench->add_subcommand("recurrent", "Time RecurrentPlan"));
   add_common_options(bench->add_subcommand("sample", "Time sampling and rejection sampling"));
+  add_common_options(bench->add_subcommand("move", "Time CacheMovePlan"));
+  add_common_options(bench->add_subcommand("options", "Time plans with and without each fusion"));
   add_common_options(bench->add_subcommand("lora", "Time a layer's projections with adapters"));
   add_step_options(add_common_options(bench->add_subcommand("step", "Time a whole decode step")),
                    arguments->step);
