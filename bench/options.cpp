@@ -130,8 +130,8 @@ class OptionsSuite {
   template <class Plan>
   Timing time(typename Plan::Spec spec, int64_t bytes, const auto& make, const auto& sample) {
     const Plan plan(stream_, spec);
-    std::vector<typename Plan::Operands> copies;
-    for (int copy = 0; copy < rotation_count(bytes); ++copy) copies.push_back(make(copy));
+    std::vector<typename Plan::Operands> copies(rotation_count(bytes));
+    for (int copy = 0; copy < std::ssize(copies); ++copy) copies[copy] = make(copy);
     const double us = time_us(stream_, static_cast<int>(copies.size()),
                               [&](int copy) { plan.execute(stream_, copies[copy]); });
 

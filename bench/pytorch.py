@@ -138,7 +138,6 @@ def generate_rows() -> list[Row]:
     ]
 
 
-@torch.no_grad()
 def time_phases(model: Any, prompt: torch.Tensor, steps: int) -> tuple[list[float], torch.Tensor]:
     """The microseconds of a prefill and of a decode step, and the last step's logits."""
     start = time.perf_counter()
@@ -158,6 +157,8 @@ def hybrid_rows(
         save_random_model(folder, transformers.Qwen3_5TextConfig(**sizes), device)
         load = transformers.AutoModelForCausalLM.from_pretrained
         models = load(folder).to(device), sluice.torch.from_pretrained(folder, device, "bf16")
+    for model in models:
+        model.requires_grad_(False)
     prompt = torch.arange(tokens, device=device)[None]
     theirs, ours = (time_phases(model, prompt, steps)[1] for model in models)
     if not (error := (ours - theirs).norm() / theirs.norm()) < 0.05:
