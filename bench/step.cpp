@@ -80,11 +80,12 @@ constexpr std::pair<const char*, const char*> kParts[] = {{"cache_writes_us", "c
                                                           {"expert_sums_us", "moe_sum"},
                                                           {"sampling_us", "sample"}};
 
-Measurement measure(const Stream& stream, const RandomModel& model, int64_t batch,
-                    int64_t context) {
+Measurement measure(const Stream& stream, const RandomModel& model, int64_t batch, int64_t context,
+                    bool invariant) {
   const int64_t cached = context - kSteps / 2;
-  decoder::Decoder decoder(stream, model.config, model.weights,
-                           {.batch = batch, .context = cached + kSteps});
+  decoder::Decoder decoder(
+      stream, model.config, model.weights,
+      {.batch = batch, .context = cached + kSteps, .batch_invariant = invariant});
   std::minstd_rand random(1);
   std::vector prompts(batch, decoder::Tokens(cached + 1));
   for (decoder::Tokens& prompt : prompts) {
@@ -109,7 +110,7 @@ Measurement measure(const Stream& stream, const RandomModel& model, int64_t batc
   };
   Measurement whole{median_us(capture(), kRuns), step_bytes(stream, model, decoder, context)};
   check_step(stream, decoder);
-  if (batch > 1) return whole;
+  if (batch > 1 || invariant) return whole;
   for (const auto& [part, word] : kParts) {
     const LeftOut left_out(word);
     whole.parts[part] = whole.us - median_us(capture(), 3);
@@ -142,7 +143,7 @@ void run_step_suite(const Stream& stream, const StepCases& cases, Report& report
     const ModelShape& shape = *std::ranges::find(model_shapes(), target.model, &ModelShape::name);
     const RandomModel model = random_model(stream, shape, target.format);
     for (const int64_t batch : cases.batches) {
-      const auto [us, bytes, parts] = measure(stream, model, batch, cases.context);
+      const auto [us, bytes, parts] = measure(stream, model, batch, cases.context, false);
       const int64_t read = std::min(bytes, kLongestRead);
       const double floor_us = floor.read_us(read) * bytes / read;
       Row row{{"suite", "step"},
@@ -157,6 +158,8 @@ void run_step_suite(const Stream& stream, const StepCases& cases, Report& report
       if (batch == 1 && cases.context == StepCases().context && target.percent > 0) {
         row["target_percent"] = target.percent;
       }
+      if (cases.invariant)
+        row["invariant_ratio"] = measure(stream, model, batch, cases.context, true).us / us;
       if (!parts.is_null()) row["parts"] = parts;
       report.add(row);
     }

@@ -14,6 +14,7 @@ struct StepCases {
   std::vector<WeightFormat> formats;
   std::vector<int64_t> batches{1, 32};
   int64_t context = 1024;
+  bool invariant = false;  ///< Also time each case with batch invariance.
 };
 
 /// Times the example decoder's graph, on real models' shapes with random weights.

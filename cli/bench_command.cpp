@@ -122,6 +122,7 @@ void add_step_options(CLI::App* command, bench::StepCases& cases) {
   command->add_option("--context", cases.context, "Tokens in each sequence")
       ->capture_default_str()
       ->check(CLI::Range(16, 1 << 20).description(""));
+  command->add_flag("--invariant", cases.invariant, kInvariantHelp);
 }
 
 void print_fit(const bench::TilingSweep& sweep) {

@@ -60,8 +60,8 @@ Speculator::Speculator(const sluice::Stream& stream, const sluice::Checkpoint& t
 
 void Speculator::set_sampling(Sampling sampling) {
   target_.set_sampling(sampling);
-  sampling.seed +=
-      uint64_t{1} << 63;  // Rejection sampling needs drafts that are independent of it.
+  // Rejection sampling needs drafts that are independent of it.
+  sampling.seed += uint64_t{1} << 63;
   draft_.set_sampling(sampling);
 }
 
@@ -94,17 +94,18 @@ void Speculator::step() {
   target_.read_tokens(rejected_);
   target_.run_head(logits_);
   const sluice::SampleOperands& sampling = target_.sampling();
-  verify_.execute(stream_,
-                  {.logits = logits_.reshape({batch_, drafts_ + 1, vocabulary_}),
-                   .draft_tokens = chains.slice(1, 1, drafts_ + 1),
-                   .draft_probabilities = probabilities_.reshape({batch_, drafts_, vocabulary_}),
-                   .seeds = sampling.seeds,
-                   .temperature = sampling.temperature,
-                   .top_k = sampling.top_k,
-                   .top_p = sampling.top_p,
-                   .tokens = tokens_,
-                   .rejected = rejected_,
-                   .last_tokens = latest_});
+  const sluice::RejectionSampleOperands operands{
+      .logits = logits_.reshape({batch_, drafts_ + 1, vocabulary_}),
+      .draft_tokens = chains.slice(1, 1, drafts_ + 1),
+      .draft_probabilities = probabilities_.reshape({batch_, drafts_, vocabulary_}),
+      .seeds = sampling.seeds,
+      .temperature = sampling.temperature,
+      .top_k = sampling.top_k,
+      .top_p = sampling.top_p,
+      .tokens = tokens_,
+      .rejected = rejected_,
+      .last_tokens = latest_};
+  verify_.execute(stream_, operands);
 }
 
 void Speculator::draw_draft(int64_t index) {

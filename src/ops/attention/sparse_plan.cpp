@@ -1,4 +1,3 @@
-
 #include "ops/attention/core_op.hpp"
 
 namespace sluice {
