@@ -41,11 +41,12 @@ Row time_move(const Stream& stream, Floor& floor, const char* name, const CacheM
     const auto pool = [&](int64_t first) {
       return shaped(all.slice(0, first * layer_slots, (first + count) * layer_slots), count);
     };
-    plan.execute(stream, {.key_cache = pool(first_layer),
-                          .value_cache = pools > 1 ? pool(layers + first_layer) : TensorView{},
-                          .slots = all_slots.slice(0, copy * batch * kTreePage,
-                                                   (copy + 1) * batch * kTreePage),
-                          .path = paths});
+    CacheMoveOperands operands{
+        .key_cache = pool(first_layer),
+        .slots = all_slots.slice(0, copy * batch * kTreePage, (copy + 1) * batch * kTreePage),
+        .path = paths};
+    if (pools > 1) operands.value_cache = pool(layers + first_layer);
+    plan.execute(stream, operands);
   };
 
   const double us = time_us(stream, copies, [&](int copy) { move(copy, 0, layers); });
