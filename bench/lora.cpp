@@ -75,7 +75,7 @@ class AdaptedProjection {
     const bool forks = adapting == Adapting::TwoBranches;
     if (forks) side.wait(stream_.record());
     shrink_.execute(forks ? side : stream_,
-                    {input_, own.a, scales_, adapters_, no_ranks_, shrunk_, own.b});
+                    {input_, own.a, scales_, adapters_, no_ranks_, shrunk_});
     if (joins_at_norm(adapting))
       expand_.execute(side, {shrunk_, own.b, adapters_, no_ranks_, residual_, adapted_residual_});
     plain_->execute(stream_, {.input = input_, .weight = own.weight, .output = base_});

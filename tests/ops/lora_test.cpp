@@ -112,7 +112,6 @@ TEST_P(Lora, OnRequestATokenHasTheSameBitsInEveryBatch) {
       LoraExpandOperands e = second;
       for (TensorView* rows : {&s.input, &s.adapters, &s.output, &e.adapters, &e.base, &e.output})
         *rows = rows->slice(0, begin, end);
-      s.b = e.b;
       e.input = run_on_copies(stream(), shrinks, s).output;
       return std::pair{e.input, run_on_copies(stream(), expands, e).output};
     };

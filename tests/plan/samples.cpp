@@ -231,7 +231,7 @@ class SampleMaker {
     const int64_t k = sized(32, 1024);
     add<LoraShrinkPlan>("LoraShrink", {k, 16, 2},
                         {values({3, k}), values({2, 2, 16, k}), ones({2}), steps({3}, 1, -1),
-                         steps({2}, 8, 8), values({3, 2, 16}), values({2, 32, 16})});
+                         steps({2}, 8, 8), values({3, 2, 16})});
     add<LoraExpandPlan>("LoraExpand", {{24, 8}, 16},
                         {values({3, 2, 16}), values({2, 32, 16}), steps({3}, 1, -1),
                          steps({2}, 8, 8), values({3, 32}), values({3, 32})});

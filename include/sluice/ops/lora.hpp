@@ -32,7 +32,6 @@ struct LoraShrinkOperands {
   TensorView adapters{};
   TensorView ranks{};
   TensorView output{};
-  TensorView b{};
 };
 
 /// output[t, part] = scales[s] * input[t] * a[s, part]^T, where s = adapters[t].

@@ -30,9 +30,7 @@ struct Op<LoraShrinkSpec> : OpOf<LoraShrinkPlan> {
             lora::ranks_row(o.ranks),
             writes("output", o.output, "dtype[tokens, parts, rank]",
                    "Values past the rank of a token's adapter are left as they are.")
-                .aligned(),
-            reads("b", o.b, "dtype[slots, n, rank] | none",
-                  "The expand's. A decode step prefetches the slots that it uses into L2.")};
+                .aligned()};
   }
 
   static device::lora::Assignment assignment(const Spec& spec, const Operands& o,
@@ -66,26 +64,21 @@ struct Op<LoraShrinkSpec> : OpOf<LoraShrinkPlan> {
   void launch(const Spec& spec, const Operands& o, Launches& launches) const {
     const auto [kernel, config] = schedule.launch(o.input.shape[0], o.a.shape[0]);
     const int64_t splits = config.cluster.x * config.block.x / device::kWarpSize;
-    launches.add(
-        kernel, config,
-        device::lora::ShrinkArguments{
-            .assignment = assignment(spec, o, launches.faults()),
-            .input = static_cast<const uint16_t*>(o.input.data),
-            .input_stride = o.input.strides[0],
-            .a = static_cast<const uint16_t*>(o.a.data),
-            .slot_stride = o.a.strides[0],
-            .part_stride = o.a.strides[1],
-            .row_stride = o.a.strides[2],
-            .scales = static_cast<const float*>(o.scales.data),
-            .output = lora::shrunk_of(o.output),
-            .b = static_cast<const uint16_t*>(o.b.data),
-            .b_slot_stride = o.b.strides[0],
-            .b_slot_values =
-                o.b.is_set() && o.b.strides[1] == spec.rank ? o.b.shape[1] * spec.rank : 0,
-            .k = static_cast<int>(spec.k),
-            .parts = static_cast<int>(spec.parts),
-            .cluster = static_cast<int>(config.cluster.x),
-            .warp_steps = static_cast<int>(ceil_div(spec.k, splits * device::lora::kStepColumns))});
+    launches.add(kernel, config,
+                 device::lora::ShrinkArguments{.assignment = assignment(spec, o, launches.faults()),
+                                               .input = static_cast<const uint16_t*>(o.input.data),
+                                               .input_stride = o.input.strides[0],
+                                               .a = static_cast<const uint16_t*>(o.a.data),
+                                               .slot_stride = o.a.strides[0],
+                                               .part_stride = o.a.strides[1],
+                                               .row_stride = o.a.strides[2],
+                                               .scales = static_cast<const float*>(o.scales.data),
+                                               .output = lora::shrunk_of(o.output),
+                                               .k = static_cast<int>(spec.k),
+                                               .parts = static_cast<int>(spec.parts),
+                                               .cluster = static_cast<int>(config.cluster.x),
+                                               .warp_steps = static_cast<int>(ceil_div(
+                                                   spec.k, splits * device::lora::kStepColumns))});
   }
 
   lora::ShrinkSchedule schedule;

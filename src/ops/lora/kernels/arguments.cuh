@@ -60,9 +60,6 @@ struct ShrinkArguments {
   int64_t row_stride;
   const float* scales;
   Shrunk output;
-  const uint16_t* b;  ///< Only prefetched.
-  int64_t b_slot_stride;
-  int64_t b_slot_values;
   int k;
   int parts;
   int cluster;

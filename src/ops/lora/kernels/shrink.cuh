@@ -118,7 +118,6 @@ class Shrink {
       for (int i = warp_; i < kFragments; i += kTiling.warps)
         store(group, i, sum_of(by_warp[i], kTiling.warps), sums.scale);
     }
-    if constexpr (kTokenTiles == 1) prefetch_b(group);
     ++round_;
   }
 
@@ -138,15 +137,6 @@ class Shrink {
   [[nodiscard]] const uint16_t* row_at(const Group& group, Place place, int row) const {
     return arguments_.a + group.slot * arguments_.slot_stride +
            place.part * arguments_.part_stride + (place.row + row) * arguments_.row_stride;
-  }
-
-  /// The expand starts only as the base GEMM ends, too late to hide a read from DRAM.
-  void prefetch_b(const Group& group) const {
-    constexpr int kValues = 32;
-#pragma unroll 1
-    for (int64_t at = (blockIdx.x * blockDim.x + threadIdx.x) * kValues;
-         at < arguments_.b_slot_values; at += gridDim.x * blockDim.x * kValues)
-      prefetch_to_l2(arguments_.b + group.slot * arguments_.b_slot_stride + at);
   }
 
   static Barrier arrived() {
