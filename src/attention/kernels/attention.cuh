@@ -41,7 +41,7 @@ struct Attention {
         prefetch_tensor_map(arguments.cache_maps[warp - kConsumers]);
       }
     }
-    if constexpr (kTiling.warpgroups) {
+    if constexpr (kTiling.has_query_map()) {
       if (warp == kConsumers + 2) prefetch_tensor_map(arguments.query_map);
     }
     Shared::create();

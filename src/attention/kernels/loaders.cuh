@@ -322,7 +322,7 @@ void load_queries(const Arguments& arguments, const Work& work,
                    2 * lane);
   }
   pipeline.wait_until_empty();
-  if constexpr (kTiling.warpgroups) {
+  if constexpr (kTiling.has_query_map()) {
     if (elect_one_lane()) {
       pipeline.full().arrive_expecting(arguments.tile_tokens * arguments.pack *
                                        kTiling.query_chunks() * kChunkBytes);

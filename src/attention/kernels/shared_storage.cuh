@@ -116,7 +116,7 @@ struct SharedMemory {
     constexpr int kLoaders = kTiling.tma ? 1 : kTiling.loader_warps() * kWarpSize;
     if (threadIdx.x < kWarpSize) {
       Works::start().init_by_warp(kWarpSize, kConsumers + kTiling.followers());
-      Queries::start().init_by_warp(kTiling.warpgroups ? 1 : kWarpSize,
+      Queries::start().init_by_warp(kTiling.has_query_map() ? 1 : kWarpSize,
                                     kTiling.hands_off() ? 4 : kConsumers);
       Keys::start().init_by_warp(kLoaders, kConsumers);
       if constexpr (kTiling.hands_off()) {

@@ -67,6 +67,7 @@ struct Tiling {
   [[nodiscard]] constexpr bool verifies() const {
     return decodes && !is_latent() && warps_rows > 1;
   }
+  [[nodiscard]] constexpr bool has_query_map() const { return warpgroups || verifies(); }
   [[nodiscard]] constexpr bool has_census() const { return decodes && !is_latent() && !invariant; }
   [[nodiscard]] constexpr bool gates_each_output() const {
     return gate != Gate::None && !gate_per_head;

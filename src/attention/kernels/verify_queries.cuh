@@ -4,6 +4,7 @@
 
 #include "attention/kernels/shared_storage.cuh"
 #include "device/floats.cuh"
+#include "device/unroll.cuh"
 
 namespace sluice::device::attention {
 
@@ -21,44 +22,44 @@ struct VerifyQueries {
                                        uint32_t buffer) {
     const int row = threadIdx.x % kTiling.rows();
     const bool exists = Row(arguments, row).is_in(work);
+    // Two threads share a row. With an odd number of units, the second has one fewer.
+    constexpr int kUnits = divide_up(kTiling.head_dim, 32);
     const auto for_each_unit = [&](const auto& visit) SLUICE_INLINE {
-#pragma unroll 2
-      for (int first = 0; first < kTiling.head_dim / 16; first += 2) {
-        const int unit = first + threadIdx.x / kTiling.rows();
-        if (kTiling.head_dim % 32 != 0 && unit == kTiling.head_dim / 16) continue;
+      unroll<kUnits>([&](auto i) SLUICE_INLINE {
+        const int unit = 2 * i + threadIdx.x / kTiling.rows();
+        if (kTiling.head_dim % 32 != 0 && unit == kTiling.head_dim / 16) return;
         const uint32_t place = buffer + Shared::query_offset(row, 2 * unit);
-        visit(*shared_pointer<uint4>(place), *shared_pointer<uint4>(place ^ 16));
-      }
+        visit(i, *shared_pointer<uint4>(place), *shared_pointer<uint4>(place ^ 16));
+      });
     };
+    uint32_t words[kUnits][8] = {};
+    if (kIsFp8 && exists) {
+      for_each_unit([&](auto i, uint4 a, uint4 b) SLUICE_INLINE {
+        const uint32_t dealt[] = {a.x, a.z, b.x, b.z, a.y, a.w, b.y, b.w};
+        unroll<8>([&](auto j) { words[i][j] = dealt[j]; });
+      });
+    }
     uint32_t exponent = 127;
     if constexpr (kConverts) {
       uint32_t tops = 0;
-      for_each_unit([&](uint4 a, uint4 b) SLUICE_INLINE {
-        const uint32_t words[] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
-        // Each half's exponent plus one, which for an infinity or a NaN wraps to 0.
-        unroll<8>([&](auto i) {
-          tops = __vmaxu2(tops, (words[i] & 0x7F807F80) + 0x800080 & 0x7F807F80);
-        });
+      // Each half's exponent plus one, which for an infinity or a NaN wraps to 0.
+      unroll<8 * kUnits>([&](auto i) {
+        tops = __vmaxu2(tops, (words[i / 8][i % 8] & 0x7F807F80) + 0x800080 & 0x7F807F80);
       });
       // The largest finite value goes to the top of f16, where all within 2^31 of it are exact.
-      exponent =
-          max(max_over_warpgroup(exists ? max(tops >> 16, tops & 0xFFFF) : 0) >> 7, 28U) - 15;
-    }
-    const float factor = __uint_as_float(254 - exponent << 23);
-    const auto operand = [&](uint32_t word) -> uint32_t {
-      if constexpr (kConverts)
+      exponent = max(max_over_warpgroup(max(tops >> 16, tops & 0xFFFF)) >> 7, 28U) - 15;
+      const float factor = __uint_as_float(254 - exponent << 23);
+      unroll<8 * kUnits>([&](auto i) {
+        uint32_t& word = words[i / 8][i % 8];
         word = F16::pair(BF16::to_float(word) * factor, BF16::to_float(word >> 16) * factor);
-      return exists ? word : 0;
-    };
-    for_each_unit([&](uint4& first, uint4& second) SLUICE_INLINE {
-      if constexpr (kIsFp8) {
-        const uint4 a = first, b = second;
-        first = {operand(a.x), operand(a.z), operand(b.x), operand(b.z)};
-        second = {operand(a.y), operand(a.w), operand(b.y), operand(b.w)};
-      } else if (!exists) {
-        first = second = {};
-      }
-    });
+      });
+    }
+    if (kIsFp8 || !exists) {
+      for_each_unit([&](auto i, uint4& first, uint4& second) SLUICE_INLINE {
+        first = {words[i][0], words[i][1], words[i][2], words[i][3]};
+        second = {words[i][4], words[i][5], words[i][6], words[i][7]};
+      });
+    }
     fence_proxy_async();
     sync_consumers<kThreads>();
     return __uint_as_float(exponent << 23);

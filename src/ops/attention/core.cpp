@@ -170,7 +170,7 @@ Core::Workspace invariant_workspace(const CoreSpec& spec, const Schedule& schedu
 void launch_one(Launches& launches, const CoreSpec& spec, const Launch& launch, KernelId kernel,
                 const AttentionOperands& operands, Arguments& arguments) {
   const Tiling& tiling = launch.tiling;
-  if (tiling.warpgroups) encode_query_map(arguments, operands.query);
+  if (tiling.has_query_map()) encode_query_map(arguments, operands.query);
   while (true) {
     for (int side = 0; tiling.tma && side < (spec.latent ? 1 : 2); ++side) {
       encode_cache_map(arguments.cache_maps[side], tiling, spec, arguments.caches[side],
