@@ -222,16 +222,16 @@ std::string Core::describe(int64_t longest) const {
   const Launch& launch = prefill != nullptr ? *prefill : decode_for(schedule_, longest);
   const Tiling& tiling = launch.tiling;
   const bool widens = tiling.latent > device::attention::Latent::Plain;
-  return concat(tiling.is_latent()  ? "MLA, "
-                : tiling.verifies() ? "verify, "
-                : tiling.decodes    ? "decode, "
-                                    : "prefill, ",
-                tiling.warpgroups ? "wgmma " : "mma ", tiling.rows(), "x", tiling.keys,
-                tiling.tma ? ", TMA, "
-                : widens   ? ", widened, "
-                           : ", cp.async, ",
-                launch.grid.x * launch.grid.y, " blocks",
-                tiling.invariant ? ", batch-invariant" : "");
+  return concat(
+      tiling.is_latent()  ? "MLA, "
+      : tiling.verifies() ? "verify, "
+      : tiling.decodes    ? "decode, "
+                          : "prefill, ",
+      tiling.warpgroups || tiling.verifies() ? "wgmma " : "mma ", tiling.rows(), "x", tiling.keys,
+      tiling.tma ? ", TMA, "
+      : widens   ? ", widened, "
+                 : ", cp.async, ",
+      launch.grid.x * launch.grid.y, " blocks", tiling.invariant ? ", batch-invariant" : "");
 }
 
 void Core::launch(const AttentionOperands& o, Launches& launches) const {
