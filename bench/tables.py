@@ -133,6 +133,56 @@ def decode_table(rows: list[Row]) -> str:
     return table("Paged decode in µs. cuDNN and FlashAttention-2 are not paged.", headings, lines)
 
 
+def verify_tables(rows: list[Row]) -> str:
+    grid = [
+        row | {"keys": row["case"].split(",")[0], "queries": row["m"] // row["batch"]}
+        for row in rows
+        if ", chain" in row["case"] or ", tree" in row["case"]
+    ]
+    lines = [
+        [
+            name,
+            keys.replace("x", "×"),
+            f"{alike[0]['floor_us']:.1f}",
+            *(" / ".join(map(flagged_us, pair)) for pair in distinct(alike, "queries").values()),
+        ]
+        for (name, keys), alike in distinct(grid, "format", "keys").items()
+    ]
+    title = "Verifying drafts with heads 64/8/128, in µs: a chain / a tree."
+    counts = [f"{count} queries" for (count,) in distinct(grid, "queries")]
+    text = table(title, ["Cache", "Sequences × keys", "Floor", *counts], lines)
+    lines = [
+        [row["format"], row["case"].replace("x", "×"), flagged_us({"target_us": row["us"]} | row)]
+        for row in rows
+        if ", ragged" in row["case"] or ", decode" in row["case"]
+    ]
+    title = (
+        "Calls that leave more to the device, in µs. A ragged call has no `max_query_length`.\n"
+        "An empty slot has no queries, and a keyless one has a query whose output is zeroed."
+    )
+    return text + table(title, ["Cache", "Case", "Sluice"], lines)
+
+
+def compared_table(title: str, rows: list[Row], column: Callable[[Row], str]) -> str:
+    lines = [
+        [case.replace("x", "×"), *(f"{row['us']:.1f} ({row['plain_us']:.1f})" for row in alike)]
+        for (case,), alike in distinct(rows, "case").items()
+    ]
+    return table(title, ["Case", *dict.fromkeys(map(column, rows))], lines)
+
+
+def invariant_table(rows: list[Row]) -> str:
+    title = "Batch-invariant attention in µs, with the plain plan's time in brackets."
+    return compared_table(
+        title, rows, lambda row: f"{row['heads']}/8/{row['head_dim']}, {row['format']}"
+    )
+
+
+def pages_table(rows: list[Row]) -> str:
+    title = "Pages whose size is no power of two, in µs, with the time for 16 keys in brackets."
+    return compared_table(title, rows, lambda row: f"{row['page_size']} keys")
+
+
 def prefill_tables(rows: list[Row]) -> str:
     unequal = [row for row in rows if row["format"] == "192/128"]
     rows = [row for row in rows if row not in unequal]
@@ -438,7 +488,10 @@ def main() -> None:
         "linear": linear_tables,
         "moe": moe_tables,
         "decode": decode_table,
+        "verify": verify_tables,
         "prefill": prefill_tables,
+        "invariant": invariant_table,
+        "pages": pages_table,
         "prefix": prefix_table,
         "mla": mla_table,
         "absorb": absorb_table,

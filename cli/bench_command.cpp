@@ -254,7 +254,7 @@ void add_bench_command(CLI::App& app) {
   add_common_options(bench->add_subcommand("sample", "Time sampling and rejection sampling"));
   add_common_options(bench->add_subcommand("move", "Time CacheMovePlan"));
   add_common_options(bench->add_subcommand("options", "Time plans with and without each fusion"));
-  add_common_options(bench->add_subcommand("lora", "Time a layer's projections with adapters"));
+  add_common_options(bench->add_subcommand("lora", "Time a whole layer with adapters"));
   add_step_options(add_common_options(bench->add_subcommand("step", "Time a whole decode step")),
                    arguments->step);
 
