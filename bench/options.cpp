@@ -244,11 +244,11 @@ class OptionsSuite {
     std::vector<int> ids(rows * kTopK);
     for (int i = 0; i < std::ssize(ids); ++i) ids[i] = i * 37 % kExperts;
     const Dims shape{rows, kHidden};
-    MoeOperands shared{.ids = to_device(stream_, host_view(ids).reshape({rows, kTopK})),
-                       .weights = inputs_.take({rows, kTopK}),
-                       .gate_up = bank(up, gating),
-                       .down = bank(down, {}),
-                       .down_alphas = constant(DType::F32, kExperts, 0x1p-8)};  // Outputs near 1.
+    MoeOperands shared;
+    shared.ids = to_device(stream_, host_view(ids).reshape({rows, kTopK}));
+    shared.weights = inputs_.take({rows, kTopK});
+    shared.gate_up = bank(up, gating), shared.down = bank(down, {});
+    shared.down_alphas = constant(DType::F32, kExperts, 0x1p-8);  // Outputs near 1.
     spec.gate_up = shared.gate_up.spec(), spec.down = shared.down.spec();
     spec.top_k = kTopK, spec.max_tokens = rows;
     const auto make = [&](int copy) {

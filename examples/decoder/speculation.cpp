@@ -94,10 +94,11 @@ void Speculator::step() {
   target_.read_tokens(rejected_);
   target_.run_head(logits_);
   const sluice::SampleOperands& sampling = target_.sampling();
+  const sluice::TensorView probabilities = probabilities_.reshape({batch_, drafts_, vocabulary_});
   const sluice::RejectionSampleOperands operands{
       .logits = logits_.reshape({batch_, drafts_ + 1, vocabulary_}),
       .draft_tokens = chains.slice(1, 1, drafts_ + 1),
-      .draft_probabilities = probabilities_.reshape({batch_, drafts_, vocabulary_}),
+      .draft_probabilities = probabilities,
       .seeds = sampling.seeds,
       .temperature = sampling.temperature,
       .top_k = sampling.top_k,
