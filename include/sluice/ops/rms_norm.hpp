@@ -42,7 +42,8 @@ struct RmsNormOperands {
 
 /// output = x / sqrt(mean(x^2) + epsilon) * (weight + weight_offset) for each row, where x is
 /// input + residual, rounded to the rows' type. In a sandwich, x is
-/// (norm(input) + residual) * sum_scale, by the same formula with input_weight. It is batch-invariant.
+/// (norm(input) + residual) * sum_scale, by the same formula with input_weight. It is
+/// batch-invariant.
 ///
 /// Faults. Scale: the quantised output's global scale was not set, and every value of it is NaN.
 class RmsNormPlan : public Plan<RmsNormSpec, RmsNormOperands> {
