@@ -258,6 +258,43 @@ TEST_P(AttentionOnGpu, TheSameBitsEveryTimeWithOrWithoutDependentLaunch) {
   for (int repeat = 0; repeat < 3; ++repeat) EXPECT_TRUE(chain(true) == plain);
 }
 
+// Two blocks share each SM, so their loads from a stage queue up, and L2 refills it early.
+TEST_P(AttentionOnGpu, AFullGpuRefillsNoStageThatIsStillBeingRead) {
+  constexpr int64_t kSequences = 32;
+  for (const DType cache : {DType::BF16, DType::E4M3}) {
+    for (const int64_t queries : {1, 3, 5, 8}) {
+      SCOPED_TRACE(testing::Message() << queries << " queries over " << cache);
+      AttentionCase one(
+          {.query_heads = 64, .kv_heads = 8, .head_dim = 128, .page_size = 16, .cache = cache},
+          {{queries, 1024}});
+      AttentionSpec spec = one.spec;
+      spec.max_tokens = kSequences * queries, spec.max_batch = kSequences, spec.max_context = 4096;
+      const auto repeated = [&](const TensorView& view) {
+        const TensorView row = to_host(stream(), view).reshape({1, view.size()});
+        return repeat_rows(stream(), row, kSequences);
+      };
+      AttentionOperands all = one.on(stream());
+      const Dims shape{spec.max_tokens, 64, 128};
+      all.query = repeated(all.query).reshape(shape);
+      all.page_table = repeated(all.page_table);
+      all.key_lengths = repeated(all.key_lengths).reshape({kSequences});
+      all.output = stream().allocate(DType::BF16, shape);
+      all.query_starts = all.lse = {};
+      const AttentionPlan plan = plan_for(spec);
+      const auto result = [&] {
+        plan.execute(stream(), all);
+        return to_host(stream(), all.output);
+      };
+      const TensorView first = result();
+      const std::vector<uint8_t> bits = bytes_of(first);
+      for (int repeat = 0; repeat < 30; ++repeat) ASSERT_TRUE(bytes_of(result()) == bits);
+      one.operands.output = first.slice(0, 0, queries);
+      one.operands.lse = {};
+      expect_within_bound(one);
+    }
+  }
+}
+
 TEST_P(AttentionOnGpu, LengthsAndPagesMayComeFromTheKernelJustBefore) {
   AttentionCase given(kPaged, {{1, 9000}, {1, 700}, {1, 33}});
   const AttentionPlan plan = plan_for(given.spec);

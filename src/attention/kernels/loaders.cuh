@@ -283,6 +283,8 @@ struct TmaLoader {
         kTiling.warpgroups && (kSide == 1 || kTiling.is_latent()) && end - begin < kTiling.keys;
     const Barrier barrier = clears ? Shared::landing() : pipeline.full();
     pipeline.wait_until_empty();
+    // A warp may release a stage with its ldmatrix still queued, and TMA would overtake that.
+    if constexpr (!kTiling.warpgroups) fence_proxy_async();
     if (lane_index() == 0) barrier.arrive_expecting(bytes);
     __syncwarp();
     copy(barrier);

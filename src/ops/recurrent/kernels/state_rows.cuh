@@ -74,6 +74,11 @@ class StateRows {
     }
   }
 
+  /// Between take() and the next request, whose TMA could overtake those loads.
+  static void finish_reads() {
+    if constexpr (kTma) fence_proxy_async();
+  }
+
   __forceinline__ void store(const Arguments& arguments, int slot, int head) const {
     for_each_vector(
         arguments, slot, head, first_, [&](int pass, int vector, Storage* stored, bool is_inside) {

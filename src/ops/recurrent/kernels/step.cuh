@@ -225,7 +225,7 @@ class Step {
       const bool has_next = !kSplit && done + 1 < kShape.rounds();
       Round::wait(done);
       state_.take(first_round() + done, batch_.has(sequence_.initial));
-      if (has_next) request(done + 1);
+      if (has_next) Round::finish_reads(), request(done + 1);
 #pragma unroll 1
       for (int i = 0; i < sequence_.tokens; ++i) {
         state_.advance(shared().tokens[i], arguments_.scale, [&](int row, float value) {
