@@ -1,5 +1,10 @@
 #include "plan/operand_table.hpp"
 
+#include <algorithm>
+
+#include "core/fail.hpp"
+#include "plan/kernels/narrow.cuh"
+
 namespace sluice {
 
 OperandRow operand_row(std::string name, OperandInfo::Kind kind, const void* field,
@@ -20,6 +25,8 @@ OperandRow operand_row(std::string name, OperandInfo::Kind kind, const void* fie
 }
 
 OperandTable finished(OperandTable table, const void* blank_operands) {
+  require_range("index operands", std::ranges::count_if(table, &OperandRow::is_narrowed), 0,
+                device::kMostNarrowedArrays);
   for (OperandRow& row : table) {
     row.offset = static_cast<const char*>(row.field) - static_cast<const char*>(blank_operands);
     const auto add = [&](const std::string& text) {

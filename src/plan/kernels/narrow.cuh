@@ -10,6 +10,7 @@
 namespace sluice::device {
 
 constexpr int kNarrowThreads = 256;
+constexpr int kMostNarrowedArrays = 12;
 
 struct NarrowArguments {
   struct Array {
@@ -20,7 +21,7 @@ struct NarrowArguments {
     int64_t wide_stride;
   };
 
-  Array arrays[6];
+  Array arrays[kMostNarrowedArrays];
   int array_count;
   bool widens;
 
