@@ -75,6 +75,9 @@ struct Gemm {
       for (int stage = 0; stage < tile.stages; ++stage) {
         if (stage == handover) pdl_launch_dependents();
         pipeline.wait_until_empty();
+        // A warp may release a stage with its loads still queued, and TMA would overtake them.
+        if constexpr (kTiling.engine == Engine::Streaming && !AnyLoader::kCopies)
+          fence_proxy_async();
         if (stage >= early) loader.load_weights(pipeline, tile, tile.first_chunk + stage * kChunks);
         if (!kNormalizes) loader.load_inputs(pipeline, tile, tile.first_chunk + stage * kChunks);
         if (AnyLoader::kCopies) cp_async_arrive(pipeline.full());

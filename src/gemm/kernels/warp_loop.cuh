@@ -58,6 +58,8 @@ __forceinline__ void multiply_by_warps(float (&accum)[kTiles][kAccums], auto& pi
         }
       }
     }
+    // In place of the loaders' fence of gemm.cuh, since a group's loaders have copies in flight.
+    if constexpr (kTiling.engine == Engine::Streaming && kTiling.is_grouped()) fence_proxy_async();
     pipeline.release();
     pipeline.advance();
   }
