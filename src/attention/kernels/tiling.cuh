@@ -102,6 +102,7 @@ struct Tiling {
   }
   /// At launch. Decode leaves room for the next kernel, with its padding warps.
   [[nodiscard]] constexpr int registers() const {
+    if (verifies() && head_dim > 128) return 144;  // Its block is alone on an SM.
     if (decodes && !is_latent()) return moves_registers() && !verifies() ? 96 : 128;
     const int warps_per_scheduler = divide_up(threads(), 4 * kWarpSize);
     return warps_per_scheduler > 2 ? 512 / warps_per_scheduler / 8 * 8 : 255;
