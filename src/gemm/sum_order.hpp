@@ -17,7 +17,7 @@ struct SumOrder {
   SumOrder() = default;
   SumOrder(const device::Tiling& tiling, int chunks);
 
-  auto operator<=>(const SumOrder&) const = default;
+  auto operator<=>(const SumOrder&) const = default;  // NOLINT(modernize-use-nullptr): no pointer.
 };
 
 /// The order that serves all row counts best, for a dense, batch-invariant problem. It depends on

@@ -228,11 +228,10 @@ TEST_P(BatchInvariance, AFusedNormHasTheBitsOfAnRmsNormPlan) {
                                            {INT4, DType::F16, 40, 8192},
                                            {FP8, DType::BF16, 40, 72}}) {
     // The squares of the first two rows leave fp32's range.
-    const Values values = values_of(random.normal(type, {rows, k}));
-    const TensorView input = to_device(stream(), generate(type, {rows, k}, [&](int64_t i) {
-                                         const bool is_wild = type == DType::BF16 && i < 2 * k;
-                                         return values[i] * (!is_wild ? 1 : i < k ? 1e28 : 1e-28);
-                                       }));
+    Values values = values_of(random.normal(type, {rows, k}));
+    for (int i = 0; type == DType::BF16 && i < 2 * k; ++i) values[i] *= i < k ? 1e28 : 1e-28;
+    const TensorView input =
+        to_device(stream(), generate(type, {rows, k}, [&](int64_t i) { return values[i]; }));
     const TensorView norm = to_device(stream(), random.normal(type, {k}));
     const PackedWeight weight =
         pack(stream(), random_matrix(random, format, is_host() ? 2 : n, k), {type});
@@ -270,7 +269,7 @@ TEST_P(BatchInvariance, NormsNeedNoOption) {
   for (const int64_t k : {128, 2880}) {
     const TensorView input = to_device(stream(), random.normal(DType::F32, {rows, k}));
     expect_same_in_every_batch(rows, [&](int64_t first, int64_t count) {
-      const TensorView output = poisoned(DType::F32, {count, k});
+      TensorView output = poisoned(DType::F32, {count, k});
       RmsNormPlan(stream(), {.k = k, .max_rows = count, .dtype = DType::F32})
           .execute(stream(), {.input = input.slice(0, first, first + count), .output = output});
       return output;
@@ -283,7 +282,7 @@ TEST_P(BatchInvariance, RoutingNeedsNoOption) {
   const TensorView logits = to_device(stream(), random.normal(DType::BF16, {tokens, 128}));
   const RoutingPlan plan(stream(), {.experts = 128, .top_k = 8});
   expect_same_in_every_batch(tokens, [&](int64_t first, int64_t count) {
-    const TensorView weights = poisoned(DType::F32, {count, 8});
+    TensorView weights = poisoned(DType::F32, {count, 8});
     plan.execute(stream(), {.logits = logits.slice(0, first, first + count),
                             .ids = poisoned(DType::I32, {count, 8}),
                             .weights = weights});
@@ -297,7 +296,7 @@ TEST_P(BatchInvariance, HeadLinearNeedsNoOption) {
   const MatrixView weight = upload(stream(), random_matrix(random, BF16, 4 * 32, 512));
   const HeadLinearPlan plan(stream(), {.heads = 4, .input_dim = 512, .output_dim = 32});
   expect_same_in_every_batch(tokens, [&](int64_t first, int64_t count) {
-    const TensorView output = poisoned(DType::BF16, {count, 4, 32});
+    TensorView output = poisoned(DType::BF16, {count, 4, 32});
     plan.execute(stream(), {input.slice(0, first, first + count), weight, output});
     return output;
   });
