@@ -44,6 +44,8 @@ unsigned __ballot_sync(unsigned, int);
 int __clz(int), __ffs(int), __ffsll(long long), __popc(unsigned);
 unsigned __byte_perm(unsigned, unsigned, unsigned), __vmaxu2(unsigned, unsigned);
 unsigned __funnelshift_l(unsigned, unsigned, unsigned);
+unsigned __funnelshift_lc(unsigned, unsigned, unsigned);
+unsigned __reduce_or_sync(unsigned, unsigned);
 unsigned __funnelshift_r(unsigned, unsigned, unsigned);
 
 unsigned long __cvta_generic_to_shared(const void*);

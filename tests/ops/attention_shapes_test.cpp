@@ -124,6 +124,7 @@ TEST_P(AttentionShapes, QueriesOfAnySizeAgainstAnFp8Cache) {
 TEST_P(AttentionShapes, AFewSequencesAmongManyUnusedSlots) {
   for (const auto& [slots, queries] : {std::pair{40, 1}, {1024, 1}, {2500, 5}}) {
     std::vector<Lengths> lengths;
+    lengths.reserve(slots);
     for (int i = 0; i < slots; ++i) lengths.push_back({i % 3 == 0 ? 0 : i % queries + 1, 0});
     lengths[7] = lengths.back() = {queries, 900};
     lengths[slots / 2] = {1, 20};
