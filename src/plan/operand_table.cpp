@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "core/fail.hpp"
+#include "core/sizes.hpp"
 #include "plan/kernels/narrow.cuh"
 
 namespace sluice {
