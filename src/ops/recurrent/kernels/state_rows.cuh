@@ -47,7 +47,7 @@ class StateRows {
     if constexpr (kTma) return request_by_tma(arguments, slot, head, round * kRoundRows, exists);
     for_each_vector(arguments, exists ? slot : 0, head, round * kRoundRows,
                     [&](int pass, int vector, const Storage* stored, bool is_inside) {
-                      cp_async<sizeof(Vector)>(landing(row(0, pass), column(vector)),
+                      cp_async<sizeof(Vector)>(landing(pass, vector),
                                                is_inside ? stored : arguments.state,
                                                exists && is_inside ? sizeof(Vector) : 0);
                     });
@@ -60,10 +60,10 @@ class StateRows {
     first_ = round * kRoundRows;
 #pragma unroll
     for (int i = 0; i < kPasses * kVectors; ++i) {
-      const int pass = i / kVectors, own_column = column(i % kVectors);
+      const int pass = i / kVectors;
       Vector vector{};
-      if (!kTma || (exists && has_row(first_, pass) && own_column < kShape.key_dim))
-        vector = *shared_pointer<Vector>(landing(row(0, pass), own_column));
+      if (!kTma || (exists && has_row(first_, pass) && column(i % kVectors) < kShape.key_dim))
+        vector = *shared_pointer<Vector>(landing(pass, i % kVectors));
       float* const own = values_[i / kVectors][i % kVectors];
       if constexpr (sizeof(Storage) == 4) {
         spread(own, vector);
@@ -160,8 +160,14 @@ class StateRows {
     return kShape.value_dim % kRoundRows == 0 || row(first, pass) < kShape.value_dim;
   }
   static uint32_t column(int vector) { return 4 * (vector * kLanes + threadIdx.x % kLanes); }
-  static uint32_t landing(int row, int column) {
-    return shared_base() + (row * 4 * kVectors * kLanes + column) * sizeof(Storage);
+  static uint32_t row_landing(int pass) {
+    return shared_base() + row(0, pass) * kVectors * kLanes * sizeof(Vector);
+  }
+  /// TMA copies whole rows. A cp.async is faster where a warp's vectors land side by side.
+  static uint32_t landing(int pass, int vector) {
+    if constexpr (kTma) return row_landing(pass) + column(vector) * sizeof(Storage);
+    return shared_base() +
+           ((pass * kVectors + vector) * kStepThreads + threadIdx.x) * sizeof(Vector);
   }
   static Barrier landed() {
     __shared__ uint64_t by_warp[kStepThreads / kWarpSize];
@@ -181,7 +187,7 @@ class StateRows {
     asm volatile(
         "{ .reg .b64 policy; createpolicy.fractional.L2::evict_last.b64 policy;\n"
         "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-        " [%0], [%1], %2, [%3], policy; }" ::"r"(landing(row(0, pass), 0)),
+        " [%0], [%1], %2, [%3], policy; }" ::"r"(row_landing(pass)),
         "l"(arguments.state_row<Storage>(slot, head, row(first, pass))), "n"(kBytes),
         "r"(landed().address)
         : "memory");
