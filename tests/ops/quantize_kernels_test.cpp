@@ -8,7 +8,7 @@ namespace sluice::test {
 namespace {
 
 class QuantizeKernels : public testing::TestWithParam<const char*> {};
-INSTANTIATE_TEST_SUITE_P(, QuantizeKernels, testing::Values("sm_80", "sm_90a", "sm_120"),
+INSTANTIATE_TEST_SUITE_P(, QuantizeKernels, testing::Values("sm_80", "sm_90a", "sm_120a"),
                          [](const auto& info) { return info.param; });
 
 TEST_P(QuantizeKernels, CompileWithNoWarning) {

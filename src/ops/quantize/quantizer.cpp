@@ -9,6 +9,8 @@ namespace {
 using device::kQuantizeThreads;
 using device::kRegionThreads;
 
+constexpr int64_t kFewRows = 2048;
+
 bool computes_tensor_scale(const QuantizeSpec& spec) {
   return !spec.given_scale &&
          (spec.format == WeightFormat::NVFP4 || spec.span == ScaleSpan::Tensor);
@@ -22,6 +24,13 @@ bool has_regions(const QuantizeSpec& spec) {
 
 LaunchConfig cover_regions(const ScaleGrid& grid, int64_t runs, ScaleSpan span) {
   const int64_t threads = round_up(ceil_div(runs, device::kKeptRuns), device::kWarpSize);
+  if (span == ScaleSpan::Row && threads == device::kWarpSize && grid.rows > kFewRows) {
+    // Blocks of one warp could not be started as fast as they end.
+    constexpr uint32_t kRowsInBlock = kRegionThreads / device::kWarpSize;
+    LaunchConfig config = pdl_launch({ceil_div(grid.rows, kRowsInBlock)}, threads);
+    config.block.y = kRowsInBlock;
+    return config;
+  }
   return pdl_launch({grid.rows * grid.columns}, span == ScaleSpan::Block
                                                     ? kRegionThreads
                                                     : std::min<int64_t>(threads, kRegionThreads));

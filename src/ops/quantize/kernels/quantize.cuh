@@ -102,14 +102,16 @@ void quantize_runs(const QuantizeArguments& arguments) {
   check_tensor_scale(arguments, given);
 }
 
-/// For FP8 where a block takes all that shares one scale: a row, or a tile of 128 by 128.
+/// For FP8 where a block takes all that shares one scale: a row, or a tile of 128 by 128. Short
+/// rows have a warp each, along y.
 template <class Input, StoredFormat kFormat>
 void quantize_region(const QuantizeArguments& arguments) {
   constexpr bool kIsTile = format_has<Scaling::Block>(kFormat);
   constexpr int kTileRuns = 128 / kRun;
   static_assert(kKeptRuns * kRegionThreads == 128 * kTileRuns);
   const uint32_t columns = kIsTile ? divide_up(arguments.k, 128) : 1;
-  const int scale_row = blockIdx.x / columns;
+  const int scale_row = kIsTile ? blockIdx.x / columns : blockIdx.x * blockDim.y + threadIdx.y;
+  if (!kIsTile && scale_row >= arguments.rows) return;
   const int scale_column = blockIdx.x % columns;
   const auto load = [&](uint32_t index) {
     if (!kIsTile) return Run<Input>(arguments, scale_row, index * kRun);
@@ -131,7 +133,8 @@ void quantize_region(const QuantizeArguments& arguments) {
   for (const Run<Input>& run : kept) largest = max(largest, run.largest_finite());
   for_the_rest([&](const Run<Input>& run) { largest = max(largest, run.largest_finite()); });
 
-  const float step = fp8_scale(__uint_as_float(block_max(largest)), arguments.power_of_two);
+  largest = blockDim.y > 1 ? __reduce_max_sync(kAllLanes, largest) : block_max(largest);
+  const float step = fp8_scale(__uint_as_float(largest), arguments.power_of_two);
   if (threadIdx.x == 0) store_scale(arguments, scale_row, scale_column, step);
 #pragma unroll
   for (const Run<Input>& run : kept) {
