@@ -42,7 +42,7 @@ build/build.ninja: | .deps/setup
 
 .deps/test-tools: Makefile | .deps/setup
 	.deps/venv/bin/pip install -q --no-compile pytest numpy torch transformers \
-	  compressed-tensors accelerate
+	  compressed-tensors accelerate 'nvidia-cuda-nvdisasm>=13,<14'
 	touch $@
 
 # Apart from PyTorch, whose CUDA headers the build would otherwise take as they arrive.

@@ -43,6 +43,8 @@ unsigned __ballot_sync(unsigned, int);
 
 int __clz(int), __ffs(int), __ffsll(long long), __popc(unsigned);
 unsigned __byte_perm(unsigned, unsigned, unsigned), __vmaxu2(unsigned, unsigned);
+int __dp4a(int, int, int), __dp2a_lo(int, int, int);
+unsigned __dp4a(unsigned, unsigned, unsigned), __dp2a_lo(unsigned, unsigned, unsigned);
 unsigned __funnelshift_l(unsigned, unsigned, unsigned);
 unsigned __funnelshift_lc(unsigned, unsigned, unsigned);
 unsigned __reduce_or_sync(unsigned, unsigned);

@@ -34,7 +34,8 @@ void bind_linear(nb::module_& module) {
          defaulted("gate", &LinearResult::gate), defaulted("bias", &LinearResult::bias),
          defaulted("residual", &LinearResult::residual), required("output", &LinearResult::output),
          defaulted("alpha", &LinearResult::alpha), defaulted("beta", &LinearResult::beta),
-         defaulted("soft_cap", &LinearResult::soft_cap))
+         defaulted("soft_cap", &LinearResult::soft_cap),
+         defaulted("output_scale", &LinearResult::output_scale))
       .def(
           module, "check_linear",
           +[](const LinearResult& result) {

@@ -11,6 +11,12 @@ namespace sluice::device {
                "; }" ::"r"(int{condition}),                                                  \
                "l"(address), __VA_ARGS__)
 
+inline void store_if(bool condition, void* address, uint8_t value) {
+  SLUICE_STORE_IF("b8", "%2", "h"(uint16_t{value}));
+}
+inline void store_if(bool condition, void* address, uint16_t first, uint16_t second) {
+  SLUICE_STORE_IF("v2.b16", "{%2, %3}", "h"(first), "h"(second));
+}
 inline void store_if(bool condition, void* address, uint16_t value) {
   SLUICE_STORE_IF("b16", "%2", "h"(value));
 }

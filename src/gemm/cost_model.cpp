@@ -38,6 +38,10 @@ double stage_cycles(const Tiling& tiling, int rows, const CostConstants& cost) {
                          : tile.has_wide_codes() ? cost.issue_8_bit
                                                  : cost.issue_4_bit;
     step = std::max(issue + cost.issue_per_row * rows, cost.wgmma_step + cost.wgmma_per_row * rows);
+    if (tile.is_w4a8()) {
+      const int promoted_steps = std::min(tiling.chunks_per_warp, 2) * device::kStepsPerChunk;
+      step = cost.issue_w4a8 + (cost.w4a8_per_row + cost.promotion_per_row / promoted_steps) * rows;
+    }
     // Narrow wgmmas wait for shared memory, and so do scales for each column.
     if (tile.has_block_scales && !tiling.is_by_rows()) step *= cost.column_scales_factor;
     if (tiling.is_by_rows() && tiling.tiles_per_warp == 1) step *= cost.narrow_wgmma_factor;

@@ -22,6 +22,9 @@ struct CostConstants {
   double issue_8_bit = 27.5;
   double issue_4_bit = 20.5;
   double issue_per_row = 0.343;
+  double issue_w4a8 = 31;
+  double w4a8_per_row = 0.48;
+  double promotion_per_row = 0.4;  ///< For each promotion of a W4A8 tile.
   double wgmma_step = 5;
   double wgmma_per_row = 0.502;
   double column_scales_factor = 1.7;

@@ -146,6 +146,7 @@ device::GemmArguments gemm_arguments(const Tiling& tiling, const GemmCall& call)
       .bias_in_halves = call.bias_in_halves,
       .global_divides = call.global_divides,
       .output_run = static_cast<uint8_t>(1 << std::countr_zero(8 | first_output | stride(output))),
+      .output_factor = 1 / call.output_scale,
   };
   if (tiling.engine == device::Engine::Portable) return arguments;
   encode_weight_map(arguments, tiling);

@@ -25,6 +25,7 @@ struct GemmCall {
   float alpha = 1;
   float beta = 1;
   float gate_limit = 0;
+  float output_scale = 1;
 };
 
 /// Gives a GEMM the scales of its checked, quantised input.

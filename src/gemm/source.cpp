@@ -17,7 +17,8 @@ std::string initializer(const Tiling& t) {
                 ", .residents = ", t.residents, ", .tile = {", t.tile.bytes, ", ", t.tile.promotes,
                 ", ", t.tile.has_block_scales, "}, .feed = Feed(", static_cast<int>(t.feed),
                 "), .queue = ", t.queue, ", .stages_output = ", t.stages_output,
-                ", .row_bytes = ", t.row_bytes, ", .holds_all_rows = ", t.holds_all_rows, "}");
+                ", .row_bytes = ", t.row_bytes, ", .holds_all_rows = ", t.holds_all_rows,
+                ", .block_scaled = BlockScaledMma(", static_cast<int>(t.block_scaled), ")}");
 }
 
 /// The parts of a kernel's source that batch invariance may change.
@@ -31,10 +32,15 @@ struct Arithmetic {
 
 Arithmetic usual_arithmetic(const Tiling& tiling, const GemmTypes& types) {
   const bool widens = tiling.engine == Engine::Portable && types.dequantizer.operand == DType::E4M3;
-  return {
-      widens ? "Plain<PortableE4M3>" : types.dequantizer.type,
-      concat("Terms<", element_type(types.output), ", Gate(", static_cast<int>(types.gate),
-             "), LateScale(", static_cast<int>(types.late_scale), "), ", tiling.is_grouped(), ">")};
+  const bool quantizes = types.output == DType::E4M3;
+  const std::string terms =
+      concat("Terms<", element_type(quantizes ? DType::F32 : types.output), ", Gate(",
+             static_cast<int>(types.gate), "), LateScale(", static_cast<int>(types.late_scale),
+             "), ", tiling.is_grouped(), ">");
+  const std::string format =
+      widens ? types.dequantizer.type_for("PortableE4M3") : types.dequantizer.type();
+  return {tiling.is_block_scaled() ? concat("BlockScaled<", format, ">") : format,
+          quantizes ? concat("QuantizesOutput<", terms, ">") : terms};
 }
 
 /// Most kernels need no change, and are shared with ordinary plans.
@@ -42,6 +48,8 @@ Arithmetic invariant_arithmetic(const Tiling& tiling, const GemmTypes& types) {
   Arithmetic arithmetic = usual_arithmetic(tiling, types);
   if (tiling.engine != Engine::Warpgroup && types.dequantizer.header == "int4.cuh")
     arithmetic.format = concat("AlwaysScalesCodes<", arithmetic.format, ">");
+  if (types.dequantizer.header == "folded_fp4.cuh")
+    arithmetic.format = concat("PromotesEachChunk<", arithmetic.format, ">");
   if (tiling.is_by_rows()) arithmetic.terms = concat("FusesBias<", arithmetic.terms, ">");
   if (tiling.row_bytes > 0) {
     arithmetic.specializations =
@@ -62,10 +70,12 @@ BuiltinKernel kernel(const Tiling& tiling, const GemmTypes& types,
   const WeightDequantizer& dequantizer = types.dequantizer;
   const bool is_grouped = tiling.is_grouped();
   std::string text = concat("#include \"weights/formats/", dequantizer.header, "\"\n");
+  if (tiling.is_block_scaled()) text += "#include \"gemm/kernels/block_scaled_loop.cuh\"\n";
   for (const std::string& header : headers) text += concat("#include \"", header, "\"\n");
   const Arithmetic usual = usual_arithmetic(tiling, types);
   const Arithmetic arithmetic = types.batch_invariant ? invariant_arithmetic(tiling, types) : usual;
   if (arithmetic != usual) text += "#include \"gemm/kernels/batch_invariant.cuh\"\n";
+  if (types.output == DType::E4M3) text += "#include \"gemm/kernels/e4m3_output.cuh\"\n";
   const int slices = tiling.is_by_rows() ? 1 : tiling.slices;
   for (int slice = 1; tiling.engine == Engine::Warpgroup && slice <= slices;
        slice += is_grouped ? 1 : slice) {

@@ -15,11 +15,14 @@ using device::Tiling;
 constexpr int kPortableSharedBytes = 99 << 10;
 constexpr int kReservedSharedBytes = 1 << 10;  // By the driver, for each block.
 constexpr int kMaxStages = 8;
+/// Dense. A tile is then dequantised for more rows, and its two sets of sums fill the registers.
+constexpr int kTallestW4A8 = 192;
 
 /// Rows of a tile: all of the input, or an equal share of it.
 std::vector<int> tile_heights(int rows, int most) {
   if (rows <= 8) return {static_cast<int>(std::bit_ceil(static_cast<unsigned>(rows)))};
   if (rows > 2 * most) {
+    if (most == kTallestW4A8) return {most, most - 16, 128, 64};
     std::vector heights{most, most / 2, most / 4};
     if (rows > 512 && rows <= 3 * most) heights.push_back(divide_up(rows, 8 * 4) * 8);
     return heights;
@@ -42,7 +45,8 @@ std::vector<Tiling> warp_layouts(Engine engine, const Problem& problem) {
                          .warps_n = warps_n,
                          .tiles_per_warp = tiles,
                          .warps_k = warps_k,
-                         .tile = tile});
+                         .tile = tile,
+                         .block_scaled = problem.block_scaled});
     }
   };
   if (engine == Engine::Warpgroup) {
@@ -166,12 +170,14 @@ std::vector<Tiling> tilings_up_to(int tallest, const Problem& problem,
     engines.push_back(Engine::Portable);
   } else {
     // In FP8, wgmma keeps fewer bits of a sum than mma.sync does.
-    const bool may_stream = !(problem.batch_invariant && problem.tile.promotes);
+    // And an FP8 mma.sync, which widens its operands, could not keep up with 4-bit weights.
+    const bool may_stream =
+        !(problem.batch_invariant && problem.tile.promotes) && !problem.tile.is_w4a8();
     if (may_stream &&
         (problem.rows <= (problem.tile.promotes ? 8 : 16) || problem.is_f32 || is_grouped))
       engines.push_back(Engine::Streaming);
-    if ((problem.rows > 8 || problem.tile.is_plain()) && !problem.is_f32 && !problem.normalizes)
-      engines.push_back(Engine::Warpgroup);
+    const bool suits_wgmma = problem.rows > 8 || problem.tile.is_plain() || problem.tile.promotes;
+    if (suits_wgmma && !problem.is_f32 && !problem.normalizes) engines.push_back(Engine::Warpgroup);
   }
 
   std::vector<Tiling> tilings;
@@ -200,10 +206,11 @@ std::vector<Tiling> tilings_up_to(int tallest, const Problem& problem,
 }  // namespace
 
 std::vector<Tiling> candidate_tilings(const Problem& problem, const DeviceProperties& device) {
-  const int tallest = problem.is_f32          ? 16
-                      : problem.portable      ? 64
-                      : problem.tile.promotes ? 128
-                                              : 256;
+  const int tallest = problem.is_f32                                                  ? 16
+                      : problem.portable                                              ? 64
+                      : problem.tile.is_w4a8() && problem.feed == device::Feed::Dense ? kTallestW4A8
+                      : problem.tile.promotes                                         ? 128
+                                                                                      : 256;
   std::vector<Tiling> tilings = tilings_up_to(tallest, problem, device);
   // Some row counts are not worth splitting, yet one tile of them may not fit the registers.
   if (tilings.empty()) tilings = tilings_up_to(tallest / 2, problem, device);
@@ -215,7 +222,9 @@ std::vector<Tiling> candidate_tilings(const Problem& problem, const DeviceProper
 }
 
 std::string describe(const Tiling& tiling) {
-  const char* engine = tiling.engine == Engine::Portable    ? "portable"
+  const char* engine = tiling.block_scaled == device::BlockScaledMma::Native ? "block-scaled mma"
+                       : tiling.is_block_scaled()           ? "emulated block-scaled mma"
+                       : tiling.engine == Engine::Portable  ? "portable"
                        : tiling.engine == Engine::Streaming ? "streaming"
                                                             : "wgmma";
   return concat(tiling.row_bytes > 0 ? "normalising " : "", engine, " ", tiling.rows, "x",

@@ -22,6 +22,7 @@ struct Problem {
   bool normalizes = false;  ///< The kernel applies an RMS norm to its one row. Hopper only.
   /// Only tilings whose bits follow from their SumOrder. Those of a grouped GEMM do not split K.
   bool batch_invariant = false;
+  device::BlockScaledMma block_scaled = device::BlockScaledMma::None;  ///< Only if portable.
 };
 
 /// The tilings that fit the device and are worth ranking for this problem. Never empty.

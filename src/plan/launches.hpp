@@ -17,7 +17,8 @@ enum class KernelId : int {};
 /// The kernels that an operation chooses for a GPU. List those of a decode step first.
 class KernelList {
  public:
-  explicit KernelList(const DeviceProperties& device) : device(device) {
+  explicit KernelList(const DeviceProperties& device, const Context* context = nullptr)
+      : device(device), context(context) {
     require_supported(device);
   }
 
@@ -28,6 +29,7 @@ class KernelList {
   }
 
   const DeviceProperties& device;
+  const Context* context;  ///< Null while compiling for a GPU that need not be there.
   std::vector<BuiltinKernel> own;
 };
 

@@ -51,7 +51,8 @@ struct PlanState : PlanCore {
         spec(spec),
         contract(contract_for<typename Op::Operands>()) {
     if (stream.device().is_host()) return;
-    KernelList kernels(stream.context().properties());
+    const Context context = stream.context();
+    KernelList kernels(context.properties(), &context);
     op.emplace(spec, kernels, choices...);
     narrow = add_narrowing(kernels);
     load(kernels);

@@ -3,7 +3,7 @@
 #include <locale>
 #include <numeric>
 
-#include "formats/format.hpp"
+#include "weights/pack/weight_spec.hpp"
 
 namespace sluice {
 
@@ -14,31 +14,41 @@ std::string element_type(DType dtype) {
 }
 
 int group_block(const WeightSpec& spec) {
-  return spec.group_size >= spec.k ? device::kDequantizedChunk
-                                   : std::gcd(spec.group_size, device::kDequantizedChunk);
+  const int chunk = is_w4a8(spec) ? device::kChunkBytes : device::kDequantizedChunk;
+  return spec.group_size >= spec.k ? chunk : std::gcd(spec.group_size, chunk);
 }
 
 WeightDequantizer dequantizer_of(const WeightSpec& spec) {
   const FormatTraits& format = format_traits(spec.format);
+  if (is_w4a8(spec)) {
+    const bool is_int4 = has_groups(spec.format);
+    const int block = is_int4 ? group_block(spec) : format.block;
+    const int scale_words = 2 * device::kChunkBytes / block / (is_int4 ? 1 : 4);
+    return {DType::E4M3,
+            {device::quantized_tile_bytes(8, scale_words), true},
+            is_int4 ? "int4_e4m3.cuh" : "folded_fp4.cuh",
+            is_int4 ? "Int4AsE4M3" : "FoldedFp4",
+            std::to_string(block)};
+  }
   // Hopper has no tensor cores for microscaled inputs, but bf16 holds their values exactly.
   const bool on_fp8_cores = spec.activation == DType::E4M3 && !format.is_microscaled();
   if (is_plain(spec.format) || on_fp8_cores) {
     return {spec.activation,
             {device::kPlainTileBytes, on_fp8_cores, format.scaling == Scaling::Block},
             "plain.cuh",
-            "Plain<" + element_type(spec.activation) + ">"};
+            "Plain"};
   }
   const DType operand = spec.activation == DType::F16 ? DType::F16 : DType::BF16;
   std::string header = format.dequantizer;
-  std::string type = header + "<" + element_type(operand);
   for (char& letter : header) letter = std::tolower(letter, std::locale::classic());
   int scale_words = format.scale_words;
+  std::string block;
   if (has_groups(spec.format)) {
     scale_words *= device::kDequantizedChunk / group_block(spec) * (operand == DType::F16 ? 2 : 1);
-    type += ", " + std::to_string(group_block(spec));
+    block = std::to_string(group_block(spec));
   }
   const int tile_bytes = device::quantized_tile_bytes(code_bits(format.code), scale_words);
-  return {operand, {tile_bytes}, header + ".cuh", type + ">"};
+  return {operand, {tile_bytes}, header + ".cuh", format.dequantizer, block};
 }
 
 }  // namespace sluice

@@ -15,7 +15,7 @@ constexpr int kChunkBytes = 128;
 constexpr int kStepsPerChunk = 4;
 constexpr int kPlainTileBytes = kTileChannels * kChunkBytes;
 
-/// Values in a chunk of a weight that is dequantised, always to 16 bits.
+/// Values in a chunk of a weight that is dequantised to 16 bits. To e4m3 there are twice as many.
 constexpr int kDequantizedChunk = kChunkBytes / 2;
 
 /// Four lanes share each word of scales.
@@ -32,6 +32,8 @@ struct TileKind {
   bool has_block_scales = false;
 
   [[nodiscard]] constexpr bool is_plain() const { return bytes == kPlainTileBytes; }
+  /// 4-bit codes that become e4m3. Such a tile is as large as one of 8-bit codes for 16 bits.
+  [[nodiscard]] constexpr bool is_w4a8() const { return promotes && !is_plain(); }
   /// Eight bits or more.
   [[nodiscard]] constexpr bool has_wide_codes() const {
     return bytes >= quantized_tile_bytes(8, 0);

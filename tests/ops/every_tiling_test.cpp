@@ -56,6 +56,8 @@ class ForcedKernel {
   ForcedKernel(const GemmKernel& kernel, uint64_t seed)
       : random_(seed), tiling_(kernel.tiling), spec_(*kernel.spec) {
     LinearSpec& linear = spec_.linear;
+    // K will grow. A weight of one group shares its dequantiser with groups of 128.
+    if (linear.weight.group_size >= linear.weight.k) linear.weight.group_size = 128;
     const bool gated = !tiling_.stages_output && random_.between(0, 3) == 0;
     linear.weight.gating = gated ? Gating::Interleaved : Gating::None;
     linear.gate = {};
@@ -179,7 +181,7 @@ class ForcedKernel {
   /// For a loader that quantises: each block's largest value makes its scale a power of two, so
   /// that nothing is lost.
   TensorView losslessly_quantizable(const WeightSpec& weight, int64_t rows) {
-    const int largest = weight.format == WeightFormat::NVFP4 ? 6 : 7;
+    const int largest = input_format(weight) == WeightFormat::NVFP4 ? 6 : 7;
     return generate(DType::BF16, {rows, weight.k}, [&](int64_t i) {
       return i % weight.k % 16 == 0 ? largest : random_.between(-3, 3);
     });

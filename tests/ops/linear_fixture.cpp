@@ -4,6 +4,7 @@
 
 #include "ops/linear/schedule.hpp"
 #include "ops/linear/spec.hpp"
+#include "weights/pack/weight_spec.hpp"
 #include "weights/stored/stored.hpp"
 
 namespace sluice::test {
@@ -60,6 +61,7 @@ TensorView run_linear(const Stream& stream, bool portable, const LinearResult& p
                           .output = inside(frame, call.output_offset, width),
                           .alpha = product.alpha,
                           .beta = product.beta};
+  if (call.output == DType::E4M3) operands.output_scale = product.output_scale;
   if (product.input.is_set()) {
     operands.input = x;
   } else {
@@ -95,6 +97,7 @@ const std::vector<Pairing>& all_pairings() {
     for (const WeightFormat format : {NVFP4, FP8, FP8Block, MXFP8, BF16, F16, F32}) {
       all.push_back({format, code_dtype(format)});
     }
+    for (const WeightFormat format : {NVFP4, MXFP4, INT4}) all.push_back({format, DType::E4M3});
     return all;
   }();
   return pairings;
@@ -109,7 +112,10 @@ std::vector<Path> all_paths() {
 std::vector<Path> all_paths_and_pairings() {
   std::vector<Path> paths;
   for (const Pairing pairing : all_pairings()) {
-    for (Path path : all_paths()) {
+    std::vector<Path> own = all_paths();
+    if (takes_microscaled_input({.format = pairing.format, .activation = pairing.activation}))
+      own.push_back({"GpuBlockScaled", Device::cuda(0), false, {}, true});
+    for (Path path : own) {
       path.name += concat("_", pairing.format, "_", pairing.activation);
       std::erase(path.name, '-');
       path.pairing = pairing;
@@ -200,7 +206,9 @@ const std::vector<WeightSpec>& all_weight_kinds() {
     std::vector<WeightSpec> all;
     for (const auto [format, activation] : all_pairings()) {
       WeightSpec kind{.format = format, .activation = activation};
-      if (format == INT4) {
+      if (format == INT4 && is_w4a8(kind)) {
+        for (kind.group_size = 32; kind.group_size <= 64; kind.group_size *= 2) all.push_back(kind);
+      } else if (format == INT4) {
         for (kind.group_size = 16; kind.group_size <= 64; kind.group_size *= 2) all.push_back(kind);
         kind.act_order = true;
       }
@@ -213,7 +221,8 @@ const std::vector<WeightSpec>& all_weight_kinds() {
 
 void add_input(Random& random, LinearResult& product, DType activation, int64_t rows,
                bool integers) {
-  const WeightFormat format = product.weights[0].format;
+  const WeightFormat format =
+      input_format({.format = product.weights[0].format, .activation = activation});
   const int64_t k = product.weights[0].k();
   if (bit_width(activation) > 8) {
     product.input =

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "gemm/kernels/tiling.cuh"
+#include "ops/linear/block_scaled.hpp"
 #include "support/contexts.hpp"
 #include "support/host_tensors.hpp"
 
@@ -20,10 +21,11 @@ struct Path {
   Device device;
   bool portable;
   Pairing pairing{};
+  bool emulates_block_scaled = false;
 };
 /// The host's reference, the tuned kernels and the portable ones.
 std::vector<Path> all_paths();
-/// Each of those with each pairing.
+/// Each of those with each pairing, and sm_120's kernels with their emulated instruction.
 std::vector<Path> all_paths_and_pairings();
 
 /// How a GEMM is called, beside its values.
@@ -82,7 +84,10 @@ void expect_within_bound(const LinearResult& result);
 /// For TEST_P, with one of the macros below.
 class OnEveryPath : public WithStream, public testing::WithParamInterface<Path> {
  protected:
-  void SetUp() override { open(GetParam().device); }
+  void SetUp() override {
+    if (GetParam().emulates_block_scaled) forced_.emplace(BlockScaledMma::Emulated);
+    open(GetParam().device);
+  }
 
   [[nodiscard]] LinearPlan make_plan(const PackedWeight& weight, int64_t max_rows,
                                      std::optional<DType> output = {}) const;
@@ -92,6 +97,9 @@ class OnEveryPath : public WithStream, public testing::WithParamInterface<Path> 
 
   /// The same, and expects the output within its bound.
   void expect_right(LinearResult product, const Call& call = {}) const;
+
+ private:
+  std::optional<ForcedBlockScaledMma> forced_;
 };
 
 #define SLUICE_ON_PATHS(Suite, paths)                         \

@@ -60,6 +60,7 @@ std::vector<Path> gpu_paths() {
   std::erase_if(paths, [](const Path& path) {
     const auto [format, activation] = path.pairing;
     const bool is_fp8 = format == WeightFormat::FP8 || format == WeightFormat::FP8Block;
+    if (format == WeightFormat::MXFP4 && activation == DType::E4M3) return path.device.is_host();
     return path.device.is_host() || activation != (is_fp8 ? DType::E4M3 : DType::BF16);
   });
   return paths;

@@ -6,6 +6,7 @@
 #include "ops/bank_fixture.hpp"
 #include "runtime/cuda/graph.hpp"
 #include "support/expect_error.hpp"
+#include "weights/pack/weight_spec.hpp"
 
 namespace sluice::test {
 namespace {
@@ -45,7 +46,8 @@ struct Layer {
     } else {
       const Stream host = Context::host().create_stream();
       const bool is_fp4 = bank.activation == DType::E2M1;
-      const QuantizePlan plan(host, {.format = bank.matrices[0].format,
+      const QuantizePlan plan(host, {.format = input_format({.format = bank.matrices[0].format,
+                                                             .activation = bank.activation}),
                                      .k = input.shape[1],
                                      .max_rows = input.shape[0],
                                      .given_scale = is_fp4});
@@ -184,7 +186,7 @@ SLUICE_ON_EVERY_PATH(Moe);
 std::vector<Path> moe_paths() {
   std::vector<Path> paths = all_paths_and_pairings();
   std::erase_if(paths, [](const Path& path) {
-    return path.pairing.activation == DType::F32 ||
+    return path.pairing.activation == DType::F32 || path.emulates_block_scaled ||
            (path.pairing.activation == DType::F16 && path.pairing.format != MXFP4);
   });
   return paths;

@@ -11,6 +11,7 @@
 #include "support/cards.hpp"
 #include "support/expect_error.hpp"
 #include "weights/pack/packed_state.hpp"
+#include "weights/pack/weight_spec.hpp"
 
 namespace sluice::test {
 namespace {
@@ -123,14 +124,14 @@ TEST_P(KernelSample, CompilesWithNoWarningAndSumsInRegisters) {
   Random random(2);
   for (const Pairing pairing : all_pairings()) {
     LinearSpec spec{weight_of(pairing, random.pick({4096, 6144, 28672}), 2880), 4096};
-    spec.weight.act_order = pairing.format == WeightFormat::INT4;
+    spec.weight.act_order = pairing.format == WeightFormat::INT4 && !is_w4a8(spec.weight);
     if (random.coin()) spec.weight.gating = Gating::Halves;
     if (random.coin()) spec.output = DType::F32;
     for (const BuiltinKernel& kernel : pack_kernels(spec.weight)) sample.add(kernel);
     sample.add(unpack_kernel(spec.weight));
-    if (Staging::is_needed(spec.weight)) (void)Staging(spec.weight, sample);
     (void)LibraryPath(spec, 0, sample);
-    const auto ranges = choose_schedule(spec, GetParam()).ranges;
+    const auto ranges = choose_schedule(spec, GetParam(), block_scaled_mma(spec, sample)).ranges;
+    if (Staging::is_needed(spec.weight)) (void)Staging(spec.weight, ranges[0].tiling, sample);
     for (const RowRange& range :
          {ranges[random.between(0, std::ssize(ranges) - 2)], ranges.back()}) {
       sample.add(gemm::gemm_kernel(range.tiling, gemm_types(spec)));

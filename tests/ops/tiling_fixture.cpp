@@ -35,17 +35,20 @@ class Sweep {
       : kernels_(kernels), kind_(kind), device_(device), random_(kind) {}
 
   /// Offers depend on the rows and on K, so those are stepped through.
-  void add_offers(bool portable) {
+  void add_offers(bool portable, BlockScaledMma block_scaled = {}) {
     for (int rows = 1; rows <= 520; rows += std::min(rows, 8)) {
       const LinearSpec spec{weight(4096, 4096), rows, {}, {}, portable};
-      gemm::Problem problem = problem_of(spec, device_);
+      gemm::Problem problem = problem_of(spec, device_, block_scaled);
       problem.rows = rows;
       offer(problem, {spec});
     }
     for (int64_t k = 128; k <= 1 << 16; k *= 2) {
       for (const bool gathers : {false, true}) {
         for (const int rows : {1, 512}) {
-          offer(BankGemm({{weight(4096, k), rows, {}, {}, portable}, {8, 1, true}, gathers},
+          offer(BankGemm({.linear = {weight(4096, k), rows, {}, {}, portable},
+                          .load = {8, 1, true},
+                          .gathers = gathers,
+                          .block_scaled = block_scaled},
                          device_));
         }
       }
@@ -57,7 +60,7 @@ class Sweep {
         offer(problem, {spec});
       }
       // Only a layer of experts quantises rows in its loader.
-      if (!takes_quantized_input(spec.weight)) continue;
+      if (!takes_quantized_input(spec.weight) || block_scaled != BlockScaledMma::None) continue;
       for (const BankGemm& product : layer(k, 1024, 64, portable).gemms) offer(product);
     }
   }
@@ -140,7 +143,8 @@ struct Parameters {
   explicit Parameters(const GemmKernel& kernel) {
     const Tiling& t = kernel.tiling;
     const bool is_f32 = kernel.spec->linear.weight.activation == DType::F32;
-    const int tile = !t.tile.is_plain()        ? int{t.tile.has_wide_codes()}
+    const int tile = t.tile.is_w4a8()          ? 6
+                     : !t.tile.is_plain()      ? int{t.tile.has_wide_codes()}
                      : t.tile.has_block_scales ? 2
                      : t.tile.promotes         ? 3
                      : is_f32                  ? 4
@@ -180,7 +184,9 @@ class PairNumbers {
 
   std::vector<int> of(const GemmKernel& kernel) {
     const Parameters parameters(kernel);
-    const int main_loop = 2 * static_cast<int>(kernel.tiling.engine) + kernel.tiling.is_grouped();
+    const int engine =
+        kernel.tiling.is_block_scaled() ? -1 : static_cast<int>(kernel.tiling.engine);
+    const int main_loop = 2 * engine + kernel.tiling.is_grouped();
     std::vector<int>& tables = tables_[main_loop];
     tables.resize(kPairs * kTableSize);
     std::vector<int> pairs(kPairs);
@@ -223,6 +229,8 @@ std::vector<GemmKernel> offered_kernels(const DeviceProperties& device) {
   for (int kind = 0; kind < std::ssize(all_weight_kinds()); ++kind) {
     tiling_fixture::Sweep sweep(kernels, kind, device);
     for (const bool portable : {false, true}) sweep.add_offers(portable);
+    if (takes_microscaled_input(all_weight_kinds()[kind]))
+      sweep.add_offers(true, BlockScaledMma::Emulated);
     for (int sample = 0; sample < 200; ++sample) sweep.add_choices(sample % 4 == 0);
   }
   return kernels;

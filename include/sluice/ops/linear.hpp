@@ -28,6 +28,7 @@ struct LinearSpec {
   WeightSpec weight{};
   int64_t max_rows = 0;
   /// f32, or by default the weight's activation type. With quantised inputs bf16, f16 or f32.
+  /// With a gate also e4m3, which the next GEMM can read as FP8 with the scale `output_scale`.
   std::optional<DType> output{};
   /// By default SwiGLU for a weight that was packed with gating, and else none.
   std::optional<Gate> gate{};
@@ -59,6 +60,7 @@ struct LinearOperands {
   TensorView normalized{};
   float norm_epsilon = 1e-6F;
   float norm_offset = 0;
+  std::optional<float> output_scale{};
 };
 
 /// output = gate(alpha * input * weight^T + bias) + beta * residual, for every weight of one spec

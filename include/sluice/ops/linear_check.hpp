@@ -20,6 +20,7 @@ struct LinearResult {
   float alpha = 1;
   float beta = 1;
   float soft_cap = 0;
+  float output_scale = 1;  ///< Of an output in e4m3.
 };
 
 struct LinearError {

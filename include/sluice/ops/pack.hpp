@@ -39,7 +39,8 @@ std::ostream& operator<<(std::ostream& out, const WeightSpec& spec);
 
 struct PackOptions {
   /// By default a plain weight's own type, else bf16. Quantised weights also take f16. The FP8
-  /// formats take e4m3, and NVFP4 e2m1, for inputs quantised to the weight's format.
+  /// formats take e4m3, and NVFP4 e2m1, for inputs quantised to the weight's format. The 4-bit
+  /// formats take e4m3 for inputs in FP8 (W4A8).
   std::optional<DType> activation{};
   Gating gating = Gating::None;
 };

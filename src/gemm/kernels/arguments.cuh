@@ -80,6 +80,7 @@ struct GemmArguments {
   bool input_by_stage;
   /// So many neighbouring outputs can be stored as one: 1, 2, 4 or 8.
   uint8_t output_run;
+  float output_factor;  ///< For an output in e4m3: the reciprocal of its scale.
 };
 
 }  // namespace sluice::device

@@ -1,6 +1,6 @@
 #pragma once
 
-// Three places where a kernel's rounding depends on its tiling, and what a batch-invariant kernel
+// Four places where a kernel's rounding depends on its tiling, and what a batch-invariant kernel
 // has there instead. The host sees to the order along K: see sum_order.hpp.
 
 #include "device/warp.cuh"
@@ -12,6 +12,12 @@ namespace sluice::device {
 template <class Format>
 struct AlwaysScalesCodes : Format {
   static constexpr bool kScalesAccumulators = false;
+};
+
+/// A long stage promotes as often as a short one.
+template <class Format>
+struct PromotesEachChunk : Format {
+  static constexpr int kPromotedSteps = kStepsPerChunk;
 };
 
 /// A tiling by rows rounds once for alpha and the bias, as the others do.

@@ -109,8 +109,7 @@ struct RowEpilogue {
                              row * arguments.residual_stride + first / kStep;
 #pragma unroll
       for (int i = 0; i < 4 * kTiles; i += kStep) {
-        values[i] +=
-            arguments.beta * Output::to_float(load_if(exists(i), residual + offset(i) / kStep));
+        values[i] += arguments.beta * Terms::residual_if(exists(i), residual + offset(i) / kStep);
       }
     }
 

@@ -5,6 +5,7 @@
 #include "gemm/kernels/by_rows.cuh"
 #include "gemm/kernels/epilogue.cuh"
 #include "gemm/kernels/split_k.cuh"
+#include "gemm/kernels/w4a8_loop.cuh"
 #include "gemm/kernels/warp_loop.cuh"
 
 namespace sluice::device {
@@ -40,10 +41,14 @@ struct Consumer {
                                        WarpPlace<kTiling> place, int stages) {
     if constexpr (kByRows) {
       multiply_by_rows<Terms::kGated>(accum, pipeline, place, stages);
+    } else if constexpr (kTiling.is_block_scaled()) {
+      Format::multiply(accum, pipeline, place, stages);
     } else if constexpr (kTiling.engine != Engine::Warpgroup) {
       multiply_by_warps<Format, Terms::kGated>(accum, pipeline, place, stages);
     } else if constexpr (kTiling.tile.is_plain()) {
       multiply_plain<Terms::kGated>(accum, pipeline, place, stages);
+    } else if constexpr (kTiling.tile.is_w4a8()) {
+      multiply_w4a8<Format>(accum, pipeline, place, stages);
     } else {
       multiply_dequantized<Format>(accum, pipeline, place, stages);
     }

@@ -84,9 +84,8 @@ class Epilogue {
                    [&](int i, bool exists, const Storage* residual) {
 #pragma unroll
                      for (int j = 0; j < kOutputs; ++j) {
-                       values[i][j] +=
-                           arguments_.beta *
-                           Output::to_float(load_if(exists && columns[j].live, residual + j));
+                       values[i][j] += arguments_.beta *
+                                       Terms::residual_if(exists && columns[j].live, residual + j);
                      }
                    });
     }

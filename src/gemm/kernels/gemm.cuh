@@ -106,8 +106,10 @@ struct Gemm {
       const auto row_of = [&](int row) {
         if constexpr (kNormalizes) {
           return NormalizedRow<kTiling, Element>(arguments, pipeline);
+        } else if constexpr (kTiling.is_block_scaled()) {
+          return Format::template placed_row<kTiling>(arguments, row);
         } else {
-          return stored_row(arguments, row);
+          return stored_row<Element>(arguments, row);
         }
       };
       compute_wide_channels<Format, Terms>(arguments, wide_pairs, warp * gridDim.x + blockIdx.x,

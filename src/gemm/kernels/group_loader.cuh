@@ -144,6 +144,11 @@ class GroupLoader {
         const int row = index / kPerRow;
         const int within = index % kPerRow / kPerChunk;
         if (row >= rows) return;
+        if constexpr (kTiling.is_block_scaled()) {
+          const uint32_t place = (within * kRows + row) * kTiling.row_chunk_bytes();
+          return place_run(shared_pointer<uint8_t>(pipeline.inputs() + place), index % kPerChunk,
+                           runs[i].codes, runs[i].scale);
+        }
 #pragma unroll
         for (int half = 0; half < kSize; ++half) {
           const uint32_t* words = run.words + 4 * half;

@@ -27,7 +27,8 @@ template <Tiling kTiling, class Format, class Terms, class Inputs, class Router,
 struct GroupedGemm {
   using Stages = StagePipeline<kTiling>;
   using Queue = TileQueue<kTiling>;
-  using Loader = GroupLoader<kTiling, typename Format::Element, Inputs>;
+  using Element = typename Format::Element;
+  using Loader = GroupLoader<kTiling, Element, Inputs>;
   static constexpr int kRows = kTiling.rows;
   static constexpr int kChunks = kTiling.chunks();
   static constexpr int kConsumerWarps = kTiling.consumer_warps();
@@ -156,13 +157,14 @@ struct GroupedGemm {
       return [&arguments, &tile, row](int k) {
         const int within = k % ConvertedRun::kValues;
         const ConvertedRun run = Inputs(arguments, tile, row, k - within).convert(arguments);
+        constexpr int kInWord = LaneValues<Format>::kInRegister;
         uint32_t word = 0;
-        unroll<8>([&](auto i) { word = within / 2 == i ? run.words[i] : word; });
-        return static_cast<uint16_t>(word >> within % 2 * 16);
+        unroll<8>([&](auto i) { word = within / kInWord == i ? run.words[i] : word; });
+        return static_cast<typename Element::Storage>(word >> within % kInWord * (32 / kInWord));
       };
     } else {
-      return stored_row(arguments,
-                        kTiling.feed == Feed::Gathered ? tile.source(row) : tile.first_row + row);
+      return stored_row<Element>(
+          arguments, kTiling.feed == Feed::Gathered ? tile.source(row) : tile.first_row + row);
     }
   }
 };

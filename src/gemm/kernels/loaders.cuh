@@ -109,6 +109,7 @@ struct PortableLoader {
   }
 
   void load_inputs(const StagePipeline<kTiling>& pipeline, const Tile& tile, int chunk) const {
+    if constexpr (kTiling.is_block_scaled()) return load_placed_inputs(pipeline, tile, chunk);
     constexpr int kSize = sizeof(typename Element::Storage);
 #pragma unroll 4
     for (int index = thread; index < kChunks * kRows * 8; index += kThreads) {
@@ -119,6 +120,22 @@ struct PortableLoader {
       cp_async<16>(pipeline.inputs() + swizzled_offset(index / 8, index % 8),
                    arguments.input + (valid ? from : 0),
                    valid ? min(arguments.weight.k - k, 16 / kSize) * kSize : 0);
+    }
+  }
+
+  /// They are whole chunks, in the stage's own form.
+  void load_placed_inputs(const StagePipeline<kTiling>& pipeline, const Tile& tile,
+                          int chunk) const {
+    constexpr int kPerChunk = kTiling.row_chunk_bytes() / 16;
+#pragma unroll 4
+    for (int index = thread; index < kChunks * kRows * kPerChunk; index += kThreads) {
+      const int row = tile.first_row + index / kPerChunk % kRows;
+      const int64_t along_k = chunk + index / kPerChunk / kRows;
+      const bool valid = row < arguments.rows && along_k < arguments.weight.chunks;
+      const int64_t from =
+          row * arguments.input_pitch + (along_k * kPerChunk + index % kPerChunk) * 16;
+      cp_async<16>(pipeline.inputs() + index * 16, arguments.input + (valid ? from : 0),
+                   valid ? 16 : 0);
     }
   }
 };

@@ -21,4 +21,18 @@ __forceinline__ void promote(float (&accum)[kAccums], const float (&fresh)[kAccu
   }
 }
 
+/// The same for a W4A8 format, by the scales of the lane's two channels.
+template <int kAccums>
+__forceinline__ void promote(float (&accum)[kAccums], const float (&fresh)[kAccums],
+                             float2 scales) {
+#pragma unroll
+  for (int i = 0; i < kAccums; ++i)
+    accum[i] = fmaf(fresh[i], i % 4 < 2 ? scales.x : scales.y, accum[i]);
+}
+
+template <class Format>
+float2 late_scales(const typename Format::Share& share, int step) {
+  return {Format::late_scale(share, step, 0), Format::late_scale(share, step, 1)};
+}
+
 }  // namespace sluice::device

@@ -3,6 +3,7 @@
 // What is done to a sum before it is stored, apart from where it lies.
 
 #include "device/floats.cuh"
+#include "device/predicated.cuh"
 #include "gemm/kernels/arguments.cuh"
 #include "gemm/kernels/tile.cuh"
 
@@ -17,6 +18,10 @@ struct Terms {
 
   static bool has_residual(const GemmArguments& arguments) {
     return !kGrouped && arguments.residual != nullptr;
+  }
+
+  static float residual_if(bool exists, const typename Output::Storage* address) {
+    return Output::to_float(load_if(exists, address));
   }
 
   static float factor(const GemmArguments& arguments, const Tile& tile, int channel) {

@@ -20,6 +20,9 @@ enum class Feed {
   Converted,   ///< The same, and passes through registers to be rewritten.
 };
 
+/// Whether a portable kernel multiplies NVFP4 or MXFP8 inputs as they are, and by what.
+enum class BlockScaledMma { None, Emulated, Native };
+
 struct Tiling {
   Engine engine = Engine::Portable;
   int rows = 8;             ///< Of the input, in a block's tile: 1, 2, 4 or a multiple of 8.
@@ -44,6 +47,7 @@ struct Tiling {
   int row_bytes = 0;
   /// Dense: the input is never taller than a tile, which may then have 1, 2 or 4 rows.
   bool holds_all_rows = false;
+  BlockScaledMma block_scaled = BlockScaledMma::None;
 
   static constexpr int kFragmentRows = 8;
   static constexpr int kFragmentBytes = kWarpSize * 16;  ///< 16 channels by 8 rows of accumulators.
@@ -100,6 +104,7 @@ struct Tiling {
 
   /// By a consumer that holds so many dequantised steps of each tile, and all else that it needs.
   [[nodiscard]] constexpr int registers_needed(int steps) const {
+    if (tile.is_w4a8() && engine == Engine::Warpgroup) return 4 * fragments() + rows / 2 + 48;
     const int dequantized =
         tile.is_plain() ? 0 : 4 * (steps + tile.has_wide_codes()) * tiles_per_warp;
     const int promoted = tile.promotes ? 4 * divide_up(columns(), 8) + 8 : 0;
@@ -124,8 +129,16 @@ struct Tiling {
   [[nodiscard]] constexpr int k_splits() const { return warps_k * cluster; }
   [[nodiscard]] constexpr int fragments() const { return tiles_per_warp * divide_up(rows, 8); }
 
+  [[nodiscard]] constexpr bool is_block_scaled() const {
+    return block_scaled != BlockScaledMma::None;
+  }
+  /// In a stage. Codes and scales are padded so that eight rows use different banks.
+  [[nodiscard]] constexpr int row_chunk_bytes() const {
+    return !is_block_scaled() ? kChunkBytes : tile.has_wide_codes() ? 80 : 48;
+  }
+
   // The sizes of SharedStorage's members.
-  [[nodiscard]] constexpr int input_bytes() const { return chunks() * rows * kChunkBytes; }
+  [[nodiscard]] constexpr int input_bytes() const { return chunks() * rows * row_chunk_bytes(); }
   [[nodiscard]] constexpr int weight_bytes() const { return chunks() * tiles() * tile.bytes; }
   [[nodiscard]] constexpr int weight_offset() const {
     if (row_bytes > 0) return 0;

@@ -46,6 +46,11 @@ __forceinline__ void multiply_by_warps(float (&accum)[kTiles][kAccums], auto& pi
           for (int group = 0; group < kGroups; ++group) {
             warp_mma<typename Format::Element>(target + 4 * group, a, b[group] + 2 * step);
           }
+          if constexpr (kTiling.tile.is_w4a8()) {
+            if (step + 1 < kStepsPerChunk && (step + 1) % Format::kPromotedSteps != 0) continue;
+            promote(accum[tile], fresh, late_scales<Format>(share, step));
+            for (float& sum : fresh) sum = 0;
+          }
         }
         if constexpr (kScalesAccumulators) {
           const uint32_t scales = Format::scale_pair(share.scales.words, 0);
@@ -53,7 +58,7 @@ __forceinline__ void multiply_by_warps(float (&accum)[kTiles][kAccums], auto& pi
             accum[tile][i] += fresh[i] * Format::Element::to_float(scales >> i / 2 % 2 * 16);
           });
         }
-        if constexpr (kTiling.tile.promotes) {
+        if constexpr (kTiling.tile.promotes && !kTiling.tile.is_w4a8()) {
           promote<kGated>(accum[tile], fresh, pipeline, place, chunk, tile);
         }
       }

@@ -58,7 +58,7 @@ void require_short_pitch(const TensorView& input) {
 
 BankGemm::BankGemm(BankGemmSpec spec, const DeviceProperties& device, const BankGemm* like)
     : spec_(std::move(spec)),
-      problem_(problem_of(spec_.linear, device)),
+      problem_(problem_of(spec_.linear, device, spec_.block_scaled)),
       sms_(device.multiprocessors) {
   if (!converts(spec_.types) && !spec_.has_widened_inputs)
     add_conversion(spec_.types, spec_.linear.weight);

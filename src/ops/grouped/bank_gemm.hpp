@@ -33,6 +33,7 @@ struct BankGemmSpec {
   bool has_widened_inputs = false;
   /// For tests: taken in place of the scheduler's choice.
   std::optional<gemm::GroupedSchedule> schedule{};
+  device::BlockScaledMma block_scaled{};
 };
 
 /// Checked operands. With inputs that the kernel quantises to NVFP4, the global scale is that of

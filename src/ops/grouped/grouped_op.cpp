@@ -1,8 +1,10 @@
 #include "ops/grouped/grouped_op.hpp"
 
 #include "formats/host_matrix.hpp"
+#include "ops/linear/block_scaled.hpp"
 #include "ops/linear/reference.hpp"
 #include "weights/pack/host_layout.hpp"
+#include "weights/pack/weight_spec.hpp"
 
 namespace sluice {
 namespace {
@@ -50,7 +52,8 @@ std::vector<int64_t> height_ranges(int64_t most) {
 }
 
 GroupedGemms::GroupedGemms(const std::vector<BankGemmSpec>& specs, KernelList& kernels) {
-  for (const BankGemmSpec& spec : specs) {
+  for (BankGemmSpec spec : specs) {
+    spec.block_scaled = block_scaled_mma(spec.linear, kernels);
     gemms_.push_back({spec, kernels.device, gemms_.empty() ? nullptr : &gemms_.back()});
     gemms_.back().add_kernel(kernels);
   }
@@ -88,6 +91,7 @@ void grouped_reference(const device::Routes& routes, const GroupedOperands& oper
                         .gating = bank.spec.gating,
                         .gate = gate,
                         .output = operands.output.slice(0, first_row, first_row + rows)};
+    result.quantized_input.format = input_format(bank.spec);
     if (operands.bias.is_set()) result.bias = operands.bias.slice(0, matrix, matrix + 1);
     if (operands.alphas.is_set())
       result.alpha = static_cast<const float*>(operands.alphas.data)[matrix];

@@ -52,6 +52,11 @@ struct GroupedOp : OpOf<PlanType> {
             .portable = spec.portable,
             .batch_invariant = spec.batch_invariant};
   }
+  static void check_gemm(const Spec& spec) {
+    if (spec.output == DType::E4M3)
+      fail(ErrorCode::Unsupported, "output: expected bf16, f16 or f32, got e4m3");
+    validate(linear_spec(spec));
+  }
   static Symbols grouped_symbols(const Spec& spec, int64_t max_rows) {
     Symbols all = gemm_symbols(linear_spec(spec));
     all.insert(all.end(), {{"bank", spec.bank},

@@ -12,7 +12,7 @@ struct Op<IndexedSpec> : GroupedOp<IndexedPlan> {
     require_row_capacity("max_group_rows", spec.max_group_rows, spec.bank.weight);
     require_row_capacity("max_groups * max_group_rows", spec.max_groups * spec.max_group_rows,
                          spec.bank.weight);
-    validate(linear_spec(spec));
+    check_gemm(spec);
     require(spec.input <= IndexedInput::Gathered, "input: expected an IndexedInput, got the value ",
             static_cast<int>(spec.input));
     const int64_t most = spec.input == IndexedInput::Gathered ? kMaxGroupedRows : 1;

@@ -19,7 +19,7 @@ struct Op<VariableSpec> : GroupedOp<VariablePlan> {
     require(spec.max_group_rows >= 1 && spec.max_group_rows <= spec.max_rows,
             "max_group_rows: expected 1 to max_rows, ", spec.max_rows, ", got ",
             spec.max_group_rows);
-    validate(linear_spec(spec));
+    check_gemm(spec);
   }
   static Symbols symbols(const Spec& spec) { return grouped_symbols(spec, spec.max_rows); }
   static OperandTable group_rows(const RowGroups& groups) {

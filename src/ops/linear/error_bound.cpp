@@ -25,13 +25,8 @@ struct FloatLimits {
 FloatLimits limits(DType dtype) {
   if (dtype == DType::BF16) return {0x1p-8, 0x1p-126, 0x1.FFp127};
   if (dtype == DType::F16) return {0x1p-11, 0x1p-14, 65520};
+  if (dtype == DType::E4M3) return {0x1p-4, 0x1p-6, 448};
   return {0x1p-24, 0x1p-126, 0x1.FFFFFFp127};
-}
-
-double global_factor(const MatrixView& matrix) {
-  if (!matrix.global_scale.is_set()) return 1;
-  const double value = std::abs(read_float(DType::F32, matrix.global_scale.data));
-  return matrix.global_scale_rule == GlobalScaleRule::Divide ? 1 / value : value;
 }
 
 /// Whether dequantising to 16 bits rounds.
@@ -60,6 +55,18 @@ MatrixView without_subnormals(MatrixView matrix) {
   return matrix;
 }
 
+/// As e4m3, an INT4 code within 8 of its zero point is subnormal. Its scale is at most the least
+/// magnitude in any 32 columns of its group.
+void raise_small_integers(Values& weights) {
+  for (size_t first = 0; first < weights.size(); first += 32) {
+    const auto run =
+        std::span(weights).subspan(first, std::min<size_t>(32, weights.size() - first));
+    double least = std::numeric_limits<double>::infinity();
+    for (const double weight : run) least = weight != 0 ? std::min(least, std::abs(weight)) : least;
+    for (double& weight : run) weight = weight != 0 ? std::max(std::abs(weight), 8 * least) : 0;
+  }
+}
+
 /// Bounds the error of alpha * dot product + bias. Tensor cores align a subnormal operand as if it
 /// were the smallest normal one, so it counts with that nominal size.
 class SumBound {
@@ -67,30 +74,32 @@ class SumBound {
   SumBound(const LinearResult& result, const ExactLinear& exact)
       : result_(result),
         format_(result.weights[0].format),
-        on_fp8_cores_(!result.input.is_set() && !is_microscaled(format_)),
+        on_fp8_cores_(!result.input.is_set() && !is_microscaled(result.quantized_input.format)),
+        is_w4a8_(on_fp8_cores_ && format_ != result.quantized_input.format),
         operand_(limits(result.input.is_set() ? result.input.dtype : DType::BF16)),
         input_unit_(global_factor(result.quantized_input)),
         inputs_(exact.inputs()) {
     if (on_fp8_cores_) {
       const MatrixView input = without_subnormals(result.quantized_input);
       for (int64_t row = 0; row < input.n(); ++row) decode_row(input, row, inputs_[row]);
-      for (const MatrixView& matrix : result.weights)
-        fp8_weights_.push_back(without_subnormals(matrix));
     }
+    if (on_fp8_cores_ && !is_w4a8_)
+      std::ranges::transform(result.weights, std::back_inserter(fp8_weights_), without_subnormals);
     for (Values& row : inputs_) make_nominal(row, input_unit_);
   }
 
   /// For each row of the input.
   [[nodiscard]] Values of(const Channel& channel) const {
     Values weights = channel.weights;
-    if (on_fp8_cores_) decode_row(fp8_weights_[channel.matrix], channel.row, weights);
+    if (!fp8_weights_.empty()) decode_row(fp8_weights_[channel.matrix], channel.row, weights);
+    if (is_w4a8_ && has_groups(format_)) raise_small_integers(weights);
     double largest = 0;
     for (const double weight : weights) largest = std::max(largest, std::abs(weight));
     const double unit = weight_unit(result_.weights[channel.matrix], largest);
     make_nominal(weights, unit);
 
     const bool rounds_weights = !on_fp8_cores_ && rounds_scaled_codes(format_);
-    const double per_term = on_fp8_cores_    ? 0x1.1p-6
+    const double per_term = on_fp8_cores_    ? (is_w4a8_ && !has_groups(format_) ? 2 : 1) * 0x1.1p-6
                             : rounds_weights ? 2.01 * operand_.unit_roundoff
                                              : 0;
     const double per_input = rounds_weights ? 0x1p-20 * largest : 0;
@@ -128,6 +137,7 @@ class SumBound {
   const LinearResult& result_;
   WeightFormat format_;
   bool on_fp8_cores_;
+  bool is_w4a8_;
   FloatLimits operand_;
   double input_unit_;
   std::vector<Values> inputs_;
@@ -147,9 +157,11 @@ double share_of_bound(double actual, double exact, double summation, const Float
   return std::abs(actual - exact) / (summation + rounding);
 }
 
-void require_host_floats(const char* operand, const TensorView& view, const Dims& shape) {
-  require(view.shape == shape && is_plain_dtype(view.dtype), operand, ": expected bf16, f16 or f32",
-          shape, ", got ", view);
+void require_host_floats(const char* operand, const TensorView& view, const Dims& shape,
+                         bool or_e4m3 = false) {
+  require(
+      view.shape == shape && (is_plain_dtype(view.dtype) || (or_e4m3 && view.dtype == DType::E4M3)),
+      operand, ": expected ", or_e4m3 ? "e4m3, " : "", "bf16, f16 or f32", shape, ", got ", view);
   require_rows(operand, view, Device::host(), 1);
 }
 
@@ -157,16 +169,17 @@ void validate(const LinearResult& result) {
   require(!result.weights.empty(), "weights: expected at least one matrix, got none");
   const MatrixView& first = result.weights[0];
   int64_t n = 0;
-  const auto require_like_first = [&](const char* operand, const MatrixView& matrix) {
+  const auto require_host = [&](const char* operand, const MatrixView& matrix,
+                                WeightFormat format) {
     validate(matrix);
     for_each_part(matrix, [&](const char*, const TensorView& part) {
       require_device(operand, part.device, Device::host());
     });
-    require(matrix.format == first.format && matrix.k() == first.k(), operand, ": expected ",
-            first.format, " with K ", first.k(), ", got ", matrix.format, " with K ", matrix.k());
+    require(matrix.format == format && matrix.k() == first.k(), operand, ": expected ", format,
+            " with K ", first.k(), ", got ", matrix.format, " with K ", matrix.k());
   };
   for (const MatrixView& matrix : result.weights) {
-    require_like_first("weights", matrix);
+    require_host("weights", matrix, first.format);
     n += matrix.n();
   }
   require(n <= kMaxExtent && (result.gating == Gating::None || n % 2 == 0),
@@ -176,11 +189,18 @@ void validate(const LinearResult& result) {
   if (result.input.is_set() || !result.quantized_input.codes.is_set()) {
     require_host_floats("input", result.input, {rows, first.k()});
   } else {
-    require_like_first("quantized_input", result.quantized_input);
-    require(bit_width(code_dtype(first.format)) <= 8,
-            "quantized_input: expected an FP8 or FP4 format, got ", first.format);
+    const MatrixView& input = result.quantized_input;
+    require(!is_plain(first.format), "quantized_input: expected quantised weights beside it, got ",
+            first.format);
+    const bool is_own = input.format != WeightFormat::FP8 && !has_groups(first.format);
+    require_host(
+        "quantized_input", input,
+        is_own ? first.format : input_format({.format = first.format, .activation = DType::E4M3}));
   }
-  require_host_floats("output", result.output, {rows, result.gating == Gating::None ? n : n / 2});
+  require_host_floats("output", result.output, {rows, result.gating == Gating::None ? n : n / 2},
+                      true);
+  require(result.output.dtype == DType::E4M3 ? result.output_scale > 0 : result.output_scale == 1,
+          "output_scale: expected 1, or any positive number for e4m3, got ", result.output_scale);
   if (result.bias.is_set()) require_host_floats("bias", result.bias, {n});
   if (result.residual.is_set())
     require_host_floats("residual", result.residual, result.output.shape);
@@ -225,6 +245,10 @@ LinearError check_linear(const LinearResult& result) {
       const double residual = exact.residual(row, index);
       bound += 0x1p-22 * std::abs(residual);
       value += residual;
+      if (result.output.dtype == DType::E4M3) {
+        bound = (bound + 0x1p-22 * std::abs(value)) / result.output_scale;
+        value = std::isinf(value) ? NAN : std::clamp(value / result.output_scale, -448.0, 448.0);
+      }
 
       const double actual = read_element(result.output, row, index);
       const double share = share_of_bound(actual, value, bound, limits(result.output.dtype));

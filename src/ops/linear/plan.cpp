@@ -1,6 +1,7 @@
 #include "plan/plan.hpp"
 
 #include "gemm/gemm.hpp"
+#include "ops/linear/block_scaled.hpp"
 #include "ops/linear/library_path.hpp"
 #include "ops/linear/reference.hpp"
 #include "ops/linear/schedule.hpp"
@@ -41,7 +42,8 @@ gemm::GemmCall call_of(const LinearSpec& spec, const TensorView& input,
       .bias_in_halves = spec.weight.gating == Gating::Halves,
       .alpha = operands.alpha,
       .beta = operands.beta,
-      .gate_limit = spec.soft_cap != 0 ? spec.soft_cap : spec.gate.value_or(Gate{}).limit};
+      .gate_limit = spec.soft_cap != 0 ? spec.soft_cap : spec.gate.value_or(Gate{}).limit,
+      .output_scale = operands.output_scale.value_or(1)};
   if (!operands.input.is_set()) add_input_scales(call, operands.quantized_input);
   return call;
 }
@@ -66,13 +68,14 @@ struct Op<LinearSpec> : OpOf<LinearPlan> {
         reads("input", o.input, "activation[rows, k] without a quantised activation", "").aligned(),
         reads(
             "quantized_input", o.quantized_input, "format[rows, k] with a quantised activation",
-            "For a weight packed for e4m3 or e2m1. FP8 and FP8Block have rows on 16-byte "
+            "For a weight packed for e4m3 or e2m1, in its format, or in FP8 for W4A8. FP8 and "
+            "FP8Block have rows on 16-byte "
             "boundaries, and f32 scales: one, one a row, or [rows, ceil(k / 128)]. Only NVFP4 has "
             "a global scale, which may be on the host."),
         reads("bias", o.bias, "float[n] | none", "In the order that the weight's rows had."),
         writes("output", o.output, "output[rows, width]", "Its width is n, or n / 2 with gating.")
             .may_be("residual"),
-        reads("residual", o.residual, "output[rows, width] | none", ""),
+        reads("residual", o.residual, "output[rows, width] without an e4m3 output | none", ""),
         scalar("alpha", o.alpha, ""),
         scalar("beta", o.beta, "With 0 the residual is not read."),
         reads("norm_weight", o.norm_weight, "activation[k] with normalizes | none",
@@ -81,9 +84,17 @@ struct Op<LinearSpec> : OpOf<LinearPlan> {
                "The input after its norm.")
             .aligned(),
         scalar("norm_epsilon", o.norm_epsilon, "", kFromZero),
-        scalar("norm_offset", o.norm_offset, "Added to norm_weight.", kFinite)};
+        scalar("norm_offset", o.norm_offset, "Added to norm_weight.", kFinite),
+        scalar(
+            "output_scale", o.output_scale,
+            "An e4m3 output needs it, and is the result divided by it. Values past 448 saturate.",
+            kScaleRange)};
   }
-  static void check(const Spec& /*spec*/, const Operands& o) {
+  static void check(const Spec& spec, const Operands& o) {
+    const bool quantizes = spec.output == DType::E4M3;
+    require(
+        o.output_scale.has_value() == quantizes, "output_scale: expected ",
+        quantizes ? "one for an e4m3 output, got none" : "none without an e4m3 output, got one");
     check_quantized_input(o.quantized_input, 1);
   }
 
@@ -103,7 +114,8 @@ struct Op<LinearSpec> : OpOf<LinearPlan> {
                               o.output,
                               o.alpha,
                               o.beta,
-                              spec.soft_cap};
+                              spec.soft_cap,
+                              o.output_scale.value_or(1)};
     ExactLinear(result).write_output();
   }
 
@@ -115,8 +127,10 @@ struct Op<LinearSpec> : OpOf<LinearPlan> {
         fused_ = dense_gemm(spec, *tiling, kernels);
       norm_ = kernels.add(rms_norm_kernel(norm_spec(spec)));
     }
-    if (Staging::is_needed(spec.weight)) staging_.emplace(spec.weight, kernels);
-    const Schedule schedule = choose_schedule(spec, kernels.device);
+    const Schedule schedule =
+        choose_schedule(spec, kernels.device, block_scaled_mma(spec, kernels));
+    if (Staging::is_needed(spec.weight))
+      staging_.emplace(spec.weight, schedule.ranges[0].tiling, kernels);
     for (const auto& [most_rows, tiling] : schedule.ranges)
       gemms_.emplace_back(most_rows, dense_gemm(spec, tiling, kernels));
     if (schedule.most_own_rows < spec.max_rows)
@@ -125,7 +139,7 @@ struct Op<LinearSpec> : OpOf<LinearPlan> {
 
   /// See execute_with_tiling.
   Op(const Spec& spec, KernelList& kernels, const device::Tiling& tiling, int sms) {
-    if (Staging::is_needed(spec.weight)) staging_.emplace(spec.weight, kernels);
+    if (Staging::is_needed(spec.weight)) staging_.emplace(spec.weight, tiling, kernels);
     gemm::Gemm& only = gemms_.emplace_back(spec.max_rows, dense_gemm(spec, tiling, kernels)).second;
     only.sms = sms;
     if (spec.normalizes) fused_ = only;
@@ -149,9 +163,7 @@ struct Op<LinearSpec> : OpOf<LinearPlan> {
     const WeightSpec& weight = spec.weight;
     Workspace workspace;
     if (norm_) workspace.normalized = carver.aligned_rows(weight.activation, rows, weight.k);
-    if (staging_)
-      workspace.staged =
-          carver.aligned_rows(weight.act_order ? weight.activation : DType::BF16, rows, weight.k);
+    if (staging_) workspace.staged = staging_->workspace(carver, rows);
     if (library_) workspace.library = library_->workspace(carver, rows);
     return workspace;
   }

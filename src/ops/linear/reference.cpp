@@ -17,7 +17,25 @@ void* element(const TensorView& matrix, int64_t row, int64_t column) {
 
 double times_sigmoid(double value, double argument) { return value / (1 + std::exp(-argument)); }
 
+/// NVFP4 for FP8 inputs: a code times its block scale keeps four bits.
+void fold_scales(const MatrixView& matrix, ExactLinear::Values& weights) {
+  const double global = global_factor(matrix);
+  for (double& weight : weights) {
+    if (!std::isnormal(weight)) continue;
+    int exponent = 0;
+    // The float has the product exactly, without the error of this division.
+    const float fraction = std::frexp(static_cast<float>(weight / global), &exponent);
+    weight = std::ldexp(std::nearbyint(16 * fraction), exponent - 4) * global;
+  }
+}
+
 }  // namespace
+
+double global_factor(const MatrixView& matrix) {
+  if (!matrix.global_scale.is_set()) return 1;
+  const double value = std::abs(read_float(DType::F32, matrix.global_scale.data));
+  return matrix.global_scale_rule == GlobalScaleRule::Divide ? 1 / value : value;
+}
 
 double read_element(const TensorView& matrix, int64_t row, int64_t column) {
   return read_float(matrix.dtype, element(matrix, row, column));
@@ -52,6 +70,8 @@ void ExactLinear::for_each_column(
   const std::vector<MatrixView>& weights = result_.weights;
   const int n = static_cast<int>(biases_.size());
   const int width = result_.gating == Gating::None ? 1 : 2;
+  const bool folds = weights[0].format == WeightFormat::NVFP4 && !result_.input.is_set() &&
+                     result_.quantized_input.format == WeightFormat::FP8;
 #pragma omp parallel
   {
     std::vector<Channel> channels(width, {.weights = Values(weights[0].k())});
@@ -66,6 +86,7 @@ void ExactLinear::for_each_column(
           channel.row -= weights[channel.matrix].n();
         }
         decode_row(weights[channel.matrix], channel.row, channel.weights);
+        if (folds) fold_scales(weights[channel.matrix], channel.weights);
       }
       visit(column, channels);
     }
@@ -113,7 +134,8 @@ void ExactLinear::write_output() const {
       double value = linear(row, channels[0]);
       value = channels.size() == 2 ? activation(value) * partner(linear(row, channels[1]))
                                    : ungated(value);
-      value += residual(row, column);
+      value = (value + residual(row, column)) / result_.output_scale;
+      if (result_.output.dtype == DType::E4M3 && std::isinf(value)) value = NAN;
       encode(result_.output.dtype, {&value, 1}, element(result_.output, row, column));
     }
   });

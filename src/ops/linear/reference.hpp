@@ -52,6 +52,9 @@ class ExactLinear {
 ExactLinear::Values exact_row(const TensorView& input, const MatrixView& quantized_input,
                               int64_t row);
 
+/// The magnitude by which a host matrix's global scale multiplies it.
+double global_factor(const MatrixView& matrix);
+
 /// Of a host matrix of floats.
 double read_element(const TensorView& matrix, int64_t row, int64_t column);
 

@@ -83,18 +83,22 @@ int64_t most_own_rows(const LinearSpec& spec, const gemm::Problem& problem) {
 
 }  // namespace
 
-gemm::Problem problem_of(const LinearSpec& spec, const DeviceProperties& device) {
+gemm::Problem problem_of(const LinearSpec& spec, const DeviceProperties& device,
+                         device::BlockScaledMma block_scaled) {
   const WeightDequantizer dequantizer = dequantizer_of(spec.weight);
   return {.n = static_cast<int>(spec.weight.n),
           .chunks = dequantizer.chunks(spec.weight.k),
           .tile = dequantizer.tile,
           .is_f32 = dequantizer.operand == DType::F32,
-          .portable = spec.portable || device.compute_capability != 90,
-          .batch_invariant = spec.batch_invariant};
+          .portable = spec.portable || device.compute_capability != 90 ||
+                      block_scaled != device::BlockScaledMma::None,
+          .batch_invariant = spec.batch_invariant,
+          .block_scaled = block_scaled};
 }
 
-Schedule choose_schedule(const LinearSpec& spec, const DeviceProperties& device) {
-  gemm::Problem problem = problem_of(spec, device);
+Schedule choose_schedule(const LinearSpec& spec, const DeviceProperties& device,
+                         device::BlockScaledMma block_scaled) {
+  gemm::Problem problem = problem_of(spec, device, block_scaled);
   Schedule schedule{.most_own_rows = std::min(spec.max_rows, most_own_rows(spec, problem))};
   std::vector<int> ends = problem.is_f32 ? std::vector{8}
                           : problem.portable
@@ -156,9 +160,8 @@ gemm::GemmTypes gemm_types(const LinearSpec& spec) {
         static_cast<device::Gate>(1 + static_cast<int>(spec.gate.value_or(Gate{}).function));
   }
   if (weight.activation == DType::E2M1) types.late_scale = device::LateScale::Global;
-  if (weight.activation == DType::E4M3 && weight.format == WeightFormat::FP8) {
+  if (weight.activation == DType::E4M3 && input_format(weight) == WeightFormat::FP8)
     types.late_scale = device::LateScale::Rows;
-  }
   return types;
 }
 

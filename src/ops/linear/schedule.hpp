@@ -22,14 +22,16 @@ struct Schedule {
 };
 
 /// For a valid spec.
-Schedule choose_schedule(const LinearSpec& spec, const DeviceProperties& device);
+Schedule choose_schedule(const LinearSpec& spec, const DeviceProperties& device,
+                         device::BlockScaledMma block_scaled = {});
 
 /// Of a GEMM of one row that includes its norm, if the spec and the device allow one.
 std::optional<device::Tiling> normalizing_tiling(const LinearSpec& spec,
                                                  const DeviceProperties& device);
 
 /// With no rows yet.
-gemm::Problem problem_of(const LinearSpec& spec, const DeviceProperties& device);
+gemm::Problem problem_of(const LinearSpec& spec, const DeviceProperties& device,
+                         device::BlockScaledMma block_scaled = {});
 
 gemm::GemmTypes gemm_types(const LinearSpec& spec);
 

@@ -12,8 +12,9 @@ Symbols gemm_symbols(const LinearSpec& spec) {
   const WeightSpec& weight = spec.weight;
   return {{"activation", weight.activation},
           {"a quantised activation", takes_quantized_input(weight)},
-          {"format", weight.format},
+          {"format", input_format(weight)},
           {"output", output_type(spec)},
+          {"an e4m3 output", output_type(spec) == DType::E4M3},
           {"n", weight.n},
           {"k", weight.k},
           {"width", weight.gating == Gating::None ? weight.n : weight.n / 2}};
@@ -53,8 +54,11 @@ void validate(const LinearSpec& spec) {
           "max_rows: expected at most 2^40 outputs, got ", spec.max_rows, " x ", spec.weight.n);
   const DType input = spec.weight.activation;
   const DType output = output_type(spec);
-  if (takes_quantized_input(spec.weight) ? !is_plain_dtype(output)
-                                         : output != input && output != DType::F32) {
+  if (output == DType::E4M3) {
+    require(spec.weight.gating != Gating::None || spec.gate,
+            "output: expected e4m3 only after a gate, got it for ", spec.weight);
+  } else if (takes_quantized_input(spec.weight) ? !is_plain_dtype(output)
+                                                : output != input && output != DType::F32) {
     fail(ErrorCode::Unsupported, "output: expected ",
          takes_quantized_input(spec.weight) ? "bf16, f16 or "
          : input == DType::F32              ? ""

@@ -63,7 +63,7 @@ BankGemmSpec gemm_spec(const MoeSpec& spec, const TokenRange& range, bool is_fir
   }
   if (range.bucketing != Bucketing::Ahead && takes_quantized_input(weight)) {
     types.inputs = concat("RoundedInputs<", element_type(row_type(spec)), ", StoredFormat{",
-                          static_cast<int>(weight.format), "}>");
+                          static_cast<int>(input_format(weight)), "}>");
     types.headers.emplace_back("ops/moe/kernels/rounded_inputs.cuh");
   }
   result.has_widened_inputs = weight.activation == DType::E2M1;

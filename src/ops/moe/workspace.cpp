@@ -38,7 +38,7 @@ std::optional<QuantizeSpec> rounding_of(const MoeSpec& spec, const BankSpec& ban
   const WeightSpec& weight = bank.weight;
   if (!takes_quantized_input(weight)) return std::nullopt;
   return QuantizeSpec{
-      .format = weight.format, .k = weight.k, .max_rows = rows, .input = row_type(spec)};
+      .format = input_format(weight), .k = weight.k, .max_rows = rows, .input = row_type(spec)};
 }
 
 MoeWorkspace::MoeWorkspace(const MoeSpec& spec, Carver& carver, int64_t tokens, const float* one)

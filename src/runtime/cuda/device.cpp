@@ -8,8 +8,9 @@
 namespace sluice {
 
 std::string DeviceProperties::architecture() const {
-  // Hopper's own instructions need the "a" target.
-  return concat("sm_", compute_capability, compute_capability == 90 ? "a" : "");
+  // wgmma and the block-scaled mma.sync need the "a" target.
+  return concat("sm_", compute_capability,
+                compute_capability == 90 || compute_capability == 120 ? "a" : "");
 }
 
 int device_count() try {

@@ -14,10 +14,9 @@ struct E4M3Codes : Scales {
   static constexpr int kCodeExponent = Input::kIsBF16 ? -120 : -8;
 
   static uint32_t unpack(const Share& share, int step, int pair) {
-    uint32_t extended;  // Two bytes, each with its sign in the eight bits above it.
-    asm("prmt.b32 %0, %1, 0, %2;"
-        : "=r"(extended)
-        : "r"(share.code_word(2 * step + pair / 2)), "r"(pair % 2 == 0 ? 0x9180 : 0xB3A2));
+    // Two bytes, each with its sign in the eight bits above it.
+    const uint32_t extended =
+        permute(share.code_word(2 * step + pair / 2), 0, pair % 2 == 0 ? 0x9180 : 0xB3A2);
     return Input::kIsBF16 ? extended << 4 & 0x87F087F0 : extended << 7 & 0xBF80BF80;
   }
 

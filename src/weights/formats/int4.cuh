@@ -58,13 +58,7 @@ struct Int4 {
       return scale > 0 ? nibble : scale < 0 ? 15 - nibble : 0;
     }
     [[nodiscard]] BlockSurvey inspect(int first) const {
-      const Channel& channel = this->channel;
-      const float scale = channel.scale(first);
-      const int zero = channel.zero(first);
-      bool matters = false;
-      for (int k = first; k < first + kBlock && channel.has(k); ++k)
-        matters |= channel.code(k) != zero;
-      return {ilogbf(scale), matters && scale != 0, !isfinite(scale)};
+      return inspect_group<kBlock>(this->channel, first);
     }
     [[nodiscard]] uint32_t code(int k) const { return adjusted(k, this->channel.code(k)); }
     [[nodiscard]] uint32_t scale(int k, int top) const {

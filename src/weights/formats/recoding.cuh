@@ -29,6 +29,16 @@ BlockSurvey inspect_codes(const Channel& channel, int first, int exponent, bool 
   return {exponent, largest != 0, scale_is_nan || largest == 0x7F};
 }
 
+/// The same for integer codes with a zero point.
+template <int kCount>
+BlockSurvey inspect_group(const Channel& channel, int first) {
+  const float scale = channel.scale(first);
+  const int zero = channel.zero(first);
+  bool matters = false;
+  for (int k = first; k < first + kCount && channel.has(k); ++k) matters |= channel.code(k) != zero;
+  return {ilogbf(scale), matters && scale != 0, !isfinite(scale)};
+}
+
 /// E8M0 scales become powers of two of the activation type, the top one its largest.
 template <class Format>
 struct PowerRecoder {

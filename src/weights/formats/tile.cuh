@@ -2,7 +2,7 @@
 
 // What the quantised formats share. A lane loads its Share of a tile, and the format's dequantize()
 // turns that into the A fragment of each MMA step. Register `pair` of A holds two neighbours along
-// K: of the lane's first channel if `pair` is even, else of its second.
+// K, or four in e4m3: of the lane's first channel if `pair` is even, else of its second.
 
 #include "device/floats.cuh"
 #include "device/sync.cuh"
@@ -19,12 +19,35 @@ uint32_t mask_and_fill(uint32_t word) {
   return word;
 }
 
-/// A lane's codes of kBits each, and the scales that it shares with three others.
-template <int kBits, int kScaleWords>
+/// Picks four of the eight bytes by nibbles. One with its top bit set spreads that byte's sign.
+inline uint32_t permute(uint32_t low, uint32_t high, uint32_t nibbles) {
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(nibbles));
+  return low;
+}
+
+/// The values that a lane has of one channel of a tile.
+template <class Format>
+struct LaneValues {
+  static constexpr int kInRegister = 4 / sizeof(typename Format::Element::Storage);
+  static constexpr int kCount = 2 * kStepsPerChunk * kInRegister;
+  static constexpr int kChunk = 4 * kCount;
+  static constexpr int kCodeBits = 16 * Format::Share::kCodeWords / kCount;
+
+  static constexpr int step(int i) { return i / (2 * kInRegister); }
+  static constexpr int pair(int i, int channel) { return i / kInRegister % 2 * 2 + channel; }
+  static constexpr int within(int i) { return i % kInRegister; }
+  /// In the chunk.
+  static int column(int i, int lane) {
+    return (i / kInRegister * 4 + lane % 4) * kInRegister + within(i);
+  }
+};
+
+/// A lane's codes, and the scales that it shares with three others.
+template <int kWords, int kScaleWords>
 struct TileShare {
-  static constexpr int kCodeWords = kBits;
+  static constexpr int kCodeWords = kWords;
   static constexpr int kCodeBytes = 4 * kCodeWords * kWarpSize;
-  static constexpr int kTileBytes = quantized_tile_bytes(kBits, kScaleWords);
+  static constexpr int kTileBytes = quantized_tile_bytes(kWords, kScaleWords);
 
   /// Each part is read with one instruction.
   template <int kCount>

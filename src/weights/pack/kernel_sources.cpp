@@ -10,7 +10,7 @@ BuiltinKernel format_kernel(const WeightSpec& spec, const char* action) {
       concat(action, dequantizer.tile.is_plain() ? "_plain" : "_quantized");
   // The format's file must agree with its row of the table, by which the memory was sized.
   std::string body =
-      concat("using Format = ", dequantizer.type,
+      concat("using Format = ", dequantizer.type(),
              ";\n  static_assert(Format::Share::kTileBytes == ", dequantizer.tile.bytes, ");\n  ");
   if (is_microscaled(spec.format))
     body += concat("static_assert(Format::kScaleBlock == ", scale_block(spec.format), ");\n  ");

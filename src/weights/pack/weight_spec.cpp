@@ -7,11 +7,14 @@ namespace {
 
 void require_activation(const WeightSpec& spec) {
   const DType own = code_dtype(spec.format);
-  const bool takes_own = format_traits(spec.format).takes_own_input;
   const bool is_half = spec.activation == DType::BF16 || spec.activation == DType::F16;
-  if ((takes_own && spec.activation == own) || (is_half && !is_plain(spec.format))) return;
+  const bool takes_own = format_traits(spec.format).takes_own_input;
+  if (takes_own && spec.activation == own) return;
+  if (!is_plain(spec.format) && (is_half || spec.activation == DType::E4M3)) return;
   fail(ErrorCode::Unsupported, "activation: expected ",
-       takes_own ? concat(is_plain(spec.format) ? "" : "bf16, f16 or ", own) : "bf16 or f16",
+       is_plain(spec.format)             ? concat(own)
+       : takes_own && own != DType::E4M3 ? concat("bf16, f16, e4m3 or ", own)
+                                         : "bf16, f16 or e4m3",
        " for ", spec.format, " weights, got ", spec.activation);
 }
 
@@ -42,10 +45,16 @@ void validate(const WeightSpec& spec) {
   if (!has_groups(spec.format)) {
     require(spec.group_size == 0 && !spec.act_order, "weight: expected groups only in ",
             FormatNames{has_groups}, ", got ", spec);
-  } else if (spec.group_size < 1 || group_block(spec) < 16) {
-    fail(ErrorCode::Unsupported, "group_size: expected a multiple of 16, or K, got ",
-         spec.group_size);
+    return;
   }
+  // A group is whole steps of the tensor cores.
+  const int step = is_w4a8(spec) ? 32 : 16;
+  if (spec.group_size < 1 || group_block(spec) < step) {
+    fail(ErrorCode::Unsupported, "group_size: expected a multiple of ", step, ", or K, got ",
+         spec.group_size, is_w4a8(spec) ? " with e4m3 activations" : "");
+  }
+  if (is_w4a8(spec) && spec.act_order)
+    fail(ErrorCode::Unsupported, "activation: expected bf16 or f16 with act-order, got e4m3");
 }
 
 void validate(const BankSpec& spec) {

@@ -44,6 +44,8 @@ Survey survey_channel(const Channel& channel) {
 template <class Format>
 void pack_tile(const PackArguments& arguments, int chunk, const int* tops) {
   constexpr int kBlock = Format::kScaleBlock;
+  using Values = LaneValues<Format>;
+  constexpr int kWords = Values::kCount / 4;
   const int lane = lane_index();
   typename Format::Share share = {};
 #pragma unroll
@@ -51,25 +53,23 @@ void pack_tile(const PackArguments& arguments, int chunk, const int* tops) {
     const int within = lane / 4 * 2 + odd;
     const Channel channel(arguments, blockIdx.x * kTileChannels + within);
     const typename Format::Recoder recoder{channel};
-    const int first = chunk * kDequantizedChunk;
+    const int first = chunk * Values::kChunk;
     // A byte for each code. They shift through, since an array with a loop's index would be memory.
-    uint32_t codes[kStepsPerChunk] = {};
+    uint32_t codes[kWords] = {};
 #pragma unroll 1  // Unrolled, reading any layout would take seconds to compile.
-    for (int i = 0; i < 4 * kStepsPerChunk; ++i) {
-      const uint32_t code = recoder.code(first + i / 2 * 8 + lane % 4 * 2 + i % 2);
+    for (int i = 0; i < Values::kCount; ++i) {
+      const uint32_t code = recoder.code(first + Values::column(i, lane));
 #pragma unroll
-      for (int step = 0; step < kStepsPerChunk; ++step) {
-        const uint32_t next = step + 1 < kStepsPerChunk ? codes[step + 1] : code;
-        codes[step] = __funnelshift_r(codes[step], next, 8);
-      }
+      for (int word = 0; word < kWords; ++word)
+        codes[word] = __funnelshift_r(codes[word], word + 1 < kWords ? codes[word + 1] : code, 8);
     }
 #pragma unroll
-    for (int i = 0; i < 4 * kStepsPerChunk; ++i) {
-      Format::place_code(share, i / 4, i / 2 % 2 * 2 + odd, i % 2,
+    for (int i = 0; i < Values::kCount; ++i) {
+      Format::place_code(share, Values::step(i), Values::pair(i, odd), Values::within(i),
                          codes[i / 4] >> i % 4 * 8 & 0xFF);
     }
 #pragma unroll
-    for (int block = 0; block < kDequantizedChunk / kBlock; ++block) {
+    for (int block = 0; block < Values::kChunk / kBlock; ++block) {
       Format::place_scale(share.scales.words, block, odd,
                           recoder.scale(first + block * kBlock, tops[within]));
     }

@@ -26,14 +26,14 @@ void unpack_plain(const PackArguments& arguments) {
 template <class Format>
 __forceinline__ uint32_t placed_code(const typename Format::Share& share, int step, int pair,
                                      int half) {
-  constexpr int kBits = Format::Share::kCodeWords;
+  constexpr int kBits = LaneValues<Format>::kCodeBits;
   uint32_t code = 0;
 #pragma unroll
   for (int bit = 0; bit < kBits; ++bit) {
     typename Format::Share probe = {};
     Format::place_code(probe, step, pair, half, 1 << bit);
 #pragma unroll
-    for (int word = 0; word < kBits; ++word)
+    for (int word = 0; word < Format::Share::kCodeWords; ++word)
       code |= ((probe.code_word(word) & share.code_word(word)) != 0) << bit;
   }
   return code;
@@ -43,24 +43,28 @@ __forceinline__ uint32_t placed_code(const typename Format::Share& share, int st
 template <class Format>
 void unpack_quantized(const PackArguments& arguments) {
   using Share = typename Format::Share;
+  using Values = LaneValues<Format>;
   const PackedMatrix& packed = arguments.packed;
   const int lane = lane_index();
   for (int chunk = warp_index(); chunk < packed.chunks; chunk += kTileChannels) {
     const Share share =
         Share::load(packed.data + packed.tile_index(blockIdx.x, chunk) * Share::kTileBytes, lane);
-    uint8_t codes[2][4 * kStepsPerChunk];
+    uint8_t codes[2][Values::kCount];
 #pragma unroll
-    for (int i = 0; i < 4 * kStepsPerChunk; ++i) {
-      codes[0][i] = placed_code<Format>(share, i / 4, i / 2 % 2 * 2, i % 2);
-      codes[1][i] = placed_code<Format>(share, i / 4, i / 2 % 2 * 2 + 1, i % 2);
+    for (int i = 0; i < Values::kCount; ++i) {
+#pragma unroll
+      for (int odd = 0; odd < 2; ++odd) {
+        codes[odd][i] =
+            placed_code<Format>(share, Values::step(i), Values::pair(i, odd), Values::within(i));
+      }
     }
 #pragma unroll 1
     for (int odd = 0; odd < 2; ++odd) {
       Channel channel(arguments, blockIdx.x * kTileChannels + lane / 4 * 2 + odd);
       const typename Format::Recoder recoder{channel};
 #pragma unroll 1
-      for (int i = 0; i < 4 * kStepsPerChunk; ++i) {
-        const int k = chunk * kDequantizedChunk + i / 2 * 8 + lane % 4 * 2 + i % 2;
+      for (int i = 0; i < Values::kCount; ++i) {
+        const int k = chunk * Values::kChunk + Values::column(i, lane);
         channel.stand_in(codes[odd][i]);
         if (channel.has(k)) channel.store(k, recoder.code(k));
       }

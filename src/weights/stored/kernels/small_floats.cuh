@@ -30,6 +30,13 @@ uint32_t widen_e4m3_pair(uint32_t bits, bool high) {
                      __float_as_uint(F16::to_float(halves >> 16)), 0x7632);
 }
 
+/// Eight codes.
+template <class Element>
+uint4 widen_e4m3_words(uint32_t first, uint32_t second) {
+  return {widen_e4m3_pair<Element>(first, false), widen_e4m3_pair<Element>(first, true),
+          widen_e4m3_pair<Element>(second, false), widen_e4m3_pair<Element>(second, true)};
+}
+
 /// Of the low two bytes.
 inline float2 e4m3_pair_to_float(uint32_t bits) {
   const uint32_t halves = widen_e4m3_pair<F16>(bits, false);
