@@ -20,7 +20,8 @@ void bind_attention(nb::module_& module) {
              defaulted("portable", &Spec::portable), defaulted("poll_faults", &Spec::poll_faults),
              defaulted("value_dim", &Spec::value_dim), defaulted("chunk", &Spec::chunk),
              defaulted("gate", &Spec::gate), defaulted("gate_per_head", &Spec::gate_per_head),
-             defaulted("tree", &Spec::tree), defaulted("batch_invariant", &Spec::batch_invariant)));
+             defaulted("tree", &Spec::tree), defaulted("batch_invariant", &Spec::batch_invariant),
+             defaulted("query", &Spec::query)));
 
   def_plan<MergeAttentionPlan>(
       module, "MergeAttention",

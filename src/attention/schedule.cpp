@@ -51,7 +51,8 @@ Tiling plain_tiling(const CoreSpec& spec, bool is_hopper) {
           .gate = static_cast<device::attention::Gate>(spec.gate),
           .gate_per_head = spec.gate_per_head,
           .tree = spec.tree,
-          .invariant = spec.batch_invariant};
+          .invariant = spec.batch_invariant,
+          .fp8_queries = spec.query == DType::E4M3};
 }
 
 /// As many stages as fit, and then a second buffer of queries if that fits too.
@@ -118,7 +119,15 @@ Tiling prefill_tiling(const CoreSpec& spec, bool is_hopper, int shared_bytes) {
   const int dim = tiling.head_dim;
   tiling.warpgroups = is_hopper;
   if (tiling.warpgroups) {
-    if (tiling.widens()) tiling.tma = false;
+    tiling.tma = !tiling.padded && (spec.page_size == 0 || spec.page_size >= 16) &&
+                 (tiling.cache_bytes == 2 ? dim >= 64 : dim == 128 || dim == 256);
+    // Decode, which must then round alike, is not on FP8 tensor cores.
+    if (tiling.fp8_queries && tiling.invariant) tiling.tma = false;
+    if (tiling.on_fp8_cores()) {
+      tiling.warps_rows = dim == 128 ? 12 : 8;
+      tiling.keys = kChunkBytes;
+      return completed(tiling, spec.page_size, shared_bytes, dim == 128 ? 4 : 2);
+    }
     // At 64, the softmax takes as long as the GEMMs, so it needs a third warpgroup to hide in.
     tiling.warps_rows = dim == 64 && tiling.tma ? 12 : 8;
     tiling.keys = dim == 512 ? 32 : dim == 256 || tiling.invariant ? 64 : 128;
@@ -130,6 +139,19 @@ Tiling prefill_tiling(const CoreSpec& spec, bool is_hopper, int shared_bytes) {
   tiling.warps_columns = divide_up(dim, 256);
   tiling.keys = 8 * tiling.warps_rows;
   return completed(tiling, spec.page_size, is_hopper ? shared_bytes : kPortableSharedBytes, 4);
+}
+
+/// Up to heads of 128, a third warpgroup repays its fewer registers, and so its shorter tiles. With
+/// few queries, its taller tiles would leave SMs idle.
+std::optional<Launch> long_prefill_launch(const CoreSpec& spec, Launch launch) {
+  Tiling& tiling = launch.tiling;
+  if (spec.max_tokens < kLongPrefill || !tiling.tma || tiling.cache_bytes == 1 ||
+      tiling.invariant || tiling.warps_rows > 8 || tiling.head_dim > 128)
+    return {};
+  tiling.warps_rows = 12;
+  tiling.keys = tiling.head_dim == 128 ? 80 : 96;
+  tiling = completed(tiling, spec.page_size, kHopperSharedBytes, tiling.head_dim == 128 ? 3 : 2);
+  return Launch{tiling, launch.grid, tiling.threads()};
 }
 
 /// It has prefill's tiles of keys, which each warp takes whole. Warps differ only in their columns.
@@ -188,18 +210,23 @@ Schedule plain_schedule(const CoreSpec& spec, bool is_hopper, int sms) {
   const int packs = static_cast<int>(spec.kv_heads) * schedule.packs_per_group;
   schedule.decode =
       (spec.batch_invariant ? invariant_decode_launch : decode_launch)(spec, is_hopper, sms, packs);
+  // The verify kernel widens e4m3 with fewer instructions, which repays its later start.
+  const Tiling& decode = schedule.decode.tiling;
+  if (decode.tma && decode.cache_bytes == 1 && !decode.invariant && has_many_keys(spec, sms, packs))
+    schedule.decode = verify_launch(spec, sms, packs).value_or(schedule.decode);
   schedule.decode_tokens = schedule.tile_tokens(schedule.decode);
   if (spec.listed) return schedule;
   if (spec.batch_invariant) {
     // Prefill cannot split its keys, so decode takes a few tiles of rows.
     schedule.decode_tokens *= 4;
-  } else if (is_hopper && spec.max_tokens > schedule.decode_tokens) {
+  } else if (is_hopper && !decode.verifies() && spec.max_tokens > schedule.decode_tokens) {
     schedule.verify = verify_launch(spec, sms, packs);
     if (schedule.verify) schedule.decode_tokens = schedule.tile_tokens(*schedule.verify);
   }
   if (spec.max_tokens > schedule.decode_tokens) {
     const Tiling tiling = prefill_tiling(spec, is_hopper, kHopperSharedBytes);
     schedule.prefill = {tiling, {static_cast<uint32_t>(sms)}, tiling.threads()};
+    schedule.long_prefill = long_prefill_launch(spec, *schedule.prefill);
   }
   return schedule;
 }
@@ -215,7 +242,7 @@ std::string initializer(const Tiling& t) {
                 ", .latent = Latent{", static_cast<int>(t.latent), "}, .listed = ", t.listed,
                 ", .chunk = ", t.chunk, ", .gate = Gate{", static_cast<int>(t.gate),
                 "}, .gate_per_head = ", t.gate_per_head, ", .tree = ", t.tree,
-                ", .invariant = ", t.invariant, "}");
+                ", .invariant = ", t.invariant, ", .fp8_queries = ", t.fp8_queries, "}");
 }
 
 BuiltinKernel kernel(const Launch& launch, DType dtype) {
@@ -228,8 +255,11 @@ BuiltinKernel kernel(const Launch& launch, DType dtype) {
   const std::string name =
       concat("sluice_", tiling.listed ? "sparse_" : "", kind, "_", tiling.head_dim);
   std::string text = "#include \"attention/kernels/attention.cuh\"\n";
-  if (tiling.warpgroups && !launch.folds) {
-    text += device::Wgmma{dtype, tiling.keys}.definition();
+  if (tiling.on_fp8_cores()) {
+    text += device::Wgmma{DType::E4M3, tiling.keys}.definition();
+    text += device::Wgmma{DType::E4M3, tiling.wgmma_columns(), true}.definition();
+  } else if (tiling.warpgroups && !launch.folds) {
+    text += device::Wgmma{tiling.has_f16_keys() ? DType::F16 : dtype, tiling.keys}.definition();
     text += device::Wgmma{.operand = tiling.widens() ? DType::F16 : dtype,
                           .columns = tiling.wgmma_columns(),
                           .a_in_registers = true,
@@ -267,7 +297,7 @@ Schedule choose_schedule(const CoreSpec& spec, const DeviceProperties& device) {
 
 std::vector<const Launch*> Schedule::launches() const {
   std::vector<const Launch*> all{&decode};
-  for (const std::optional<Launch>* launch : {&verify, &fold, &prefill}) {
+  for (const std::optional<Launch>* launch : {&verify, &fold, &prefill, &long_prefill}) {
     if (launch->has_value()) all.push_back(&launch->value());
   }
   return all;

@@ -9,6 +9,8 @@ namespace sluice::attention {
 
 using device::attention::Tiling;
 
+constexpr int kLongPrefill = 2048;
+
 struct Launch {
   Tiling tiling{};
   Dim3 grid{};
@@ -28,6 +30,8 @@ struct Schedule {
   std::optional<Launch> fold{};
   /// Unless no sequence can have more than `decode_tokens` queries.
   std::optional<Launch> prefill{};
+  /// Takes its place in calls whose sequences may have kLongPrefill queries.
+  std::optional<Launch> long_prefill{};
   int decode_tokens = 0;
 
   /// Those that there are, in that order.

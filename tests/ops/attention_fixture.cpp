@@ -2,6 +2,7 @@
 
 #include <gmock/gmock.h>
 
+#include <cmath>
 #include <cstring>
 #include <numeric>
 
@@ -140,10 +141,11 @@ TensorView transposed(TensorView view, int first, int second) {
 std::string text_of(const AttentionSpec& spec) {
   return concat(spec.query_heads, " query and ", spec.kv_heads, " KV heads of ", spec.head_dim, "/",
                 attention::value_dim(spec), " in ", spec.dtype, ", cache ",
-                spec.cache.value_or(spec.dtype), ", page size ", spec.page_size, ", causal ",
-                spec.causal, ", window ", spec.window, ", chunk ", spec.chunk, ", gate ",
-                static_cast<int>(spec.gate), spec.gate_per_head ? " per head" : "", ", soft cap ",
-                spec.soft_cap, ", portable ", spec.portable, spec.tree ? ", trees" : "",
+                spec.cache.value_or(spec.dtype), ", queries ", spec.query.value_or(spec.dtype),
+                ", page size ", spec.page_size, ", causal ", spec.causal, ", window ", spec.window,
+                ", chunk ", spec.chunk, ", gate ", static_cast<int>(spec.gate),
+                spec.gate_per_head ? " per head" : "", ", soft cap ", spec.soft_cap, ", portable ",
+                spec.portable, spec.tree ? ", trees" : "",
                 spec.batch_invariant ? ", batch-invariant" : "", ", at most ", spec.max_tokens,
                 " tokens, ", spec.max_batch, " sequences and ", spec.max_context, " keys");
 }
@@ -159,8 +161,9 @@ AttentionCase::AttentionCase(const AttentionSpec& shape, const std::vector<Lengt
     spec.max_context = std::max<int64_t>({spec.max_context, each.keys, 1});
 
   Random random(seed);
-  operands.query = host_tensor(spec.dtype, {tokens, spec.query_heads, spec.head_dim});
-  RowFiller filler(random, spec.dtype, spec.query_heads * spec.head_dim);
+  const DType query = spec.query.value_or(spec.dtype);
+  operands.query = host_tensor(query, {tokens, spec.query_heads, spec.head_dim});
+  RowFiller filler(random, query, spec.query_heads * spec.head_dim);
   for (int64_t token = 0; token < tokens; ++token) filler.fill(operands.query, token);
   add_cache(*this, lengths, random);
   operands.output = not_numbers(spec.dtype, {tokens, spec.query_heads, attention::value_dim(spec)});
@@ -215,6 +218,20 @@ void AttentionTest::expect_within_bound(const AttentionCase& given) {
   const auto [share, token, head] = attention::deviation(spec, given.operands);
   EXPECT_LE(share, 1) << "token " << token << ", head " << head << " of " << given.operands.query
                       << " with " << given.operands.key << ", window " << spec.window;
+  if (spec.query != DType::E4M3) return;
+  // That bound allows for FP8's worst case, so this holds the usual one far below it.
+  AttentionOperands exact = given.operands;
+  exact.output = not_numbers(DType::F32, exact.output.shape);
+  exact.lse = {};
+  device::FaultRecord ignored{};
+  attention::reference(spec, exact, &ignored);
+  const Values actual = values_of(given.operands.output), expected = values_of(exact.output);
+  double error = 0, norm = 0;
+  for (size_t i = 0; i < actual.size(); ++i) {
+    error += std::pow(actual[i] - expected[i], 2);
+    norm += std::pow(expected[i], 2);
+  }
+  EXPECT_LE(std::sqrt(error), 0.025 * std::sqrt(norm)) << text_of(spec);
 }
 
 void AttentionTest::expect_right(AttentionCase given) const {

@@ -38,6 +38,9 @@ struct AttentionCase {
 enum class AttentionPath : uint8_t { Host, Gpu, GpuPortable };
 
 class AttentionTest : public WithStream, public testing::WithParamInterface<AttentionPath> {
+ public:
+  static void expect_within_bound(const AttentionCase& given);
+
  protected:
   [[nodiscard]] AttentionPlan plan_for(AttentionSpec spec) const;
 
@@ -45,7 +48,6 @@ class AttentionTest : public WithStream, public testing::WithParamInterface<Atte
   std::vector<Fault> run(AttentionCase& given) const;
   void fetch_results(AttentionCase& given, const AttentionOperands& on_device) const;
 
-  static void expect_within_bound(const AttentionCase& given);
   /// Runs it, and expects no fault and a result within the bound.
   void expect_right(AttentionCase given) const;
 

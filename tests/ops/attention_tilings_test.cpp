@@ -106,6 +106,69 @@ std::vector<AttentionSpec> tree_and_invariant_specs(const DeviceProperties& devi
   return specs;
 }
 
+/// On FP8 tensor cores, each layout of pages has its own kernel. Elsewhere, e4m3 queries meet only
+/// their loader, so each shape of heads and main loop has them once. The other choices are drawn.
+std::vector<AttentionSpec> fp8_query_specs(const DeviceProperties& device) {
+  std::vector<AttentionSpec> specs;
+  Random random(first_seed());
+  const auto add = [&](int head_dim, int value_dim, int page_size, bool portable) {
+    const bool tree = random.between(0, 3) == 0;
+    specs.push_back({.query_heads = 6,
+                     .kv_heads = 2,
+                     .head_dim = head_dim / 16 * 16,
+                     .max_tokens = 256,
+                     .max_context = 1,
+                     .page_size = page_size,
+                     .dtype = random.pick({DType::BF16, DType::F16}),
+                     .cache = DType::E4M3,
+                     .window = random.pick({0, 0, 300}),
+                     .soft_cap = random.pick({0.F, 0.F, 4.F}),
+                     .portable = portable,
+                     .value_dim = value_dim,
+                     .chunk = tree ? 0 : random.pick({0, 0, 100}),
+                     .gate = random.pick({OutputGate::None, OutputGate::Sigmoid}),
+                     .tree = tree,
+                     .query = DType::E4M3});
+  };
+  for (const int dim : {128, 256}) {
+    for (const int page_size : {0, 0, 16, 16, 32, 64, 128}) add(dim, dim, page_size, false);
+  }
+  for (const auto& [head_dim, value_dim] : head_sizes(device)) {
+    for (const bool portable : {false, true}) {
+      add(head_dim, value_dim, random.pick({0, 1, 16}), portable);
+      specs.back().batch_invariant = random.between(0, 3) == 0;
+    }
+  }
+  return specs;
+}
+
+/// Those whose limits bring in the long prefill, or the verify kernel in place of decode.
+std::vector<AttentionSpec> long_specs() {
+  std::vector<AttentionSpec> specs;
+  Random random(first_seed());
+  for (const int head_dim : {80, 96, 128}) {
+    for (const int page_size : {0, 16, 32}) {
+      for (int options = 0; options < (head_dim == 128 ? 8 : 4); ++options) {
+        const bool tree = random.between(0, 2) == 0;
+        specs.push_back({.query_heads = 3,
+                         .kv_heads = 1,
+                         .head_dim = head_dim,
+                         .max_tokens = attention::kLongPrefill,
+                         .max_context = 1 << 16,
+                         .page_size = page_size,
+                         .dtype = (options & 1) != 0 ? DType::F16 : DType::BF16,
+                         .window = random.pick({0, 300, 300}),
+                         .soft_cap = (options & 2) != 0 ? 4.F : 0,
+                         .chunk = tree ? 0 : random.pick({0, 0, 1088}),
+                         .gate = random.pick({OutputGate::None, OutputGate::Sigmoid}),
+                         .tree = tree});
+        if ((options & 4) != 0) specs.back().cache = DType::E4M3;
+      }
+    }
+  }
+  return specs;
+}
+
 std::vector<SparseAttentionSpec> all_sparse_specs(const DeviceProperties& device) {
   std::vector<SparseAttentionSpec> specs;
   for (const AttentionSpec& each : all_specs(device)) {
@@ -205,8 +268,8 @@ class EveryAttentionTiling : public WithStream, public testing::WithParamInterfa
     AttentionPlan(stream(), given.spec).execute(stream(), operands);
     given.operands.output = with_strides_on_host(stream(), operands.output);
     given.operands.lse = with_strides_on_host(stream(), operands.lse);
-    EXPECT_LE(attention::deviation(given.spec, given.operands).worst_share_of_bound, 1)
-        << text_of(given.spec);
+    SCOPED_TRACE(text_of(given.spec));
+    AttentionTest::expect_within_bound(given);
   }
 };
 INSTANTIATE_TEST_SUITE_P(, EveryAttentionTiling, testing::Range(0, kSlices),
@@ -219,6 +282,19 @@ TEST_P(EveryAttentionTiling, DecodeAndPrefillStayWithinTheBound) {
 
 TEST_P(EveryAttentionTiling, GatesAndChunksStayWithinTheBound) {
   static const std::vector<AttentionSpec> all = gated_specs(context().properties());
+  for_own(all, [&](const AttentionSpec& spec, uint64_t seed) { expect_within_bound(spec, seed); });
+}
+
+TEST_P(EveryAttentionTiling, LongPrefillsAndLargeFp8CachesStayWithinTheBound) {
+  static const std::vector<AttentionSpec> all = long_specs();
+  for_own(all, [&](const AttentionSpec& spec, uint64_t seed) {
+    const Lengths longest = spec.cache ? Lengths{1, 5000} : Lengths{2050, 2100};
+    expect_within_bound({spec, {{1, 700}, longest, {0, 0}, {2, 17}, {23, 3100}, {70, 90}}, seed});
+  });
+}
+
+TEST_P(EveryAttentionTiling, Fp8QueriesStayWithinTheBound) {
+  static const std::vector<AttentionSpec> all = fp8_query_specs(context().properties());
   for_own(all, [&](const AttentionSpec& spec, uint64_t seed) { expect_within_bound(spec, seed); });
 }
 

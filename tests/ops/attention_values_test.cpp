@@ -6,6 +6,7 @@
 #include <cmath>
 #include <limits>
 
+#include "jit/builtin.hpp"
 #include "ops/attention_fixture.hpp"
 
 namespace sluice::test {
@@ -341,6 +342,38 @@ TEST_P(AttentionOnGpu, KeysPastTwoToThe31Elements) {
     fetch_results(given, operands);
     expect_within_bound(given);
   }
+}
+
+constexpr const char* kCountRoughCaps = R"(
+#include "attention/kernels/softmax.cuh"
+extern "C" __global__ void count_rough_caps(int* count) {
+  constexpr float kFactor = 2.88539008f;  // The argument is then the score.
+  const unsigned threads = gridDim.x * blockDim.x;
+  for (unsigned bits = blockIdx.x * blockDim.x + threadIdx.x; bits <= 0x7F800000; bits += threads) {
+    const float score = __uint_as_float(bits | bits << 31);
+    const double exact = tanh(double{score});
+    const double error = sluice::device::attention::quickly_capped(score, kFactor) - exact;
+    if (!(fabs(error) <= 0x1p-16 * fabs(exact) + 0x1p-149)) atomicAdd(count, 1);
+  }
+})";
+
+class SoftCapOnGpu : public WithStream {
+  void SetUp() override { open(Device::cuda(0)); }
+};
+
+TEST_F(SoftCapOnGpu, HoppersTanhIsWithinAPartIn2To16OnEveryFloat) {
+  const DeviceProperties& device = context().properties();
+  if (device.compute_capability != 90) GTEST_SKIP() << "this test needs a Hopper GPU";
+  const Module module(context(), Compiler::shared().compile(
+                                     BuiltinKernel{"count_rough_caps", kCountRoughCaps}.source(),
+                                     device.architecture()));
+  const Buffer<int> count = stream().allocate<int>(1);
+  stream().fill(count, 0);
+  Kernel<int*>(module, "count_rough_caps")
+      .launch(stream(), {.grid = {1024}, .block = {256}}, count);
+  std::array<int, 1> found{};
+  stream().copy_blocking(host_view(found), count);
+  EXPECT_EQ(found[0], 0);
 }
 
 }  // namespace

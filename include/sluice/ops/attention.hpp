@@ -18,7 +18,7 @@ struct AttentionSpec {
   int64_t max_context = 0;  ///< The most keys in a sequence.
   /// A multiple of 16 or a power of two if keys and values are paged pools, else 0.
   int64_t page_size = 0;
-  DType dtype = DType::BF16;  ///< Of queries and outputs: bf16 or f16.
+  DType dtype = DType::BF16;  ///< Of outputs: bf16 or f16.
   /// Of keys and values: e4m3, or by default `dtype`.
   std::optional<DType> cache{};
   /// A query sees no key after its own. A sequence's last query is aligned with its last key.
@@ -42,6 +42,9 @@ struct AttentionSpec {
   bool tree = false;
   /// A query's bits depend neither on its batch, nor on how its sequence was cut into calls.
   bool batch_invariant = false;
+  /// Of queries: by default `dtype`, or e4m3 beside a cache of e4m3. Hopper then prefills heads of
+  /// 128 and 256 on its FP8 tensor cores.
+  std::optional<DType> query{};
 
   bool operator==(const AttentionSpec&) const = default;
 };
@@ -64,6 +67,7 @@ struct AttentionOperands {
   std::optional<int64_t> max_query_length{};
   TensorView gate{};
   TensorView draft_parents{};
+  float query_scale = 1;
 };
 
 /// output = softmax(scale * query * key^T) * value for each sequence and head: prefill, chunked

@@ -10,12 +10,15 @@
 //   Decode (stream-K):    warps --named barrier--> block --flag-in-data--> blocks that merge
 //   Prefill (persistent): warpgroup <--ping-pong--> warpgroup; the last KV split to end merges
 //
+// An e4m3 cache may pass through more warps, those of rewriter.cuh.
 // A latent cache has no value warp. latent_loop.cuh shows its warpgroups. With batch invariance,
 // segments.cuh replaces both merges.
 
+#include "attention/kernels/fp8_loop.cuh"
 #include "attention/kernels/latent_loader.cuh"
 #include "attention/kernels/latent_loop.cuh"
 #include "attention/kernels/loaders.cuh"
+#include "attention/kernels/rewriter.cuh"
 #include "attention/kernels/schedulers.cuh"
 #include "attention/kernels/tree_mask.cuh"
 #include "attention/kernels/verify_loop.cuh"
@@ -58,6 +61,8 @@ struct Attention {
         VerifyLoop<kTiling, Element, Mask>::run(arguments, warp);
       } else if constexpr (kTiling.hands_off()) {
         LatentLoop<kTiling, Element, Mask>::run(arguments, warp);
+      } else if constexpr (kTiling.on_fp8_cores()) {
+        Fp8Loop<kTiling, Element, Mask>{arguments, warp}.run();
       } else if constexpr (kTiling.warpgroups) {
         WarpgroupLoop<kTiling, Element, Mask> loop{arguments, warp};
         loop.run();
@@ -71,6 +76,8 @@ struct Attention {
         lead(arguments);
       } else if constexpr (kTiling.is_latent()) {
         follow_latent(arguments, warp - kConsumers);
+      } else if constexpr (kTiling.rewrites(1)) {
+        help_to_rewrite(arguments, warp - kConsumers);
       } else if constexpr (kTiling.widens()) {
         help_to_widen(arguments, warp - kConsumers);
       } else if (warp == kConsumers + 1) {
@@ -78,7 +85,7 @@ struct Attention {
         follow([&](const Work& work) SLUICE_INLINE { loader.load(work); });
       } else if (warp == kConsumers + 2) {
         auto queries = Shared::Queries::start();
-        follow([&](const Work& work) { load_queries<kTiling>(arguments, work, queries); });
+        follow([&](const Work& work) { load_queries<kTiling, Element>(arguments, work, queries); });
       }
       if constexpr (!kTiling.tma) cp_async_wait_all();
     }
@@ -153,6 +160,29 @@ struct Attention {
     }
   }
 
+  /// Producer 1 loads queries and values. The last few rewrite tiles as the consumers need them.
+  static __forceinline__ void help_to_rewrite(const Arguments& arguments, int producer) {
+    if (producer == 1) {
+      Loader<1> loader{arguments};
+      auto queries = Shared::Queries::start();
+      return follow([&](const Work& work) SLUICE_INLINE {
+        load_queries<kTiling, Element>(arguments, work, queries);
+        loader.load(work);
+      });
+    }
+    const int share = producer - (kTiling.producer_warps() - kTiling.rewriters());
+    if (share < 0) return;
+    Rewriter<kTiling, 0, Element> keys{share};
+    Rewriter<kTiling, 1, Element> values{share};
+    follow([&](const Work& work) SLUICE_INLINE {
+#pragma unroll 1
+      for (int tile = 0; tile < work.tiles; ++tile) {
+        if constexpr (kTiling.rewrites(0)) keys.rewrite_tile();
+        values.rewrite_tile();
+      }
+    });
+  }
+
   /// Producer 3 takes half of the keys from the leader. Producers 1 and 2 share the values.
   static __forceinline__ void help_to_widen(const Arguments& arguments, int producer) {
     if (producer == 3) {
@@ -162,7 +192,7 @@ struct Attention {
     Loader<1> loader{arguments, producer - 1};
     auto queries = Shared::Queries::start();
     follow([&](const Work& work) SLUICE_INLINE {
-      if (producer == 2) load_queries<kTiling>(arguments, work, queries);
+      if (producer == 2) load_queries<kTiling, Element>(arguments, work, queries);
       loader.load(work);
     });
   }
@@ -172,7 +202,7 @@ struct Attention {
     auto queries = Shared::Queries::start();
     if constexpr (kTiling.tma) {
       if (producer != 2) return;
-      follow([&](const Work& work) { load_queries<kTiling>(arguments, work, queries); });
+      follow([&](const Work& work) { load_queries<kTiling, Element>(arguments, work, queries); });
     } else {
       Loader<0> loader{arguments, producer};
       follow([&](const Work& work) SLUICE_INLINE {
@@ -180,7 +210,7 @@ struct Attention {
         const int tiles_first = queries.index > 0;
         loader.load(work, [&](int tiles_done) {
           if (producer == 2 && tiles_done == tiles_first)
-            load_queries<kTiling>(arguments, work, queries);
+            load_queries<kTiling, Element>(arguments, work, queries);
         });
       });
     }

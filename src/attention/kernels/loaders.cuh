@@ -173,9 +173,7 @@ struct PortableLoader {
   }
 
   static uint4 widened(uint32_t first, uint32_t second) {
-    using Wide = Choose<kSide == 0, Element, F16>;
-    return {widen_e4m3_pair<Wide>(first, false), widen_e4m3_pair<Wide>(first, true),
-            widen_e4m3_pair<Wide>(second, false), widen_e4m3_pair<Wide>(second, true)};
+    return widen_e4m3_words<Choose<kSide == 0, Element, F16>>(first, second);
   }
 };
 
@@ -184,12 +182,13 @@ struct PortableLoader {
 template <Tiling kTiling, int kSide>
 struct TmaLoader {
   using Shared = SharedMemory<kTiling>;
+  static constexpr int kTarget = kTiling.loaded(kSide);
   static constexpr int kBoxKeys = kTiling.box_keys;
-  static constexpr int kTileBytes = kTiling.tile_bytes(kSide);
+  static constexpr int kTileBytes = kTiling.tile_bytes(kTarget);
   static constexpr int kPrefetchedTiles = 2;
 
   const Arguments& arguments;
-  typename Shared::template Tiles<kSide> pipeline = Shared::template Tiles<kSide>::start();
+  typename Shared::template Tiles<kTarget> pipeline = Shared::template Tiles<kTarget>::start();
   uint32_t landings = 0;
   uint64_t policy = cache_policy(kTiling.decodes && arguments.packs_per_group == 1);
   /// This lane's first entry of the page table, if the work is what prefetch() was given.
@@ -300,17 +299,17 @@ struct TmaLoader {
   }
 
   void clear(int begin, int end) const {
-    constexpr int kColumns = 8 * kTiling.chunks(kSide);
+    constexpr int kColumns = 8 * kTiling.chunks(kTarget);
 #pragma unroll 2
     for (uint32_t i = begin * kColumns + lane_index(); i < end * kColumns; i += kWarpSize) {
-      *shared_pointer<uint4>(pipeline.buffer() +
-                             Shared::template tile_offset<kSide>(i / kColumns, i % kColumns)) = {};
+      *shared_pointer<uint4>(pipeline.buffer() + Shared::template tile_offset<kTarget>(
+                                                     i / kColumns, i % kColumns)) = {};
     }
   }
 };
 
 /// Rows that are not in the work hold anything.
-template <Tiling kTiling>
+template <Tiling kTiling, class Element>
 void load_queries(const Arguments& arguments, const Work& work,
                   typename SharedMemory<kTiling>::Queries& pipeline) {
   using Shared = SharedMemory<kTiling>;
@@ -337,23 +336,35 @@ void load_queries(const Arguments& arguments, const Work& work,
     }
     pipeline.advance();
   } else {
+    constexpr int kBytes = kTiling.fp8_queries ? 8 : 16;  // Of 8 values.
+    const auto for_each_column = [&](const auto& visit) SLUICE_INLINE {
 #pragma unroll 1
-    for (int index = lane / 8; index < work.tokens * arguments.pack; index += kWarpSize / 8) {
-      const Row row(arguments, index);
-      if (!row.is_in(work)) continue;
-      const uint16_t* source = arguments.query +
-                               (work.first_token + row.token) * arguments.query_stride +
-                               (work.first_head + row.head) * arguments.query_head_stride;
+      for (int index = lane / 8; index < work.tokens * arguments.pack; index += kWarpSize / 8) {
+        const Row row(arguments, index);
+        if (!row.is_in(work)) continue;
+        const uint16_t* source = arguments.query +
+                                 (work.first_token + row.token) * arguments.query_stride +
+                                 (work.first_head + row.head) * arguments.query_head_stride;
 #pragma unroll
-      for (int chunk = 0; chunk < kTiling.query_chunks(); ++chunk) {
-        const int column = 8 * chunk + lane % 8;
-        if (column >= kTiling.head_dim / 8) continue;
-        const bool exists = !kTiling.padded || 8 * column < arguments.dims[0];
-        cp_async<16>(pipeline.buffer() + Shared::query_offset(index, column),
-                     source + (exists ? 8 * column : 0), exists ? 16 : 0);
+        for (int chunk = 0; chunk < kTiling.query_chunks(); ++chunk) {
+          const int column = 8 * chunk + lane % 8;
+          if (column < kTiling.head_dim / 8)
+            visit(pipeline.buffer() + Shared::query_offset(index, column), source, column);
+        }
       }
-    }
+    };
+    for_each_column([&](uint32_t place, const uint16_t* source, int column) SLUICE_INLINE {
+      const bool exists = !kTiling.padded || 8 * column < arguments.dims[0];
+      cp_async<kBytes>(place, source + (exists ? kBytes / 2 * column : 0), exists ? kBytes : 0);
+    });
     cp_async_wait_all();
+    if constexpr (kTiling.fp8_queries) {
+      for_each_column([](uint32_t place, const uint16_t*, int) {
+        const uint2 codes = *shared_pointer<uint2>(place);
+        *shared_pointer<uint4>(place) = widen_e4m3_words<Element>(codes.x, codes.y);
+      });
+      if constexpr (kTiling.warpgroups) fence_proxy_async();
+    }
     pipeline.push();
   }
   if constexpr (kTiling.gate != Gate::None) prefetch_gates<kTiling>(arguments, work);

@@ -48,6 +48,7 @@ template <Tiling kTiling>
 struct SharedStorage {
   uint8_t queries[kTiling.query_stages][kTiling.query_bytes()];
   uint8_t tiles[kTiling.stages][kTiling.stage_bytes()];  ///< Keys, then values.
+  SLUICE_OPTIONAL(uint8_t, kTiling.stored_bytes(0) + kTiling.stored_bytes(1)) stored;
   SLUICE_OPTIONAL(uint8_t, kTiling.handoff_bytes()) handoff;
   SLUICE_OPTIONAL(uint8_t, kTiling.scratch_bytes()) scratch;
   RowStatistics statistics[kTiling.warps_keys][kWarpRows];
@@ -58,6 +59,7 @@ struct SharedStorage {
   PipelineBarriers<kTiling.stages> tile_barriers[2];
   uint64_t landing;  ///< The mbarrier of a tile that its producer must touch before it is pushed.
   int2 merge_share;  ///< The units of the split-KV merge that fall to this block.
+  PipelineBarriers<kTiling.stored_stages()> stored_barriers[2];
 };
 
 /// The way to the members of SharedStorage.
@@ -70,10 +72,17 @@ struct SharedMemory {
   using Queries =
       Pipeline<PipelineLayout{kTiling.query_stages, SLUICE_OFFSET(Storage, queries),
                               kTiling.query_bytes(), SLUICE_OFFSET(Storage, query_barriers)}>;
-  template <int kSide>
-  using Tiles = Pipeline<PipelineLayout{
-      kTiling.stages, SLUICE_OFFSET(Storage, tiles) + kSide* kTiling.tile_bytes(0),
-      kTiling.stage_bytes(), SLUICE_OFFSET(Storage, tile_barriers[kSide])}>;
+  template <int kSide, int kOwn = kSide % Tiling::kStored>
+  using Tiles =
+      Pipeline <
+      kSide<Tiling::kStored
+                ? PipelineLayout{kTiling.stages,
+                                 SLUICE_OFFSET(Storage, tiles) + kOwn* kTiling.tile_bytes(0),
+                                 kTiling.stage_bytes(), SLUICE_OFFSET(Storage, tile_barriers[kOwn])}
+                : PipelineLayout{kTiling.stored_stages(),
+                                 SLUICE_OFFSET(Storage, stored) + kOwn* kTiling.stored_bytes(0),
+                                 kTiling.tile_bytes(kSide),
+                                 SLUICE_OFFSET(Storage, stored_barriers[kOwn])}>;
   using Keys = Tiles<0>;
   using Values = Tiles<1>;
   /// It has the barriers of the values, which a latent cache lacks.
@@ -118,12 +127,17 @@ struct SharedMemory {
       Works::start().init_by_warp(kWarpSize, kConsumers + kTiling.followers());
       Queries::start().init_by_warp(kTiling.has_query_map() ? 1 : kWarpSize,
                                     kTiling.hands_off() ? 4 : kConsumers);
-      Keys::start().init_by_warp(kLoaders, kConsumers);
+      Keys::start().init_by_warp(kTiling.rewrites(0) ? kTiling.rewriters() : kLoaders, kConsumers);
       if constexpr (kTiling.hands_off()) {
         Handoff::start().init_by_warp(4 * kWarpSize, 4);
       } else {
-        Values::start().init_by_warp(kLoaders, kConsumers);
+        Values::start().init_by_warp(kTiling.rewrites(1) ? kTiling.rewriters() : kLoaders,
+                                     kConsumers);
       }
+      unroll<2>([](auto side) {
+        if constexpr (kTiling.rewrites(side))
+          Tiles<side + Tiling::kStored>::start().init_by_warp(1, kTiling.rewriters());
+      });
       if (threadIdx.x == 0) landing().init(1);
       fence_barrier_init();
     }

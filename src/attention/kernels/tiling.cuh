@@ -55,19 +55,39 @@ struct Tiling {
   bool tree = false;
   /// Batch invariance: all tilings of a spec do the same arithmetic. See segments.cuh.
   bool invariant = false;
+  /// Queries come as e4m3. Unless the tiling is on_fp8_cores(), their loader widens them.
+  bool fp8_queries = false;
 
   static constexpr int kWorkStages = 4;
   static constexpr int kWorkBytes = 64;
   static constexpr int kBarrierBytes = 512;
+  /// Added to a side: its tiles as they are stored, before the warps of rewriter.cuh take them.
+  static constexpr int kStored = 2;
 
-  /// wgmma reads keys and values from shared memory, so the loaders widen e4m3 there to 16 bits.
-  [[nodiscard]] constexpr bool widens() const { return warpgroups && cache_bytes == 1; }
+  [[nodiscard]] constexpr bool on_fp8_cores() const { return fp8_queries && warpgroups && tma; }
+  /// wgmma reads keys and values from shared memory, so producers widen e4m3 there to 16 bits.
+  [[nodiscard]] constexpr bool widens() const {
+    return warpgroups && cache_bytes == 1 && !on_fp8_cores();
+  }
+  [[nodiscard]] constexpr bool rewrites(int side) const {
+    return tma && (widens() || (on_fp8_cores() && side == 1));
+  }
+  /// The last producer warps. To widen, each of an SM's schedulers has one.
+  [[nodiscard]] constexpr int rewriters() const { return widens() ? 4 : 2; }
+  /// Batch invariance keeps the type that decode has.
+  [[nodiscard]] constexpr bool has_f16_keys() const { return rewrites(0) && !invariant; }
+  /// The side that TMA fills.
+  [[nodiscard]] constexpr int loaded(int side) const {
+    return rewrites(side) ? side + kStored : side;
+  }
   [[nodiscard]] constexpr bool is_latent() const { return latent != Latent::None; }
   /// Decode of up to 64 rows, by one warpgroup. See verify_loop.cuh.
   [[nodiscard]] constexpr bool verifies() const {
     return decodes && !is_latent() && warps_rows > 1;
   }
-  [[nodiscard]] constexpr bool has_query_map() const { return warpgroups || verifies(); }
+  [[nodiscard]] constexpr bool has_query_map() const {
+    return fp8_queries ? on_fp8_cores() : warpgroups || verifies();
+  }
   [[nodiscard]] constexpr bool has_census() const { return decodes && !is_latent() && !invariant; }
   [[nodiscard]] constexpr bool gates_each_output() const {
     return gate != Gate::None && !gate_per_head;
@@ -77,6 +97,7 @@ struct Tiling {
   /// One warp to a scheduler widens a latent cache at half the rate that wgmma takes it.
   [[nodiscard]] constexpr int producer_warps() const {
     if (is_latent()) return warpgroups && latent != Latent::Plain ? 8 : 4;
+    if (rewrites(0)) return 8;
     return moves_registers() ? 4 : 3;
   }
   /// That share a tile of keys, or of values.
@@ -85,6 +106,7 @@ struct Tiling {
   }
   /// Producers other than the lead warp.
   [[nodiscard]] constexpr int followers() const {
+    if (rewrites(1)) return 1 + rewriters();
     return !is_latent() ? 1 + loader_warps() : tma ? 1 : producer_warps() - 1;
   }
 
@@ -108,6 +130,7 @@ struct Tiling {
     return warps_per_scheduler > 2 ? 512 / warps_per_scheduler / 8 * 8 : 255;
   }
   [[nodiscard]] constexpr int producer_registers() const {
+    if (rewrites(0)) return 40;
     if (is_latent()) return producer_warps() > 4 ? 64 : 120;
     return consumer_warps() > 8 ? 32 : warpgroups && value_dim > 128 ? 40 : 56;
   }
@@ -118,6 +141,7 @@ struct Tiling {
   /// Of one wgmma of P V, which ptxas wants to fit in the registers at launch.
   [[nodiscard]] constexpr int wgmma_columns() const {
     const int columns = value_dim / warps_columns;
+    if (on_fp8_cores()) return 128;  // They are summed beside the accumulators.
     return producer_warps() > 4 && columns > 128 ? 128 : columns;
   }
   /// Of a row group's split-KV workspace. In decode, each unit has its row's statistics.
@@ -135,17 +159,33 @@ struct Tiling {
     return invariant && !is_latent() && value_dim <= 128 && (decodes || warpgroups);
   }
 
-  [[nodiscard]] constexpr int query_chunks() const { return divide_up(2 * head_dim, kChunkBytes); }
+  [[nodiscard]] constexpr int query_chunks() const {
+    return divide_up((on_fp8_cores() ? 1 : 2) * head_dim, kChunkBytes);
+  }
   /// Side 0 is the keys, and side 1 the values.
-  [[nodiscard]] constexpr int dim(int side) const { return side == 0 ? head_dim : value_dim; }
+  [[nodiscard]] constexpr int dim(int side) const {
+    return side % kStored == 0 ? head_dim : value_dim;
+  }
   [[nodiscard]] constexpr int chunks(int side) const {
-    return divide_up((widens() ? 2 : cache_bytes) * dim(is_latent() ? 0 : side), kChunkBytes);
+    const int bytes = widens() && side < kStored ? 2 : cache_bytes;
+    return divide_up(bytes * dim(is_latent() ? 0 : side), kChunkBytes);
+  }
+  /// TMA must not read past a head that ends inside its second chunk. So that chunk starts so many
+  /// bytes early.
+  [[nodiscard]] constexpr int chunk_overlap() const {
+    return tma && cache_bytes == 2 ? chunks(0) * kChunkBytes - 2 * head_dim : 0;
   }
   [[nodiscard]] constexpr int query_bytes() const { return rows() * query_chunks() * kChunkBytes; }
   [[nodiscard]] constexpr int tile_bytes(int side) const {
     return is_latent() && side == 1 ? 0 : keys * chunks(side) * kChunkBytes;
   }
   [[nodiscard]] constexpr int stage_bytes() const { return tile_bytes(0) + tile_bytes(1); }
+  [[nodiscard]] constexpr int stored_stages() const {
+    return on_fp8_cores() && head_dim <= 128 ? 2 : 1;
+  }
+  [[nodiscard]] constexpr int stored_bytes(int side) const {
+    return rewrites(side) ? stored_stages() * tile_bytes(side + kStored) : 0;
+  }
   /// A tile's weights, then each row's statistics.
   [[nodiscard]] constexpr int handoff_bytes() const {
     return hands_off() ? rows() * (2 * keys + 8) : 0;
@@ -157,9 +197,9 @@ struct Tiling {
   [[nodiscard]] constexpr int census_bytes() const { return has_census() ? 2 * kWarpSize * 4 : 0; }
   /// Holds a SharedStorage.
   [[nodiscard]] constexpr int shared_bytes() const {
-    return query_stages * query_bytes() + stages * stage_bytes() + handoff_bytes() +
-           scratch_bytes() + warps_keys * kWarpRows * 8 + census_bytes() +
-           kWorkStages * kWorkBytes + kBarrierBytes;
+    return query_stages * query_bytes() + stages * stage_bytes() + stored_bytes(0) +
+           stored_bytes(1) + handoff_bytes() + scratch_bytes() + warps_keys * kWarpRows * 8 +
+           census_bytes() + kWorkStages * kWorkBytes + kBarrierBytes;
   }
 
   bool operator==(const Tiling&) const = default;

@@ -21,7 +21,10 @@ class TransposedSoftmax {
   __forceinline__ void weigh(const Arguments& arguments, const Work& work, const auto& mask,
                              int warp, int first_key, float query_scale, float (&scores)[kScores],
                              float (&accum)[kTiles][kScores]) {
-    if constexpr (kTiling.soft_cap) cap(scores, arguments.cap_factor * query_scale);
+    if constexpr (kTiling.soft_cap) {
+#pragma unroll
+      for (float& score : scores) score = capped(score, arguments.cap_factor * query_scale);
+    }
     if (__any_sync(kAllLanes, !mask.sees_all(first_key + 16 * warp, 16)))
       hide(arguments, work, mask, first_key + 16 * warp, scores);
 

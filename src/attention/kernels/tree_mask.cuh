@@ -39,7 +39,7 @@ struct TreeMask : WindowMask<kChunk> {
       for (int first = 0; first < kScores / 2; first += 8) {
         const uint32_t seen = sight.from(first_key + 4 * first + lane % 4 * 2);
 #pragma unroll
-        for (int i = 0; i < min(8, kScores / 2); ++i) {
+        for (int i = 0; i < min(8, kScores / 2 - first); ++i) {
           if ((seen >> i / 2 * 8 + i % 2 & 1) == 0)
             scores[2 * first + i / 2 * 4 + 2 * half + i % 2] = minus_infinity();
         }

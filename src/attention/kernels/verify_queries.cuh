@@ -2,7 +2,7 @@
 
 // Makes a work's queries, in shared memory, the B operand of verify_loop.cuh's first GEMM.
 
-#include "attention/kernels/shared_storage.cuh"
+#include "attention/kernels/half_queries.cuh"
 #include "device/floats.cuh"
 #include "device/unroll.cuh"
 
@@ -41,17 +41,12 @@ struct VerifyQueries {
     }
     uint32_t exponent = 127;
     if constexpr (kConverts) {
-      uint32_t tops = 0;
-      // Each half's exponent plus one, which for an infinity or a NaN wraps to 0.
-      unroll<8 * kUnits>([&](auto i) {
-        tops = __vmaxu2(tops, (words[i / 8][i % 8] & 0x7F807F80) + 0x800080 & 0x7F807F80);
-      });
-      // The largest finite value goes to the top of f16, where all within 2^31 of it are exact.
-      exponent = max(max_over_warpgroup(max(tops >> 16, tops & 0xFFFF)) >> 7, 28U) - 15;
-      const float factor = __uint_as_float(254 - exponent << 23);
+      HalfRange range;
+      unroll<8 * kUnits>([&](auto i) { range.add(words[i / 8][i % 8]); });
+      exponent = HalfRange::exponent_of(max_over_warpgroup(range.top()));
       unroll<8 * kUnits>([&](auto i) {
         uint32_t& word = words[i / 8][i % 8];
-        word = F16::pair(BF16::to_float(word) * factor, BF16::to_float(word >> 16) * factor);
+        word = HalfRange::converted(word, exponent);
       });
     }
     if (kIsFp8 || !exists) {

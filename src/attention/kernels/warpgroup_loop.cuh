@@ -4,6 +4,7 @@
 // before's values, and does the softmax while those run. Warpgroups play ping-pong, so that one's
 // wgmmas fill the other's softmax. The overlap carries on from one work into the next.
 
+#include "attention/kernels/half_queries.cuh"
 #include "attention/kernels/merge_prefill.cuh"
 #include "attention/kernels/segments.cuh"
 #include "device/unroll.cuh"
@@ -16,6 +17,7 @@ struct WarpgroupLoop {
   using TileSoftmax = Softmax<kTiling, kTiling.keys>;
   using Value = Choose<kTiling.widens(), F16, Element>;
   static constexpr int kWarpgroups = kTiling.warps_rows / 4;
+  static constexpr int kChunkPitch = Shared::kChunkPitch + kTiling.chunk_overlap();
 
   const Arguments& arguments;
   int warp;
@@ -57,11 +59,10 @@ struct WarpgroupLoop {
       // With one buffer, the next queries have only just been asked for.
       const bool overlaps = kTiling.query_stages > 1 && take_work(later);
       if (overlaps) {
-        queries.wait_until_full();
+        take_queries();
         start_scores();
         start_values();
         pass_turn();
-        softmax = {};
         weigh<1>();
         end_values();
         TileSoftmax::template round<Value>(scores, weights);
@@ -91,11 +92,17 @@ struct WarpgroupLoop {
     return tiles_left > 0;
   }
 
-  __forceinline__ void start_first_scores() {
+  __forceinline__ void take_queries() {
     queries.wait_until_full();
+    softmax = {};
+    if constexpr (kTiling.has_f16_keys() && Element::kIsBF16)
+      softmax.query_units = make_queries_f16<kTiling>(queries.buffer(), warp * kWarpRows);
+  }
+
+  __forceinline__ void start_first_scores() {
+    take_queries();
     start_scores();
     pass_turn();
-    softmax = {};
     weigh<0>();
     TileSoftmax::template round<Value>(scores, weights);
     has_accum = false;
@@ -104,7 +111,8 @@ struct WarpgroupLoop {
   __forceinline__ void start_scores() {
     uint32_t rows = queries.buffer() + warp / 4 * 64 * kChunkBytes;
     // Or the compiler would keep every step's descriptor across tiles, and spill.
-    if constexpr (kTiling.head_dim > 256) rows = __shfl_sync(kAllLanes, rows, 0);
+    if constexpr (kTiling.head_dim > (kTiling.has_f16_keys() ? 128 : 256))
+      rows = __shfl_sync(kAllLanes, rows, 0);
     const uint64_t a = swizzled_descriptor(rows);
     const uint64_t b = swizzled_descriptor(keys.buffer(), Shared::template kGroupPitch<0>);
     keys.wait_until_full();
@@ -113,7 +121,7 @@ struct WarpgroupLoop {
     warpgroup_fence();
     unroll<kTiling.head_dim / 16>([&](auto step) SLUICE_INLINE {
       wgmma_ss<kTiling.keys>(scores, a + (step / 4 * Shared::kQueryChunkPitch + step % 4 * 32) / 16,
-                             b + (step / 4 * Shared::kChunkPitch + step % 4 * 32) / 16, step > 0);
+                             b + (step / 4 * kChunkPitch + step % 4 * 32) / 16, step > 0);
     });
     warpgroup_commit();
   }
@@ -121,13 +129,17 @@ struct WarpgroupLoop {
   /// Values are transposed: their rows are along K.
   __forceinline__ void start_values() {
     constexpr int kGroupPitch = Shared::template kGroupPitch<1>;
-    const uint64_t b = swizzled_descriptor(values.buffer(), kGroupPitch, Shared::kChunkPitch);
+    const uint64_t b = swizzled_descriptor(values.buffer(), kGroupPitch, kChunkPitch);
     values.wait_until_full();
     if constexpr (!kTiling.tma) fence_proxy_async();
     warpgroup_fence();
-    unroll<kTiling.keys / 16>([&](auto step) SLUICE_INLINE {
-      wgmma_rs<kTiling.value_dim, true>(accum, weights + 4 * step, b + step * 2 * kGroupPitch / 16,
-                                        step > 0 || has_accum);
+    constexpr int kColumns = kTiling.wgmma_columns(), kParts = kTiling.value_dim / kColumns;
+    unroll<kTiling.keys / 16 * kParts>([&](auto i) SLUICE_INLINE {
+      const int step = i / kParts, part = i % kParts;
+      wgmma_rs<kColumns, true>(
+          accum + part * kColumns / 2, weights + 4 * step,
+          b + (step * 2 * kGroupPitch + part * kColumns / 64 * kChunkPitch) / 16,
+          step > 0 || has_accum);
     });
     warpgroup_commit();
     has_accum = true;

@@ -114,7 +114,8 @@ device::attention::Batch batch_of(const CoreSpec& spec, const AttentionOperands&
 }
 
 double logit_scale(const AttentionSpec& spec, const AttentionOperands& operands) {
-  return (operands.scale ? *operands.scale : 1 / std::sqrt(spec.head_dim)) * operands.key_scale;
+  return (operands.scale ? *operands.scale : 1 / std::sqrt(spec.head_dim)) * operands.key_scale *
+         operands.query_scale;
 }
 
 }  // namespace sluice::attention

@@ -37,11 +37,12 @@ void encode_cache_map(device::TensorMap& map, const Tiling& tiling, const CoreSp
   constexpr int kChunkWords = kChunkBytes / 8;
   const int64_t words = (spec.kv_heads - 1) * cache.head_pitch / 8 + kChunkWords;
   const int64_t extent = std::max<int64_t>(first_extent, 1);
+  const int chunk_pitch = kChunkBytes - tiling.chunk_overlap();
   if (tiling.box_keys == 0) {
     cuda::encode(map, {.data = cache.data,
                        .type = CU_TENSOR_MAP_DATA_TYPE_UINT64,
                        .shape = {words, extent, chunks},
-                       .pitches = {cache.key_pitch, kChunkBytes},
+                       .pitches = {cache.key_pitch, chunk_pitch},
                        .box = {kChunkWords, tiling.keys, chunks},
                        .swizzle = CU_TENSOR_MAP_SWIZZLE_128B});
     return;
@@ -50,7 +51,7 @@ void encode_cache_map(device::TensorMap& map, const Tiling& tiling, const CoreSp
                   {.data = cache.data,
                    .type = CU_TENSOR_MAP_DATA_TYPE_UINT64,
                    .shape = {words, 8, chunks, spec.page_size / 8, extent},
-                   .pitches = {cache.key_pitch, kChunkBytes, 8 * cache.key_pitch, cache.page_pitch},
+                   .pitches = {cache.key_pitch, chunk_pitch, 8 * cache.key_pitch, cache.page_pitch},
                    .box = {kChunkWords, 8, chunks, tiling.box_keys / 8, 1},
                    .swizzle = CU_TENSOR_MAP_SWIZZLE_128B});
 }
@@ -62,13 +63,14 @@ device::attention::Gates gates_of(const TensorView& view) {
 }
 
 void encode_query_map(Arguments& arguments, const TensorView& query) {
-  cuda::encode(arguments.query_map,
-               {.data = query.data,
-                .type = CU_TENSOR_MAP_DATA_TYPE_UINT16,
-                .shape = {query.shape[2], query.shape[1], query.shape[0]},
-                .pitches = {pitch_of(query, 1), pitch_of(query, 0)},
-                .box = {kChunkBytes / 2, arguments.pack, arguments.tile_tokens},
-                .swizzle = CU_TENSOR_MAP_SWIZZLE_128B});
+  cuda::encode(
+      arguments.query_map,
+      {.data = query.data,
+       .type = CU_TENSOR_MAP_DATA_TYPE_UINT16,
+       .shape = {byte_size(query.dtype, query.shape[2]) / 2, query.shape[1], query.shape[0]},
+       .pitches = {pitch_of(query, 1), pitch_of(query, 0)},
+       .box = {kChunkBytes / 2, arguments.pack, arguments.tile_tokens},
+       .swizzle = CU_TENSOR_MAP_SWIZZLE_128B});
 }
 
 /// For sequences of up to `longest` queries, or those of them that are not prefill's.
@@ -79,6 +81,7 @@ const Launch& decode_for(const Schedule& schedule, int64_t longest) {
 
 /// Null if that takes them all.
 const Launch* prefill_for(const Schedule& schedule, int64_t longest) {
+  if (schedule.long_prefill && longest >= kLongPrefill) return &*schedule.long_prefill;
   return schedule.prefill && longest > schedule.decode_tokens ? &*schedule.prefill : nullptr;
 }
 
@@ -174,7 +177,7 @@ void launch_one(Launches& launches, const CoreSpec& spec, const Launch& launch, 
   while (true) {
     for (int side = 0; tiling.tma && side < (spec.latent ? 1 : 2); ++side) {
       encode_cache_map(arguments.cache_maps[side], tiling, spec, arguments.caches[side],
-                       arguments.pages, tiling.chunks(side));
+                       arguments.pages, tiling.chunks(tiling.loaded(side)));
     }
     launches.add(kernel,
                  pdl_launch({launch.grid.x, launch.grid.y}, launch.threads, tiling.shared_bytes()),
@@ -227,6 +230,7 @@ std::string Core::describe(int64_t longest) const {
       : tiling.verifies() ? "verify, "
       : tiling.decodes    ? "decode, "
                           : "prefill, ",
+      tiling.on_fp8_cores() ? "FP8 " : "",
       tiling.warpgroups || tiling.verifies() ? "wgmma " : "mma ", tiling.rows(), "x", tiling.keys,
       tiling.tma ? ", TMA, "
       : widens   ? ", widened, "

@@ -24,6 +24,11 @@ struct Op<AttentionSpec> : attention::CoreOp<AttentionPlan> {
                   std::min(kMostContext, (int64_t{1} << 34) / spec.max_batch));
     if (spec.page_size != 0) attention::require_page_size(spec.page_size, "0 or ");
     attention::require_types(spec.dtype, spec.cache);
+    const DType query = spec.query.value_or(spec.dtype);
+    require(query == spec.dtype || (query == DType::E4M3 && spec.cache == query),
+            "query: expected ", spec.dtype, ", or e4m3 beside a cache of e4m3, got ", query);
+    require(query == spec.dtype || spec.head_dim % 16 == 0,
+            "head_dim: expected a multiple of 16 with e4m3 queries, got ", spec.head_dim);
     require(spec.window >= 0, "window: expected 0 or more, got ", spec.window);
     attention::require_soft_cap(spec.soft_cap);
     require_range("chunk", spec.chunk, 0, kMostContext);
@@ -36,6 +41,7 @@ struct Op<AttentionSpec> : attention::CoreOp<AttentionPlan> {
   }
   static Symbols symbols(const Spec& spec) {
     return {{"dtype", spec.dtype},
+            {"query", spec.query.value_or(spec.dtype)},
             {"cache", spec.cache.value_or(spec.dtype)},
             {"query_heads", spec.query_heads},
             {"kv_heads", spec.kv_heads},
@@ -52,7 +58,7 @@ struct Op<AttentionSpec> : attention::CoreOp<AttentionPlan> {
             {"pages", AtMost{kMaxExtent - 1}}};
   }
   static OperandTable table(const Operands& o) {
-    return {reads("query", o.query, "dtype[tokens, query_heads, head_dim]", "").aligned(),
+    return {reads("query", o.query, "query[tokens, query_heads, head_dim]", "").aligned(),
             reads("key", o.key,
                   "cache[keys, kv_heads, head_dim] without page_size | "
                   "cache[pages, page_size, kv_heads, head_dim] with page_size",
@@ -90,7 +96,8 @@ struct Op<AttentionSpec> : attention::CoreOp<AttentionPlan> {
                   "dtype[tokens, query_heads, value_dim] with an elementwise gate",
                   "Its sigmoid or softplus multiplies the output. With three axes, its heads start "
                   "on 16-byte boundaries."),
-            attention::draft_parents_row(o.draft_parents)};
+            attention::draft_parents_row(o.draft_parents),
+            scalar("query_scale", o.query_scale, "Multiplies the stored queries.", kScaleRange)};
   }
   static void check(const Spec& spec, const Operands& o) {
     attention::require_near_heads(spec.kv_heads, o.key, o.value);

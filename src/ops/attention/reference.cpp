@@ -164,13 +164,18 @@ class Problem {
     const int64_t count = std::ssize(keys);
     ExactRow row{token, head, Values(width), Values(width)};
     Values query(dim);
-    decode(spec_.dtype, element(operands_.query, {row.token, head}), query);
+    decode(operands_.query.dtype, element(operands_.query, {row.token, head}), query);
 
     const TensorView& sinks = operands_.sinks;
     const double sink =
         sinks.is_set() ? read_float(sinks.dtype, element(sinks, {head})) : -kInfinity;
     const double scale = logit_scale(spec_, operands_);
     const double cap = spec_.soft_cap;
+    // FP8 tensor cores align a subnormal operand as if it were the smallest normal one.
+    const bool is_fp8 = operands_.query.dtype == DType::E4M3;
+    const auto nominal = [least = is_fp8 ? 0x1p-6 : 0](double value) {
+      return value == 0 ? 0 : std::max(std::abs(value), least);
+    };
     Values logits(count);
     double top = sink;
     double largest_terms = std::isfinite(sink) ? std::abs(sink) : 0;
@@ -180,7 +185,7 @@ class Problem {
       double terms = 0;
       for (int64_t i = 0; i < dim; ++i) {
         sum += query[i] * stored[i];
-        terms += std::abs(query[i] * stored[i]);
+        terms += nominal(query[i]) * nominal(stored[i]);
       }
       logits[key] = cap > 0 ? cap * std::tanh(scale * sum / cap) : scale * sum;
       top = logits[key] > top || std::isnan(logits[key]) ? logits[key] : top;
@@ -192,16 +197,19 @@ class Problem {
     double total = std::exp(sink - top);
     for (double& logit : logits) total += logit = std::exp(logit - top);
     row.lse = top + std::log(total);
-    row.lse_bound = 0x1p-20 * (largest_terms + cap + 16) + 0x1p-28 * static_cast<double>(count) +
-                    cache.stored_error * largest_terms;
+    row.lse_bound =
+        0x1p-20 * (largest_terms + cap + 16) + 0x1p-28 * static_cast<double>(count) +
+        (cache.stored_error + (is_fp8 ? 0x1.08p-13 * static_cast<double>(dim) : 0)) * largest_terms;
+    if (!spec_.portable && !spec_.batch_invariant)
+      row.lse_bound += 0x1p-16 * std::min(largest_terms, cap);
 
     // Weights are rounded to 16 bits for the second GEMM. The smallest vanish in f16.
     const bool has_f16_weights =
         (spec_.latent ? spec_.dtype : operands_.value.dtype) != DType::BF16;
     // MLA's splits leave f16, under a scale that follows the largest of a row.
     const double relative = (has_f16_weights ? 0x1p-11 : 0x1p-8) + (spec_.latent ? 0x1p-11 : 0) +
-                            2 * row.lse_bound + cache.stored_error;
-    const double absolute = has_f16_weights ? 0x1p-25 : 0x1p-126;
+                            (is_fp8 ? 0x1.5p-4 : 0) + 2 * row.lse_bound + cache.stored_error;
+    const double absolute = is_fp8 ? 0x1p-17 : has_f16_weights ? 0x1p-25 : 0x1p-126;
     double largest_value = 0;
     for (int64_t key = 0; key < count; ++key) {
       const double* stored = &cache.values[keys[key] * width];
@@ -209,7 +217,7 @@ class Problem {
       const double error = weight * relative + absolute * operands_.value_scale;
       for (int64_t i = 0; i < width; ++i) {
         row.output[i] += weight * stored[i];
-        row.bounds[i] += error * std::abs(stored[i]);
+        row.bounds[i] += error * nominal(stored[i]);
         largest_value = std::max(largest_value, std::abs(stored[i]) * operands_.value_scale);
       }
     }
@@ -257,7 +265,7 @@ double share_of_bound(double given, double exact, double bound) {
 void reference(const CoreSpec& spec, const AttentionOperands& operands,
                device::FaultRecord* status) {
   Problem(spec, operands, status).for_each_row([&](const ExactRow& row) {
-    encode(spec.dtype, row.output, element(operands.output, {row.token, row.head}));
+    encode(operands.output.dtype, row.output, element(operands.output, {row.token, row.head}));
     if (!operands.lse.is_set()) return;
     encode(DType::F32, {&row.lse, 1}, element(operands.lse, {row.token, row.head}));
   });
