@@ -11,6 +11,7 @@ from ._linear import Linear
 from ._lora import gate, lora_expand, lora_shrink
 from ._matrix import Matrix
 from ._merge import merge_attention
+from ._packed import use_fp8_inputs_
 from ._pretrained import from_pretrained
 from ._quantize import dequantize, quantize
 from ._recurrent import causal_conv, recurrent
@@ -53,6 +54,7 @@ __all__ = [
     "sparse_latent_attention",
     "synchronize",
     "top_k",
+    "use_fp8_inputs_",
     "write_cache",
     "write_indexer",
     "write_latents",

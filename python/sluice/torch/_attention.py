@@ -31,11 +31,11 @@ def attention_limits(tokens: int, batch: int, context: int) -> dict[str, int]:
 
 
 def allocate_attention(
-    query: Tensor, key: Tensor, value: Tensor, *others: Any
+    query: Tensor, key: Tensor, value: Tensor, *others: Any, dtype: torch.dtype | None = None
 ) -> tuple[Tensor, Tensor]:
     with_lse = others[-1]
     lse = query.new_empty(query.shape[:2] if with_lse else (0,), dtype=torch.float32)
-    return query.new_empty(*query.shape[:2], value.shape[-1]), lse
+    return query.new_empty(*query.shape[:2], value.shape[-1], dtype=dtype), lse
 
 
 def attend(
@@ -60,8 +60,10 @@ def attend(
     gate_function: str = "sigmoid",
     draft_parents: Tensor | None = None,
     batch_invariant: bool = False,
+    query_scale: float = 1.0,
+    dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor]:
-    output, lse = allocate_attention(query, key, value, with_lse)
+    output, lse = allocate_attention(query, key, value, with_lse, dtype=dtype)
     if len(query) == 0:
         return output, lse
     if query_starts is not None:  # The kernels leave rows that are in no sequence.
@@ -80,7 +82,8 @@ def attend(
         "value_dim": value.shape[-1],
         **attention_limits(len(query), batch, context),
         "page_size": page_size,
-        "dtype": query.dtype,
+        "dtype": output.dtype,
+        "query": query.dtype,
         "cache": key.dtype,
         "causal": causal,
         "window": window,
@@ -109,6 +112,7 @@ def attend(
         scale=scale,
         key_scale=key_scale,
         value_scale=value_scale,
+        query_scale=query_scale,
         max_query_length=max_query_length,
         gate=gate,
         draft_parents=dense_rows(draft_parents),
@@ -118,7 +122,7 @@ def attend(
 
 def _allocate_attended(*arguments: Any) -> tuple[Tensor, Tensor]:
     """Of `attend`, whose arguments after `with_lse` may be left out."""
-    return allocate_attention(*arguments[:16])
+    return allocate_attention(*arguments[:16], dtype=arguments[22] if len(arguments) > 22 else None)
 
 
 _attention = operator("attention", _allocate_attended)(attend)
@@ -142,7 +146,11 @@ def _call(
     gate_function: str = "sigmoid",
     draft_parents: Tensor | None = None,
     batch_invariant: bool = False,
+    query_scale: float = 1.0,
+    dtype: torch.dtype | None = None,
 ) -> Any:
+    if dtype is None and query.dtype == torch.float8_e4m3fn:
+        dtype = torch.bfloat16
     if gate_function not in _OUTPUT_GATES:
         refuse("gate_function", " or ".join(_OUTPUT_GATES), repr(gate_function))
     if gate is not None:
@@ -153,7 +161,7 @@ def _call(
     settings = causal, window, soft_cap, scale, key_scale, value_scale, max_query_length
     if draft_parents is not None:
         require_rank("draft_parents", draft_parents, "sequences", "drafts")
-    options = chunk, gate, gate_function, draft_parents, batch_invariant
+    options = chunk, gate, gate_function, draft_parents, batch_invariant, query_scale, dtype
     output, lse = _attention(rows_of(query, 2), *tensors, sinks, *settings, return_lse, *options)
     output = output.view(*query.shape[:-1], output.shape[-1])
     return (output, lse.view(query.shape[:-1])) if return_lse else output
@@ -168,6 +176,8 @@ def attention(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Any:
     A `gate` has a value for each output or for each head, whose `gate_function` ("sigmoid" or
     "softplus") multiplies the output. `draft_parents`, as in `rejection_sample`, makes a tree of
     each sequence's queries. With `batch_invariant`, a query's bits are the same in any call.
+    Beside FP8 keys the query may be FP8 too, with a `query_scale`. The output's `dtype` is then
+    bfloat16 or, if asked, float16.
     """
     if query.dim() < 3:
         refuse("query", "[..., tokens, heads, D]", describe(query))

@@ -12,7 +12,7 @@ from torch import Tensor
 from ._layout import parse_layout
 from ._matrix import Matrix
 from ._packed import PackedModule, as_matrix, default_dtype
-from ._quantize import quantize_weights
+from ._quantize import fp8_rows, quantize_weights
 from ._runtime import aligned, borrow, bucket, dense, describe, operator, refuse, rows_of, run
 
 GATES = {
@@ -55,6 +55,7 @@ def _moe(
         "down": second.spec,
         "top_k": ids.shape[1],
         "max_tokens": bucket(len(x)),
+        "dtype": x.dtype,
         "gate": sluice.Gate(function=_FUNCTIONS[gate], limit=limit),
         "shared_expert": shared_output is not None,
         "batch_invariant": batch_invariant,
@@ -121,12 +122,14 @@ def _grouped_linear(
         "batch_invariant": batch_invariant,
     }
     x, bank = aligned(known.as_activation(input)), known.wrap(packed)
+    rounded = fp8_rows(x) if known.fp8_inputs else None
     run(
         sluice.VariablePlan,
         spec,
         packed,
         groups,
-        input=x,
+        input=x if rounded is None else None,
+        quantized_input=None if rounded is None else rounded.view(),
         bank=bank,
         bias=dense(bias),
         output=output,

@@ -8,7 +8,7 @@ import sluice
 import torch
 from torch import Tensor
 
-from ._matrix import PLAIN_DTYPES, Matrix, plain_format
+from ._matrix import FP4_FORMATS, PLAIN_DTYPES, Matrix, plain_format
 from ._runtime import borrow, describe, refuse
 
 _MOST_HANDLES = 4096
@@ -19,13 +19,14 @@ class Layout:
 
     def __init__(self, text: str) -> None:
         self.format, activation, *numbers = text.split()
+        self.fp8_inputs = numbers.pop() == "1"
         self.n, self.k, group_size, self.act_order, is_gated, self.matrices = map(int, numbers)
         self.activation = PLAIN_DTYPES[activation]
         weight = sluice.WeightSpec(
             format=sluice.parse_weight_format(self.format),
             n=self.n,
             k=self.k,
-            activation=self.activation,
+            activation=torch.float8_e4m3fn if self.fp8_inputs else self.activation,
             gating=sluice.Gating.Halves if is_gated else sluice.Gating.Off,
             group_size=group_size,
             act_order=bool(self.act_order),
@@ -66,9 +67,16 @@ parse_layout = functools.cache(Layout)
 
 
 def layout_text(
-    weights: Sequence[Sequence[Matrix]], dtype: torch.dtype, is_bank: bool, is_gated: bool
+    weights: Sequence[Sequence[Matrix]],
+    dtype: torch.dtype,
+    is_bank: bool,
+    is_gated: bool,
+    fp8_inputs: bool,
 ) -> str:
-    """Of weights that are each the rows of some matrices, for a module of that type."""
+    """Of weights that are each the rows of some matrices, for a module of that type.
+
+    `fp8_inputs` holds only for the weights that W4A8 takes.
+    """
     first = weights[0][0]
     format, activation = first.format, plain_format(dtype)
     if format in PLAIN_DTYPES:
@@ -78,4 +86,6 @@ def layout_text(
     n, k = sum(matrix.shape[0] for matrix in weights[0]), first.shape[1]
     act_order = any(parts[0].group_index is not None for parts in weights)
     numbers = n, k, min(first.group_size, k), act_order, is_gated, len(weights) * is_bank
-    return " ".join([format, activation, *(str(int(number)) for number in numbers)])
+    has_whole_steps = first.group_size % 32 == 0 or first.group_size >= k
+    fp8_inputs &= format in (*FP4_FORMATS, "int4") and has_whole_steps and not act_order
+    return " ".join([format, activation, *(str(int(x)) for x in (*numbers, fp8_inputs))])

@@ -13,8 +13,8 @@ from torch.compiler import is_compiling
 from ._layout import Layout, parse_layout
 from ._matrix import Matrix, format_name
 from ._packed import PackedModule, as_matrix, default_dtype
-from ._quantize import dequantize, quantize_weights
-from ._runtime import aligned, borrow, bucket, describe, operator, plan_of, refuse, stream_of
+from ._quantize import dequantize, fp8_rows, quantize_weights
+from ._runtime import aligned, borrow, bucket, dense, describe, operator, plan_of, refuse, stream_of
 from ._weight_view import WeightView
 
 _MOST_CALLS = 4096
@@ -57,6 +57,7 @@ class _Call:
         self.is_matrix = input.dim() == 2
         # Whether a contiguous input that starts on a 16-byte boundary is read as it is.
         self.is_direct = input.dtype == known.activation and known.k % 8 == 0 and input.dim() <= 6
+        self.is_direct &= not known.fp8_inputs
         spec = {
             "weight": known.spec,
             "max_rows": bucket(rows),
@@ -100,7 +101,11 @@ def _multiply(
         input = aligned(call.layout.as_activation(input).reshape(call.input_rows))
         x, y = borrow(input), borrow(output.view(call.output_rows))
     stream, weight = stream_of(packed), call.layout.wrap(packed)
-    if bias is None:
+    if call.layout.fp8_inputs:
+        rounded, bias = fp8_rows(input), dense(bias)
+        given = None if bias is None else borrow(bias)
+        call.execute(stream, weight=weight, quantized_input=rounded.view(), output=y, bias=given)
+    elif bias is None:
         call.execute(stream, weight=weight, input=x, output=y)
     else:
         bias = bias.contiguous()

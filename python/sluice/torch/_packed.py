@@ -41,6 +41,8 @@ class PackedModule(nn.Module):
     is_conv1d = False
     # A row's output has the same bits in any batch.
     batch_invariant = False
+    # Its 4-bit weights multiply inputs that are rounded to FP8.
+    fp8_inputs = False
 
     def __init__(self, dtype: torch.dtype, batch_invariant: bool = False) -> None:
         super().__init__()
@@ -69,7 +71,7 @@ class PackedModule(nn.Module):
         is_bank: bool = False,
         is_gated: bool = False,
     ) -> None:
-        text = layout_text(weights, self.dtype, is_bank, is_gated)
+        text = layout_text(weights, self.dtype, is_bank, is_gated, self.fp8_inputs)
         contents = Contents(text, is_gated, [[] for _ in weights])
         self._fill(buffer, contents, torch.empty(0, device=device).device, weights.__getitem__)
 
@@ -143,7 +145,7 @@ class PackedModule(nn.Module):
     def _move(self, buffer: str, device: torch.device, dtype: torch.dtype) -> None:
         old, source = self._contents[buffer], getattr(self, buffer).device
         is_bank = parse_layout(old.layout).matrices > 0
-        text = layout_text(old.outlines, dtype, is_bank, old.is_gated)
+        text = layout_text(old.outlines, dtype, is_bank, old.is_gated, self.fp8_inputs)
         if (text, device) == (old.layout, source):
             return
 
@@ -265,6 +267,24 @@ class PackedModule(nn.Module):
             self._pack(
                 buffer, weights, mark.device, is_bank=each["is_bank"], is_gated=each["is_gated"]
             )
+
+
+def use_fp8_inputs_(model: nn.Module, enabled: bool = True) -> list[str]:
+    """W4A8: Sluice's layers with 4-bit weights then round each row of their input to FP8.
+
+    It repacks those weights, so capture and compile afterwards. Returns the names of the layers
+    that now do so.
+    """
+    names = []
+    for name, module in model.named_modules():
+        if not isinstance(module, PackedModule):
+            continue
+        module.fp8_inputs = enabled
+        for buffer in list(module._contents):
+            module._move(buffer, module.device, module.dtype)
+        if any(parse_layout(each.layout).fp8_inputs for each in module._contents.values()):
+            names.append(name)
+    return names
 
 
 def _call(

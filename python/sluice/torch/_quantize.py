@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ._matrix import FP4_FORMATS, PLAIN_DTYPES, Matrix, format_name
-from ._runtime import bucket, describe, operator, refuse, require_axes, rows_of, run
+from ._runtime import aligned, bucket, describe, operator, refuse, require_axes, rows_of, run
 
 # The values of a row that share a scale; 0 for all of them.
 SCALE_BLOCKS = {"nvfp4": 16, "mxfp4": 32, "mxfp8": 32, "fp8-block": 128, "fp8": 0}
@@ -72,6 +72,12 @@ def quantize(input: Tensor, format: str, *, span: str = "row") -> Matrix:
     if not suits(format, input.shape[-1]):
         refuse("input", f"K to be a multiple of {SCALE_BLOCKS[format]}", describe(input))
     return _matrix_of(format, *_quantize(rows_of(input), format, span))
+
+
+def fp8_rows(input: Tensor) -> Matrix:
+    """For a GEMM, inside an operator. Each row has a scale, and starts on a 16-byte boundary."""
+    codes, scales, unused = _quantize(input, "fp8", "row")
+    return _matrix_of("fp8", aligned(codes), scales, unused)
 
 
 def suits(format: str, k: int) -> bool:
