@@ -16,6 +16,7 @@ namespace {
 
 using Heads = std::array<int64_t, 4>;
 constexpr int64_t kPageSize = 16;
+constexpr float kSoftCap = 50;
 
 struct Batch {
   std::string name;
@@ -69,12 +70,14 @@ class Case {
         random_activations(stream, cache, copies * rows, spec.kv_heads * spec.head_dim);
     const TensorView values =
         random_activations(stream, cache, copies * rows, spec.kv_heads * value_dim);
-    const TensorView queries = random_activations(stream, spec.dtype, copies, element_count(shape));
+    const TensorView queries =
+        random_activations(stream, spec.query.value_or(spec.dtype), copies, element_count(shape));
 
     AttentionOperands operands{
         .output = stream.allocate(spec.dtype, {spec.max_tokens, spec.query_heads, value_dim})};
     stream.fill_bytes(operands.output, 0xFF);
     if (cache == DType::E4M3) operands.key_scale = operands.value_scale = 1.F / 128;
+    if (spec.query == DType::E4M3) operands.query_scale = 1.F / 128;
     if (asked.has_starts) operands.query_starts = to_device(stream, host_view(query_starts_));
     if (asked.promises_length)
       operands.max_query_length = asked.count > 0 ? asked.count : spec.max_context;
@@ -182,7 +185,8 @@ class Case {
                              .value = pool(timed.value),
                              .output = heads(timed.output),
                              .key_scale = timed.key_scale,
-                             .value_scale = timed.value_scale};
+                             .value_scale = timed.value_scale,
+                             .query_scale = timed.query_scale};
     if (one.page_size > 0) {
       sample.page_table =
           TensorView::contiguous(&table_[sequence * width_], DType::I32, {1, width_});
@@ -214,7 +218,16 @@ struct Entry {
   Heads heads;
   Batch batch;
   int64_t page_size;
+  AttentionFormat format;
 };
+
+std::string format_name(const Entry& entry) {
+  if (entry.heads[2] != entry.heads[3]) return concat(entry.heads[2], "/", entry.heads[3]);
+  return entry.format.fp8_queries ? "fp8"
+         : entry.format.fp8_cache ? "fp8-cache"
+         : entry.format.soft_cap  ? "soft-cap"
+                                  : "bf16";
+}
 
 std::vector<Entry> entries_of(const AttentionCases& cases, bool decodes) {
   std::vector<Heads> all_heads{{32, 8, 128, 128}, {64, 8, 64, 64}};
@@ -232,36 +245,57 @@ std::vector<Entry> entries_of(const AttentionCases& cases, bool decodes) {
   std::vector<Entry> entries;
   for (const Heads& heads : all_heads) {
     for (const Batch& batch : batches) {
-      if (!decodes) entries.push_back({decodes, heads, batch, 0});
-      entries.push_back({decodes, heads, batch, kPageSize});
+      if (!decodes) entries.push_back({decodes, heads, batch, 0, cases.format});
+      entries.push_back({decodes, heads, batch, kPageSize, cases.format});
     }
   }
-  if (decodes || !cases.heads.empty() || !cases.batch.empty()) return entries;
-  for (const int64_t keys : {2048, 8192}) {
-    for (const int64_t page_size : {int64_t{0}, kPageSize})
-      entries.push_back({false, {32, 32, 192, 128}, uniform(1, keys), page_size});
+  if (!cases.is_default()) return entries;
+  if (decodes) {
+    for (Entry entry : std::vector(entries)) {
+      entry.format.fp8_cache = true;
+      entries.push_back(entry);
+    }
+    return entries;
+  }
+  const auto add = [&](Heads heads, AttentionFormat format) {
+    for (const int64_t keys : {2048, 8192}) {
+      if (!format.fp8_cache) entries.push_back({false, heads, uniform(1, keys), 0, format});
+      entries.push_back({false, heads, uniform(1, keys), kPageSize, format});
+    }
+  };
+  add({32, 32, 192, 128}, {});
+  add(all_heads[0], {.soft_cap = true});
+  for (const Heads& heads : {all_heads[0], all_heads[2]}) {
+    add(heads, {.fp8_cache = true});
+    add(heads, {.fp8_queries = true});
   }
   return entries;
+}
+
+Case case_of(const Stream& stream, const Entry& entry, bool portable) {
+  const auto [query_heads, kv_heads, head_dim, value_dim] = entry.heads;
+  const AttentionFormat format = entry.format;
+  return {stream,
+          {.query_heads = query_heads,
+           .kv_heads = kv_heads,
+           .head_dim = head_dim,
+           .page_size = entry.page_size,
+           .cache = format.fp8_cache || format.fp8_queries ? DType::E4M3 : DType::BF16,
+           .soft_cap = format.soft_cap ? kSoftCap : 0,
+           .portable = portable,
+           .value_dim = value_dim,
+           .query = format.fp8_queries ? DType::E4M3 : DType::BF16},
+          entry.batch.lengths,
+          entry.decodes ? kDecode : kPrefill};
 }
 
 Row measure(const Stream& stream, const AttentionCases& cases, const Entry& entry, Floor& floor) {
   const auto [query_heads, kv_heads, head_dim, value_dim] = entry.heads;
   const std::vector<int32_t>& lengths = entry.batch.lengths;
-  const DType cache = cases.fp8 ? DType::E4M3 : DType::BF16;
-  const Case timed(stream,
-                   {.query_heads = query_heads,
-                    .kv_heads = kv_heads,
-                    .head_dim = head_dim,
-                    .page_size = entry.page_size,
-                    .cache = cache,
-                    .portable = cases.portable,
-                    .value_dim = value_dim},
-                   lengths, entry.decodes ? kDecode : kPrefill);
+  const Case timed = case_of(stream, entry, cases.portable);
   const double us = timed.time_us();
   Row row{{"suite", entry.decodes ? "decode" : "prefill"},
-          {"format", cases.fp8               ? "fp8"
-                     : value_dim != head_dim ? concat(head_dim, "/", value_dim)
-                                             : "bf16"},
+          {"format", format_name(entry)},
           {"case", entry.batch.name + (entry.page_size > 0 && !entry.decodes ? " paged" : "")},
           {"m", timed.spec().max_tokens},
           {"heads", query_heads},
@@ -274,9 +308,16 @@ Row measure(const Stream& stream, const AttentionCases& cases, const Entry& entr
   if (entry.decodes) {
     const double floor_us = floor.read_us(timed.bytes());
     row["floor_us"] = floor_us;
-    row["target_us"] = 1.05 * floor_us + 3.5;
+    row["target_us"] = (timed.spec().cache == DType::E4M3 ? 1.12 : 1.05) * floor_us + 3.5;
   } else {
     row["tflops"] = timed.operations() / us / 1e6;
+  }
+  if (!entry.decodes && format_name(entry) == "fp8-cache") {
+    Entry plain = entry;
+    plain.format.fp8_cache = false;
+    const double plain_us = case_of(stream, plain, cases.portable).time_us();
+    row["peers"] = {{"bf16", plain_us}};
+    row["target_us"] = 1.15 * plain_us;
   }
   return row;
 }
@@ -388,6 +429,12 @@ void run_pages_suite(const Stream& stream, Report& report) {
 
 }  // namespace
 
+double prefill_tflops(const Stream& stream, int64_t head_dim) {
+  const Case timed =
+      case_of(stream, {false, {32, 8, head_dim, head_dim}, uniform(1, 4096), 0, {}}, false);
+  return timed.operations() / timed.time_us() / 1e6;
+}
+
 void run_attention_suites(const Stream& stream, const AttentionCases& cases, Report& report) {
   std::vector<Entry> entries;
   for (const bool decodes : {true, false}) {
@@ -398,8 +445,7 @@ void run_attention_suites(const Stream& stream, const AttentionCases& cases, Rep
   Floor floor(stream);
   for (const Entry& entry : entries) report.add(measure(stream, cases, entry, floor));
 
-  const bool runs_all = cases.suite.empty() && cases.heads.empty() && cases.batch.empty() &&
-                        !cases.fp8 && !cases.portable;
+  const bool runs_all = cases.suite.empty() && cases.is_default();
   if (runs_all || cases.suite == "verify") run_verify_suite(stream, report);
   if (runs_all || cases.suite == "invariant") run_invariant_suite(stream, report);
   if (runs_all || cases.suite == "pages") run_pages_suite(stream, report);

@@ -2,12 +2,14 @@
 
 #include <algorithm>
 
+#include "attention.hpp"
 #include "core/fail.hpp"
 #include "core/sizes.hpp"
 #include "data.hpp"
 #include "formats/matrix_parts.hpp"
 #include "moe_case.hpp"
 #include "timing.hpp"
+#include "weights/pack/weight_spec.hpp"
 
 namespace sluice::bench {
 namespace {
@@ -42,7 +44,8 @@ class TimedLinear {
 
   [[nodiscard]] std::string name(int64_t rows) const {
     const WeightSpec& weight = plan_.spec().weight;
-    return concat(weight.format, " ", weight.n, "x", weight.k, ", M = ", rows);
+    return concat(TimedFormat{weight.format, is_w4a8(weight)}.name(), " ", weight.n, "x", weight.k,
+                  ", M = ", rows);
   }
 
  private:
@@ -143,7 +146,7 @@ void report_cliffs(const std::vector<TimedLinear>& shapes, int64_t most_rows, Re
 
 void run_cliffs_suite(const Stream& stream, Report& report) {
   using enum WeightFormat;
-  report.expect(4);
+  report.expect(7);
   const auto add = [&](const NamedTime& call, const NamedTime& neighbour) {
     report.add(cliff_row("cliffs", call, neighbour));
   };
@@ -153,10 +156,16 @@ void run_cliffs_suite(const Stream& stream, Report& report) {
   add(time_linear({stream, {{BF16, 4096, 4100}, 8192}}, 8192),
       time_linear({stream, {{BF16, 4096, 4096}, 8192}}, 8192));
   add(time_experts(stream, DType::E2M1), time_experts(stream, DType::BF16));
+  const auto time_prefill = [&](int64_t head_dim) {
+    return NamedTime{concat("a TFLOP of prefill at D = ", head_dim),
+                     1e6 / prefill_tflops(stream, head_dim)};
+  };
+  const NamedTime usual = time_prefill(128);
+  for (const int64_t head_dim : {80, 96, 512}) add(time_prefill(head_dim), usual);
 }
 
 LinearCases sweep_cases() {
-  return {.formats = {WeightFormat::NVFP4, WeightFormat::FP8Block, WeightFormat::BF16},
+  return {.formats = {{WeightFormat::NVFP4}, {WeightFormat::FP8Block}, {WeightFormat::BF16}},
           .shapes = {{4096, 4096}, {2112, 7168}, {5120, 2880}, {4099, 1056}},
           .rows = {1100}};
 }

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "timing.hpp"
+#include "weights/pack/weight_spec.hpp"
 #include "weights/stored/stored.hpp"
 
 namespace sluice::bench {
@@ -95,10 +96,17 @@ MatrixView random_weight(WeightFormat format, int64_t n, int64_t k) {
   return matrix;
 }
 
-DType timed_activation(WeightFormat format) {
+TimedFormat TimedFormat::parse(std::string_view name) {
+  const bool is_w4a8 = name.ends_with(kW4A8Suffix);
+  if (is_w4a8) name.remove_suffix(kW4A8Suffix.size());
+  return {parse_weight_format(name), is_w4a8};
+}
+
+DType TimedFormat::activation() const {
+  if (is_w4a8) return DType::E4M3;
   const bool is_own =
-      is_plain(format) || format == WeightFormat::FP8 || format == WeightFormat::FP8Block;
-  return is_own ? code_dtype(format) : DType::BF16;
+      is_plain(weights) || weights == WeightFormat::FP8 || weights == WeightFormat::FP8Block;
+  return is_own ? code_dtype(weights) : DType::BF16;
 }
 
 void require_memory(const Stream& stream, double bytes) {
@@ -119,8 +127,9 @@ LinearOperands random_operands(const Stream& stream, const PackedWeight& weight,
   const TensorView input =
       random_activations(stream, spec.activation, rows, round_up(spec.k, 16)).slice(1, 0, spec.k);
   if (is_fp8) {
-    const Dims scales{rows, spec.format == WeightFormat::FP8 ? 1 : ceil_div(spec.k, kFp8Block)};
-    operands.quantized_input = {spec.format, input,
+    const Dims scales{rows,
+                      input_format(spec) == WeightFormat::FP8 ? 1 : ceil_div(spec.k, kFp8Block)};
+    operands.quantized_input = {input_format(spec), input,
                                 to_device(stream, random_scales(DType::F32, scales))};
   } else {
     operands.input = input;

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "core/fail.hpp"
 #include "sluice/sluice.hpp"
 
 namespace sluice::bench {
@@ -14,8 +15,20 @@ TensorView random_activations(const Stream& stream, DType dtype, int64_t rows, i
 /// scale and a zero point for each 128 columns.
 MatrixView random_weight(WeightFormat format, int64_t n, int64_t k);
 
-/// What a format is timed with: its own type if that is plain or FP8 with float scales, else bf16.
-DType timed_activation(WeightFormat format);
+/// A weight format, and the inputs that it is timed with.
+struct TimedFormat {
+  static constexpr std::string_view kW4A8Suffix = "-a8";
+
+  WeightFormat weights;
+  bool is_w4a8 = false;
+
+  /// From a name as name() gives it.
+  static TimedFormat parse(std::string_view name);
+  /// Such as "nvfp4" or "nvfp4-a8".
+  [[nodiscard]] std::string name() const { return concat(weights, is_w4a8 ? kW4A8Suffix : ""); }
+  /// e4m3 for W4A8, the weights' own type if that is plain or FP8 with float scales, else bf16.
+  [[nodiscard]] DType activation() const;
+};
 
 /// Refuses a case that needs more bytes than the device has.
 void require_memory(const Stream& stream, double bytes);

@@ -7,6 +7,8 @@
 #include <map>
 
 #include "core/fail.hpp"
+#include "data.hpp"
+#include "weights/pack/weight_spec.hpp"
 
 namespace sluice::bench {
 namespace {
@@ -27,6 +29,9 @@ constexpr std::pair<const char*, double CostConstants::*> kFreeConstants[] = {
     {"issue_8_bit", &CostConstants::issue_8_bit},
     {"issue_4_bit", &CostConstants::issue_4_bit},
     {"issue_per_row", &CostConstants::issue_per_row},
+    {"issue_w4a8", &CostConstants::issue_w4a8},
+    {"w4a8_per_row", &CostConstants::w4a8_per_row},
+    {"promotion_per_row", &CostConstants::promotion_per_row},
     {"wgmma_step", &CostConstants::wgmma_step},
     {"wgmma_per_row", &CostConstants::wgmma_per_row},
     {"column_scales_factor", &CostConstants::column_scales_factor},
@@ -108,7 +113,7 @@ double fit_loss(const TilingSweep& sweep, const CostConstants& cost) {
 
 Row sweep_row(const WeightSpec& weight, TimedTiling timed) {
   Row row{{"suite", "tune"},
-          {"format", name(weight.format)},
+          {"format", TimedFormat{weight.format, is_w4a8(weight)}.name()},
           {"us", timed.us},
           {"estimate_us", estimated_us(timed, {})},
           {"k", weight.k}};

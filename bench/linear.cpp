@@ -8,6 +8,7 @@
 #include "data.hpp"
 #include "formats/matrix_parts.hpp"
 #include "timing.hpp"
+#include "weights/pack/weight_spec.hpp"
 
 namespace sluice::bench {
 namespace {
@@ -49,7 +50,7 @@ class LinearSuite {
                                                           : stored_bytes(operands.quantized_input);
       const double floor =
           floor_.read_us(stored_bytes(matrix) + input_bytes + operands.output.size_bytes());
-      Row row{{"suite", "linear"}, {"format", name(weight.format)},
+      Row row{{"suite", "linear"}, {"format", TimedFormat{weight.format, is_w4a8(weight)}.name()},
               {"m", rows},         {"n", weight.n},
               {"k", weight.k},     {"us", us},
               {"floor_us", floor}};
@@ -89,7 +90,8 @@ class LinearSuite {
     const double roof =
         std::max(floor, cublas_->roof_us(weight.activation, 1.0 * m * weight.n * weight.k));
     row["roof_us"] = roof;
-    row["target_us"] = target_us(m, floor, roof);
+    // From 64 rows, W4A8 has its target from a peer in Python.
+    if (!is_w4a8(weight) || m < 64) row["target_us"] = target_us(m, floor, roof);
     row["peers"] = Row::object();
     const auto add = [&](const char* peer, Kind kind) {
       if (const double us = cublas_->gemm_us(kind, m, weight.n, weight.k); us > 0)
@@ -111,14 +113,15 @@ class LinearSuite {
 
 std::vector<LinearSpec> LinearCases::specs() const {
   std::vector<LinearSpec> specs;
-  for (const WeightFormat format : formats) {
+  for (const TimedFormat format : formats) {
     for (const auto& [n, k] : shapes) {
       specs.push_back(
-          {.weight = {.format = format,
+          {.weight = {.format = format.weights,
                       .n = n,
                       .k = k,
-                      .activation = activation.value_or(timed_activation(format)),
-                      .group_size = format == WeightFormat::INT4 ? std::min<int64_t>(128, k) : 0},
+                      .activation = activation.value_or(format.activation()),
+                      .group_size =
+                          format.weights == WeightFormat::INT4 ? std::min<int64_t>(128, k) : 0},
            .max_rows = std::ranges::max(rows),
            .portable = portable});
     }

@@ -3,6 +3,7 @@
 #include <array>
 #include <vector>
 
+#include "data.hpp"
 #include "report.hpp"
 #include "sluice/sluice.hpp"
 
@@ -10,15 +11,17 @@ namespace sluice::bench {
 
 /// Every combination of these is timed.
 struct LinearCases {
-  std::vector<WeightFormat> formats{WeightFormat::NVFP4, WeightFormat::MXFP4,    WeightFormat::INT4,
-                                    WeightFormat::MXFP8, WeightFormat::FP8Block, WeightFormat::FP8,
-                                    WeightFormat::BF16};
+  std::vector<TimedFormat> formats{{WeightFormat::NVFP4},       {WeightFormat::MXFP4},
+                                   {WeightFormat::INT4},        {WeightFormat::MXFP8},
+                                   {WeightFormat::FP8Block},    {WeightFormat::FP8},
+                                   {WeightFormat::BF16},        {WeightFormat::NVFP4, true},
+                                   {WeightFormat::MXFP4, true}, {WeightFormat::INT4, true}};
   /// N and K, from Llama 3 8B and 70B and from gpt-oss.
   std::vector<std::array<int64_t, 2>> shapes{{6144, 4096},  {4096, 4096},  {28672, 4096},
                                              {4096, 14336}, {57344, 8192}, {8192, 28672},
                                              {5120, 2880}};
   std::vector<int64_t> rows{1, 2, 8, 16, 32, 64, 128, 256, 1024, 4096};
-  /// By default e4m3 for fp8 and fp8-block, and otherwise pack()'s.
+  /// In place of each format's.
   std::optional<DType> activation{};
   bool portable = false;
   /// Also times the batch-invariant plan.

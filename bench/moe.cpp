@@ -19,15 +19,15 @@ class MoeSuite {
   MoeSuite(const Stream& stream, Report& report)
       : stream_(stream), report_(report), floor_(stream), cublas_(Cublas::if_present(stream)) {}
 
-  void run(WeightFormat format, const MoeShape& shape, const MoeCases& cases) {
+  void run(TimedFormat format, const MoeShape& shape, const MoeCases& cases) {
     const auto [experts, hidden, inner, top_k] = shape;
     const std::string label = concat(experts, "/", hidden, "/", inner, "/", top_k);
     require(top_k <= experts, "shape: expected top-k to be at most the experts, got ", label);
     const int64_t most_tokens = std::ranges::max(cases.tokens);
     require_memory(stream_,
                    12.0 * experts * hidden * inner + 12.0 * most_tokens * top_k * (hidden + inner));
-    const DType activation = timed_activation(format);
-    const MoeLayers layers(stream_, format, activation, shape);
+    const DType activation = format.activation();
+    const MoeLayers layers(stream_, format.weights, activation, shape);
     MoeSpec spec = layers.spec(most_tokens);
     const MoePlan plan(stream_, spec);
     spec.batch_invariant = true;
@@ -39,8 +39,8 @@ class MoeSuite {
                                   [&](int copy) { timed.execute(stream_, calls.operands[copy]); });
         if (const double error = layers.relative_error(calls.operands.back());
             !(error <= tolerance(activation))) {
-          throw std::runtime_error(concat("relative error ", error, " in ", format, " ", label,
-                                          " at ", tokens, " tokens"));
+          throw std::runtime_error(concat("relative error ", error, " in ", format.name(), " ",
+                                          label, " at ", tokens, " tokens"));
         }
         return us;
       };
@@ -48,7 +48,7 @@ class MoeSuite {
       // The input, the output, and the partial results both ways.
       const int64_t row_bytes = byte_size(DType::BF16, tokens * hidden * (2 + 2 * top_k));
       const double floor = floor_.read_us(calls.live_experts * layers.expert_bytes() + row_bytes);
-      Row row{{"suite", "moe"},   {"format", name(format)},     {"case", label},
+      Row row{{"suite", "moe"},   {"format", format.name()},    {"case", label},
               {"m", tokens},      {"live", calls.live_experts}, {"us", us},
               {"floor_us", floor}};
       if (cublas_) {
@@ -76,7 +76,7 @@ class MoeSuite {
 void run_moe_suite(const Stream& stream, const MoeCases& cases, Report& report) {
   report.expect(std::ssize(cases.formats) * std::ssize(cases.shapes) * std::ssize(cases.tokens));
   MoeSuite suite(stream, report);
-  for (const WeightFormat format : cases.formats) {
+  for (const TimedFormat format : cases.formats) {
     for (const MoeShape& shape : cases.shapes) suite.run(format, shape, cases);
   }
 }

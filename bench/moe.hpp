@@ -1,5 +1,6 @@
 #pragma once
 
+#include "data.hpp"
 #include "moe_case.hpp"
 #include "report.hpp"
 
@@ -7,8 +8,11 @@ namespace sluice::bench {
 
 /// Every combination of these is timed.
 struct MoeCases {
-  std::vector<WeightFormat> formats{WeightFormat::NVFP4, WeightFormat::MXFP4,
-                                    WeightFormat::FP8Block, WeightFormat::BF16};
+  std::vector<TimedFormat> formats{{WeightFormat::NVFP4},
+                                   {WeightFormat::MXFP4},
+                                   {WeightFormat::FP8Block},
+                                   {WeightFormat::BF16},
+                                   {WeightFormat::MXFP4, true}};
   /// Qwen3-30B-A3B, gpt-oss-20b, and an eighth of DeepSeek-V3's width.
   std::vector<MoeShape> shapes{{128, 2048, 768, 8}, {32, 2880, 2880, 4}, {256, 7168, 256, 8}};
   std::vector<int64_t> tokens{1, 16, 64, 512, 4096};

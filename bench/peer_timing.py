@@ -19,6 +19,10 @@ def rotation_count(size_bytes: int) -> int:
     return max(2, math.ceil(ROTATION_BYTES / size_bytes))
 
 
+def random_codes(*shape: int) -> torch.Tensor:
+    return torch.randn(shape, dtype=torch.bfloat16, device="cuda").to(torch.float8_e4m3fn)
+
+
 def median_replay_us(enqueue: Callable[[int], object], calls: int, replays: int) -> float:
     graph = torch.cuda.CUDAGraph()
     stream = torch.cuda.Stream()

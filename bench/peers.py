@@ -15,8 +15,9 @@ import torch
 MODULES = {
     "linear": ["linear"],
     "moe": ["moe"],
+    "deep_gemm": ["linear", "moe"],
     "attention": ["decode", "prefill"],
-    "flashinfer": ["decode", "prefill"],
+    "flashinfer": ["decode"],
     "flash_attention_3": ["prefill"],
     "flash_mla": ["mla", "sparse"],
     "indexer": ["sparse"],

@@ -1,8 +1,4 @@
-"""FlashInfer as a peer of the decode and prefill suites.
-
-It reads keys as we do, with its FlashAttention-3 kernels for prefill. Its planning on the host is
-not timed.
-"""
+"""FlashInfer as a peer of the decode suite. It reads pages too. Its planning is not timed."""
 
 import itertools
 
@@ -19,21 +15,11 @@ def starts(counts: list[int]) -> torch.Tensor:
 def flashinfer_us(case: Case, workspace: torch.Tensor) -> float:
     heads = case.row["heads"], case.row["kv_heads"], case.row["head_dim"]
     tokens = starts(case.lengths)
-    if not case.decodes and "paged" not in case.row["case"]:
-        packed = flashinfer.BatchPrefillWithRaggedKVCacheWrapper(workspace, backend="fa3")
-        packed.plan(tokens, tokens, *heads, causal=True, q_data_type=torch.bfloat16)
-        rows = torch.arange(case.lengths[0])
-        return case.time(lambda i: packed.run(case.queries[i], *case.caches[i]), rows, "flashinfer")
-
     counts = [-(-length // PAGE_SIZE) for length in case.lengths]
     pages = torch.randperm(sum(counts), dtype=torch.int32, device="cuda")
     table = starts(counts), pages, (tokens.diff() - 1) % PAGE_SIZE + 1
-    if case.decodes:
-        paged = flashinfer.BatchDecodeWithPagedKVCacheWrapper(workspace, use_tensor_cores=True)
-        paged.plan(*table, *heads, PAGE_SIZE, q_data_type=torch.bfloat16)
-    else:
-        paged = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, backend="fa3")
-        paged.plan(tokens, *table, *heads, PAGE_SIZE, causal=True, q_data_type=torch.bfloat16)
+    paged = flashinfer.BatchDecodeWithPagedKVCacheWrapper(workspace, use_tensor_cores=True)
+    paged.plan(*table, *heads, PAGE_SIZE, q_data_type=torch.bfloat16)
     pools = case.caches.unflatten(2, (-1, PAGE_SIZE))
     rows = (pages.cpu()[:, None] * PAGE_SIZE + torch.arange(PAGE_SIZE)).flatten()[: case.lengths[0]]
     return case.time(lambda i: paged.run(case.queries[i], tuple(pools[i])), rows, "flashinfer")

@@ -5,13 +5,9 @@ DeepGEMM's prefill reads contiguous keys. Its scheduling of decode is done once,
 
 import deep_gemm
 import torch
-from peer_timing import Row, require_near, rotation_count, time_us
+from peer_timing import Row, random_codes, require_near, rotation_count, time_us
 
 PAGE_SIZE, DIM, KEPT = 64, 128, 2048
-
-
-def random_codes(*shape: int) -> torch.Tensor:
-    return torch.randn(shape, device="cuda").to(torch.float8_e4m3fn)
 
 
 def scores_us(row: Row) -> float:

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from humming.forward import humming_forward
 from humming.tune import get_heuristics_config
-from peer_humming import FORMATS, copy_parts, make_layer
+from peer_humming import FORMATS, add_time, copy_parts, inputs_for, make_layer
 from peer_timing import Row, require_near, rotation_count, time_us
 
 
@@ -33,25 +33,27 @@ class Humming:
         return torch.randn(m, self.k, dtype=torch.bfloat16, device="cuda")
 
     def compile(self) -> None:
-        self.layer(self.random_input(self.rows[0]["m"]), tuning_config=self.tuning)
+        given = inputs_for(self.rows[0]["format"], self.random_input(self.rows[0]["m"]))
+        self.layer(**given, tuning_config=self.tuning)
 
     def measure(self) -> None:
         count = rotation_count(sum(part.nbytes for part in self.layer.parameters()))
         copies = [copy_parts(self.layer) for _ in range(count)]
         for row in self.rows:
-            row.setdefault("peers", {})["humming"] = self.gemm_us(row["m"], copies)
+            add_time(row, self.gemm_us(row["m"], copies))
 
     def gemm_us(self, m: int, copies: list[dict[str, torch.Tensor]]) -> float:
         inputs = self.random_input(m)
+        given = inputs_for(self.rows[0]["format"], inputs)
         outputs = torch.full((m, self.n), math.nan, dtype=torch.bfloat16, device="cuda")
 
         def enqueue(call: int) -> None:
             humming_forward(
                 self.layer.humming_config,
-                inputs=inputs,
                 outputs=outputs,
                 locks=self.layer.locks,
                 tuning_config=self.tuning,
+                **given,
                 **copies[call % len(copies)],
             )
 

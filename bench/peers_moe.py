@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from humming.forward import humming_forward
 from humming.tune import get_heuristics_config
-from peer_humming import FORMATS, copy_parts, make_layer
+from peer_humming import FORMATS, add_time, copy_parts, inputs_for, make_layer
 from peer_timing import Row, require_near, rotation_count, time_us
 
 
@@ -67,8 +67,9 @@ def pytorch_us(case: Case, copies: list[list[torch.Tensor]]) -> float:
 class HummingGemm:
     """One GEMM of one case, with its own choice of kernel and with PDL."""
 
-    def __init__(self, layer: Any, case: Case, index: int) -> None:
+    def __init__(self, name: str, layer: Any, case: Case, index: int) -> None:
         self.layer, self.inputs = layer, case.inputs[index]
+        self.given = inputs_for(name, self.inputs)
         slots = case.tokens * case.top_k
         self.top_k = slots // len(self.inputs)
         config = get_heuristics_config(layer.humming_config, slots, gemm_type="indexed")
@@ -93,12 +94,12 @@ class HummingGemm:
     def enqueue(self, routes: int = 0, parts: dict[str, torch.Tensor] | None = None) -> None:
         humming_forward(
             self.layer.humming_config,
-            inputs=self.inputs,
             outputs=self.outputs,
             locks=self.layer.locks,
             top_k=self.top_k,
             compute_config='{"gemm_type": "indexed"}',
             tuning_config=self.tuning,
+            **self.given,
             **self.routes[routes],
             **(parts or dict(self.layer.named_parameters())),
         )
@@ -108,7 +109,10 @@ def add_humming(rows: list[Row], cases: dict[int, Case], banks: list[torch.Tenso
     names = {row["format"] for row in rows}
     layers = {name: [make_layer(name, bank) for bank in banks] for name in names}
     pairs = [
-        [HummingGemm(layers[row["format"]][index], cases[row["m"]], index) for index in (0, 1)]
+        [
+            HummingGemm(row["format"], layers[row["format"]][index], cases[row["m"]], index)
+            for index in (0, 1)
+        ]
         for row in rows
     ]
     with ThreadPoolExecutor(16) as pool:
@@ -118,7 +122,7 @@ def add_humming(rows: list[Row], cases: dict[int, Case], banks: list[torch.Tenso
         for gemm, bank in zip(pair, banks, strict=True):
             expected = bank[case.routes[0][-1]].float() @ gemm.inputs[-1].float()
             require_near(gemm.outputs[-1], expected, f"humming, {row['case']}")
-        row["peers"]["humming"] = humming_us(case, pair)
+        add_time(row, humming_us(case, pair))
 
 
 def humming_us(case: Case, pair: list[HummingGemm]) -> float:

@@ -18,6 +18,7 @@ PEERS = {
     "cudnn": "cuDNN",
     "flashinfer": "FlashInfer",
     "flash-attention-2": "FlashAttention-2",
+    "flash-attention-3": "FlashAttention-3",
 }
 
 
@@ -50,14 +51,15 @@ def main() -> None:
     def batch(row: Row) -> str:
         return str(row["case"]).replace("x", "×")
 
-    prefill = [row for row in having(suite="prefill", head_dim=128) if "paged" not in row["case"]]
+    plain = {"format": "bf16", "head_dim": 128}
+    prefill = [row for row in having(suite="prefill", **plain) if "paged" not in row["case"]]
     panels = {
         "NVFP4 28672×4096, by rows": (having(suite="linear", format="nvfp4", n=28672), tokens),
         "NVFP4 experts 128/2048/768/8, by tokens": (
             having(suite="moe", format="nvfp4", case="128/2048/768/8"),
             tokens,
         ),
-        "Paged decode, heads 32/8/128": (having(suite="decode", head_dim=128), batch),
+        "Paged decode, heads 32/8/128": (having(suite="decode", **plain), batch),
         "Causal prefill, heads 32/8/128": (prefill, batch),
     }
     rcParams["svg.fonttype"] = "none"

@@ -1,6 +1,7 @@
 """Rewrites the tables that end docs/performance.md from the files in bench/results."""
 
 import json
+import math
 import statistics
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -12,7 +13,13 @@ ROOT = Path(__file__).parents[1]
 MARKER = "<!-- bench/tables.py writes the rest. -->\n"
 ROW_GROUPS = {"1": (1,), "2–16": (2, 8, 16), "32–256": (32, 64, 128, 256), "1024+": (1024, 4096)}
 OWN_LIBRARY_PEER = {"bf16": "cublas-bf16", "fp8": "cublas-fp8", "fp8-block": "cublas-fp8-block"}
-ATTENTION = {"cudnn": "cuDNN", "flashinfer": "FlashInfer", "flash-attention-2": "FlashAttention-2"}
+HUMMING = dict.fromkeys(["nvfp4-a8", "mxfp4-a8", "int4-a8"], "humming-a8")
+DECODE = {"cudnn": "cuDNN", "flashinfer": "FlashInfer", "flash-attention-2": "FlashAttention-2"}
+PREFILL = {
+    "flash-attention-3": "FlashAttention-3",
+    "cudnn": "cuDNN",
+    "flash-attention-2": "FlashAttention-2",
+}
 SPARSE = {"flash-mla": "FlashMLA", "deep-gemm": "DeepGEMM", "pytorch": "PyTorch"}
 RECURRENCES = {"delta": "Gated delta rule", "kda": "KDA", "mamba2": "Mamba2"}
 ATTENTION_CASE = ["Query heads/KV heads/D", "Sequences × keys"]
@@ -32,7 +39,7 @@ def distinct(rows: list[Row], *keys: str) -> dict[tuple[Any, ...], list[Row]]:
 
 
 def flagged_us(row: Row) -> str:
-    return f"{row['us']:.1f}{' †' * (row['us'] > row['target_us'])}"
+    return f"{row['us']:.1f}{' †' * (row['us'] > row.get('target_us', math.inf))}"
 
 
 def peer(row: Row, name: str) -> str:
@@ -53,8 +60,8 @@ def by_format(title: str, rows: list[Row], cell: Callable[[list[Row]], str]) -> 
 
 
 def targets_met(rows: list[Row]) -> str:
-    ratios = [row["us"] / row["target_us"] for row in rows]
-    return f"{sum(ratio <= 1 for ratio in ratios)} of {len(rows)}, {max(ratios):.2f}"
+    ratios = [row["us"] / row["target_us"] for row in rows if "target_us" in row]
+    return f"{sum(ratio <= 1 for ratio in ratios)} of {len(ratios)}, {max(ratios):.2f}"
 
 
 def against(title: str, rows: list[Row], peer_of: Callable[[Row], str | None]) -> str:
@@ -68,6 +75,27 @@ def against(title: str, rows: list[Row], peer_of: Callable[[Row], str | None]) -
         timed,
         speed_up,
     )
+
+
+def beside_peer(title: str, rows: list[Row], name: str, *keys: str) -> str:
+    timed = [row for row in rows if name in row["peers"]]
+    lines = [
+        [
+            ", ".join([*key[:-2], f"{key[-2]}×{key[-1]}"]),
+            *(f"{flagged_us(row)} ({peer(row, name)})" for row in alike),
+        ]
+        for key, alike in distinct(timed, *keys, "n", "k").items()
+    ]
+    return table(title, ["Weight", *(f"M = {m}" for (m,) in distinct(timed, "m"))], lines)
+
+
+def w4a8_table(rows: list[Row]) -> str:
+    title = "W4A8 in µs, with humming-kernels in brackets. Beside NVFP4 that is its MXFP4."
+    return beside_peer(title, [row for row in rows if row["m"] >= 64], "humming-a8", "format")
+
+
+def deep_gemm_table(rows: list[Row]) -> str:
+    return beside_peer("Blockwise FP8 in µs, with DeepGEMM in brackets.", rows, "deep-gemm")
 
 
 def linear_tables(rows: list[Row]) -> str:
@@ -98,7 +126,9 @@ def linear_tables(rows: list[Row]) -> str:
         + against(
             "cuBLASLt in the same format", rows, lambda row: OWN_LIBRARY_PEER.get(row["format"])
         )
-        + against("humming-kernels", rows, lambda _: "humming")
+        + against("humming-kernels", rows, lambda row: HUMMING.get(row["format"], "humming"))
+        + w4a8_table(rows)
+        + deep_gemm_table(rows)
     )
 
 
@@ -108,8 +138,10 @@ def moe_tables(rows: list[Row]) -> str:
         lines = []
         for (name,), alike in distinct(layer, "format").items():
             lines.append([name, *(f"{flagged_us(row)} ({row['target_us']:.0f})" for row in alike)])
-            if "humming" in alike[0]["peers"]:
-                lines.append([f"humming, {name}", *(peer(row, "humming") for row in alike)])
+            for key in HUMMING.get(name, "humming"), "deep-gemm":
+                if key in alike[-1]["peers"]:
+                    label = "DeepGEMM" if key == "deep-gemm" else "humming"
+                    lines.append([f"{label}, {name}", *(peer(row, key) for row in alike)])
         lines.append(["PyTorch, bf16", *(peer(row, "torch-bf16") for row in alike)])
         title = (
             f"An MoE layer in µs, with targets in brackets. Experts/hidden/inner/top-k: {case}.\n"
@@ -126,10 +158,15 @@ def attention_cells(row: Row) -> list[object]:
 
 def decode_table(rows: list[Row]) -> str:
     lines = [
-        [*attention_cells(row), f"{row['floor_us']:.1f}", *(peer(row, name) for name in ATTENTION)]
-        for row in rows
+        [
+            *attention_cells(row),
+            f"{row['floor_us']:.1f}",
+            *(peer(row, name) for name in DECODE),
+            f"{flagged_us(fp8)} ({fp8['floor_us']:.1f})",
+        ]
+        for row, fp8 in distinct(rows, "heads", "case").values()
     ]
-    headings = [*ATTENTION_CASE, "Sluice", "Floor", *ATTENTION.values()]
+    headings = [*ATTENTION_CASE, "Sluice", "Floor", *DECODE.values(), "FP8 cache (its floor)"]
     return table("Paged decode in µs. cuDNN and FlashAttention-2 are not paged.", headings, lines)
 
 
@@ -152,7 +189,7 @@ def verify_tables(rows: list[Row]) -> str:
     counts = [f"{count} queries" for (count,) in distinct(grid, "queries")]
     text = table(title, ["Cache", "Sequences × keys", "Floor", *counts], lines)
     lines = [
-        [row["format"], row["case"].replace("x", "×"), flagged_us({"target_us": row["us"]} | row)]
+        [row["format"], row["case"].replace("x", "×"), flagged_us(row)]
         for row in rows
         if ", ragged" in row["case"] or ", decode" in row["case"]
     ]
@@ -184,32 +221,39 @@ def pages_table(rows: list[Row]) -> str:
 
 
 def prefill_tables(rows: list[Row]) -> str:
-    unequal = [row for row in rows if row["format"] == "192/128"]
-    rows = [row for row in rows if row not in unequal]
+    others = [row for row in rows if row["format"] != "bf16"]
+    rows = [row for row in rows if row not in others]
     lines = [
         [
             *attention_cells(row),
             f"{row['tflops']:.0f}",
-            *(peer(row, name) for name in ATTENTION),
+            *(peer(row, name) for name in PREFILL),
             flagged_us(paged),
-            peer(paged, "flashinfer"),
         ]
         for row, paged in distinct(rows, "heads", "head_dim", "batch", "context").values()
     ]
-    headings = [*ATTENTION_CASE, "Sluice", "TFLOP/s", *ATTENTION.values()]
-    text = table("Causal prefill in µs.", [*headings, "Sluice, paged", "FlashInfer, paged"], lines)
+    headings = [*ATTENTION_CASE, "Sluice", "TFLOP/s", *PREFILL.values(), "Sluice, paged"]
+    text = table("Causal prefill in µs.", headings, lines)
     lines = [
         [
-            row["case"].replace("x", "×"),
-            flagged_us(row),
+            row["format"],
+            *attention_cells(row),
             f"{row['tflops']:.0f}",
             peer(row, "flash-attention-3"),
+            peer(row, "bf16"),
         ]
-        for row in unequal
+        for row in others
     ]
-    title = "Causal prefill in µs, for 32 heads with keys of 192 and values of 128."
-    headings = ["Sequences × keys", "Sluice", "TFLOP/s", "FlashAttention-3, not paged"]
-    return text + (table(title, headings, lines) if lines else "")
+    title = "Other causal prefills in µs. `fp8` has FP8 queries too. FlashAttention-3 is not paged."
+    headings = [
+        "Format",
+        *ATTENTION_CASE,
+        "Sluice",
+        "TFLOP/s",
+        "FlashAttention-3",
+        "Sluice in bf16",
+    ]
+    return text + table(title, headings, lines)
 
 
 def prefix_table(rows: list[Row]) -> str:
@@ -304,7 +348,7 @@ def sample_table(rows: list[Row]) -> str:
         [
             names[row["case"]],
             row["batch"],
-            flagged_us({"target_us": row["us"]} | row),
+            flagged_us(row),
             f"{row['floor_us']:.1f}",
             peer(row, "plain"),
             peer(row, "pytorch"),

@@ -61,21 +61,28 @@ bench::LinearCases linear_cases(const BenchArguments& arguments, bench::LinearCa
 }
 
 /// Adds --format, which replaces `formats`.
-void add_format_option(CLI::App* command, std::vector<WeightFormat>& formats, const char* help) {
+template <class Format>
+void add_format_option(CLI::App* command, std::vector<Format>& formats, const char* help) {
+  constexpr bool kHasW4A8 = std::is_same_v<Format, bench::TimedFormat>;
   const auto replace = [&formats](const std::vector<std::string>& names) {
     formats.resize(names.size());
-    std::ranges::transform(names, formats.begin(), parse_weight_format);
+    if constexpr (kHasW4A8) {
+      std::ranges::transform(names, formats.begin(), bench::TimedFormat::parse);
+    } else {
+      std::ranges::transform(names, formats.begin(), parse_weight_format);
+    }
   };
+  std::vector<std::string> names{"nvfp4", "mxfp4", "int4", "mxfp8", "fp8-block",
+                                 "fp8",   "bf16",  "f16",  "f32"};
+  if (kHasW4A8) names.insert(names.end(), {"nvfp4-a8", "mxfp4-a8", "int4-a8"});
   command->add_option_function<std::vector<std::string>>("--format", replace, help)
       ->delimiter(',')
-      ->transform(CLI::IsMember(
-          {"nvfp4", "mxfp4", "int4", "mxfp8", "fp8-block", "fp8", "bf16", "f16", "f32"},
-          CLI::ignore_case));
+      ->transform(CLI::IsMember(names, CLI::ignore_case));
 }
 
 void add_moe_options(CLI::App* command, bench::MoeCases& cases, const CLI::Validator& extent) {
   add_format_option(command, cases.formats,
-                    "Weight formats; by default nvfp4, mxfp4, fp8-block and bf16");
+                    "Weight formats; by default nvfp4, mxfp4, fp8-block, bf16 and mxfp4-a8");
   const auto replace = [&cases](const std::vector<int64_t>& sizes) {
     cases.shapes = {{sizes[0], sizes[1], sizes[2], sizes[3]}};
   };
@@ -106,7 +113,9 @@ void add_attention_options(CLI::App* command, bench::AttentionCases& cases,
       ->delimiter(',')
       ->expected(2)
       ->check(CLI::Range(1, 1 << 20).description(""));
-  command->add_flag("--fp8", cases.fp8, "Keep keys and values in e4m3");
+  command->add_flag("--fp8", cases.format.fp8_cache, "Keep keys and values in e4m3");
+  command->add_flag("--fp8-queries", cases.format.fp8_queries, "And the queries too");
+  command->add_flag("--soft-cap", cases.format.soft_cap, "Cap the logits at 50");
   command->add_flag("--portable", cases.portable, "Use the kernels for other GPUs");
 }
 
@@ -222,8 +231,8 @@ void add_bench_command(CLI::App& app) {
         ->check(extent);
     linear
         ->add_option("--activation", arguments->activation,
-                     "The type of inputs and outputs; by default bf16, with e4m3 inputs for fp8 "
-                     "and fp8-block")
+                     "The type of inputs and outputs; by default bf16, with e4m3 inputs for fp8, "
+                     "fp8-block and the formats that end in -a8")
         ->transform(CLI::IsMember({"bf16", "f16"}, CLI::ignore_case));
     linear->add_flag("--portable", arguments->linear.portable, "Use the kernels for other GPUs");
   }
