@@ -40,7 +40,7 @@ TEST_P(LinearContract, RefusesBadSpecs) {
     expect_refused({spec, 1}, ErrorCode::Unsupported, text);
   };
   expect_unsupported({WeightFormat::MXFP4, 8, 64, DType::E2M1},
-                     "expected bf16 or f16 for mxfp4 weights, got e2m1");
+                     "expected bf16, f16 or e4m3 for mxfp4 weights, got e2m1");
   expect_unsupported({WeightFormat::FP8, 8, 64, DType::F32},
                      "expected bf16, f16 or e4m3 for fp8 weights, got f32");
   expect_unsupported({WeightFormat::F16, 8, 64, DType::BF16}, "expected f16 for f16 weights");
