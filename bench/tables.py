@@ -210,9 +210,12 @@ def compared_table(title: str, rows: list[Row], column: Callable[[Row], str]) ->
 
 def invariant_table(rows: list[Row]) -> str:
     title = "Batch-invariant attention in µs, with the plain plan's time in brackets."
+    latent = [row for row in rows if "MLA" in row["case"]]
     return compared_table(
-        title, rows, lambda row: f"{row['heads']}/8/{row['head_dim']}, {row['format']}"
-    )
+        title,
+        [row for row in rows if row not in latent],
+        lambda row: f"{row['heads']}/8/{row['head_dim']}, {row['format']}",
+    ) + compared_table("The same for MLA.", latent, lambda row: f"{row['heads']} heads")
 
 
 def pages_table(rows: list[Row]) -> str:
