@@ -81,10 +81,18 @@ bool fits_registers(const Tiling& tiling) {
          (tiling.engine != Engine::Warpgroup || instruction <= tiling.launch_registers());
 }
 
+/// W4A8 tilings that fit by their count of registers, and yet spill.
+bool spills(const Tiling& tiling, const Problem& problem) {
+  if (!tiling.tile.is_w4a8()) return false;
+  if (tiling.engine == Engine::Portable) return tiling.fragments() > 8;
+  return problem.has_f32_output && !tiling.is_grouped() &&
+         tiling.registers_needed(4) + 8 > tiling.consumer_registers();
+}
+
 /// Adds the tiling with each size of stage that suits it, and as many stages as fit.
 void add_with_stages(std::vector<Tiling>& tilings, Tiling tiling, const Problem& problem,
                      const DeviceProperties& device) {
-  if (!tiling.stores_only_own_rows() || !fits_registers(tiling)) return;
+  if (!tiling.stores_only_own_rows() || !fits_registers(tiling) || spills(tiling, problem)) return;
   const int room =
       std::min(
           {tiling.engine == Engine::Portable ? kPortableSharedBytes : device.shared_bytes_per_block,

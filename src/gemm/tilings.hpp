@@ -23,6 +23,7 @@ struct Problem {
   /// Only tilings whose bits follow from their SumOrder. Those of a grouped GEMM do not split K.
   bool batch_invariant = false;
   device::BlockScaledMma block_scaled = device::BlockScaledMma::None;  ///< Only if portable.
+  bool has_f32_output = false;
 };
 
 /// The tilings that fit the device and are worth ranking for this problem. Never empty.

@@ -72,7 +72,7 @@ struct Mxfp8Operand {
     for (int step = 0; step < kSteps; ++step) {
       const uint32_t pair = Format::scale_pair(share.scales.words, 2 * step);
       const uint32_t exponent = pair >> (lane % 2 * 16 + Format::kScaleShift);
-      scales |= (exponent + Format::kCodeExponent & 255) << 8 * step;
+      scales |= (exponent + static_cast<uint32_t>(Format::kCodeExponent) & 255) << 8 * step;
     }
   }
 

@@ -93,7 +93,8 @@ gemm::Problem problem_of(const LinearSpec& spec, const DeviceProperties& device,
           .portable = spec.portable || device.compute_capability != 90 ||
                       block_scaled != device::BlockScaledMma::None,
           .batch_invariant = spec.batch_invariant,
-          .block_scaled = block_scaled};
+          .block_scaled = block_scaled,
+          .has_f32_output = spec.output == DType::F32};
 }
 
 Schedule choose_schedule(const LinearSpec& spec, const DeviceProperties& device,

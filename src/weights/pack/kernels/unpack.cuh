@@ -44,29 +44,34 @@ template <class Format>
 void unpack_quantized(const PackArguments& arguments) {
   using Share = typename Format::Share;
   using Values = LaneValues<Format>;
+  constexpr int kBatch = 16;  // Codes that are indexed at run time lie in local memory.
+  static_assert(Values::kCount % kBatch == 0);
   const PackedMatrix& packed = arguments.packed;
   const int lane = lane_index();
   for (int chunk = warp_index(); chunk < packed.chunks; chunk += kTileChannels) {
     const Share share =
         Share::load(packed.data + packed.tile_index(blockIdx.x, chunk) * Share::kTileBytes, lane);
-    uint8_t codes[2][Values::kCount];
 #pragma unroll
-    for (int i = 0; i < Values::kCount; ++i) {
+    for (int first = 0; first < Values::kCount; first += kBatch) {
+      uint8_t codes[2][kBatch];
 #pragma unroll
-      for (int odd = 0; odd < 2; ++odd) {
-        codes[odd][i] =
-            placed_code<Format>(share, Values::step(i), Values::pair(i, odd), Values::within(i));
+      for (int i = first; i < first + kBatch; ++i) {
+#pragma unroll
+        for (int odd = 0; odd < 2; ++odd) {
+          codes[odd][i - first] =
+              placed_code<Format>(share, Values::step(i), Values::pair(i, odd), Values::within(i));
+        }
       }
-    }
 #pragma unroll 1
-    for (int odd = 0; odd < 2; ++odd) {
-      Channel channel(arguments, blockIdx.x * kTileChannels + lane / 4 * 2 + odd);
-      const typename Format::Recoder recoder{channel};
+      for (int odd = 0; odd < 2; ++odd) {
+        Channel channel(arguments, blockIdx.x * kTileChannels + lane / 4 * 2 + odd);
+        const typename Format::Recoder recoder{channel};
 #pragma unroll 1
-      for (int i = 0; i < Values::kCount; ++i) {
-        const int k = chunk * Values::kChunk + Values::column(i, lane);
-        channel.stand_in(codes[odd][i]);
-        if (channel.has(k)) channel.store(k, recoder.code(k));
+        for (int i = 0; i < kBatch; ++i) {
+          const int k = chunk * Values::kChunk + Values::column(first + i, lane);
+          channel.stand_in(codes[odd][i]);
+          if (channel.has(k)) channel.store(k, recoder.code(k));
+        }
       }
     }
   }
