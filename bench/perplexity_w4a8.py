@@ -36,13 +36,13 @@ def quantized(model: torch.nn.Module, format: str) -> torch.nn.Module:
     return model
 
 
-@torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="a folder with plain weights, or a name on the hub")
     parser.add_argument("--formats", nargs="*", default=["nvfp4", "mxfp4", "int4"])
     parser.add_argument("--device", default="cpu")
     arguments = parser.parse_args()
+    torch.set_grad_enabled(False)
 
     text = " ".join(PASSAGE.read_text("utf-8-sig").split())
     tokenizer = AutoTokenizer.from_pretrained(arguments.model)
