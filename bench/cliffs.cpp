@@ -9,7 +9,6 @@
 #include "formats/matrix_parts.hpp"
 #include "moe_case.hpp"
 #include "timing.hpp"
-#include "weights/pack/weight_spec.hpp"
 
 namespace sluice::bench {
 namespace {
@@ -44,8 +43,7 @@ class TimedLinear {
 
   [[nodiscard]] std::string name(int64_t rows) const {
     const WeightSpec& weight = plan_.spec().weight;
-    return concat(TimedFormat{weight.format, is_w4a8(weight)}.name(), " ", weight.n, "x", weight.k,
-                  ", M = ", rows);
+    return concat(TimedFormat::of(weight).name(), " ", weight.n, "x", weight.k, ", M = ", rows);
   }
 
  private:

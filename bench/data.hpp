@@ -4,6 +4,7 @@
 
 #include "core/fail.hpp"
 #include "sluice/sluice.hpp"
+#include "weights/pack/weight_spec.hpp"
 
 namespace sluice::bench {
 
@@ -22,6 +23,7 @@ struct TimedFormat {
   WeightFormat weights;
   bool is_w4a8 = false;
 
+  static TimedFormat of(const WeightSpec& spec) { return {spec.format, sluice::is_w4a8(spec)}; }
   /// From a name as name() gives it.
   static TimedFormat parse(std::string_view name);
   /// Such as "nvfp4" or "nvfp4-a8".

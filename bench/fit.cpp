@@ -8,7 +8,6 @@
 
 #include "core/fail.hpp"
 #include "data.hpp"
-#include "weights/pack/weight_spec.hpp"
 
 namespace sluice::bench {
 namespace {
@@ -113,7 +112,7 @@ double fit_loss(const TilingSweep& sweep, const CostConstants& cost) {
 
 Row sweep_row(const WeightSpec& weight, TimedTiling timed) {
   Row row{{"suite", "tune"},
-          {"format", TimedFormat{weight.format, is_w4a8(weight)}.name()},
+          {"format", TimedFormat::of(weight).name()},
           {"us", timed.us},
           {"estimate_us", estimated_us(timed, {})},
           {"k", weight.k}};

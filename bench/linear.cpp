@@ -50,7 +50,7 @@ class LinearSuite {
                                                           : stored_bytes(operands.quantized_input);
       const double floor =
           floor_.read_us(stored_bytes(matrix) + input_bytes + operands.output.size_bytes());
-      Row row{{"suite", "linear"}, {"format", TimedFormat{weight.format, is_w4a8(weight)}.name()},
+      Row row{{"suite", "linear"}, {"format", TimedFormat::of(weight).name()},
               {"m", rows},         {"n", weight.n},
               {"k", weight.k},     {"us", us},
               {"floor_us", floor}};
