@@ -74,15 +74,15 @@ struct SharedMemory {
                               kTiling.query_bytes(), SLUICE_OFFSET(Storage, query_barriers)}>;
   template <int kSide, int kOwn = kSide % Tiling::kStored>
   using Tiles =
-      Pipeline <
-      kSide<Tiling::kStored
-                ? PipelineLayout{kTiling.stages,
-                                 SLUICE_OFFSET(Storage, tiles) + kOwn* kTiling.tile_bytes(0),
-                                 kTiling.stage_bytes(), SLUICE_OFFSET(Storage, tile_barriers[kOwn])}
-                : PipelineLayout{kTiling.stored_stages(),
-                                 SLUICE_OFFSET(Storage, stored) + kOwn* kTiling.stored_bytes(0),
-                                 kTiling.tile_bytes(kSide),
-                                 SLUICE_OFFSET(Storage, stored_barriers[kOwn])}>;
+      Pipeline<kSide == kOwn
+                   ? PipelineLayout{kTiling.stages,
+                                    SLUICE_OFFSET(Storage, tiles) + kOwn* kTiling.tile_bytes(0),
+                                    kTiling.stage_bytes(),
+                                    SLUICE_OFFSET(Storage, tile_barriers[kOwn])}
+                   : PipelineLayout{kTiling.stored_stages(),
+                                    SLUICE_OFFSET(Storage, stored) + kOwn* kTiling.stored_bytes(0),
+                                    kTiling.tile_bytes(kSide),
+                                    SLUICE_OFFSET(Storage, stored_barriers[kOwn])}>;
   using Keys = Tiles<0>;
   using Values = Tiles<1>;
   /// It has the barriers of the values, which a latent cache lacks.
