@@ -101,8 +101,7 @@ Launch decode_launch(const CoreSpec& spec, bool is_hopper, int sms, int packs) {
 }
 
 /// Registers hold the accumulators of 64 rows of up to 128 values.
-std::optional<Launch> verify_launch(const CoreSpec& spec, int sms, int packs) {
-  Tiling tiling = plain_tiling(spec, true);
+std::optional<Launch> verify_launch(Tiling tiling, const CoreSpec& spec, int sms, int packs) {
   if (tiling.value_dim > 128) return {};
   tiling.decodes = true;
   tiling.warps_rows = 4;
@@ -112,6 +111,17 @@ std::optional<Launch> verify_launch(const CoreSpec& spec, int sms, int packs) {
   // A second block fills the first one's waits.
   bool doubles = fits_twice && has_many_keys(spec, sms, packs);
   return Launch{tiling, decode_grid((doubles ? 2 : 1) * sms, packs), tiling.threads()};
+}
+
+/// An e4m3 head of 64 is half of a chunk, and too short for TMA. Two of them make one.
+std::optional<Launch> paired_decode_launch(const CoreSpec& spec, int sms) {
+  Tiling tiling = plain_tiling(spec, true);
+  if (tiling.cache_bytes != 1 || tiling.head_dim != 64 || tiling.padded || tiling.invariant ||
+      spec.kv_heads % 2 != 0 || spec.query_heads > spec.kv_heads * device::attention::kWarpRows ||
+      spec.page_size % 16 != 0)
+    return {};
+  tiling.tma = tiling.pairs_heads = true;
+  return verify_launch(tiling, spec, sms, static_cast<int>(spec.kv_heads / 2));
 }
 
 Tiling prefill_tiling(const CoreSpec& spec, bool is_hopper, int shared_bytes) {
@@ -213,14 +223,16 @@ Schedule plain_schedule(const CoreSpec& spec, bool is_hopper, int sms) {
   // The verify kernel widens e4m3 with fewer instructions, which repays its later start.
   const Tiling& decode = schedule.decode.tiling;
   if (decode.tma && decode.cache_bytes == 1 && !decode.invariant && has_many_keys(spec, sms, packs))
-    schedule.decode = verify_launch(spec, sms, packs).value_or(schedule.decode);
+    schedule.decode =
+        verify_launch(plain_tiling(spec, true), spec, sms, packs).value_or(schedule.decode);
   schedule.decode_tokens = schedule.tile_tokens(schedule.decode);
   if (spec.listed) return schedule;
+  if (is_hopper) schedule.paired_decode = paired_decode_launch(spec, sms);
   if (spec.batch_invariant) {
     // Prefill cannot split its keys, so decode takes a few tiles of rows.
     schedule.decode_tokens *= 4;
   } else if (is_hopper && !decode.verifies() && spec.max_tokens > schedule.decode_tokens) {
-    schedule.verify = verify_launch(spec, sms, packs);
+    schedule.verify = verify_launch(plain_tiling(spec, true), spec, sms, packs);
     if (schedule.verify) schedule.decode_tokens = schedule.tile_tokens(*schedule.verify);
   }
   if (spec.max_tokens > schedule.decode_tokens) {
@@ -232,17 +244,17 @@ Schedule plain_schedule(const CoreSpec& spec, bool is_hopper, int sms) {
 }
 
 std::string initializer(const Tiling& t) {
-  return concat("{.head_dim = ", t.head_dim, ", .value_dim = ", t.value_dim,
-                ", .padded = ", t.padded, ", .cache_bytes = ", t.cache_bytes,
-                ", .soft_cap = ", t.soft_cap, ", .box_keys = ", t.box_keys,
-                ", .decodes = ", t.decodes, ", .tma = ", t.tma, ", .warpgroups = ", t.warpgroups,
-                ", .warps_rows = ", t.warps_rows, ", .warps_keys = ", t.warps_keys,
-                ", .warps_columns = ", t.warps_columns, ", .keys = ", t.keys,
-                ", .stages = ", t.stages, ", .query_stages = ", t.query_stages,
-                ", .latent = Latent{", static_cast<int>(t.latent), "}, .listed = ", t.listed,
-                ", .chunk = ", t.chunk, ", .gate = Gate{", static_cast<int>(t.gate),
-                "}, .gate_per_head = ", t.gate_per_head, ", .tree = ", t.tree,
-                ", .invariant = ", t.invariant, ", .fp8_queries = ", t.fp8_queries, "}");
+  return concat(
+      "{.head_dim = ", t.head_dim, ", .value_dim = ", t.value_dim, ", .padded = ", t.padded,
+      ", .cache_bytes = ", t.cache_bytes, ", .soft_cap = ", t.soft_cap,
+      ", .box_keys = ", t.box_keys, ", .decodes = ", t.decodes, ", .tma = ", t.tma,
+      ", .warpgroups = ", t.warpgroups, ", .warps_rows = ", t.warps_rows,
+      ", .warps_keys = ", t.warps_keys, ", .warps_columns = ", t.warps_columns,
+      ", .keys = ", t.keys, ", .stages = ", t.stages, ", .query_stages = ", t.query_stages,
+      ", .latent = Latent{", static_cast<int>(t.latent), "}, .listed = ", t.listed,
+      ", .chunk = ", t.chunk, ", .gate = Gate{", static_cast<int>(t.gate),
+      "}, .gate_per_head = ", t.gate_per_head, ", .tree = ", t.tree, ", .invariant = ", t.invariant,
+      ", .fp8_queries = ", t.fp8_queries, t.pairs_heads ? ", .pairs_heads = 1}" : "}");
 }
 
 BuiltinKernel kernel(const Launch& launch, DType dtype) {
@@ -297,7 +309,8 @@ Schedule choose_schedule(const CoreSpec& spec, const DeviceProperties& device) {
 
 std::vector<const Launch*> Schedule::launches() const {
   std::vector<const Launch*> all{&decode};
-  for (const std::optional<Launch>* launch : {&verify, &fold, &prefill, &long_prefill}) {
+  for (const std::optional<Launch>* launch :
+       {&paired_decode, &verify, &fold, &prefill, &long_prefill}) {
     if (launch->has_value()) all.push_back(&launch->value());
   }
   return all;

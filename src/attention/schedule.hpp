@@ -25,6 +25,8 @@ struct Schedule {
   int pack = 0;
   int packs_per_group = 0;
   Launch decode{};
+  /// Takes its place where the cache's KV heads lie side by side. A pack is then two of those.
+  std::optional<Launch> paired_decode{};
   /// Takes the place of decode in calls with a few more rows in a sequence.
   std::optional<Launch> verify{};
   std::optional<Launch> fold{};
@@ -37,7 +39,9 @@ struct Schedule {
   /// Those that there are, in that order.
   [[nodiscard]] std::vector<const Launch*> launches() const;
 
-  [[nodiscard]] int tile_tokens(const Launch& launch) const { return launch.tiling.rows() / pack; }
+  [[nodiscard]] int tile_tokens(const Launch& launch) const {
+    return (launch.tiling.pairs_heads ? decode : launch).tiling.rows() / pack;
+  }
 };
 
 /// For a valid spec and a supported device.

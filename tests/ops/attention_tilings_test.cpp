@@ -1,5 +1,7 @@
 // The attention kernels that the scheduler chooses for any spec, against the reference.
 
+#include <gmock/gmock.h>
+
 #include <set>
 
 #include "attention/schedule.hpp"
@@ -169,6 +171,33 @@ std::vector<AttentionSpec> long_specs() {
   return specs;
 }
 
+/// Those whose decode pairs KV heads, with each layout of pages. The other choices are drawn.
+std::vector<AttentionSpec> paired_specs() {
+  std::vector<AttentionSpec> specs;
+  Random random(first_seed());
+  for (const int page_size : {0, 16, 32, 48, 64, 128}) {
+    for (const int group : {1, 2, 3, 5, 7, 8, 12, 16}) {
+      const bool tree = random.between(0, 3) == 0;
+      const int kv_heads = random.pick({2, 6});
+      specs.push_back({.query_heads = group * kv_heads,
+                       .kv_heads = kv_heads,
+                       .head_dim = 64,
+                       .max_tokens = 1,
+                       .max_context = random.pick({1, 1 << 19}),
+                       .page_size = page_size,
+                       .dtype = random.pick({DType::BF16, DType::F16}),
+                       .cache = DType::E4M3,
+                       .window = random.pick({0, 0, 300}),
+                       .soft_cap = random.pick({0.F, 4.F}),
+                       .chunk = tree ? 0 : random.pick({0, 0, 1088}),
+                       .gate = random.pick({OutputGate::None, OutputGate::Sigmoid}),
+                       .tree = tree});
+      if (random.between(0, 3) == 0) specs.back().query = DType::E4M3;
+    }
+  }
+  return specs;
+}
+
 std::vector<SparseAttentionSpec> all_sparse_specs(const DeviceProperties& device) {
   std::vector<SparseAttentionSpec> specs;
   for (const AttentionSpec& each : all_specs(device)) {
@@ -254,7 +283,24 @@ class EveryAttentionTiling : public WithStream, public testing::WithParamInterfa
         {spec,
          {{1, 700}, {150, 150}, {0, 0}, {2, 17}, {23, 1100}, {1, 129}, {12, 300}, {21, 90}},
          seed});
-    expect_within_bound({spec, {{1, 700}, {0, 0}, {2, 17}, {1, 129}}, seed});
+    const std::vector<Lengths> few{{1, 700}, {0, 0}, {2, 17}, {1, 129}};
+    expect_within_bound({spec, few, seed});
+    if (!attention::choose_schedule(spec, context().properties()).paired_decode) return;
+    // Every other head of a cache cannot be paired.
+    AttentionSpec wider = spec;
+    wider.query_heads *= 2;
+    wider.kv_heads *= 2;
+    AttentionCase apart(wider, few, seed);
+    apart.spec.kv_heads = spec.kv_heads;
+    apart.spec.query_heads = spec.query_heads;
+    AttentionOperands& o = apart.operands;
+    for (TensorView* view : {&o.query, &o.key, &o.value, &o.output, &o.lse, &o.gate}) {
+      if (!view->is_set()) continue;
+      const int heads = std::max(view->rank() - 2, 1);
+      view->shape[heads] /= 2;
+      view->strides[heads] *= view == &o.key || view == &o.value ? 2 : 1;
+    }
+    expect_within_bound(apart);
   }
 
   void expect_within_bound(const LatentAttentionSpec& spec, uint64_t seed) const {
@@ -290,6 +336,20 @@ TEST_P(EveryAttentionTiling, LongPrefillsAndLargeFp8CachesStayWithinTheBound) {
   for_own(all, [&](const AttentionSpec& spec, uint64_t seed) {
     const Lengths longest = spec.cache ? Lengths{1, 5000} : Lengths{2050, 2100};
     expect_within_bound({spec, {{1, 700}, longest, {0, 0}, {2, 17}, {23, 3100}, {70, 90}}, seed});
+  });
+}
+
+TEST_P(EveryAttentionTiling, PairedHeadsStayWithinTheBound) {
+  static const std::vector<AttentionSpec> all = paired_specs();
+  for_own(all, [&](const AttentionSpec& spec, uint64_t seed) {
+    const int64_t most = device::attention::kWarpRows * spec.kv_heads / spec.query_heads;
+    std::vector<Lengths> lengths{{1, 700}, {most, 3000}, {0, 0}, {1, 0}, {most, 17}, {1, 129}};
+    lengths.resize(seed % 2 == 0 ? 6 : 40, {1, 40});
+    AttentionCase given(spec, lengths, seed);
+    given.operands.max_query_length = most;
+    ASSERT_THAT(AttentionPlan(stream(), given.spec).describe(most),
+                testing::HasSubstr("side by side"));
+    expect_within_bound(given);
   });
 }
 

@@ -42,6 +42,10 @@ struct Row {
   [[nodiscard]] bool is_in(const Work& work) const {
     return token < work.tokens && head < work.heads;
   }
+  /// Of a pair of KV heads.
+  [[nodiscard]] bool has_second_head(const Arguments& arguments) const {
+    return 2 * head >= arguments.pack;
+  }
 };
 
 template <Tiling kTiling>

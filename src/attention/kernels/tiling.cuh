@@ -57,6 +57,8 @@ struct Tiling {
   bool invariant = false;
   /// Queries come as e4m3. Unless the tiling is on_fp8_cores(), their loader widens them.
   bool fp8_queries = false;
+  /// A work has two neighbouring KV heads, whose 64 bytes each make one chunk. See verify_loop.cuh.
+  bool pairs_heads = false;
 
   static constexpr int kWorkStages = 4;
   static constexpr int kWorkBytes = 64;

@@ -12,6 +12,9 @@ class TransposedSoftmax {
  public:
   static constexpr int kScores = kRows / 2;
 
+  static constexpr int own_row(int score) { return score / 4 * 2 + score % 2; }
+  static int row_of(int own) { return own / 2 * 8 + lane_index() % 4 * 2 + own % 2; }
+
   __forceinline__ TransposedSoftmax() {
     unroll<kOwnRows>([&](auto i) { rows_[i] = {kNoReference, 0}; });
   }
@@ -71,8 +74,6 @@ class TransposedSoftmax {
   };
   static_assert(kTiling.rows() * kChunkBytes + sizeof(Exchange) == kTiling.scratch_bytes());
 
-  static constexpr int own_row(int score) { return score / 4 * 2 + score % 2; }
-  static int row_of(int own) { return own / 2 * 8 + lane_index() % 4 * 2 + own % 2; }
   static Exchange& shared() {
     return *shared_pointer<Exchange>(SharedMemory<kTiling>::scratch() +
                                      kTiling.rows() * kChunkBytes);

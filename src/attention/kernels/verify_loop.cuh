@@ -4,6 +4,8 @@
 // with wgmma, transposed: S^T = K Q^T and O^T = V^T P^T. Keys and values are then the operands
 // in registers, so e4m3 is widened only once, and the tensor cores' time follows the rows. Keys are
 // loaded while P V runs, and values while Q K^T does.
+//
+// With a pair of KV heads, every row is multiplied by both, and keeps the results of its own.
 
 #include "attention/kernels/masks.cuh"
 #include "attention/kernels/merge_decode.cuh"
@@ -18,11 +20,13 @@ namespace sluice::device::attention {
 template <Tiling kTiling, class Element, class Mask, int kRows>
 struct VerifyWork {
   using Shared = SharedMemory<kTiling>;
+  using Softmax = TransposedSoftmax<kTiling, kRows>;
   static constexpr bool kIsFp8 = kTiling.cache_bytes == 1;
   /// E4M3 widens to f16 in a quarter of the instructions that bf16 takes.
   using Operand = Choose<kIsFp8, F16, Element>;
-  static constexpr int kKeySteps = kTiling.head_dim / 16;
-  static constexpr int kValueTiles = divide_up(kTiling.value_dim, 64);
+  static constexpr int kHeads = kTiling.pairs_heads ? 2 : 1;
+  static constexpr int kKeySteps = kHeads * kTiling.head_dim / 16;
+  static constexpr int kValueTiles = kHeads * divide_up(kTiling.value_dim, 64);
   static constexpr int kTileSteps = kTiling.keys / 64;
   static constexpr int kThreads = 4 * kWarpSize;
   /// Or they would not fit beside the keys and the scores.
@@ -33,7 +37,7 @@ struct VerifyWork {
   int warp;
   typename Shared::Keys& keys;
   typename Shared::Values& values;
-  TransposedSoftmax<kTiling, kRows> softmax;
+  Softmax softmax;
   float accum[kValueTiles][kRows / 2] = {};
   uint32_t key_words[kKeySteps][4];
   uint32_t value_words[kValueTiles][4][4];
@@ -43,15 +47,20 @@ struct VerifyWork {
     const KeyRange live = work.live;
     int first_key = work.first_key;
     uint32_t left = __shfl_sync(kAllLanes, work.tiles, 0) * kTileSteps;
+    const uint32_t second_rows = kHeads > 1 ? rows_of_second_head() : 0;
     take_keys(left);
 #pragma unroll 1
     for (; left > 0; --left, first_key += 64) {
       const KeyRange own{live.begin - first_key, live.end - first_key};
-      float scores[kRows / 2];
-      start_scores(scores, queries);
+      float by_head[kHeads][kRows / 2];
+      start_scores(by_head, queries);
       if constexpr (kLoadsValuesEarly) take_values(left, own);
       warpgroup_wait<0>();
-      pin(scores);
+      pin(by_head);
+      auto& scores = by_head[0];
+      unroll<(kHeads - 1) * kRows / 2>([&](auto i) {
+        if (second_rows >> Softmax::own_row(i) & 1) scores[i] = by_head[kHeads - 1][i];
+      });
       softmax.weigh(arguments, work, mask, warp, first_key, query_scale, scores, accum);
       store_weights(scores);
       if constexpr (!kLoadsValuesEarly) take_values(left, own);
@@ -76,6 +85,15 @@ struct VerifyWork {
   /// Both go by the steps of 64 keys that are left. The last tile stays, as room for the merge.
   static uint32_t first_in_tile(uint32_t left) { return left % kTileSteps * 64; }
   static bool releases(uint32_t left) { return left > 1 && (left - 1) % kTileSteps == 0; }
+
+  /// A bit for each of the lane's own.
+  [[nodiscard]] uint32_t rows_of_second_head() const {
+    uint32_t bits = 0;
+    unroll<kRows / 4>([&](auto own) {
+      bits |= Row(arguments, Softmax::row_of(own)).has_second_head(arguments) << own;
+    });
+    return bits;
+  }
 
   /// After the last step it reads that tile again, which is cheaper than a branch.
   __forceinline__ void take_keys(uint32_t left) {
@@ -130,13 +148,14 @@ struct VerifyWork {
     });
   }
 
-  __forceinline__ void start_scores(float (&scores)[kRows / 2], uint32_t queries) {
+  __forceinline__ void start_scores(float (&scores)[kHeads][kRows / 2], uint32_t queries) {
     const uint64_t b = swizzled_descriptor(__shfl_sync(kAllLanes, queries, 0));
     unroll<kKeySteps>([&](auto step) { pin(key_words[step]); });
     warpgroup_fence();
-    unroll<kKeySteps>([&](auto step) SLUICE_INLINE {
-      wgmma_rs<kRows>(scores, key_words[step],
-                      b + (step / 4 * Shared::kQueryChunkPitch + step % 4 * 32) / 16, step > 0);
+    unroll<kKeySteps>([&](auto i) SLUICE_INLINE {
+      constexpr int kHead = i % kHeads, kStep = i / kHeads;
+      wgmma_rs<kRows>(scores[kHead], key_words[kHead * kKeySteps / kHeads + kStep],
+                      b + (kStep / 4 * Shared::kQueryChunkPitch + kStep % 4 * 32) / 16, kStep > 0);
     });
     warpgroup_commit();
   }
@@ -210,20 +229,25 @@ struct VerifyLoop {
       attendance.ask();
       const float scale =
           VerifyQueries<kTiling, Element>::prepare(arguments, work, queries.buffer());
-      if (rows <= 32) {
+      if (kTiling.pairs_heads || rows <= 32) {
         OfRows<32>{arguments, work, warp, keys, values}.run(queries.buffer(), scale);
-      } else if (rows <= 48) {
-        OfRows<48>{arguments, work, warp, keys, values}.run(queries.buffer(), scale);
-      } else {
-        OfRows<64>{arguments, work, warp, keys, values}.run(queries.buffer(), scale);
+      } else if constexpr (!kTiling.pairs_heads) {
+        if (rows <= 48) {
+          OfRows<48>{arguments, work, warp, keys, values}.run(queries.buffer(), scale);
+        } else {
+          OfRows<64>{arguments, work, warp, keys, values}.run(queries.buffer(), scale);
+        }
       }
       queries.pop();
 
       const auto total_of = [&](uint32_t unit) SLUICE_INLINE {
         const uint32_t row = unit / Merger::kRowUnits;
         typename Merger::Unit total{.statistics = TransposedSoftmax<kTiling, 64>::total_of(row)};
+        const bool is_second =
+            kTiling.pairs_heads && Row(arguments, row).has_second_head(arguments);
         unroll<Merger::kQuads>([&](auto quad) {
-          const uint32_t column = 4 * (unit % Merger::kRowUnits * Merger::kQuads + quad);
+          const uint32_t column = is_second * kTiling.value_dim +
+                                  4 * (unit % Merger::kRowUnits * Merger::kQuads + quad);
           total.accum[quad] =
               *reinterpret_cast<const float4*>(OfRows<64>::place_of(keys.buffer(), row, column));
         });

@@ -34,8 +34,9 @@ Cache cache_of(const TensorView& view, const void* zeros) {
 /// The innermost axis runs over all heads of a key, which leaves four for chunks, keys and pages.
 void encode_cache_map(device::TensorMap& map, const Tiling& tiling, const CoreSpec& spec,
                       const Cache& cache, int64_t first_extent, int chunks) {
+  const int64_t heads = spec.kv_heads / (tiling.pairs_heads ? 2 : 1);
   constexpr int kChunkWords = kChunkBytes / 8;
-  const int64_t words = (spec.kv_heads - 1) * cache.head_pitch / 8 + kChunkWords;
+  const int64_t words = (heads - 1) * cache.head_pitch / 8 + kChunkWords;
   const int64_t extent = std::max<int64_t>(first_extent, 1);
   const int chunk_pitch = kChunkBytes - tiling.chunk_overlap();
   if (tiling.box_keys == 0) {
@@ -79,7 +80,24 @@ const Launch& decode_for(const Schedule& schedule, int64_t longest) {
                                                                             : schedule.decode;
 }
 
-/// Null if that takes them all.
+/// What takes that one's place if the cache's layout allows, or null.
+const Launch* paired_decode_for(const Schedule& schedule, int64_t longest) {
+  const std::optional<Launch>& paired = schedule.paired_decode;
+  return paired && longest <= schedule.tile_tokens(*paired) ? &*paired : nullptr;
+}
+
+/// Makes each two KV heads one, if they lie side by side.
+bool pair_heads(Arguments& arguments) {
+  const auto is_half_chunk = [](const Cache& cache) { return 2 * cache.head_pitch == kChunkBytes; };
+  if (!std::ranges::all_of(arguments.caches, is_half_chunk)) return false;
+  for (Cache& cache : arguments.caches) cache.head_pitch *= 2;
+  arguments.group = arguments.pack *= 2;
+  arguments.packs /= 2;
+  arguments.pack_reciprocal = device::divide_up(1 << 16, arguments.pack);
+  return true;
+}
+
+/// Null if decode takes them all.
 const Launch* prefill_for(const Schedule& schedule, int64_t longest) {
   if (schedule.long_prefill && longest >= kLongPrefill) return &*schedule.long_prefill;
   return schedule.prefill && longest > schedule.decode_tokens ? &*schedule.prefill : nullptr;
@@ -205,15 +223,18 @@ KernelId Core::kernel_of(const Launch& launch) const {
 
 Core::Workspace Core::workspace(Carver& carver, int64_t longest) const {
   if (spec.batch_invariant) return invariant_workspace(spec, schedule_, carver);
-  const auto sums = [&](Area area, const Launch& launch) {
-    return carver.take<float>(area, slots_of(launch) * launch.tiling.slot_floats());
+  const auto floats_of = [](const Launch& launch) {
+    return slots_of(launch) * launch.tiling.slot_floats();
   };
   const Launch& decode = decode_for(schedule_, longest);
-  Workspace workspace{sums(decode.tiling.hands_off() ? Area::Scratch : Area::Zeros, decode),
-                      carver.take<uint32_t>(Area::Zeros, slots_of(decode)),
-                      carver.take<device::attention::TileCounter>(Area::Zeros, 1)};
+  const Launch& other = schedule_.paired_decode.value_or(decode);
+  Workspace workspace{
+      carver.take<float>(decode.tiling.hands_off() ? Area::Scratch : Area::Zeros,
+                         std::max(floats_of(decode), floats_of(other))),
+      carver.take<uint32_t>(Area::Zeros, std::max(slots_of(decode), slots_of(other))),
+      carver.take<device::attention::TileCounter>(Area::Zeros, 1)};
   if (const Launch* prefill = prefill_for(schedule_, longest)) {
-    workspace.prefill_sums = sums(Area::Scratch, *prefill);
+    workspace.prefill_sums = carver.take<float>(Area::Scratch, floats_of(*prefill));
     workspace.merge_slots =
         carver.take<device::attention::MergeSlot>(Area::MergeSlots, slots_of(*prefill));
   }
@@ -222,7 +243,10 @@ Core::Workspace Core::workspace(Carver& carver, int64_t longest) const {
 
 std::string Core::describe(int64_t longest) const {
   const Launch* prefill = prefill_for(schedule_, longest);
-  const Launch& launch = prefill != nullptr ? *prefill : decode_for(schedule_, longest);
+  const Launch* paired = paired_decode_for(schedule_, longest);
+  const Launch& launch = prefill != nullptr  ? *prefill
+                         : paired != nullptr ? *paired
+                                             : decode_for(schedule_, longest);
   const Tiling& tiling = launch.tiling;
   const bool widens = tiling.latent > device::attention::Latent::Plain;
   return concat(
@@ -235,7 +259,8 @@ std::string Core::describe(int64_t longest) const {
       tiling.tma ? ", TMA, "
       : widens   ? ", widened, "
                  : ", cp.async, ",
-      launch.grid.x * launch.grid.y, " blocks", tiling.invariant ? ", batch-invariant" : "");
+      launch.grid.x * launch.grid.y, " blocks", tiling.invariant ? ", batch-invariant" : "",
+      tiling.pairs_heads ? ", if KV heads lie side by side" : "");
 }
 
 void Core::launch(const AttentionOperands& o, Launches& launches) const {
@@ -244,7 +269,10 @@ void Core::launch(const AttentionOperands& o, Launches& launches) const {
   const Workspace parts = workspace(launches.workspace(), batch.most_tokens);
   Arguments arguments = arguments_for(spec, schedule_, o, batch, parts);
   arguments.status = launches.faults();
-  const Launch& decode = decode_for(schedule_, batch.most_tokens);
+  const Launch* paired = paired_decode_for(schedule_, batch.most_tokens);
+  const Launch& decode = paired != nullptr && pair_heads(arguments)
+                             ? *paired
+                             : decode_for(schedule_, batch.most_tokens);
   const Launch* prefill = prefill_for(schedule_, batch.most_tokens);
   const bool may_be_mixed = o.query_starts.is_set() && batch.size > 1;
   if (prefill == nullptr || may_be_mixed) {
