@@ -77,6 +77,7 @@ TimedTiling parse_sweep_row(const Row& row) {
   device::Tiling& tiling = timed.tiling;
   require(tiling.cluster <= 5, "cluster: expected at most 5, got ", tiling.cluster);
   tiling.engine = row.at("engine");
+  tiling.multicasts = row.at("multicasts");
   tiling.tile.promotes = row.at("promotes");
   tiling.tile.has_block_scales = row.at("block_scales");
   return timed;
@@ -118,6 +119,7 @@ Row sweep_row(const WeightSpec& weight, TimedTiling timed) {
           {"k", weight.k}};
   for_each_count(timed, [&](const char* key, int count) { row[key] = count; });
   row["engine"] = timed.tiling.engine;
+  row["multicasts"] = timed.tiling.multicasts;
   row["promotes"] = timed.tiling.tile.promotes;
   row["block_scales"] = timed.tiling.tile.has_block_scales;
   return row;

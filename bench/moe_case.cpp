@@ -9,11 +9,13 @@
 #include "data.hpp"
 #include "formats/matrix_parts.hpp"
 #include "timing.hpp"
+#include "weights/pack/weight_spec.hpp"
 
 namespace sluice::bench {
 namespace {
 
 constexpr int kDistinct = 3;
+constexpr float kInnerScale = 0x1p-4F;
 
 int layer_copies(WeightFormat format, const MoeShape& shape) {
   return rotation_count(
@@ -62,7 +64,9 @@ MoeLayers::MoeLayers(const Stream& stream, WeightFormat format, DType activation
             layer_copies(format, shape)) {}
 
 MoeSpec MoeLayers::spec(int64_t max_tokens) const {
-  return {gate_up_.copies[0].spec(), down_.copies[0].spec(), shape_.top_k, max_tokens};
+  MoeSpec spec{gate_up_.copies[0].spec(), down_.copies[0].spec(), shape_.top_k, max_tokens};
+  spec.quantized_input = spec.given_inner_scale = is_w4a8(spec.down.weight);
+  return spec;
 }
 
 int64_t MoeLayers::expert_bytes() const {
@@ -86,6 +90,13 @@ MoeLayers::Calls MoeLayers::calls(int64_t tokens) const {
       matrix_on(stream_, std::vector<float>(drawn.size(), 1.0 / top_k), top_k);
   const TensorView output = stream_.allocate(DType::BF16, input.shape);
   stream_.fill_bytes(output, 0xFF);
+  MatrixView quantized;
+  if (spec(1).quantized_input) {
+    const QuantizePlan plan(stream_,
+                            {.format = WeightFormat::FP8, .k = hidden, .max_rows = tokens});
+    quantized = plan.allocate_output(tokens);
+    plan.execute(stream_, {input, quantized});
+  }
   // A few tokens read a small part of a bank, so their routes move through it.
   for (int64_t shift = 0; shift + calls.live_experts <= experts; shift += calls.live_experts) {
     std::vector<int32_t> moved = drawn;
@@ -99,7 +110,9 @@ MoeLayers::Calls MoeLayers::calls(int64_t tokens) const {
                                 .down = down_.copies[copy],
                                 .gate_up_alphas = gate_up_.alphas.slice(0, 0, experts),
                                 .down_alphas = down_.alphas.slice(0, 0, experts),
-                                .output = output});
+                                .output = output,
+                                .quantized_input = quantized});
+      if (spec(1).given_inner_scale) calls.operands.back().inner_scale = kInnerScale;
     }
   }
   return calls;
@@ -109,7 +122,11 @@ double MoeLayers::relative_error(const MoeOperands& done) const {
   const Stream host = Context::host().create_stream();
   const PackedBank& gate_up = gate_up_.on_host.value();
   const PackedBank& down = down_.on_host.value();
-  const MoePlan reference(host, {gate_up.spec(), down.spec(), shape_.top_k, 1});
+  const MoePlan reference(host, {.gate_up = gate_up.spec(),
+                                 .down = down.spec(),
+                                 .top_k = shape_.top_k,
+                                 .max_tokens = 1,
+                                 .given_inner_scale = done.inner_scale.has_value()});
   double error = 0;
   double norm = 0;
   for (const int64_t token : std::set<int64_t>{0, done.input.shape[0] - 1}) {
@@ -124,7 +141,8 @@ double MoeLayers::relative_error(const MoeOperands& done) const {
         .down = down,
         .gate_up_alphas = to_host(stream_, gate_up_.alphas.slice(0, 0, kDistinct)),
         .down_alphas = to_host(stream_, down_.alphas.slice(0, 0, kDistinct)),
-        .output = own(done.output)};
+        .output = own(done.output),
+        .inner_scale = done.inner_scale};
     for (int32_t& id : std::span(static_cast<int32_t*>(operands.ids.data), shape_.top_k))
       id %= kDistinct;
     reference.execute(host, operands);

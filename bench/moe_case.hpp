@@ -13,7 +13,8 @@ struct MoeShape {
   int64_t top_k;
 };
 
-/// Random layers of one shape, enough to leave L2 cold.
+/// Random layers of one shape, enough to leave L2 cold. W4A8 ones are given rows in e4m3, as a norm
+/// writes them, and a scale for the gate.
 class MoeLayers {
  public:
   MoeLayers(const Stream& stream, WeightFormat format, DType activation, const MoeShape& shape);

@@ -61,7 +61,8 @@ void bind_grouped(nb::module_& module) {
   Fields(defaulted("input", &GroupedOperands::input),
          defaulted("quantized_input", &GroupedOperands::quantized_input),
          required("bank", &GroupedOperands::bank), defaulted("alphas", &GroupedOperands::alphas),
-         defaulted("bias", &GroupedOperands::bias), required("output", &GroupedOperands::output))
+         defaulted("bias", &GroupedOperands::bias), required("output", &GroupedOperands::output),
+         defaulted("output_scale", &GroupedOperands::output_scale))
       .def_class(module, "GroupedOperands", "The tensors of one grouped GEMM.");
   bind_indexed(module);
   bind_variable(module);

@@ -24,7 +24,9 @@ void bind_moe(nb::module_& module) {
              defaulted("portable", &MoeSpec::portable),
              defaulted("poll_faults", &MoeSpec::poll_faults),
              defaulted("shared_expert", &MoeSpec::shared_expert),
-             defaulted("batch_invariant", &MoeSpec::batch_invariant)));
+             defaulted("batch_invariant", &MoeSpec::batch_invariant),
+             defaulted("quantized_input", &MoeSpec::quantized_input),
+             defaulted("given_inner_scale", &MoeSpec::given_inner_scale)));
 }
 
 }  // namespace sluice::python

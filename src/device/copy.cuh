@@ -81,6 +81,17 @@ inline void tma_load(uint32_t destination, const TensorMap& map, const int (&at)
 }
 #undef SLUICE_TMA_LOAD
 
+/// Multicast: to the same offsets in each of the cluster's blocks whose bit is set.
+inline void tma_load_5d(uint32_t destination, const TensorMap& map, int y, int z, Barrier barrier,
+                        uint64_t policy, uint16_t blocks) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster.L2::cache_hint [%0], [%1, {0, 0, 0, %4, %5}], [%2], %6, %3;" ::"r"(
+          destination),
+      "l"(&map), "r"(barrier.address), "l"(policy), "r"(y), "r"(z), "h"(blocks)
+      : "memory");
+}
+
 /// Asks L2 for what a tma_load would read.
 inline void tma_prefetch(const TensorMap& map, int x, int y, int z) {
   asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(x),

@@ -117,6 +117,16 @@ bool named_barrier_vote(NamedBarrier name, int index, bool flag) {
 inline void arrive_at_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 inline void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
+/// On the barrier with the same offset in the block of that rank.
+inline void arrive_in_cluster_block_if(bool condition, int rank, Barrier barrier) {
+  asm volatile(
+      "{ .reg .pred p; .reg .b32 flag; setp.ne.b32 p, %2, 0; mapa.shared::cluster.u32 flag, %1, "
+      "%0;\n"
+      "@p mbarrier.arrive.shared::cluster.b64 _, [flag]; }" ::"r"(rank),
+      "r"(barrier.address), "r"(int{condition})
+      : "memory");
+}
+
 /// Writes to the same offsets in the block of that rank, and counts 16 bytes on its barrier.
 inline void store_to_cluster_block(int rank, uint32_t address, Barrier barrier,
                                    const float* values) {

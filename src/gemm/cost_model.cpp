@@ -147,6 +147,9 @@ double estimate_time(const Tiling& tiling, const Problem& problem, const DeviceP
   const device::DenseWork work = dense_work(tiling, problem.rows, problem.n, slots);
   const int chunks = problem.chunks;
   const int stages = divide_up(chunks, tiling.chunks() * tiling.cluster);
+  // With an odd number of row tiles, some pairs of blocks differ in their channels.
+  const int row_tiles = divide_up(problem.rows, tiling.rows);
+  const double shared = tiling.multicasts ? (row_tiles / 2) / (1.0 * row_tiles) : 0;
   double multiply = 0;
   double load = 0;
   double epilogue = 0;
@@ -155,7 +158,8 @@ double estimate_time(const Tiling& tiling, const Problem& problem, const DeviceP
     const double scale = 1.0 * waves * stages / cost.cycles_per_us;
     multiply += scale * stage_cycles(tiling, tiling.rows / slices, cost);
     load += scale *
-            (cost.input_load_weight * tiling.input_bytes() / slices + tiling.weight_bytes()) /
+            (cost.input_load_weight * tiling.input_bytes() / slices +
+             (1 - shared) * tiling.weight_bytes()) /
             cost.l2_bytes_per_cycle;
     epilogue += waves * epilogue_time(tiling, cost);
   }

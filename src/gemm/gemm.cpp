@@ -20,12 +20,15 @@ void encode_weight_map(device::GemmArguments& arguments, const Tiling& tiling) {
   if (tiling.tile.is_plain()) {
     // A tile's even channels come first, then its odd ones.
     const int64_t pitch = weight.plain_pitch();
+    int tiles = tiling.tiles();
+    int chunks = tiling.chunks();
+    if (tiling.multicasts) (chunks > 1 ? chunks : tiles) /= 2;
     cuda::encode<5>(arguments.weight_map,
                     {.data = weight.data,
                      .type = CU_TENSOR_MAP_DATA_TYPE_UINT8,
                      .shape = {kChunkBytes, 8, 2, matrices * weight.tile_count(), weight.chunks},
                      .pitches = {2 * pitch, pitch, device::kTileChannels * pitch, kChunkBytes},
-                     .box = {kChunkBytes, 8, 2, tiling.tiles(), tiling.chunks()},
+                     .box = {kChunkBytes, 8, 2, tiles, chunks},
                      .swizzle = CU_TENSOR_MAP_SWIZZLE_128B});
     return;
   }
@@ -179,11 +182,13 @@ void Gemm::launch(Launches& launches, const GemmCall& call) const {
   device::GemmArguments arguments = gemm_arguments(tiling, call);
   arguments.work = dense_work(tiling, arguments.rows, call.weight.n, sms);
   arguments.pacing = pacing;
-  const int blocks = tiling.k_splits() > 1 ? arguments.work.count * tiling.cluster
-                                           : std::min(arguments.work.count, sms);
+  int blocks = tiling.k_splits() > 1 ? arguments.work.count * tiling.cluster
+                                     : std::min(arguments.work.count, sms);
+  const int cluster = tiling.multicasts && blocks > 1 ? 2 : tiling.cluster;
+  blocks -= blocks % cluster;
   const int threads =
       is_padded ? threads_with_padding(tiling, launches.registers(kernel)) : tiling.threads();
-  launches.add(kernel, pdl_launch({blocks}, threads, shared_bytes, tiling.cluster), arguments);
+  launches.add(kernel, pdl_launch({blocks}, threads, shared_bytes, cluster), arguments);
 }
 
 }  // namespace sluice::gemm

@@ -18,7 +18,8 @@ std::string initializer(const Tiling& t) {
                 ", ", t.tile.has_block_scales, "}, .feed = Feed(", static_cast<int>(t.feed),
                 "), .queue = ", t.queue, ", .stages_output = ", t.stages_output,
                 ", .row_bytes = ", t.row_bytes, ", .holds_all_rows = ", t.holds_all_rows,
-                ", .block_scaled = BlockScaledMma(", static_cast<int>(t.block_scaled), ")}");
+                ", .block_scaled = BlockScaledMma(", static_cast<int>(t.block_scaled),
+                t.multicasts ? "), .multicasts = 1}" : ")}");
 }
 
 /// The parts of a kernel's source that batch invariance may change.
@@ -30,13 +31,18 @@ struct Arithmetic {
   bool operator==(const Arithmetic&) const = default;
 };
 
+bool quantizes_blocks(const Tiling& tiling, const GemmTypes& types) {
+  return tiling.stages_output && types.gate != device::Gate::None &&
+         types.gate < device::Gate::ReLU2;
+}
+
 Arithmetic usual_arithmetic(const Tiling& tiling, const GemmTypes& types) {
   const bool widens = tiling.engine == Engine::Portable && types.dequantizer.operand == DType::E4M3;
   const bool quantizes = types.output == DType::E4M3;
-  const std::string terms =
-      concat("Terms<", element_type(quantizes ? DType::F32 : types.output), ", Gate(",
-             static_cast<int>(types.gate), "), LateScale(", static_cast<int>(types.late_scale),
-             "), ", tiling.is_grouped(), ">");
+  std::string terms = concat("Terms<", element_type(quantizes ? DType::F32 : types.output),
+                             ", Gate(", static_cast<int>(types.gate), "), LateScale(",
+                             static_cast<int>(types.late_scale), "), ", tiling.is_grouped(), ">");
+  if (quantizes_blocks(tiling, types)) terms = concat("QuantizesBlocks<", terms, ">");
   const std::string format =
       widens ? types.dequantizer.type_for("PortableE4M3") : types.dequantizer.type();
   return {tiling.is_block_scaled() ? concat("BlockScaled<", format, ">") : format,
@@ -76,6 +82,7 @@ BuiltinKernel kernel(const Tiling& tiling, const GemmTypes& types,
   const Arithmetic arithmetic = types.batch_invariant ? invariant_arithmetic(tiling, types) : usual;
   if (arithmetic != usual) text += "#include \"gemm/kernels/batch_invariant.cuh\"\n";
   if (types.output == DType::E4M3) text += "#include \"gemm/kernels/e4m3_output.cuh\"\n";
+  if (quantizes_blocks(tiling, types)) text += "#include \"gemm/kernels/block_fp8_output.cuh\"\n";
   const int slices = tiling.is_by_rows() ? 1 : tiling.slices;
   for (int slice = 1; tiling.engine == Engine::Warpgroup && slice <= slices;
        slice += is_grouped ? 1 : slice) {

@@ -15,14 +15,13 @@ using device::Tiling;
 constexpr int kPortableSharedBytes = 99 << 10;
 constexpr int kReservedSharedBytes = 1 << 10;  // By the driver, for each block.
 constexpr int kMaxStages = 8;
-/// Dense. A tile is then dequantised for more rows, and its two sets of sums fill the registers.
-constexpr int kTallestW4A8 = 192;
 
 /// Rows of a tile: all of the input, or an equal share of it.
-std::vector<int> tile_heights(int rows, int most) {
+std::vector<int> tile_heights(int rows, int most, device::TileKind tile) {
   if (rows <= 8) return {static_cast<int>(std::bit_ceil(static_cast<unsigned>(rows)))};
   if (rows > 2 * most) {
-    if (most == kTallestW4A8) return {most, most - 16, 128, 64};
+    // Its two sets of sums fill the registers, so half of its height is a poor choice.
+    if (tile.is_w4a8() && most > 128) return {most, most - 16, 128, 64};
     std::vector heights{most, most / 2, most / 4};
     if (rows > 512 && rows <= 3 * most) heights.push_back(divide_up(rows, 8 * 4) * 8);
     return heights;
@@ -115,9 +114,12 @@ void add_with_stages(std::vector<Tiling>& tilings, Tiling tiling, const Problem&
     }
     const int fit = (room - others) / stage_bytes;
     tiling.stages = std::min(fit, kMaxStages);
-    // ptxas would serialise the wgmmas.
-    if (tiling.feed == device::Feed::Converted && tiling.engine == Engine::Warpgroup &&
-        tiling.tile.promotes && tiling.tiles_per_warp * tiling.chunks_per_warp > 4) {
+    // ptxas would serialise the wgmmas of converted inputs, and W4A8 would take three times as
+    // long.
+    if ((tiling.feed == device::Feed::Converted ||
+         (tiling.tile.is_w4a8() && tiling.is_grouped())) &&
+        tiling.engine == Engine::Warpgroup && tiling.tile.promotes &&
+        tiling.tiles_per_warp * tiling.chunks_per_warp > 4) {
       break;
     }
     // A short stage spends its time on barriers, and a shallow pipeline leaves DRAM idle.
@@ -140,6 +142,9 @@ void add_hopper_tilings(std::vector<Tiling>& tilings, Tiling tiling, const Probl
     tiling.slices = !has_waves ? 1 : tiling.is_by_rows() ? tiling.rows / 64 : 4;
     const int fewest = tiling.engine == Engine::Warpgroup ? 1 : 2;
     for (tiling.residents = fewest; tiling.residents <= 2; ++tiling.residents) {
+      tiling.multicasts = tiling.tile.is_plain() && tiling.engine == Engine::Warpgroup &&
+                          tiling.k_splits() == 1 && tiling.residents == 1 &&
+                          problem.rows > std::max(tiling.rows, 64);
       add_with_stages(tilings, tiling, problem, device);
     }
   }
@@ -196,7 +201,7 @@ std::vector<Tiling> tilings_up_to(int tallest, const Problem& problem,
         continue;
       }
       const int rows = std::max(problem.rows, engine == Engine::Warpgroup ? 8 : 1);
-      for (const int height : tile_heights(rows, tallest)) {
+      for (const int height : tile_heights(rows, tallest, problem.tile)) {
         tiling.rows = height;
         // Taller tiles need no such promise, and so share their kernels among row counts.
         tiling.holds_all_rows = height < Tiling::kFragmentRows && rows <= height;
@@ -214,11 +219,11 @@ std::vector<Tiling> tilings_up_to(int tallest, const Problem& problem,
 }  // namespace
 
 std::vector<Tiling> candidate_tilings(const Problem& problem, const DeviceProperties& device) {
-  const int tallest = problem.is_f32                                                  ? 16
-                      : problem.portable                                              ? 64
-                      : problem.tile.is_w4a8() && problem.feed == device::Feed::Dense ? kTallestW4A8
-                      : problem.tile.promotes                                         ? 128
-                                                                                      : 256;
+  const int tallest = problem.is_f32           ? 16
+                      : problem.portable       ? 64
+                      : problem.tile.is_w4a8() ? (problem.feed == device::Feed::Dense ? 192 : 160)
+                      : problem.tile.promotes  ? 128
+                                               : 256;
   std::vector<Tiling> tilings = tilings_up_to(tallest, problem, device);
   // Some row counts are not worth splitting, yet one tile of them may not fit the registers.
   if (tilings.empty()) tilings = tilings_up_to(tallest / 2, problem, device);
@@ -229,6 +234,15 @@ std::vector<Tiling> candidate_tilings(const Problem& problem, const DeviceProper
   return tilings;
 }
 
+std::optional<Tiling> with_block_fp8_output(Tiling tiling, const DeviceProperties& device) {
+  if (!tiling.is_by_rows() || tiling.channels() != 256 || tiling.warps_k > 1 ||
+      tiling.residents > 1)
+    return {};
+  tiling.stages_output = true;
+  while (tiling.shared_bytes() > device.shared_bytes_per_block) --tiling.stages;
+  return tiling.stages >= 3 ? std::optional(tiling) : std::nullopt;
+}
+
 std::string describe(const Tiling& tiling) {
   const char* engine = tiling.block_scaled == device::BlockScaledMma::Native ? "block-scaled mma"
                        : tiling.is_block_scaled()           ? "emulated block-scaled mma"
@@ -237,7 +251,8 @@ std::string describe(const Tiling& tiling) {
                                                             : "wgmma";
   return concat(tiling.row_bytes > 0 ? "normalising " : "", engine, " ", tiling.rows, "x",
                 tiling.channels(),
-                tiling.cluster > 1 ? concat(", K over ", tiling.cluster, " blocks") : "");
+                tiling.cluster > 1 ? concat(", K over ", tiling.cluster, " blocks") : "",
+                tiling.multicasts ? ", multicast" : "");
 }
 
 }  // namespace sluice::gemm

@@ -179,7 +179,8 @@ TEST_P(LinearContract, OnlyTheTunedPathUsesTheLibrary) {
     const DType type = is_plain(format) ? DType::BF16 : DType::E4M3;
     const LinearPlan plan =
         make_plan(pack(stream(), random_matrix(random, format, 144, 272), {type}), 301);
-    EXPECT_EQ(plan.describe(264).starts_with("cuBLASLt"), is_tuned) << format;
+    EXPECT_EQ(plan.describe(264).find("cuBLASLt") != std::string::npos, is_tuned) << format;
+    EXPECT_EQ(plan.describe(264).starts_with("cuBLASLt"), is_tuned && format != WeightFormat::FP8);
     EXPECT_EQ(plan.describe(1).find("cuBLASLt"), std::string::npos);
   }
 }

@@ -54,6 +54,14 @@ TEST(MoeSchedule, StagesTheOutputOfAShortKWithBlockScales) {
   EXPECT_TRUE(schedule.gemms.back().tiling().stages_output);
 }
 
+TEST(MoeSchedule, LetsTheGateQuantizeBlocksForManyTokens) {
+  for (const int64_t inner : {320, 736}) {
+    MoeSpec spec = layer_of({WeightFormat::FP8Block, DType::E4M3}, 32, 1024, inner, 4, 4096);
+    spec.batch_invariant = true;
+    EXPECT_TRUE(MoeSchedule(spec, kHopper).gemms.end()[-2].quantizes_blocks()) << inner;
+  }
+}
+
 TEST(MoeSchedule, SpreadsTokensOnlyOverWideExpertsWithManyRows) {
   using enum WeightFormat;
   const auto spreads = [](Pairing pairing, int64_t experts, int64_t hidden, int64_t inner) {

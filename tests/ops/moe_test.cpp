@@ -26,6 +26,7 @@ struct Layer {
   TestBank down;
   Gate gate{};
   float input_scale = 0.01;
+  std::optional<float> inner_scale;
 
   Layer(Random& random, Pairing pairing, int64_t experts = kExperts, int64_t hidden = 224,
         int64_t inner = 160)
@@ -41,7 +42,10 @@ struct Layer {
                                     const TensorView& input) const {
     LinearResult product = bank.product(expert);
     if (&bank == &gate_up) product.gate = gate;
-    if (bit_width(bank.activation) > 8) {
+    if (&bank == &gate_up && inner_scale) product.output_scale = *inner_scale;
+    if (input.dtype == DType::E4M3) {
+      product.quantized_input = {FP8, input, filled(DType::F32, {1}, inner_scale.value_or(1))};
+    } else if (bit_width(bank.activation) > 8) {
       product.input = input;
     } else {
       const Stream host = Context::host().create_stream();
@@ -56,7 +60,7 @@ struct Layer {
       if (is_fp4) host.fill(rounded.global_scale, input_scale);
       plan.execute(host, {input, rounded});
     }
-    return reference_output(product, dtype());
+    return reference_output(product, &bank == &gate_up && inner_scale ? DType::E4M3 : dtype());
   }
 
   /// One expert after another.
@@ -261,6 +265,85 @@ TEST_P(Moe, Fp4RowsAreAsAccurateWithAFactorADivisorOrNoScale) {
       }
     }
   }
+}
+
+class MoeFusedQuantizing : public Moe {
+ protected:
+  /// From the rows that a norm would have written.
+  void expect_right_when_quantized(Random& random, const Layer& layer, int top_k,
+                                   const Ints& token_counts) const {
+    MoeOperands operands = layer.operands(stream());
+    operands.inner_scale = layer.inner_scale;
+    const BankSpec bank = operands.gate_up.spec();
+    const int most = std::ranges::max(token_counts);
+    const MoePlan plan(stream(), {.gate_up = bank,
+                                  .down = operands.down.spec(),
+                                  .top_k = top_k,
+                                  .max_tokens = most,
+                                  .gate = layer.gate,
+                                  .portable = GetParam().portable,
+                                  .quantized_input = true,
+                                  .given_inner_scale = layer.inner_scale.has_value()});
+    const QuantizePlan quantize(
+        stream(), {.format = input_format(bank.weight), .k = bank.weight.k, .max_rows = most});
+    for (const int tokens : token_counts) {
+      const Ints ids = random_ids(random, tokens * top_k, static_cast<int>(bank.matrices), false);
+      const Values expected = route(random, layer, ids, top_k, operands);
+      operands.quantized_input = quantize.allocate_output(tokens);
+      quantize.execute(stream(), {std::exchange(operands.input, {}), operands.quantized_input});
+      plan.execute(stream(), operands);
+      expect_output(operands, expected, layer);
+    }
+  }
+};
+SLUICE_ON_EVERY_PATH(MoeFusedQuantizing);
+
+TEST_P(MoeFusedQuantizing, TakesQuantizedRowsAndAGivenInnerScale) {
+  Random random(13);
+  for (const WeightFormat format : {MXFP4, NVFP4, INT4, FP8, FP8Block}) {
+    Layer layer(random, {format, DType::E4M3}, 4);
+    if (format != FP8Block) layer.inner_scale = 0.07;
+    if (format == NVFP4) {
+      layer.gate_up = random_bank(random, {format, DType::E4M3}, 4, 160, 224);
+      layer.gate = {GateFunction::ReLU2};
+    }
+    expect_right_when_quantized(random, layer, 2, {1, 16, 140});
+  }
+}
+
+TEST_P(MoeFusedQuantizing, SpreadsQuantizedRows) {
+  if (stream().device().is_host()) GTEST_SKIP() << "only a GPU spreads rows";
+  Random random(14);
+  for (const WeightFormat format : {MXFP4, FP8Block})
+    expect_right_when_quantized(random, {random, {format, DType::E4M3}, 2, 160, 2048}, 4, {256});
+}
+
+TEST_P(MoeFusedQuantizing, WhatDoesNotMatchTheSpecIsRefused) {
+  Random random(15);
+  const Layer layer(random, {MXFP4, DType::E4M3}, 2, 64, 32);
+  MoeOperands operands = layer.operands(stream());
+  route(random, layer, {0, 1}, 2, operands);
+  MoeSpec spec{operands.gate_up.spec(), operands.down.spec(), 2, 1};
+  const auto execute = [&] { MoePlan(stream(), spec).execute(stream(), operands); };
+  operands.inner_scale = 1;
+  EXPECT_THAT(execute, refuses("inner_scale: expected none without given_inner_scale"));
+  spec.given_inner_scale = true;
+  operands.inner_scale = {};
+  EXPECT_THAT(execute, refuses("inner_scale: expected one with given_inner_scale"));
+  operands.inner_scale = 0;
+  EXPECT_THAT(execute, refuses("inner_scale: expected 2^-40 to 2^40, got 0"));
+  operands.inner_scale = 1;
+  spec.quantized_input = spec.shared_expert = true;
+  operands.shared_output = operands.output;
+  EXPECT_THAT(execute, refuses("quantized_input: expected fp8"));
+  operands.quantized_input = {FP8, stream().allocate(DType::E4M3, {1, 64}),
+                              stream().allocate(DType::F32, {1})};
+  operands.shared_gate = std::exchange(operands.input, {}).reshape({64});
+  EXPECT_THAT(execute, refuses("input: expected one beside shared_gate"));
+  spec.down.weight.activation = DType::BF16;
+  EXPECT_THAT(execute, refuses("given_inner_scale: expected a down bank that takes FP8"));
+  spec.gate_up.weight.activation = DType::BF16;
+  EXPECT_THAT(execute, refuses("quantized_input: expected a gate_up bank that takes FP8"));
 }
 
 /// Only the tuned kernels spread tokens.
@@ -524,11 +607,18 @@ TEST_F(MoeOnGpu, DecodeTakesThreeLaunches) {
   for (const Pairing pairing :
        {kNvfp4, {NVFP4, DType::E2M1}, {FP8, DType::E4M3}, {FP8Block, DType::E4M3}}) {
     MoeOperands operands = Layer(random, pairing).operands(stream());
-    const MoePlan plan(stream(), {operands.gate_up.spec(), operands.down.spec(), kTopK, 200});
+    MoeSpec spec{operands.gate_up.spec(), operands.down.spec(), kTopK, 200};
+    spec.quantized_input = spec.given_inner_scale = pairing.format == FP8;
+    const MoePlan plan(stream(), spec);
     for (const int tokens : {1, 128}) {
       operands.input = operands.output = stream().allocate(DType::BF16, {tokens, 224});
       operands.ids = stream().allocate(DType::I32, {tokens, kTopK});
       operands.weights = stream().allocate(DType::F32, {tokens, kTopK});
+      if (spec.quantized_input) {
+        operands.quantized_input = {FP8, stream().allocate(DType::E4M3, {tokens, 224}),
+                                    stream().allocate(DType::F32, {1})};
+        operands.inner_scale = 1;
+      }
       size_t nodes = 0;
       std::ignore = stream().capture([&] {
         plan.execute(stream(), operands);
@@ -540,6 +630,39 @@ TEST_F(MoeOnGpu, DecodeTakesThreeLaunches) {
       });
       EXPECT_EQ(nodes, 3) << pairing;
     }
+  }
+}
+
+TEST_F(MoeOnGpu, AGateWritesBlockFp8WithTheBitsOfAQuantizingPass) {
+  constexpr int64_t kTokens = 4096, kFew = 50, kHidden = 1024;
+  Random random(16);
+  for (const int64_t inner : {320, 736}) {
+    const Layer layer(random, {FP8Block, DType::E4M3}, 32, kHidden, inner);
+    MoeOperands operands = layer.operands(stream());
+    const MoePlan plan(stream(), {.gate_up = operands.gate_up.spec(),
+                                  .down = operands.down.spec(),
+                                  .top_k = 4,
+                                  .max_tokens = kTokens,
+                                  .batch_invariant = true});
+    if (context().properties().compute_capability != 90) GTEST_SKIP() << "needs Hopper";
+    ASSERT_THAT(plan.describe(kTokens), testing::HasSubstr("to FP8"));
+    ASSERT_THAT(plan.describe(kFew), testing::Not(testing::HasSubstr("to FP8")));
+    const TensorView input = to_device(stream(), random.normal(DType::BF16, {kTokens, kHidden}));
+    const TensorView ids = to_device(
+        stream(), host_view(random_ids(random, 4 * kTokens, 32, false)).reshape({kTokens, 4}));
+    const auto outputs = [&](int64_t call_tokens) {
+      const TensorView all = stream().allocate(DType::BF16, input.shape);
+      for (int64_t first = 0; first < kTokens; first += call_tokens) {
+        const int64_t end = std::min(first + call_tokens, kTokens);
+        operands.input = input.slice(0, first, end);
+        operands.ids = ids.slice(0, first, end);
+        operands.weights = to_device(stream(), filled(DType::F32, {end - first, 4}, 0.25));
+        operands.output = all.slice(0, first, end);
+        plan.execute(stream(), operands);
+      }
+      return values_of(to_host(stream(), all));
+    };
+    EXPECT_TRUE(outputs(kTokens) == outputs(kFew)) << inner;
   }
 }
 

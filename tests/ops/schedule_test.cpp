@@ -84,6 +84,16 @@ TEST(Schedule, StreamsOneRowAndUsesWarpgroupsForMany) {
   EXPECT_EQ(ranges.back().tiling.engine, Engine::Warpgroup);
 }
 
+TEST(Schedule, MulticastsOnlyPlainWeightsAmongManyRows) {
+  const auto ranges = [](Pairing pairing) {
+    return choose_schedule({weight_of(pairing, 4096, 4096), 8192}, kHopper).ranges;
+  };
+  EXPECT_TRUE(ranges({WeightFormat::BF16, DType::BF16}).back().tiling.multicasts);
+  EXPECT_TRUE(ranges({WeightFormat::FP8, DType::E4M3}).back().tiling.multicasts);
+  EXPECT_FALSE(ranges({WeightFormat::FP8, DType::E4M3}).front().tiling.multicasts);
+  EXPECT_FALSE(ranges({WeightFormat::NVFP4, DType::BF16}).back().tiling.multicasts);
+}
+
 TEST(Schedule, FillsTheGpuJustAbove512Rows) {
   const auto ranges = choose_schedule({{WeightFormat::NVFP4, 4096, 4096}, 4096}, kHopper).ranges;
   const device::Tiling tiling =

@@ -152,7 +152,7 @@ struct Parameters {
     const int loader = 2 * static_cast<int>(t.feed) + (t.stages_output || t.row_bytes > 0);
     const int rows = t.rows / 8 + std::min(t.rows, 8) + (t.slices > 1 ? 64 : 0);
     const int warps = t.warps_n + (t.warps_k > 1 ? 32 : 0);
-    const int cluster_or_queue = t.is_grouped() ? t.queue : t.cluster;
+    const int cluster_or_queue = t.is_grouped() ? t.queue : t.multicasts ? 0 : t.cluster;
     of_tiling = {tile,
                  loader,
                  rows,

@@ -204,6 +204,32 @@ TEST_P(E4M3Output, StaysWithinTheBoundInEveryEpilogue) {
   }
 }
 
+TEST_P(E4M3Output, StaysWithinTheBoundInAGroupedGemm) {
+  for (const Gating gating : {Gating::Halves, Gating::None}) {
+    TestBank bank = random_bank(random, {MXFP4, DType::E4M3}, 2, 96, 160, gating);
+    bank.gate = {gating == Gating::None ? GateFunction::ReLU2 : GateFunction::SwiGLU};
+    LinearResult product = bank.product(1);
+    product.output_scale = 0.03;
+    add_input(random, product, DType::E4M3, 40);
+    GroupedOperands operands = grouped_operands(stream(), bank, product, 40);
+    operands.output = stream().allocate(DType::E4M3, operands.output.shape);
+    const IndexedPlan plan(stream(), {.bank = operands.bank.spec(),
+                                      .max_groups = 1,
+                                      .max_group_rows = 40,
+                                      .output = DType::E4M3,
+                                      .gate = bank.gate,
+                                      .portable = GetParam().portable});
+    const auto execute = [&] {
+      plan.execute(stream(), to_device(stream(), host_view(Ints{1})), operands);
+    };
+    EXPECT_THAT(execute, refuses("output_scale: expected one for an e4m3 output"));
+    operands.output_scale = product.output_scale;
+    execute();
+    product.output = to_host(stream(), operands.output);
+    expect_within_bound(product);
+  }
+}
+
 TEST_P(E4M3Output, NeedsAGateAndAScaleAndTakesNoResidual) {
   const MatrixView matrix = random_matrix(random, NVFP4, 32, 64);
   const PackedWeight plain = pack(stream(), matrix);

@@ -360,6 +360,21 @@ class SampleMaker {
                   .max_tokens = tokens,
                   .shared_expert = true},
                  layer);
+    const MoeOperands quantized{.ids = layer.ids,
+                                .weights = layer.weights,
+                                .gate_up = bank(128, hidden, {E4M3, Gating::Halves}),
+                                .down = bank(hidden, 64, {E4M3}),
+                                .output = layer.output,
+                                .quantized_input = matrix(WeightFormat::FP8, tokens, hidden),
+                                .inner_scale = 1};
+    add<MoePlan>("Moe",
+                 {.gate_up = quantized.gate_up.spec(),
+                  .down = quantized.down.spec(),
+                  .top_k = 2,
+                  .max_tokens = tokens,
+                  .quantized_input = true,
+                  .given_inner_scale = true},
+                 quantized);
   }
 
   Stream stream_;

@@ -21,6 +21,7 @@ struct GroupedOperands {
   TensorView alphas{};
   TensorView bias{};
   TensorView output{};
+  std::optional<float> output_scale{};
 };
 
 /// Which row of the input makes row r of the output, where each group has M rows.

@@ -25,6 +25,11 @@ struct MoeSpec {
   /// A token's output has the same bits whatever the other tokens and their routes are, however
   /// many there are, and whatever max_tokens is.
   bool batch_invariant = false;
+  /// The caller has quantised the input, as an RmsNormPlan can. For a gate_up bank that takes FP8
+  /// or blockwise FP8.
+  bool quantized_input = false;
+  /// The gate writes e4m3 under the operand `inner_scale`. For a down bank that takes FP8.
+  bool given_inner_scale = false;
 
   bool operator==(const MoeSpec&) const = default;
 };
@@ -46,6 +51,8 @@ struct MoeOperands {
   TensorView output{};
   TensorView shared_output{};
   TensorView shared_gate{};
+  MatrixView quantized_input{};
+  std::optional<float> inner_scale{};
 };
 
 /// A whole mixture-of-experts layer, from given routes. For each token,

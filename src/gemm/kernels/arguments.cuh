@@ -81,6 +81,9 @@ struct GemmArguments {
   /// So many neighbouring outputs can be stored as one: 1, 2, 4 or 8.
   uint8_t output_run;
   float output_factor;  ///< For an output in e4m3: the reciprocal of its scale.
+  /// For one in blocks of 128: [block][row].
+  float* output_scales;
+  int64_t output_scale_stride;
 };
 
 }  // namespace sluice::device

@@ -96,11 +96,15 @@ struct RowEpilogue {
       for (int i = 0; i < 4 * kTiles; ++i) values[i] = Terms::activate(arguments, values[i]);
     }
     if constexpr (kStagedPitch > 0) {
-      const uint32_t staged = tile.staged_at<kStagedPitch>(row, first);
+      const uint32_t staged = tile.staged_at<kStagedPitch, kStep>(row, first);
 #pragma unroll
       for (int i = 0; i < 4 * kTiles; i += 4) {
-        *shared_pointer<uint2>(staged + 2 * offset(i)) = {
-            Output::pair(values[i], values[i + 1]), Output::pair(values[i + 2], values[i + 3])};
+        if constexpr (Terms::kGated) {
+          *shared_pointer<uint32_t>(staged + offset(i)) = Output::pair(values[i], values[i + 2]);
+        } else {
+          *shared_pointer<uint2>(staged + 2 * offset(i)) = {
+              Output::pair(values[i], values[i + 1]), Output::pair(values[i + 2], values[i + 3])};
+        }
       }
       return;
     }

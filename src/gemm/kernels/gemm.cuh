@@ -6,6 +6,8 @@
 //   previous kernel --PDL--> loader warps --PDL, near their last stage--> next kernel
 //          |           full |  ^ empty       (the first stages' weights come before the PDL wait)
 //          +-----PDL---> consumer warps <--split-K: named barrier, mbarrier--> the cluster's others
+//
+// With multicast, a loader also waits for the consumers of the other block of its pair.
 
 #include "gemm/kernels/consumer.cuh"
 #include "gemm/kernels/loaders.cuh"
@@ -55,6 +57,8 @@ struct Gemm {
         wait_for_cluster();
       }
     }
+    // The other block may still be releasing this one's stages.
+    if constexpr (kTiling.multicasts) arrive_at_cluster(), wait_for_cluster();
   }
 
   template <class AnyLoader>
@@ -62,7 +66,7 @@ struct Gemm {
                                       const AnyLoader& loader) {
     DenseScheduler<kTiling> scheduler{arguments};
     Tile tile;
-    scheduler.next(tile);
+    scheduler.next_to_load(tile);
     int early = min(arguments.pacing.early, tile.stages);
 #pragma unroll 1
     for (int stage = 0; stage < early; ++stage) {
@@ -84,7 +88,7 @@ struct Gemm {
         pipeline.advance();
       }
       early = 0;
-    } while (scheduler.next(tile));
+    } while (scheduler.next_to_load(tile));
     if (AnyLoader::kCopies) cp_async_wait_all();
   }
 
@@ -99,6 +103,8 @@ struct Gemm {
     if constexpr (kNormalizes) NormalizedRow<kTiling, Element>(arguments, pipeline).fill();
     do {
       pipeline.along_k = tile.first_chunk;
+      if constexpr (kTiling.multicasts)
+        pipeline.released_rank = blockIdx.x % 2 ^ (lane_index() == 1 && scheduler.has_partner());
       compute<kTiling.rows>(arguments, pipeline, place, tile);
     } while (scheduler.next(tile));
 

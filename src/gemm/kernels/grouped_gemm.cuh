@@ -113,7 +113,11 @@ struct GroupedGemm {
       multiply<kRows / kTiling.slices>(accum, pipeline, place, tile);
       if constexpr (kStagesOutput) staging.claim();
       Work::template finish<kTiling.slices>(accum, pipeline, place, epilogue, tile.width);
-      if constexpr (kStagesOutput) staging.send(arguments, tile);
+      if constexpr (kStagesOutput && Terms::kGated) {
+        Terms::template quantize_staged<kTiling>(arguments, tile);
+      } else if constexpr (kStagesOutput) {
+        staging.send(arguments, tile);
+      }
       if (Format::kHasWideChannels && has_wide) {
         if constexpr (kStagesOutput) staging.wait_until_sent();
         if constexpr (Format::kHasWideChannels) compute_wide(arguments, tile, warp);

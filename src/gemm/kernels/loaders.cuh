@@ -30,7 +30,15 @@ class TmaLoader {
     const int first_tile = tile.first_channel / kTileChannels;
     const TensorMap& map = arguments_.weight_map;
     const uint64_t policy = cache_policy(tile.is_only);
-    if constexpr (kTiling.tile.is_plain()) {
+    if constexpr (kTiling.multicasts) {
+      // The map's box is half of a stage's tiles or, if it has several, of its chunks.
+      const auto load = [&](int half, auto... blocks) {
+        tma_load_5d(pipeline.weights() + half * kTiling.weight_bytes() / 2, map,
+                    first_tile + (kChunks == 1 ? half * kTiling.tiles() / 2 : 0),
+                    chunk + half * (kChunks / 2), pipeline.full(), policy, blocks...);
+      };
+      tile.shares_weights ? load(blockIdx.x % 2, uint16_t{0b11}) : (load(0), load(1));
+    } else if constexpr (kTiling.tile.is_plain()) {
       tma_load_5d(pipeline.weights(), map,
                   arguments_.weight.tile_count() * tile.matrix + first_tile, chunk, pipeline.full(),
                   policy);
@@ -167,15 +175,20 @@ struct ScaleLoader {
 
   void load_inputs(const StagePipeline<kTiling>& pipeline, const Tile& tile, int chunk) const {
     const InputScales& scales = arguments.input_scales;
-#pragma unroll 2
-    for (int index = thread; index < kChunks * kRows; index += kThreads) {
-      const int along_k = chunk + index % kChunks;
-      const int row = tile.first_row + index / kChunks;
-      const bool valid = along_k < arguments.weight.chunks && row < tile.end_row;
-      const int source = kTiling.feed == Feed::Gathered ? tile.source(index / kChunks) : row;
-      const int64_t from = source * scales.row_stride + along_k * scales.chunk_stride;
-      cp_async<4>(pipeline.row_scale(index % kChunks, index / kChunks),
-                  static_cast<const float*>(scales.data) + (valid ? from : 0), valid ? 4 : 0);
+    // Its instructions compete with the consumers' promotion, so a thread keeps to one chunk.
+    constexpr int kSpacing = kThreads / kChunks;
+    const int own = uint32_t(thread) / kChunks, within = uint32_t(thread) % kChunks;
+    const int rows = chunk + within < arguments.weight.chunks ? tile.end_row - tile.first_row : 0;
+    const auto* first = static_cast<const float*>(scales.data);
+    const float* column = first + (chunk + within) * scales.chunk_stride;
+    const float* next = column + (tile.first_row + own) * scales.row_stride;
+#pragma unroll
+    for (int i = 0; i < kRows; i += kSpacing, next += kSpacing * scales.row_stride) {
+      const int row = i + own;
+      if (i + kSpacing > kRows && row >= kRows) break;
+      if constexpr (kTiling.feed == Feed::Gathered)
+        next = column + tile.source(row) * scales.row_stride;
+      cp_async<4>(pipeline.row_scale(within, row), row < rows ? next : first, row < rows ? 4 : 0);
     }
   }
 };

@@ -20,17 +20,21 @@ struct StagePipeline : Pipeline<kStageLayout<kTiling>> {
   static_assert(sizeof(Storage) == kTiling.shared_bytes());
 
   int along_k = 0;  ///< The stage's first chunk. Only a normalised row needs it.
+  /// With multicast, each consumer warp releases a stage twice: lane 0 in its own block, and lane 1
+  /// in the other of the pair, if that has a tile too. This is the lane's block.
+  int released_rank = 0;
 
   /// By the whole block. It also publishes the barriers that thread 0 has made before.
   static StagePipeline create(int producer_arrivals) {
     // Through a shuffle, or the compiler would work the address out again in every loop.
     const StagePipeline pipeline{{__shfl_sync(kAllLanes, shared_base(), 0)}};
     if (threadIdx.x == 0) {
-      pipeline.init(producer_arrivals, kTiling.consumer_warps());
+      pipeline.init(producer_arrivals, (1 + kTiling.multicasts) * kTiling.consumer_warps());
       pipeline.partials_received().init(1);
       fence_barrier_init();
     }
     __syncthreads();
+    if constexpr (kTiling.multicasts) arrive_at_cluster(), wait_for_cluster();
     return pipeline;
   }
 
@@ -57,6 +61,12 @@ struct StagePipeline : Pipeline<kStageLayout<kTiling>> {
     if constexpr (kTiling.feed == Feed::Gathered && kTiling.engine == Engine::Warpgroup) {
       fence_proxy_async();
     }
+  }
+
+  void release(bool condition = true) const {
+    if constexpr (!kTiling.multicasts) return StagePipeline::Pipeline::release(condition);
+    __syncwarp();
+    arrive_in_cluster_block_if(condition && lane_index() < 2, released_rank, this->empty());
   }
 
   void advance() {

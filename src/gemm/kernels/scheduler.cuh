@@ -16,6 +16,23 @@ struct DenseScheduler {
   int index = blockIdx.x / kCluster;
   bool started = false;
 
+  /// Whether the other block of a pair has a tile beside this one's latest.
+  [[nodiscard]] bool has_partner() const {
+    return gridDim.x > 1 && (index - int(gridDim.x) ^ 1) < arguments.work.count;
+  }
+
+  /// next() for a loader, which also needs to know whether that tile has the same channels.
+  __forceinline__ bool next_to_load(Tile& tile) {
+    DenseScheduler partner{arguments, index ^ 1, true};
+    if (!next(tile)) return false;
+    if constexpr (kTiling.multicasts) {
+      Tile other;
+      tile.shares_weights =
+          gridDim.x > 1 && partner.next(other) && other.first_channel == tile.first_channel;
+    }
+    return true;
+  }
+
   /// The first call always gives a tile: the grid is no larger than the work.
   __forceinline__ bool next(Tile& tile) {
     const DenseWork& work = arguments.work;

@@ -13,7 +13,8 @@ struct Tile {
   int width;    ///< Rows that are loaded and multiplied; some may lie past the end.
   int first_chunk;
   int stages;
-  bool is_only;  ///< No other tile reads its weights.
+  bool is_only;                 ///< No other tile reads its weights.
+  bool shares_weights = false;  ///< With the other block of a pair, by multicast.
 
   // The rest is for grouped GEMMs.
   int matrix = 0;
@@ -26,9 +27,9 @@ struct Tile {
   [[nodiscard]] int& source(int row) const { return shared_pointer<int>(sources)[row]; }
   [[nodiscard]] float& row_scale(int row) const { return shared_pointer<float>(row_scales)[row]; }
   /// Where the output of that row and channel of the whole GEMM is staged.
-  template <int kPitch>
+  template <int kPitch, int kChannelsPerOutput = 1>
   [[nodiscard]] uint32_t staged_at(int row, int channel) const {
-    return staged + (row - first_row) * kPitch + 2 * (channel - first_channel);
+    return staged + (row - first_row) * kPitch + 2 / kChannelsPerOutput * (channel - first_channel);
   }
 };
 

@@ -40,7 +40,8 @@ struct Tiling {
   TileKind tile{};
   Feed feed = Feed::Dense;
   int queue = 0;  ///< Grouped: tiles that the scheduler may have handed out at once.
-  /// Grouped, for 16-bit outputs with no gate: TMA stores a tile during the next one.
+  /// Grouped, for 16-bit outputs: TMA stores a tile during the next one. After a gate, the tile is
+  /// quantised instead.
   bool stages_output = false;
   /// Unless 0, the input is one row that the block normalises. It lies whole after the barriers, in
   /// so many bytes, and not in the stages.
@@ -48,6 +49,8 @@ struct Tiling {
   /// Dense: the input is never taller than a tile, which may then have 1, 2 or 4 rows.
   bool holds_all_rows = false;
   BlockScaledMma block_scaled = BlockScaledMma::None;
+  /// Dense: blocks run in pairs. Where both have the same channels, each loads half of the weights.
+  bool multicasts = false;
 
   static constexpr int kFragmentRows = 8;
   static constexpr int kFragmentBytes = kWarpSize * 16;  ///< 16 channels by 8 rows of accumulators.
@@ -68,7 +71,9 @@ struct Tiling {
            kWarpSize;
   }
   [[nodiscard]] constexpr int producer_registers() const {
-    return feed == Feed::Converted ? 56 : tile.has_block_scales || is_grouped() ? 40 : 24;
+    return feed == Feed::Converted                               ? 56
+           : tile.has_block_scales || is_grouped() || multicasts ? 40
+                                                                 : 24;
   }
   [[nodiscard]] constexpr int threads() const { return consumer_threads() + producer_threads(); }
 

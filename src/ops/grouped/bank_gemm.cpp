@@ -27,14 +27,15 @@ void add_conversion(gemm::GroupedTypes& types, const WeightSpec& weight) {
 
 device::GemmArguments side_arguments(const LinearSpec& spec, const device::Tiling& tiling,
                                      const GroupedOperands& operands) {
-  const auto& [input, quantized_input, bank, alphas, bias, output] = operands;
+  const auto& [input, quantized_input, bank, alphas, bias, output, output_scale] = operands;
   gemm::GemmCall call{.weight = bank.backend().packed,
                       .input = input_rows(operands),
                       .output = output,
                       .bias = bias.is_set() ? &bias : nullptr,
                       .alphas = static_cast<const float*>(alphas.data),
                       .bias_in_halves = spec.weight.gating == Gating::Halves,
-                      .gate_limit = spec.gate.value_or(Gate{}).limit};
+                      .gate_limit = spec.gate.value_or(Gate{}).limit,
+                      .output_scale = output_scale.value_or(1)};
   if (input.is_set()) {
     call.input_global_scale = static_cast<const float*>(quantized_input.global_scale.data);
   } else {
@@ -67,11 +68,13 @@ BankGemm::BankGemm(BankGemmSpec spec, const DeviceProperties& device, const Bank
                   : spec_.gathers       ? Feed::Gathered
                                         : Feed::Contiguous;
   problem_.may_stage_output =
-      spec_.linear.weight.gating == Gating::None && output_type(spec_.linear) != DType::F32;
+      spec_.linear.weight.gating == Gating::None && bit_width(output_type(spec_.linear)) == 16;
   problem_.scratch_bytes = spec_.scratch_bytes;
   const device::Tiling known = like != nullptr ? like->tiling() : device::Tiling{};
   schedule_ = spec_.schedule ? *spec_.schedule
                              : gemm::choose_grouped_schedule(problem_, spec_.load, device, known);
+  if (spec_.may_quantize_blocks && !spec_.schedule)
+    schedule_.tiling = gemm::with_block_fp8_output(tiling(), device).value_or(tiling());
 }
 
 void BankGemm::add_kernel(KernelList& kernels) {
@@ -87,6 +90,10 @@ void BankGemm::launch(Launches& launches, const BankCall& call) const {
                                      .tickets = schedule_.draws_tickets ? call.tickets : nullptr,
                                      .routes_are_ready = call.routes_are_ready};
   arguments.sides[0].pacing.early = call.routes_are_ready ? tiling.stages : 0;
+  if (const TensorView* scales = call.output_scales) {
+    arguments.sides[0].output_scales = static_cast<float*>(scales->data);
+    arguments.sides[0].output_scale_stride = scales->strides[1];
+  }
   const int sides = call.partner != nullptr ? 2 : 1;
   if (sides == 2) arguments.sides[1] = side_arguments(spec_.linear, tiling, *call.partner);
 

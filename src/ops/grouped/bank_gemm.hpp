@@ -31,6 +31,8 @@ struct BankGemmSpec {
   int scratch_bytes = 0;
   /// Microscaled inputs need no widening: they come as bf16, or `types` makes that of them.
   bool has_widened_inputs = false;
+  /// Its gate writes blockwise FP8, if the tiling suits that. See quantizes_blocks().
+  bool may_quantize_blocks = false;
   /// For tests: taken in place of the scheduler's choice.
   std::optional<gemm::GroupedSchedule> schedule{};
   device::BlockScaledMma block_scaled{};
@@ -46,6 +48,8 @@ struct BankCall {
   bool routes_are_ready = false;
   /// From take_tickets. A GEMM whose routes are ready draws them early, so it needs its own.
   unsigned long long* tickets = nullptr;
+  /// If it quantises blocks: f32 [rows, blocks] by columns. The output is then their codes.
+  const TensorView* output_scales = nullptr;
 };
 
 inline unsigned long long* take_tickets(Carver& carver) {
@@ -65,6 +69,9 @@ class BankGemm {
   [[nodiscard]] const gemm::Problem& problem() const { return problem_; }
   [[nodiscard]] const gemm::GroupLoad& load() const { return spec_.load; }
   [[nodiscard]] const device::Tiling& tiling() const { return schedule_.tiling; }
+  [[nodiscard]] bool quantizes_blocks() const {
+    return tiling().stages_output && spec_.linear.weight.gating != Gating::None;
+  }
 
  private:
   BankGemmSpec spec_;

@@ -35,10 +35,13 @@ void add_gemm_rows(OperandTable& table, const std::string& prefix, const Grouped
                       "As a LinearPlan's, but rows of NVFP4 codes start on 8-byte boundaries, and "
                       "all others on 16."),
                 reads(prefix + "alphas", gemm.alphas, "f32[matrices] | none", ""),
-                reads(prefix + "bias", gemm.bias, "float[matrices, n] | none", "").contiguous()});
+                reads(prefix + "bias", gemm.bias, "float[matrices, n] | none", "").contiguous(),
+                scalar(prefix + "output_scale", gemm.output_scale,
+                       "As a LinearPlan's, for an e4m3 output.", kScaleRange)});
 }
 
-void check_grouped_input(const GroupedOperands& gemm) {
+void check_grouped_operands(const GroupedOperands& gemm) {
+  check_output_scale("output_scale", gemm.output_scale, gemm.output.dtype);
   // The GEMM reads the codes of 16 values at a time.
   check_quantized_input(gemm.quantized_input, byte_size(gemm.bank.spec().weight.activation, 16));
   require_short_pitch(input_rows(gemm));
@@ -90,7 +93,8 @@ void grouped_reference(const device::Routes& routes, const GroupedOperands& oper
     LinearResult result{.weights = host_matrices(bank, matrix),
                         .gating = bank.spec.gating,
                         .gate = gate,
-                        .output = operands.output.slice(0, first_row, first_row + rows)};
+                        .output = operands.output.slice(0, first_row, first_row + rows),
+                        .output_scale = operands.output_scale.value_or(1)};
     result.quantized_input.format = input_format(bank.spec);
     if (operands.bias.is_set()) result.bias = operands.bias.slice(0, matrix, matrix + 1);
     if (operands.alphas.is_set())

@@ -14,7 +14,7 @@ namespace sluice {
 void add_gemm_rows(OperandTable& table, const std::string& prefix, const GroupedOperands& gemm,
                    const char* input_rows);
 /// What those rows cannot say.
-void check_grouped_input(const GroupedOperands& gemm);
+void check_grouped_operands(const GroupedOperands& gemm);
 
 /// Group heights up to `most`, for each of which it is worth choosing a kernel.
 std::vector<int64_t> height_ranges(int64_t most);
@@ -51,11 +51,6 @@ struct GroupedOp : OpOf<PlanType> {
             .gate = spec.gate,
             .portable = spec.portable,
             .batch_invariant = spec.batch_invariant};
-  }
-  static void check_gemm(const Spec& spec) {
-    if (spec.output == DType::E4M3)
-      fail(ErrorCode::Unsupported, "output: expected bf16, f16 or f32, got e4m3");
-    validate(linear_spec(spec));
   }
   static Symbols grouped_symbols(const Spec& spec, int64_t max_rows) {
     Symbols all = gemm_symbols(linear_spec(spec));

@@ -12,7 +12,7 @@ struct Op<IndexedSpec> : GroupedOp<IndexedPlan> {
     require_row_capacity("max_group_rows", spec.max_group_rows, spec.bank.weight);
     require_row_capacity("max_groups * max_group_rows", spec.max_groups * spec.max_group_rows,
                          spec.bank.weight);
-    check_gemm(spec);
+    validate(linear_spec(spec));
     require(spec.input <= IndexedInput::Gathered, "input: expected an IndexedInput, got the value ",
             static_cast<int>(spec.input));
     const int64_t most = spec.input == IndexedInput::Gathered ? kMaxGroupedRows : 1;
@@ -32,7 +32,7 @@ struct Op<IndexedSpec> : GroupedOp<IndexedPlan> {
     return rows;
   }
   static void check(const Spec& spec, const Operands& o) {
-    check_grouped_input(o.gemm);
+    check_grouped_operands(o.gemm);
     const int64_t groups = o.indices.size();
     require(groups <= spec.max_groups, "indices: expected at most ", spec.max_groups, ", got ",
             o.indices);

@@ -19,7 +19,7 @@ struct Op<VariableSpec> : GroupedOp<VariablePlan> {
     require(spec.max_group_rows >= 1 && spec.max_group_rows <= spec.max_rows,
             "max_group_rows: expected 1 to max_rows, ", spec.max_rows, ", got ",
             spec.max_group_rows);
-    check_gemm(spec);
+    validate(linear_spec(spec));
   }
   static Symbols symbols(const Spec& spec) { return grouped_symbols(spec, spec.max_rows); }
   static OperandTable group_rows(const RowGroups& groups) {
@@ -44,7 +44,7 @@ struct Op<VariableSpec> : GroupedOp<VariablePlan> {
   }
 
   static void check_side(const RowGroups& groups, const GroupedOperands& gemm) {
-    check_grouped_input(gemm);
+    check_grouped_operands(gemm);
     require(
         !groups.scale_offsets.is_set() ||
             (!gemm.input.is_set() && gemm.quantized_input.scale_layout == ScaleLayout::Swizzled),

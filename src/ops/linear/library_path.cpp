@@ -6,6 +6,7 @@
 #include "ops/linear/kernels/library_scales.cuh"
 #include "ops/linear/spec.hpp"
 #include "weights/pack/packed_state.hpp"
+#include "weights/pack/weight_spec.hpp"
 
 namespace sluice {
 namespace {
@@ -36,7 +37,11 @@ void arrange_block_scales(Launches& launches, KernelId kernel, const LinearOpera
 }  // namespace
 
 LibraryPath::LibraryPath(const LinearSpec& spec, int64_t above, KernelList& kernels)
-    : spec_(spec), above_(above) {
+    : spec_(spec),
+      above_(above),
+      leaves_row_scales_(kernels.device.compute_capability == 90 &&
+                         spec.weight.format == WeightFormat::FP8 &&
+                         takes_quantized_input(spec.weight)) {
   if (!dequantizer_of(spec.weight).tile.has_block_scales) return;
   arrange_ = kernels.add(entry_kernel("arrange_scales", "ops/linear/kernels/library_scales.cuh",
                                       "ArrangeArguments", "", "arrange_scales(arguments)"));
@@ -72,7 +77,7 @@ void LibraryPath::prepare(const Stream& stream) {
   if (dequantizer.tile.has_block_scales) {
     modes = {ScaleMode::Blocks1x128};
     call.m = round_up(call.m, 4);
-  } else if (is_fp8) {
+  } else if (is_fp8 && !leaves_row_scales_) {
     modes.push_back(ScaleMode::Vector);
   }
   for (const ScaleMode mode : modes) {
@@ -106,7 +111,7 @@ bool LibraryPath::add_scales(lt::Gemm& call, const LinearOperands& operands,
   const bool by_row = scales.size() > 1;
   set_scales(call, by_row ? ScaleMode::Vector : ScaleMode::Scalar, scales.data,
              weight.packed.factors);
-  return by_row ? scales.strides[0] == 1 : weight.uniformity.has_one_factor;
+  return by_row ? !leaves_row_scales_ && scales.strides[0] == 1 : weight.uniformity.has_one_factor;
 }
 
 bool LibraryPath::launch(Launches& launches, const TensorView& input,

@@ -24,6 +24,8 @@ class LibraryPath {
 
   /// Whether some call with so many rows would go to cuBLASLt.
   [[nodiscard]] bool serves(int64_t rows) const;
+  /// On Hopper, our own kernel is faster where FP8 rows have a scale each.
+  [[nodiscard]] bool leaves_row_scales() const { return leaves_row_scales_; }
   Workspace workspace(Carver& carver, int64_t rows) const;
 
   /// False, with the output untouched, if our own kernel must do it.
@@ -36,6 +38,7 @@ class LibraryPath {
 
   LinearSpec spec_;
   int64_t above_;
+  bool leaves_row_scales_;
   std::optional<KernelId> arrange_;  ///< For blockwise FP8.
   std::optional<lt::Multiplier> multiplier_;
   /// By the mode of the input's scales, and by whether there is a bias.

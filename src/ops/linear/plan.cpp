@@ -91,10 +91,7 @@ struct Op<LinearSpec> : OpOf<LinearPlan> {
             kScaleRange)};
   }
   static void check(const Spec& spec, const Operands& o) {
-    const bool quantizes = spec.output == DType::E4M3;
-    require(
-        o.output_scale.has_value() == quantizes, "output_scale: expected ",
-        quantizes ? "one for an e4m3 output, got none" : "none without an e4m3 output, got one");
+    check_output_scale("output_scale", o.output_scale, output_type(spec));
     check_quantized_input(o.quantized_input, 1);
   }
 
@@ -173,7 +170,9 @@ struct Op<LinearSpec> : OpOf<LinearPlan> {
     if (fused_ && rows == 1)
       return concat(gemm::describe(fused_->tiling), " (", own, " without an aligned norm_weight)");
     if (!library_ || !library_->serves(rows)) return own;
-    // The kernel for a contiguous output comes first.
+    // The kernel for the most common operands comes first.
+    if (library_->leaves_row_scales())
+      return concat(own, " (cuBLASLt may take an input and a weight that each have one scale)");
     return byte_size(output_type(spec), spec.weight.n) % 16 == 0
                ? concat("cuBLASLt (", own, " for operands that it cannot take)")
                : concat(own, " (cuBLASLt may take an output with rows padded to 16 bytes)");

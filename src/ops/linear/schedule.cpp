@@ -105,10 +105,10 @@ Schedule choose_schedule(const LinearSpec& spec, const DeviceProperties& device,
                           : problem.portable
                               ? std::vector{8, 16, 32, 256}
                               : std::vector{1, 8, 16, 32, 64, 96, 128, 192, 256, 512};
-  // cuBLASLt takes block scales only with rows in fours, and no contiguous output whose rows are
-  // not aligned. Ours then serve at every size.
+  // cuBLASLt gets only some kinds of FP8 scales, and no contiguous output whose rows are not
+  // aligned. Ours then serve at every size.
   const bool may_decline =
-      problem.tile.has_block_scales || byte_size(output_type(spec), spec.weight.n) % 16 != 0;
+      problem.tile.promotes || byte_size(output_type(spec), spec.weight.n) % 16 != 0;
   const int64_t last = may_decline ? spec.max_rows : schedule.most_own_rows;
   std::erase_if(ends, [&](int end) { return end > last || end >= spec.max_rows; });
   ends.push_back(static_cast<int>(spec.max_rows));

@@ -42,6 +42,12 @@ void check_quantized_input(const MatrixView& input, int64_t alignment) {
   if (!global.device.is_host()) require_aligned("global_scale", global);
 }
 
+void check_output_scale(const char* operand, std::optional<float> scale, DType output) {
+  const bool quantizes = output == DType::E4M3;
+  require(scale.has_value() == quantizes, operand, ": expected ",
+          quantizes ? "one for an e4m3 output, got none" : "none without an e4m3 output, got one");
+}
+
 DType output_type(const LinearSpec& spec) {
   return spec.output.value_or(takes_quantized_input(spec.weight) ? DType::BF16
                                                                  : spec.weight.activation);

@@ -16,6 +16,9 @@ Symbols gemm_symbols(const LinearSpec& spec);
 /// multiple of `alignment` bytes, and the others on one of 16.
 void check_quantized_input(const MatrixView& input, int64_t alignment);
 
+/// An e4m3 output has a scale, and no other has.
+void check_output_scale(const char* operand, std::optional<float> scale, DType output);
+
 DType output_type(const LinearSpec& spec);
 
 /// Whether the epilogue has a gate, ReLU2 or a soft cap.

@@ -57,7 +57,7 @@ void launch_spread(Launches& launches, KernelId kernel, const GroupedOperands& b
     const ScaleGrid grid = scale_grid(by_token.quantized_input);
     arguments.scales = {by_token.quantized_input.scales.data,
                         scales.data,
-                        {grid.row_stride, grid.column_stride},
+                        {grid.rows > 1 ? grid.row_stride : 0, grid.column_stride},
                         {scales.strides[0], scales.strides[1]},
                         static_cast<int>(grid.columns)};
   }
@@ -173,6 +173,12 @@ struct Op<MoeSpec> : OpOf<MoePlan> {
       require(takes_quantized_input(weight) || weight.activation == type, name,
               ": expected a bank packed for ", type, " or for quantised inputs, got ", weight);
     }
+    require(
+        !spec.quantized_input || (takes_quantized_input(first) && !takes_microscaled_input(first)),
+        "quantized_input: expected a gate_up bank that takes FP8 or blockwise FP8, got ", first);
+    require(!spec.given_inner_scale ||
+                (takes_quantized_input(second) && input_format(second) == WeightFormat::FP8),
+            "given_inner_scale: expected a down bank that takes FP8, got ", second);
     require_range("top_k", spec.top_k, 1, 32);
     require_row_capacity("max_tokens", spec.max_tokens, first);
     require_row_capacity("max_tokens * top_k", spec.max_tokens * spec.top_k, first);
@@ -187,13 +193,17 @@ struct Op<MoeSpec> : OpOf<MoePlan> {
             {"gate_up_n", spec.gate_up.weight.n},
             {"top_k", spec.top_k},
             {"shared_expert", spec.shared_expert},
+            {"quantized_input", spec.quantized_input},
+            {"format", input_format(spec.gate_up.weight)},
             {"gate_up for e2m1", spec.gate_up.weight.activation == DType::E2M1},
             {"down for e2m1", spec.down.weight.activation == DType::E2M1},
             {"tokens", size_up_to(spec.max_tokens)}};
   }
   static OperandTable table(const Operands& o) {
     return {
-        reads("input", o.input, "dtype[tokens, hidden]", "").aligned(),
+        reads("input", o.input, "dtype[tokens, hidden] | none with quantized_input",
+              "Beside quantized_input, only shared_gate reads it.")
+            .aligned(),
         reads(
             "ids", o.ids, "index[tokens, top_k]",
             "-1 is an expert on another rank, and adds nothing. Nor does any other id that is not "
@@ -223,14 +233,28 @@ struct Op<MoeSpec> : OpOf<MoePlan> {
         reads("shared_output", o.shared_output, "dtype[tokens, hidden] with shared_expert", ""),
         reads("shared_gate", o.shared_gate, "dtype[hidden] with shared_expert | none",
               "The sigmoid of its dot product with a token's input multiplies shared_output.")
-            .aligned()};
+            .aligned(),
+        reads("quantized_input", o.quantized_input, "format[tokens, hidden] with quantized_input",
+              "As a LinearPlan's."),
+        scalar("inner_scale", o.inner_scale,
+               "With given_inner_scale: the gate's results are divided by it, and those past 448 "
+               "saturate.",
+               kScaleRange)};
   }
-  static void check(const Spec& /*spec*/, const Operands& o) { require_short_pitch(o.input); }
+  static void check(const Spec& spec, const Operands& o) {
+    require_short_pitch(spec.quantized_input ? o.quantized_input.codes : o.input);
+    check_quantized_input(o.quantized_input, 1);
+    require(o.input.is_set() || !o.shared_gate.is_set(),
+            "input: expected one beside shared_gate, got none");
+    require(o.inner_scale.has_value() == spec.given_inner_scale, "inner_scale: expected ",
+            spec.given_inner_scale ? "one with given_inner_scale, got none"
+                                   : "none without given_inner_scale, got one");
+  }
 
   static void reference(const Spec& spec, const Operands& o, device::FaultRecord* faults) {
     constexpr float kOne = 1;
     Carver carver = Carver::on_host();
-    moe_reference(spec, o, {spec, carver, o.input.shape[0], &kOne}, faults);
+    moe_reference(spec, o, {spec, carver, o.output.shape[0], &kOne}, faults);
   }
 
   static std::vector<BuiltinKernel> packers(const Spec& spec) {
@@ -256,7 +280,8 @@ struct Op<MoeSpec> : OpOf<MoePlan> {
   }
 
   void prepare(const Spec& spec, detail::PlanCore& plan) {
-    if (spec.gate_up.weight.activation == DType::E2M1 || spec.down.weight.activation == DType::E2M1)
+    if (spec.gate_up.weight.activation == DType::E2M1 ||
+        spec.down.weight.activation == DType::E2M1 || spec.given_inner_scale)
       one_ = plan.constant(1);
   }
 
@@ -265,11 +290,12 @@ struct Op<MoeSpec> : OpOf<MoePlan> {
   }
   [[nodiscard]] std::string describe(const Spec& /*spec*/, int64_t tokens) const {
     const BankGemm* pair = &schedule_.gemms[2 * schedule_.range_of(tokens)];
-    return concat(gemm::describe(pair[0].tiling()), ", then ", gemm::describe(pair[1].tiling()));
+    return concat(gemm::describe(pair[0].tiling()), pair[0].quantizes_blocks() ? " to FP8" : "",
+                  ", then ", gemm::describe(pair[1].tiling()));
   }
 
   void launch(const Spec& spec, const Operands& operands, Launches& launches) const {
-    const int64_t tokens = operands.input.shape[0];
+    const int64_t tokens = operands.output.shape[0];
     const MoeWorkspace workspace = this->workspace(spec, launches.workspace(), tokens);
     const size_t range = schedule_.range_of(tokens);
     const Bucketing bucketing = schedule_.ranges[range].bucketing;
@@ -298,15 +324,22 @@ struct Op<MoeSpec> : OpOf<MoePlan> {
       const GroupedOperands by_token = std::exchange(gate_up, workspace.with_spread_input(gate_up));
       launch_spread(launches, spread_, by_token, gate_up, slots.places, tokens);
     }
-    schedule_.gemms[2 * range].launch(launches, {.operands = gate_up,
-                                                 .routes = routes(!spreads),
-                                                 .slots = slots,
-                                                 .tickets = workspace.tickets[0]});
+    const BankGemm& first = schedule_.gemms[2 * range];
+    const MatrixView& blocks = workspace.quantized_inner;
+    if (first.quantizes_blocks()) gate_up.output = blocks.codes;
+    first.launch(launches, {.operands = gate_up,
+                            .routes = routes(!spreads),
+                            .slots = slots,
+                            .tickets = workspace.tickets[0],
+                            .output_scales = first.quantizes_blocks() ? &blocks.scales : nullptr});
 
     GroupedOperands down = workspace.down(operands);
-    const bool follows_quantizer = is_ahead && inner_quantizer_;
+    const bool follows_quantizer = is_ahead && inner_quantizer_ && !first.quantizes_blocks();
     if (follows_quantizer) {
       inner_quantizer_->launch(launches, workspace.quantized_inner, slots.count, down);
+    } else if (first.quantizes_blocks()) {
+      down.input = {};
+      down.quantized_input = blocks;
     }
     // The scheduler of such a GEMM reads its rows too, for their scales.
     const bool scales_rows = workspace.quantized_inner.format == WeightFormat::FP8;

@@ -113,7 +113,7 @@ void moe_reference(const MoeSpec& spec, const MoeOperands& operands, const MoeWo
   const int rows = bucket(spec, operands.ids, workspace, status);
   grouped_reference(workspace.sorted_routes(operands, status, true),
                     with_rounded_input(workspace.gate_up(operands), workspace.quantized_input,
-                                       operands.input.shape[0]),
+                                       operands.output.shape[0]),
                     spec.gate);
   grouped_reference(workspace.sorted_routes(operands, status, false),
                     with_rounded_input(workspace.down(operands), workspace.quantized_inner, rows),

@@ -27,7 +27,13 @@ bool gains_from_spreading(const MoeSpec& spec, int64_t tokens) {
 
 std::vector<TokenRange> token_ranges(const MoeSpec& spec, const DeviceProperties& device) {
   const bool is_tuned = device.compute_capability == 90 && !spec.portable;
-  const int64_t decode = std::min(kMostTokensInGemms, kMostSlotsInGemms / spec.top_k);
+  // A GEMM would search each row for its largest value again in every tile.
+  const auto scales_rows = [&](const BankSpec& bank) {
+    return quantizes_for(spec, bank) && input_format(bank.weight) == WeightFormat::FP8;
+  };
+  const int64_t decode = scales_rows(spec.gate_up) || scales_rows(spec.down)
+                             ? 1
+                             : std::min(kMostTokensInGemms, kMostSlotsInGemms / spec.top_k);
   std::vector<int64_t> ends{1, 4, 16, 64, 256, 512, 1024, 2048, decode, spec.max_tokens};
   std::ranges::sort(ends);
   ends.erase(std::unique(ends.begin(), std::ranges::find(ends, spec.max_tokens) + 1), ends.end());
@@ -41,14 +47,15 @@ std::vector<TokenRange> token_ranges(const MoeSpec& spec, const DeviceProperties
 }
 
 BankGemmSpec gemm_spec(const MoeSpec& spec, const TokenRange& range, bool is_first) {
-  const WeightSpec& weight = (is_first ? spec.gate_up : spec.down).weight;
+  const BankSpec& bank = is_first ? spec.gate_up : spec.down;
+  const WeightSpec& weight = bank.weight;
   const int experts = static_cast<int>(spec.down.matrices);
   // The last range may be very long, and its start matters most.
   const int64_t tokens = std::min<int64_t>(range.most_tokens, 4096);
   const int slots = static_cast<int>(tokens * spec.top_k);
   BankGemmSpec result{.linear = {.weight = weight,
                                  .max_rows = tokens,
-                                 .output = row_type(spec),
+                                 .output = is_first ? inner_type(spec) : row_type(spec),
                                  .gate = is_first ? std::optional(spec.gate) : std::nullopt,
                                  .portable = spec.portable,
                                  .batch_invariant = spec.batch_invariant},
@@ -61,11 +68,14 @@ BankGemmSpec gemm_spec(const MoeSpec& spec, const TokenRange& range, bool is_fir
     types.headers.emplace_back("ops/moe/kernels/buckets.cuh");
     result.scratch_bytes = device::bucket_scratch_bytes(experts, is_first ? slots : 0);
   }
-  if (range.bucketing != Bucketing::Ahead && takes_quantized_input(weight)) {
+  if (range.bucketing != Bucketing::Ahead && quantizes_for(spec, bank)) {
     types.inputs = concat("RoundedInputs<", element_type(row_type(spec)), ", StoredFormat{",
                           static_cast<int>(input_format(weight)), "}>");
     types.headers.emplace_back("ops/moe/kernels/rounded_inputs.cuh");
   }
+  result.may_quantize_blocks = is_first && range.bucketing == Bucketing::Ahead &&
+                               weight.gating != Gating::None && quantizes_for(spec, spec.down) &&
+                               spec.down.weight.format == WeightFormat::FP8Block;
   result.has_widened_inputs = weight.activation == DType::E2M1;
   return result;
 }

@@ -15,6 +15,16 @@ inline DType row_type(const MoeSpec& spec) {
   return DType::BF16;
 }
 
+inline DType inner_type(const MoeSpec& spec) {
+  return spec.given_inner_scale ? DType::E4M3 : row_type(spec);
+}
+
+/// Whether the plan has to quantise the rows of that bank, which is one of the spec's own.
+inline bool quantizes_for(const MoeSpec& spec, const BankSpec& bank) {
+  return takes_quantized_input(bank.weight) &&
+         !(&bank == &spec.gate_up ? spec.quantized_input : spec.given_inner_scale);
+}
+
 /// Who brings together the slots of one expert.
 enum class Bucketing {
   None,     ///< With one token each slot is a group.

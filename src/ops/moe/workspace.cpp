@@ -1,5 +1,7 @@
 #include "ops/moe/workspace.hpp"
 
+#include <utility>
+
 #include "formats/host_matrix.hpp"
 #include "formats/quantized_layout.hpp"
 #include "ops/moe/schedule.hpp"
@@ -36,7 +38,7 @@ MatrixView only_global_scale(const TensorView& given, const MatrixView& own) {
 
 std::optional<QuantizeSpec> rounding_of(const MoeSpec& spec, const BankSpec& bank, int64_t rows) {
   const WeightSpec& weight = bank.weight;
-  if (!takes_quantized_input(weight)) return std::nullopt;
+  if (!quantizes_for(spec, bank)) return std::nullopt;
   return QuantizeSpec{
       .format = input_format(weight), .k = weight.k, .max_rows = rows, .input = row_type(spec)};
 }
@@ -46,31 +48,45 @@ MoeWorkspace::MoeWorkspace(const MoeSpec& spec, Carver& carver, int64_t tokens, 
       sources(carver.tensor(DType::I32, places.shape)),
       rows(carver.tensor(DType::I32, {spec.down.matrices})),
       offsets(carver.tensor(DType::I32, rows.shape)),
-      inner(carver.aligned_rows(row_type(spec),
+      inner(carver.aligned_rows(inner_type(spec),
                                 with_spare_rows(places.shape[0], spec.max_tokens * spec.top_k + 64),
                                 spec.down.weight.k)),
       partials(carver.aligned_rows(row_type(spec), inner.shape[0], spec.down.weight.n)),
       quantized_input(take_quantized(
           carver, rounding_of(spec, spec.gate_up, with_spare_rows(tokens, spec.max_tokens)), one)),
       quantized_inner(take_quantized(carver, rounding_of(spec, spec.down, inner.shape[0]), one)),
+      unit_scale(TensorView::contiguous(one, DType::F32, {1}, inner.device)),
       tickets{take_tickets(carver), take_tickets(carver)} {}
 
 GroupedOperands MoeWorkspace::gate_up(const MoeOperands& operands) const {
-  return {.input = operands.input,
-          .quantized_input = only_global_scale(operands.gate_up_input_scale, quantized_input),
+  const bool is_quantized = operands.quantized_input.codes.is_set();
+  return {.input = is_quantized ? TensorView{} : operands.input,
+          .quantized_input = is_quantized
+                                 ? operands.quantized_input
+                                 : only_global_scale(operands.gate_up_input_scale, quantized_input),
           .bank = operands.gate_up,
           .alphas = operands.gate_up_alphas,
           .bias = operands.gate_up_bias,
-          .output = inner};
+          .output = inner,
+          .output_scale = operands.inner_scale};
 }
 
 GroupedOperands MoeWorkspace::down(const MoeOperands& operands) const {
-  return {.input = inner,
-          .quantized_input = only_global_scale(operands.down_input_scale, quantized_inner),
-          .bank = operands.down,
-          .alphas = operands.down_alphas,
-          .bias = operands.down_bias,
-          .output = partials};
+  GroupedOperands gemm{
+      .input = inner,
+      .quantized_input = only_global_scale(operands.down_input_scale, quantized_inner),
+      .bank = operands.down,
+      .alphas = operands.down_alphas,
+      .bias = operands.down_bias,
+      .output = partials};
+  if (operands.inner_scale) {
+    gemm.quantized_input = {
+        .format = WeightFormat::FP8,
+        .codes = std::exchange(gemm.input, {}),
+        .scales = unit_scale,
+        .global_scale = TensorView::contiguous(&*operands.inner_scale, DType::F32, {1})};
+  }
+  return gemm;
 }
 
 GroupedOperands MoeWorkspace::with_spread_input(GroupedOperands gate_up) const {

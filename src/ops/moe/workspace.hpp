@@ -6,7 +6,7 @@
 
 namespace sluice {
 
-/// How a bank's inputs are quantised, if it was packed for that.
+/// How the plan quantises the inputs of one of the spec's banks, if it does.
 std::optional<QuantizeSpec> rounding_of(const MoeSpec& spec, const BankSpec& bank, int64_t rows);
 
 /// What passes between a layer's steps. A slot is one of a token's choices; the GEMMs have a row
@@ -15,7 +15,7 @@ struct MoeWorkspace {
   /// `one` is a 1 that the GEMMs can read.
   MoeWorkspace(const MoeSpec& spec, Carver& carver, int64_t tokens, const float* one);
 
-  /// The operands of the two GEMMs, with inputs that are not yet quantised.
+  /// The operands of the two GEMMs, with inputs that the plan has not yet quantised.
   [[nodiscard]] GroupedOperands gate_up(const MoeOperands& operands) const;
   [[nodiscard]] GroupedOperands down(const MoeOperands& operands) const;
 
@@ -36,6 +36,7 @@ struct MoeWorkspace {
   /// Only for a bank that takes quantised inputs. NVFP4 ones are bf16, with a global scale of 1.
   MatrixView quantized_input;
   MatrixView quantized_inner;
+  TensorView unit_scale;  ///< Of rows in e4m3, whose given scale is applied as a global one.
   std::array<unsigned long long*, 2> tickets;  ///< Of the two GEMMs.
 };
 
