@@ -15,9 +15,13 @@ struct StepCases {
   std::vector<int64_t> batches{1, 32};
   int64_t context = 1024;
   bool invariant = false;  ///< Also time each case with batch invariance.
+  bool timeline = false;   ///< Also report the stages in the middle of each step.
 };
 
 /// Times the example decoder's graph, on real models' shapes with random weights.
 void run_step_suite(const Stream& stream, const StepCases& cases, Report& report);
+
+/// Times its eager prefill of one prompt, to the first token.
+void run_model_prefill_suite(const Stream& stream, Report& report);
 
 }  // namespace sluice::bench

@@ -132,6 +132,8 @@ void add_step_options(CLI::App* command, bench::StepCases& cases) {
       ->capture_default_str()
       ->check(CLI::Range(16, 1 << 20).description(""));
   command->add_flag("--invariant", cases.invariant, kInvariantHelp);
+  command->add_flag("--timeline", cases.timeline,
+                    "Also list the kernels' starts and ends, for bench/timeline.py");
 }
 
 void print_fit(const bench::TilingSweep& sweep) {
@@ -178,6 +180,7 @@ void run_bench(const CLI::App& command, const BenchArguments& arguments) {
   if (is_chosen("options")) bench::run_options_suite(stream, report);
   if (is_chosen("lora")) bench::run_lora_suite(stream, report);
   if (is_chosen("step")) bench::run_step_suite(stream, arguments.step, report);
+  if (is_chosen("model-prefill")) bench::run_model_prefill_suite(stream, report);
   if (is_chosen("quantize")) bench::run_quantize_suite(stream, report);
   if (is_chosen("cliffs")) bench::run_cliffs_suite(stream, report);
   if (is_chosen("runtime")) bench::run_runtime_suite(stream, report);
@@ -266,6 +269,7 @@ void add_bench_command(CLI::App& app) {
   add_common_options(bench->add_subcommand("lora", "Time a whole layer with adapters"));
   add_step_options(add_common_options(bench->add_subcommand("step", "Time a whole decode step")),
                    arguments->step);
+  add_common_options(bench->add_subcommand("model-prefill", "Time a prompt, to its first token"));
 
   add_common_options(bench->add_subcommand("start", "Time a start with an empty kernel cache"));
   add_common_options(

@@ -64,8 +64,10 @@ struct KernelSlot {
 
 namespace {
 
+std::atomic<void (*)(Source&)> edit_source = nullptr;
+
 auto& kernel_slots() {
-  using Slots = std::map<std::pair<CUcontext, std::string>, KernelSlot>;
+  using Slots = std::map<std::tuple<CUcontext, bool, std::string>, KernelSlot>;
   static auto* const slots = new std::pair<std::mutex, Slots>;
   return *slots;
 }
@@ -78,8 +80,11 @@ Source BuiltinKernel::source() const {
                 .text = text,
                 .options = {"--device-as-default-execution-space", "--minimal"}};
   add_headers(text, source.headers);
+  if (const auto edit = edit_source.load()) edit(source);
   return source;
 }
+
+void substitute_builtins(void (*edit)(Source& source)) { edit_source = edit; }
 
 BuiltinKernel entry_kernel(std::string_view name, std::string_view header,
                            std::string_view arguments_type, std::string_view threads,
@@ -118,7 +123,8 @@ KernelSet::KernelSet(cuda::ContextState& context, const std::vector<BuiltinKerne
     const BuiltinKernel& kernel = kernels[index];
     std::unique_lock lock(mutex);
     KernelSlot& slot =
-        slots.try_emplace({context.raw(), kernel.text}, context, kernel).first->second;
+        slots.try_emplace({context.raw(), edit_source != nullptr, kernel.text}, context, kernel)
+            .first->second;
     Entry& entry = entries_[index] = {&slot.loaded, &slot, slot.pending.lock()};
     if (slot.loaded != nullptr || entry.compilation) continue;
     lock.unlock();

@@ -32,6 +32,9 @@ BuiltinKernel entry_kernel(std::string_view name, std::string_view header,
                            std::string_view arguments_type, std::string_view threads,
                            std::string_view body);
 
+/// For profiling: plans that are made from now on have their sources edited. Null ends that.
+void substitute_builtins(void (*edit)(Source& source));
+
 /// Throws Unsupported on a GPU too old for our kernels.
 void require_supported(const DeviceProperties& device);
 
