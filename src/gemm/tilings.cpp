@@ -134,6 +134,12 @@ void add_with_stages(std::vector<Tiling>& tilings, Tiling tiling, const Problem&
   }
 }
 
+/// Wide tiles of unquantised or FP8 weights are bound by L2 if several tiles of rows read them.
+bool gains_from_multicast(const Tiling& tiling, const Problem& problem) {
+  return tiling.tile.is_plain() && tiling.engine == Engine::Warpgroup && tiling.k_splits() == 1 &&
+         tiling.channels() >= 128 && problem.rows > std::max(tiling.rows, 64);
+}
+
 void add_hopper_tilings(std::vector<Tiling>& tilings, Tiling tiling, const Problem& problem,
                         const DeviceProperties& device) {
   for (const int cluster : {1, 2, 3, 4, 5}) {
@@ -142,9 +148,7 @@ void add_hopper_tilings(std::vector<Tiling>& tilings, Tiling tiling, const Probl
     tiling.slices = !has_waves ? 1 : tiling.is_by_rows() ? tiling.rows / 64 : 4;
     const int fewest = tiling.engine == Engine::Warpgroup ? 1 : 2;
     for (tiling.residents = fewest; tiling.residents <= 2; ++tiling.residents) {
-      tiling.multicasts = tiling.tile.is_plain() && tiling.engine == Engine::Warpgroup &&
-                          tiling.k_splits() == 1 && tiling.residents == 1 &&
-                          problem.rows > std::max(tiling.rows, 64);
+      tiling.multicasts = tiling.residents == 1 && gains_from_multicast(tiling, problem);
       add_with_stages(tilings, tiling, problem, device);
     }
   }
