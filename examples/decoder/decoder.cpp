@@ -33,12 +33,14 @@ std::vector<T> counting(int64_t count, T first = 0) {
 
 }  // namespace
 
-Decoder::Decoder(const sluice::Stream& stream, Config config, Weights weights, const Limits& limits)
+Decoder::Decoder(const sluice::Stream& stream, Config config, Weights weights, const Limits& limits,
+                 std::optional<sluice::Communicator> ranks)
     : stream_(stream),
       config_(std::move(config)),
       weights_(std::move(weights)),
       limits_(limits),
       max_rows_(std::max(limits.batch * limits.step, limits.chunk)),
+      ranks_(std::move(ranks)),
       advance_(stream, {.page_size = kPageSize}),
       sample_(stream, {.vocabulary = weights_.head.weight.spec().n, .logits = DType::F32}) {
   if (limits.batch_invariant && config_.has_recurrent_layers()) {
@@ -129,6 +131,7 @@ void Decoder::precompile(const sluice::DeviceProperties& gpu) const {
   std::ranges::for_each(top_ks_, add);
   std::ranges::for_each(recurrences_, add);
   std::ranges::for_each(routings_, add);
+  std::ranges::for_each(selects_, add);
   std::ranges::for_each(mixtures_, add);
   for (std::future<void>& job : jobs) job.get();
 }

@@ -39,7 +39,9 @@ struct Plans : std::deque<Plan> {
 /// A batch of sequences, with all their state on the device.
 class Decoder {
  public:
-  Decoder(const sluice::Stream& stream, Config config, Weights weights, const Limits& limits);
+  /// With `ranks`, the config and the weights are one rank's, and all ranks make the same calls.
+  Decoder(const sluice::Stream& stream, Config config, Weights weights, const Limits& limits,
+          std::optional<sluice::Communicator> ranks = {});
 
   /// Fills the kernel cache with what this decoder would compile on that GPU.
   void precompile(const sluice::DeviceProperties& gpu) const;
@@ -137,6 +139,10 @@ class Decoder {
   void normalize(const View& norm, const View& input, const View& output);
   /// sum = (sum + norm(input)) * scale.
   void add_normalized(const View& norm, const View& input, const View& sum, float scale = 1);
+  /// Makes each rank's part of the rows their sum over all ranks.
+  void sum_over_ranks(const View& rows) const;
+  /// The rows on the first rank, and nothing on the others, so that such a sum has them once.
+  [[nodiscard]] View on_first_rank(const View& rows) const;
   /// A buffer that all layers share, taken when it is first asked for.
   View scratch(const std::string& name, sluice::DType dtype, int64_t rows, int64_t columns);
   View rows_like(const std::string& name, const View& rows) {
@@ -150,6 +156,7 @@ class Decoder {
   Weights weights_;
   Limits limits_;
   int64_t max_rows_;
+  std::optional<sluice::Communicator> ranks_;
 
   sluice::AdvancePlan advance_;
   sluice::SamplePlan sample_;
@@ -166,6 +173,7 @@ class Decoder {
   Plans<sluice::TopKPlan> top_ks_;
   Plans<sluice::RecurrentPlan> recurrences_;
   Plans<sluice::RoutingPlan> routings_;
+  Plans<sluice::SelectRowsPlan> selects_;
   Plans<sluice::MoePlan> mixtures_;
 
   std::map<std::pair<std::string, int64_t>, View> scratch_;

@@ -41,10 +41,12 @@ void Decoder::run_experts(size_t layer, const Experts& experts, const TensorView
                           const TensorView& hidden) {
   const TensorView input = rows_like("normalized", hidden);
   sluice::MoeOperands operands = route(layer, experts, norm, hidden, input);
-  if (experts.shared && experts.shared_gate.is_set()) {
+  // The weighted sum takes in the shared expert, unless it is of latent rows.
+  if (experts.shared && !experts.to_latent) {
     operands.shared_gate = experts.shared_gate;
     operands.shared_output = rows_like("branch", hidden);
-    multiply(experts.shared->down, run_gate_up(*experts.shared, {}, input), operands.shared_output);
+    run_linear(experts.shared->down, {.input = run_gate_up(*experts.shared, {}, input),
+                                      .output = operands.shared_output});
   }
   if (experts.to_latent && experts.from_latent) {
     const int64_t width = experts.to_latent->weight.spec().n;
@@ -53,24 +55,25 @@ void Decoder::run_experts(size_t layer, const Experts& experts, const TensorView
     multiply(*experts.to_latent, input, operands.input);
     mix(operands);
     add_linear(*experts.from_latent, operands.output, hidden);
+    if (experts.shared)
+      add_linear(experts.shared->down, run_gate_up(*experts.shared, {}, input), hidden);
   } else {
     operands.input = input;
-    operands.residual = operands.output = hidden;
+    operands.residual = on_first_rank(hidden);
+    operands.output = hidden;
     mix(operands);
   }
-  if (experts.shared && !experts.shared_gate.is_set())
-    add_linear(experts.shared->down, run_gate_up(*experts.shared, {}, input), hidden);
 }
 
 sluice::MoeOperands Decoder::route(size_t layer, const Experts& experts, const TensorView& norm,
                                    const TensorView& hidden, const TensorView& normalized) {
   const int64_t rows = hidden.shape[0];
   sluice::RoutingSpec routing = config_.routing;
-  routing.experts = experts.down.spec().matrices;
+  routing.experts = experts.router.weight.spec().n;
   routing.logits = DType::F32;
   const TensorView scores = scratch("scores", DType::F32, rows, routing.experts);
   const TensorView shares = scratch("shares", DType::F32, rows, routing.top_k);
-  const TensorView ids = top(routes(layer), rows);
+  TensorView ids = top(routes(layer), rows);
   project(experts.router, norm, hidden, scores, normalized);
   routings_.get(stream_, routing)
       .execute(stream_, {.logits = scores,
@@ -78,6 +81,14 @@ sluice::MoeOperands Decoder::route(size_t layer, const Experts& experts, const T
                          .ids = ids,
                          .weights = shares,
                          .scale = config_.routing_scale});
+  if (experts.own_ids.is_set()) {
+    const TensorView own = scratch("own ids", DType::I32, rows, routing.top_k);
+    selects_.get(stream_, {.dtype = DType::I32})
+        .execute(stream_, {.input = experts.own_ids,
+                           .indices = ids.reshape({ids.size()}),
+                           .output = own.reshape({own.size()})});
+    ids = own;
+  }
   return {.ids = ids,
           .weights = shares,
           .gate_up = experts.gate_up,
@@ -97,6 +108,7 @@ void Decoder::mix(const sluice::MoeOperands& operands) {
                      .shared_expert = operands.shared_output.is_set(),
                      .batch_invariant = limits_.batch_invariant})
       .execute(stream_, operands);
+  sum_over_ranks(operands.output);
 }
 
 }  // namespace decoder

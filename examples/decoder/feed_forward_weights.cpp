@@ -1,8 +1,10 @@
 // Reads a layer's second half: an MLP, experts, or both.
 
 #include <cmath>
+#include <numeric>
 
 #include "reader.hpp"
+#include "shares.hpp"
 
 namespace decoder {
 namespace {
@@ -15,11 +17,15 @@ bool is_gated(const Config& config) { return config.gate.function != sluice::Gat
 
 Mlp read_mlp(Reader& reader, const std::string& mlp) {
   const Config& config = reader.config();
-  Linear gate_up = is_gated(config) ? reader.linear({mlp + "gate_proj", mlp + "up_proj"},
-                                                    config.mlp_bias, Gating::Halves)
-                                    : reader.linear({mlp + "up_proj"}, config.mlp_bias);
+  const sluice::MatrixView down = reader.matrix(mlp + "down_proj");
+  const Names projections =
+      is_gated(config) ? Names{mlp + "gate_proj", mlp + "up_proj"} : Names{mlp + "up_proj"};
+  for (const std::string& projection : projections) reader.require_rows(projection, down.k());
+  const sluice::Range own = inner_channels(reader.matrix(projections[0]), down, reader.shard());
+  Linear gate_up = reader.linear(projections, config.mlp_bias,
+                                 is_gated(config) ? Gating::Halves : Gating::None, {own, own});
   gate_up.gate = config.gate;
-  return {gate_up, reader.linear({mlp + "down_proj"}, config.mlp_bias)};
+  return {gate_up, reader.partial_linear(mlp + "down_proj", config.mlp_bias, own)};
 }
 
 /// The router, and the experts that it chooses among.
@@ -53,6 +59,13 @@ Experts read_routed_experts(Reader& reader, const std::string& router, const std
   }
   if (config.selection_bias)
     weights.selection_bias = reader.floats({router + ".e_score_correction_bias"}, {count});
+  if (reader.shard().ranks > 1) {
+    const auto [begin, end] = shard_range(count, reader.shard());
+    std::vector<int> ids(count, -1);
+    std::iota(ids.begin() + begin, ids.begin() + end, 0);
+    weights.own_ids = reader.stream().allocate<int>(count);
+    reader.stream().copy_blocking(weights.own_ids, sluice::host_view(ids));
+  }
   return weights;
 }
 
@@ -77,7 +90,8 @@ Experts read_experts(Reader& reader, const std::string& mlp, int64_t count) {
 ExpertsBesideMlp read_experts_beside_mlp(Reader& reader, const std::string& layer, int64_t count) {
   Experts experts = read_routed_experts(reader, layer + "router.proj", layer + "experts.", count);
   experts.router.alpha = static_cast<float>(1 / std::sqrt(reader.config().hidden));
-  experts.scales = reader.floats({layer + "router.per_expert_scale"}, {count});
+  const auto [begin, end] = shard_range(count, reader.shard());
+  experts.scales = reader.floats({layer + "router.per_expert_scale"}, {count}).slice(0, begin, end);
   return {read_mlp(reader, layer + "mlp."),
           experts,
           reader.tensor(layer + "router.scale"),

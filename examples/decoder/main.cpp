@@ -5,8 +5,11 @@
 #include <chrono>
 #include <fstream>
 #include <iostream>
+#include <mutex>
 #include <sstream>
+#include <thread>
 
+#include "shares.hpp"
 #include "speculation.hpp"
 #include "transcript.hpp"
 
@@ -23,6 +26,7 @@ struct Options {
   bool batch_invariant = false;
   std::string draft;
   int64_t draft_tokens = 4;
+  std::optional<int> ranks;
 };
 
 std::vector<decoder::Tokens> read_prompts(std::istream& input) {
@@ -54,9 +58,9 @@ decoder::LogitsVisitor logits_writer(const sluice::Stream& stream, const std::st
 }
 
 /// Launches steps until the transcript is complete. Each leaves a sequence's new tokens in its row
-/// of `results`.
-void generate(const sluice::Stream& stream, const sluice::TensorView& results,
-              decoder::Transcript& transcript, const std::function<void()>& launch_step) {
+/// of `results`. Returns a line on their rate.
+std::string generate(const sluice::Stream& stream, const sluice::TensorView& results,
+                     decoder::Transcript& transcript, const std::function<void()>& launch_step) {
   // The next step is enqueued before this one's tokens are read, so the device never waits.
   const std::array mailboxes{stream.context().allocate_pinned(results.dtype, results.shape),
                              stream.context().allocate_pinned(results.dtype, results.shape)};
@@ -73,45 +77,90 @@ void generate(const sluice::Stream& stream, const sluice::TensorView& results,
   }
   const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
   stream.synchronize();
-  std::cerr << "\n"
-            << steps << " steps on " << stream.context().properties().name << ", "
-            << steps / time.count() << " a second\n";
+  std::ostringstream rate;
+  rate << "\n"
+       << steps << " steps on " << stream.context().properties().name << ", "
+       << steps / time.count() << " a second\n";
+  return rate.str();
 }
 
-void run(const Options& options) {
-  const auto checkpoint = sluice::Checkpoint::open(options.model);
-  const decoder::Config config = decoder::parse_config(checkpoint.config_text());
-  const std::vector<decoder::Tokens> prompts = read_prompts(std::cin);
-  const auto context = options.device == "host" ? sluice::Context::host() : sluice::Context::cuda();
-  const sluice::Stream stream = context.create_stream();
+/// All that the ranks of a run have in common.
+struct Job {
+  Options options;
+  sluice::Checkpoint checkpoint = sluice::Checkpoint::open(options.model);
+  decoder::Config config = decoder::parse_config(checkpoint.config_text());
+  std::vector<decoder::Tokens> prompts = read_prompts(std::cin);
+  decoder::Limits limits{
+      .batch = std::ssize(prompts),
+      .context = std::ssize(std::ranges::max(prompts, {}, &decoder::Tokens::size)) + options.tokens,
+      .chunk = options.chunk,
+      .batch_invariant = options.batch_invariant};
 
-  const int64_t longest = std::ssize(std::ranges::max(prompts, {}, &decoder::Tokens::size));
-  const decoder::Limits limits{.batch = std::ssize(prompts),
-                               .context = longest + options.tokens,
-                               .chunk = options.chunk,
-                               .batch_invariant = options.batch_invariant};
-  decoder::Transcript transcript(std::cout, limits.batch, options.tokens, options.stops);
-
-  if (options.draft.empty()) {
-    const auto visit_logits = logits_writer(stream, options.logits_file);
-    decoder::Decoder model(stream, config, decoder::load_weights(stream, checkpoint, config),
-                           limits);
-    model.set_sampling(options.sampling);
-    model.prefill(prompts, visit_logits);
-    const sluice::Graph step = stream.capture([&] { model.step(); });
-    generate(stream, model.tokens(), transcript, [&] {
-      step.launch(stream);
-      if (visit_logits) visit_logits(model.logits());
-    });
-    return;
+  [[nodiscard]] sluice::Context context(int rank = 0) const {
+    return options.device == "host" ? sluice::Context::host() : sluice::Context::cuda(rank);
   }
-  decoder::Speculator model(stream, checkpoint, sluice::Checkpoint::open(options.draft), limits,
-                            options.draft_tokens);
+};
+
+/// Every rank draws the same tokens, and the first one prints them.
+void run_rank(const Job& job, const std::optional<sluice::Communicator>& ranks) {
+  const Options& options = job.options;
+  const sluice::Shard shard =
+      ranks ? sluice::Shard{ranks->rank(), ranks->ranks()} : sluice::Shard{};
+  const bool prints = shard.rank == 0;
+  const sluice::Stream stream = job.context(shard.rank).create_stream();
+  std::ostream nowhere(nullptr);
+  decoder::Transcript transcript(prints ? std::cout : nowhere, job.limits.batch, options.tokens,
+                                 options.stops);
+  const auto visit_logits = logits_writer(stream, prints ? options.logits_file : "");
+  decoder::Config own = decoder::config_of_one_rank(job.config, shard.ranks);
+  decoder::Decoder model(stream, std::move(own),
+                         decoder::load_weights(stream, job.checkpoint, job.config, shard),
+                         job.limits, ranks);
   model.set_sampling(options.sampling);
-  model.prefill(prompts);
+  model.prefill(job.prompts, visit_logits);
   const sluice::Graph step = stream.capture([&] { model.step(); });
-  generate(stream, model.tokens(), transcript, [&] {
-    for (int64_t row = 0; row < limits.batch; ++row)
+  (prints ? std::cerr : nowhere) << generate(stream, model.tokens(), transcript, [&] {
+    step.launch(stream);
+    if (visit_logits) visit_logits(model.logits());
+  });
+}
+
+/// On a thread for each.
+void run_ranks(const Job& job, int ranks) {
+  if (job.options.device != "host" && ranks > sluice::device_count()) {
+    throw std::runtime_error("--ranks: expected at most the " +
+                             std::to_string(sluice::device_count()) + " GPUs here, got " +
+                             std::to_string(ranks));
+  }
+  const sluice::CommunicatorId id = sluice::Communicator::create_id(job.context());
+  std::mutex failure;
+  const auto run = [&](int rank) {
+    std::optional<sluice::Communicator> own;  // It outlives an error, which is then the first.
+    try {
+      own = sluice::Communicator::connect_blocking(job.context(rank), {id, rank, ranks});
+      run_rank(job, own);
+    } catch (const std::exception& error) {
+      // The others may wait for this rank for ever, so the process ends here.
+      failure.lock();
+      std::cerr << error.what() << '\n';
+      std::_Exit(1);
+    }
+  };
+  std::vector<std::jthread> threads(ranks);
+  for (int rank = 0; rank < ranks; ++rank) threads[rank] = std::jthread(run, rank);
+}
+
+void run_with_draft(const Job& job) {
+  const Options& options = job.options;
+  const sluice::Stream stream = job.context().create_stream();
+  decoder::Transcript transcript(std::cout, job.limits.batch, options.tokens, options.stops);
+  decoder::Speculator model(stream, job.checkpoint, sluice::Checkpoint::open(options.draft),
+                            job.limits, options.draft_tokens);
+  model.set_sampling(options.sampling);
+  model.prefill(job.prompts);
+  const sluice::Graph step = stream.capture([&] { model.step(); });
+  std::cerr << generate(stream, model.tokens(), transcript, [&] {
+    for (int64_t row = 0; row < job.limits.batch; ++row)
       if (transcript.has_ended(row)) model.take_back_step(row);
     step.launch(stream);
   });
@@ -138,8 +187,8 @@ int main(int argc, char** argv) try {
   auto* logits =
       app.add_option("--logits", options.logits_file,
                      "A file for f32 rows: each prompt's but its last token's, then each step's");
-  app.add_flag("--batch-invariant", options.batch_invariant,
-               "The same bits whatever the chunks and the other prompts are");
+  auto* invariant = app.add_flag("--batch-invariant", options.batch_invariant,
+                                 "The same bits whatever the chunks and the other prompts are");
   auto* draft =
       app.add_option("--draft", options.draft,
                      "A smaller model's folder, for speculation. Implies --batch-invariant")
@@ -147,8 +196,18 @@ int main(int argc, char** argv) try {
   app.add_option("--draft-tokens", options.draft_tokens, "Drafted in each step")
       ->check(CLI::Range(1, 255))
       ->needs(draft);
+  app.add_option("--ranks", options.ranks, "Tensor parallelism over so many GPUs, or host threads")
+      ->check(CLI::Range(1, 64))
+      ->excludes(invariant, draft);
   CLI11_PARSE(app, argc, argv);
-  run(options);
+  const Job job{options};
+  if (options.ranks) {
+    run_ranks(job, *options.ranks);
+  } else if (options.draft.empty()) {
+    run_rank(job, {});
+  } else {
+    run_with_draft(job);
+  }
   return 0;
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';

@@ -1,4 +1,4 @@
-// The GEMMs and norms that all kinds of layer are made of.
+// The GEMMs, norms and sums over ranks that all kinds of layer are made of.
 
 #include "decoder.hpp"
 
@@ -20,12 +20,17 @@ void Decoder::project(const Linear& linear, const TensorView& norm, const Tensor
 
 void Decoder::multiply(const Linear& linear, const TensorView& input, const TensorView& output) {
   run_linear(linear, {.input = input, .output = output});
+  if (linear.is_partial) sum_over_ranks(output);
 }
 
 void Decoder::add_linear(const Linear& linear, const TensorView& input, const TensorView& hidden,
                          const TensorView& post_norm, float scale) {
-  if (!post_norm.is_set())
-    return run_linear(linear, {.input = input, .residual = hidden, .output = hidden});
+  if (!post_norm.is_set()) {
+    const TensorView residual = linear.is_partial ? on_first_rank(hidden) : hidden;
+    run_linear(linear, {.input = input, .residual = residual, .output = hidden});
+    if (linear.is_partial) sum_over_ranks(hidden);
+    return;
+  }
   const TensorView branch = rows_like("branch", hidden);
   multiply(linear, input, branch);
   add_normalized(post_norm, branch, hidden, scale);
@@ -44,6 +49,14 @@ void Decoder::run_linear(const Linear& linear, sluice::LinearOperands operands) 
                      .soft_cap = linear.soft_cap,
                      .batch_invariant = limits_.batch_invariant})
       .execute(stream_, operands);
+}
+
+void Decoder::sum_over_ranks(const TensorView& rows) const {
+  if (ranks_ && rows.shape[0] > 0) ranks_->all_reduce(stream_, rows, rows);
+}
+
+TensorView Decoder::on_first_rank(const TensorView& rows) const {
+  return !ranks_ || ranks_->rank() == 0 ? rows : TensorView{};
 }
 
 void Decoder::normalize(const TensorView& norm, const TensorView& input, const TensorView& output) {

@@ -51,6 +51,19 @@ void unify(std::vector<Matrices>& parts, DType dtype) {
   }
 }
 
+/// `slice` is sluice::slice_rows or sluice::slice_columns.
+MatrixView share_of(const std::string& layer, const MatrixView& matrix, sluice::Range range,
+                    const auto& slice) try {
+  return slice(matrix, range.begin, range.end);
+} catch (const sluice::Error& error) {
+  throw std::runtime_error("--ranks: cannot divide " + layer + ": " + error.what());
+}
+
+template <class T>
+std::vector<T> part_of(const std::vector<T>& all, sluice::Range range, int64_t width = 1) {
+  return {all.begin() + range.begin * width, all.begin() + range.end * width};
+}
+
 }  // namespace
 
 TensorView to_device(const sluice::Stream& stream, std::span<const double> values, DType dtype,
@@ -63,8 +76,12 @@ TensorView to_device(const sluice::Stream& stream, std::span<const double> value
 }
 
 Reader::Reader(const sluice::Stream& stream, const sluice::Checkpoint& checkpoint,
-               const Config& config)
-    : stream_(stream), checkpoint_(checkpoint), config_(config), names_(checkpoint.tensor_names()) {
+               const Config& config, const sluice::Shard& shard)
+    : stream_(stream),
+      checkpoint_(checkpoint),
+      config_(config),
+      shard_(shard),
+      names_(checkpoint.tensor_names()) {
   root_ = "model.";
   for (const char* root : {"model.language_model.", "language_model.model.", "backbone."}) {
     if (has(root) && !has("model.layers.")) root_ = root;
@@ -87,16 +104,35 @@ bool Reader::has(const std::string& prefix) const {
   return next != names_.end() && next->starts_with(prefix);
 }
 
-Linear Reader::linear(const Names& layers, bool has_bias, Gating gating) {
+Linear Reader::linear(const Names& layers, bool has_bias, Gating gating, const Ranges& rows) {
   std::vector<Matrices> parts(1);
   std::vector<double> bias;
-  for (const std::string& layer : layers) {
-    parts[0].push_back(matrix(layer));
-    if (has_bias) append_bias(layer + ".bias", {parts[0].back().n()}, bias);
+  for (size_t index = 0; index < layers.size(); ++index) {
+    const int64_t n = checkpoint_.matrix(layers[index]).n();
+    const sluice::Range own =
+        index < rows.size() && shard_.ranks > 1 ? rows[index] : sluice::Range{0, n};
+    parts[0].push_back(rows_of(layers[index], own));
+    if (!has_bias) continue;
+    std::vector<double> whole;
+    append_bias(layers[index] + ".bias", {n}, whole);
+    std::ranges::copy(part_of(whole, own), std::back_inserter(bias));
   }
   unify(parts, dtype_);
   return {sluice::pack(stream_, parts[0], {dtype_, gating}),
           has_bias ? to_device(stream_, bias, dtype_, {std::ssize(bias)}) : TensorView{}};
+}
+
+Linear Reader::partial_linear(const std::string& layer, bool has_bias, sluice::Range columns) {
+  std::vector<Matrices> parts{{matrix(layer)}};
+  MatrixView& own = parts[0][0];
+  if (shard_.ranks > 1) own = share_of(layer, own, columns, sluice::slice_columns);
+  std::vector<double> bias;
+  if (has_bias) append_bias(layer + ".bias", {own.n()}, bias);
+  unify(parts, dtype_);
+  return {.weight = sluice::pack(stream_, own, {dtype_}),
+          .bias = has_bias && shard_.rank == 0 ? to_device(stream_, bias, dtype_, {own.n()})
+                                               : TensorView{},
+          .is_partial = true};
 }
 
 std::vector<Linear> Reader::linears_by_format(const Names& layers) {
@@ -119,7 +155,7 @@ sluice::PackedBank Reader::bank(const std::string& experts, const Names& project
     const std::string name = experts + projection;
     const sluice::BankInfo& info = checkpoint_.bank_info(name);
     require_shape(name, {info.experts}, {count});
-    parts.push_back(checkpoint_.bank(name));
+    parts.push_back(part_of(checkpoint_.bank(name), shard_range(count, shard_)));
     note_read(info.stacked_tensors);
     for (int64_t index = 0; info.stacked_tensors.empty() && index < count; ++index) {
       note_read(checkpoint_.matrix_tensor_names(expert_name(experts, index, projection)));
@@ -142,12 +178,20 @@ TensorView Reader::bank_bias(const std::string& experts, const Names& projection
       }
     }
   }
-  return to_device(stream_, bias, dtype_, {count, std::ssize(bias) / count});
+  const sluice::Range own = shard_range(count, shard_);
+  const int64_t width = std::ssize(bias) / count;
+  return to_device(stream_, part_of(bias, own, width), dtype_, {own.end - own.begin, width});
 }
 
 MatrixView Reader::matrix(const std::string& layer) {
   note_read(checkpoint_.matrix_tensor_names(layer));
   return checkpoint_.matrix(layer);
+}
+
+MatrixView Reader::rows_of(const std::string& layer, sluice::Range rows) {
+  const MatrixView whole = matrix(layer);
+  return rows == sluice::Range{0, whole.n()} ? whole
+                                             : share_of(layer, whole, rows, sluice::slice_rows);
 }
 
 TensorView Reader::tensor(const std::string& name, std::optional<DType> dtype) {

@@ -7,15 +7,18 @@
 namespace decoder {
 
 using Names = std::vector<std::string>;
+using Ranges = std::vector<sluice::Range>;
 
 /// Brings a checkpoint's tensors to the device, and notes which were read.
 class Reader {
  public:
-  Reader(const sluice::Stream& stream, const sluice::Checkpoint& checkpoint, const Config& config);
+  Reader(const sluice::Stream& stream, const sluice::Checkpoint& checkpoint, const Config& config,
+         const sluice::Shard& shard = {});
 
   [[nodiscard]] const Config& config() const { return config_; }
   [[nodiscard]] const sluice::Checkpoint& checkpoint() const { return checkpoint_; }
   [[nodiscard]] const sluice::Stream& stream() const { return stream_; }
+  [[nodiscard]] const sluice::Shard& shard() const { return shard_; }
   /// Of the activations.
   [[nodiscard]] sluice::DType dtype() const { return dtype_; }
   /// What the names of the text model start with, such as "model.".
@@ -26,11 +29,16 @@ class Reader {
   [[nodiscard]] std::string first_stored(const Names& prefixes) const;
   [[nodiscard]] bool has(const std::string& prefix) const;
 
-  /// Layers with one input are joined, to be one GEMM.
+  /// Layers with one input are joined, to be one GEMM. `rows` may give this rank's of each.
   [[nodiscard]] Linear linear(const Names& layers, bool has_bias = false,
-                              sluice::Gating gating = sluice::Gating::None);
-  /// The same with a GEMM for each run of one format, so that none has to be dequantised.
+                              sluice::Gating gating = sluice::Gating::None,
+                              const Ranges& rows = {});
+  /// From this rank's columns. Only the first rank has the bias.
+  [[nodiscard]] Linear partial_linear(const std::string& layer, bool has_bias,
+                                      sluice::Range columns);
+  /// As linear(), with a GEMM for each run of one format, so that none has to be dequantised.
   [[nodiscard]] std::vector<Linear> linears_by_format(const Names& layers);
+  /// Of this rank's experts, as is the next.
   [[nodiscard]] sluice::PackedBank bank(const std::string& experts, const Names& projections,
                                         int64_t count, sluice::Gating gating);
   /// [experts, N], from one tensor or from one for each expert and projection.
@@ -38,6 +46,7 @@ class Reader {
                                              int64_t count);
   /// On the host.
   [[nodiscard]] sluice::MatrixView matrix(const std::string& layer);
+  [[nodiscard]] sluice::MatrixView rows_of(const std::string& layer, sluice::Range rows);
   /// By default in the activations' type.
   [[nodiscard]] sluice::TensorView tensor(const std::string& name,
                                           std::optional<sluice::DType> dtype = {});
@@ -63,6 +72,7 @@ class Reader {
   const sluice::Stream& stream_;
   const sluice::Checkpoint& checkpoint_;
   const Config& config_;
+  sluice::Shard shard_;
   Names names_;
   std::string root_;
   sluice::DType dtype_;

@@ -98,14 +98,14 @@ Weights read_weights(Reader& reader, const std::vector<size_t>& indices) {
 }  // namespace
 
 Weights load_weights(const sluice::Stream& stream, const sluice::Checkpoint& checkpoint,
-                     const Config& config) {
+                     const Config& config, const sluice::Shard& shard) {
   // transformers would add the adapter to the weights.
   if (const auto adapter = checkpoint.folder() / "adapter_config.json"; exists(adapter)) {
     throw std::runtime_error(adapter.string() + ": expected no adapter; merge it into the model");
   }
   std::vector<size_t> all(config.layers.size());
   std::iota(all.begin(), all.end(), 0);
-  Reader reader(stream, checkpoint, config);
+  Reader reader(stream, checkpoint, config, shard);
   return read_weights(reader, all);
 }
 

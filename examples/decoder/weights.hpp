@@ -14,6 +14,8 @@ struct Linear {
   std::optional<sluice::Gate> gate{};
   float alpha = 1;
   float soft_cap = 0;
+  /// It has one rank's columns, so the ranks' outputs must be summed.
+  bool is_partial = false;
 };
 
 struct Mlp {
@@ -33,6 +35,8 @@ struct Experts {
   sluice::TensorView shared_gate{};
   std::optional<Linear> to_latent{};
   std::optional<Linear> from_latent{};
+  /// With several ranks, i32: each expert's place in this rank's banks, or -1.
+  sluice::TensorView own_ids{};
 };
 
 /// Gemma 4's: two branches, whose outputs are normalised and added.
@@ -135,9 +139,10 @@ struct Weights {
 sluice::TensorView to_device(const sluice::Stream& stream, std::span<const double> values,
                              sluice::DType dtype, const sluice::Dims& shape);
 
-/// Quantised layers stay in their format, and multiply 16-bit activations.
+/// Quantised layers stay in their format, and multiply 16-bit activations. The config is that of
+/// the whole model.
 Weights load_weights(const sluice::Stream& stream, const sluice::Checkpoint& checkpoint,
-                     const Config& config);
+                     const Config& config, const sluice::Shard& shard = {});
 
 /// The same with only one layer of each kind, which is all that plans depend on. It takes the other
 /// layers out of the config.

@@ -87,15 +87,19 @@ def row_errors(logits, exact):
     return (logits - exact).norm(dim=-1) / exact.norm(dim=-1)
 
 
-def assert_within_bf16_error(folder, traces):
-    """No further from transformers in fp32 than transformers in bf16 is."""
+def errors_beside_bf16(folder, traces):
+    """Each row's distance from transformers in fp32: ours, and that of transformers in bf16."""
     exact_model, rounding_model = load(folder, torch.float32), load(folder, torch.bfloat16)
     errors = []
     for sequence, logits in traces:
         tokens = torch.tensor([sequence[:-1]])
         exact, rounded = exact_model(tokens).logits[0], rounding_model(tokens).logits[0]
         errors.append(row_errors(torch.stack([logits, rounded.float()]), exact))
-    ours, theirs = torch.cat(errors, 1)
+    return torch.cat(errors, 1)
+
+
+def assert_within_bf16_error(folder, traces):
+    ours, theirs = errors_beside_bf16(folder, traces)
     for name, each in ("ours", ours), ("transformers in bf16", theirs):
         print(f"{name}: median error {each.median():.4f}, largest {each.max():.4f}")
     assert ours.median() <= theirs.median()

@@ -99,7 +99,16 @@ def test_fit_prints_the_regret_of_the_models_choice(cli, tmp_path):
     problem = {"suite": "tune", "format": "bf16", "m": 1, "n": 4096, "k": 4096, "chunks": 64}
     tile = {"tile_bytes": 2048, "promotes": False, "block_scales": False, "tile_m": 1}
     warps = {"warps_n": 2, "tiles_per_warp": 1, "warps_k": 4, "chunks_per_warp": 1}
-    row = {**problem, **tile, **warps, "sms": 132, "engine": 1, "multicasts": False, "cluster": 1, "stages": 4}
+    row = {
+        **problem,
+        **tile,
+        **warps,
+        "sms": 132,
+        "engine": 1,
+        "multicasts": False,
+        "cluster": 1,
+        "stages": 4,
+    }
     # Today's constants prefer two blocks on an SM, which these times contradict.
     rows = [{**row, "tail_split": 1, "blocks_per_sm": n, "us": us} for n, us in [(1, 8), (2, 10)]]
     path = tmp_path / "sweep.json"
