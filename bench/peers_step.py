@@ -1,10 +1,12 @@
-"""The peer of the bf16 Llama rows of the step suite: a PyTorch step, captured as a graph.
+"""The peers of the bf16 Llama rows of the step suite: a PyTorch step, captured as a graph.
 
 It is written for speed: joined projections, a fused norm, a contiguous cache of exactly the
-context, and PyTorch's choice of attention kernel. It is not compiled.
+context, and PyTorch's choice of attention kernel. It is timed as it is, and with each layer
+under `torch.compile` in its default mode.
 """
 
 import statistics
+from collections.abc import Callable
 
 import torch
 from peer_timing import Row
@@ -59,20 +61,24 @@ class Llama:
         )
         return mixed.flatten(1)
 
-    def step(self) -> None:
+    def run_layer(self, hidden: torch.Tensor, *layer: torch.Tensor) -> None:
+        qkv, output, gate_up, down, cache = layer
+        hidden.addmm_(self.attend(self.project(hidden, qkv), cache), output.T)
+        gate, up = self.project(hidden, gate_up).chunk(2, -1)
+        hidden.addmm_(functional.silu(gate) * up, down.T)
+
+    def step(self, run_layer: Callable[..., None]) -> None:
         hidden = self.table[self.tokens]
-        for qkv, output, gate_up, down, cache in self.layers:
-            hidden.addmm_(self.attend(self.project(hidden, qkv), cache), output.T)
-            gate, up = self.project(hidden, gate_up).chunk(2, -1)
-            hidden.addmm_(functional.silu(gate) * up, down.T)
+        for layer in self.layers:
+            run_layer(hidden, *layer)
         torch.argmax(self.project(hidden, self.table), -1, out=self.tokens)
 
 
-def step_us(model: Llama) -> float:
-    model.step()
+def step_us(model: Llama, run_layer: Callable[..., None]) -> float:
+    model.step(run_layer)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        model.step()
+        model.step(run_layer)
     marks = [torch.cuda.Event(enable_timing=True) for _ in range(RUNS + 1)]
     for mark in marks:
         for _ in range(STEPS):
@@ -86,4 +92,7 @@ def step_us(model: Llama) -> float:
 def add_peers(rows: list[Row]) -> None:
     for row in rows:
         if row["format"] == "bf16" and row["case"] in SHAPES:
-            row["peers"] = {"pytorch": step_us(Llama(row["case"], row["m"], row["context"]))}
+            model = Llama(row["case"], row["m"], row["context"])
+            compiled = torch.compile(model.run_layer, fullgraph=True, dynamic=False)
+            row["peers"] = {"pytorch": step_us(model, model.run_layer)}
+            row["peers"]["pytorch-compile"] = step_us(model, compiled)

@@ -403,13 +403,22 @@ def lora_table(rows: list[Row]) -> str:
     return table(title, ["Format", "Tokens", "No adapters", "One stream", "Two branches"], lines)
 
 
-def cliffs_table(rows: list[Row]) -> str:
+def neighbours_table(title: str, rows: list[Row]) -> str:
     lines = [
         [row["case"], f"{row['us']:.1f}", row["neighbour"], f"{row['neighbour_us']:.1f}"]
         for row in rows
     ]
-    title = "Calls off the grids above, in µs. Each should be within 1.25 times its neighbour."
     return table(title, ["Call", "Time", "Neighbour", "Time"], lines)
+
+
+def cliffs_table(rows: list[Row]) -> str:
+    title = "Calls off the grids above, in µs. Each should be within 1.25 times its neighbour."
+    return neighbours_table(title, rows)
+
+
+def sweep_table(rows: list[Row]) -> str:
+    title = "What `sluice bench sweep` finds: GEMMs that cost over 1.25 times a larger one, in µs."
+    return neighbours_table(title, rows)
 
 
 def step_tables(rows: list[Row]) -> str:
@@ -424,6 +433,7 @@ def step_tables(rows: list[Row]) -> str:
             + " †" * (row["floor_percent"] < row.get("target_percent", 0)),
             f"{row['target_percent']:.0f}%" if "target_percent" in row else "",
             peer(row, "pytorch"),
+            peer(row, "pytorch-compile"),
             f"{row['invariant_ratio'] - 1:+.0%}" if "invariant_ratio" in row else "",
         ]
         for row in rows
@@ -437,27 +447,47 @@ def step_tables(rows: list[Row]) -> str:
         "Floor's share",
         "Target",
         "PyTorch, µs",
+        "Compiled, µs",
         "Batch invariance",
     ]
-    profiled = [row for row in rows if "parts" in row]
-    parts = [
+    return table("A whole decode step, at a context of 1024.", headings, lines)
+
+
+def timeline_table(rows: list[Row]) -> str:
+    kinds = {
+        "Norm": "rms_norm",
+        "Cache write": ("cache_write", "latent_write"),
+        "Attention": ("decode", "mla"),
+        "Recurrence": "recurrent",
+        "Routing": "route",
+        "Experts' sum": "moe_sum",
+    }
+
+    def mean(stages: list[Row], prefix: str | tuple[str, ...]) -> str:
+        times = [stage["us"] for stage in stages if stage["kernel"].startswith(prefix)]
+        return f"{sum(times) / len(times):.1f}" if times else ""
+
+    lines = [
+        [*case, *(mean(stages, prefix) for prefix in kinds.values())]
+        for case, stages in distinct(rows, "case", "format", "m").items()
+    ]
+    title = "The stages between a step's GEMMs, in µs from the end of the stage before."
+    return table(title, ["Model", "Format", "Batch", *kinds], lines)
+
+
+def model_prefill_table(rows: list[Row]) -> str:
+    lines = [
         [
             row["case"],
             row["format"],
-            f"{row['floor_us']:.0f}",
-            *(f"{max(us, 0):.0f}" for us in row["parts"].values()),
-            f"{row['us'] - row['floor_us'] - sum(max(us, 0) for us in row['parts'].values()):.0f}",
+            row["m"],
+            f"{row['us'] / 1e3:.1f}" + " †" * (row["us"] > row["target_us"]),
+            f"{row['roof_us'] / 1e3:.1f}",
         ]
-        for row in profiled
+        for row in rows
     ]
-    names = [
-        name.removesuffix("_us").replace("_", " ").capitalize() for name in profiled[0]["parts"]
-    ]
-    return table("A whole decode step, at a context of 1024.", headings, lines) + table(
-        "Where a step's microseconds go at batch 1.",
-        ["Model", "Format", "Floor", *names, "GEMMs, over the floor"],
-        parts,
-    )
+    headings = ["Model", "Format", "Tokens", "Sluice", "Roof"]
+    return table("From a prompt to its first token, in ms.", headings, lines)
 
 
 def quantize_table(rows: list[Row]) -> str:
@@ -549,7 +579,10 @@ def main() -> None:
         "options": options_table,
         "lora": lora_table,
         "step": step_tables,
+        "timeline": timeline_table,
+        "model-prefill": model_prefill_table,
         "cliffs": cliffs_table,
+        "sweep": sweep_table,
         "quantize": quantize_table,
         "runtime": runtime_table,
         "start": start_table,
