@@ -216,7 +216,7 @@ void run_step_suite(const Stream& stream, const StepCases& cases, Report& report
         if (percent == 0 && batch == 1)
           row["target_percent"] = 100 * floor_us / (floor_us + kLayerAllowance * shape.layers);
       }
-      if (cases.invariant)
+      if (cases.invariant && !model.config.has_recurrent_layers())
         row["invariant_ratio"] = measure(stream, model, batch, cases.context, true).us / us;
       report.add(row);
       if (cases.timeline) report_timeline(stream, model, row, report);

@@ -17,11 +17,12 @@ bool is_gated(const Config& config) { return config.gate.function != sluice::Gat
 
 Mlp read_mlp(Reader& reader, const std::string& mlp) {
   const Config& config = reader.config();
-  const sluice::MatrixView down = reader.matrix(mlp + "down_proj");
   const Names projections =
       is_gated(config) ? Names{mlp + "gate_proj", mlp + "up_proj"} : Names{mlp + "up_proj"};
+  const sluice::MatrixView first = reader.matrix(projections[0]);
+  const sluice::MatrixView down = reader.matrix(mlp + "down_proj");
   for (const std::string& projection : projections) reader.require_rows(projection, down.k());
-  const sluice::Range own = inner_channels(reader.matrix(projections[0]), down, reader.shard());
+  const sluice::Range own = inner_channels(first, down, reader.shard());
   Linear gate_up = reader.linear(projections, config.mlp_bias,
                                  is_gated(config) ? Gating::Halves : Gating::None, {own, own});
   gate_up.gate = config.gate;
