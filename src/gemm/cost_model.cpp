@@ -149,7 +149,7 @@ double estimate_time(const Tiling& tiling, const Problem& problem, const DeviceP
   const int stages = divide_up(chunks, tiling.chunks() * tiling.cluster);
   // With an odd number of row tiles, some pairs of blocks differ in their channels.
   const int row_tiles = divide_up(problem.rows, tiling.rows);
-  const double shared = tiling.multicasts ? (row_tiles / 2) / (1.0 * row_tiles) : 0;
+  const double shared = tiling.multicasts ? std::floor(row_tiles / 2.0) / row_tiles : 0;
   double multiply = 0;
   double load = 0;
   double epilogue = 0;

@@ -184,8 +184,9 @@ void Gemm::launch(Launches& launches, const GemmCall& call) const {
   arguments.pacing = pacing;
   int blocks = tiling.k_splits() > 1 ? arguments.work.count * tiling.cluster
                                      : std::min(arguments.work.count, sms);
-  const int cluster = tiling.multicasts && blocks > 1 ? 2 : tiling.cluster;
-  blocks -= blocks % cluster;
+  // Pairs are whole, so an odd tile has an idle block beside it.
+  if (tiling.multicasts) blocks = std::min(divide_up(blocks, 2), std::max(sms / 2, 1)) * 2;
+  const int cluster = tiling.multicasts ? 2 : tiling.cluster;
   const int threads =
       is_padded ? threads_with_padding(tiling, launches.registers(kernel)) : tiling.threads();
   launches.add(kernel, pdl_launch({blocks}, threads, shared_bytes, cluster), arguments);

@@ -31,11 +31,11 @@ struct Problem {
 std::vector<device::Tiling> candidate_tilings(const Problem& problem,
                                               const DeviceProperties& device);
 
-/// Such as "wgmma 64x128, K over 2 blocks", which is split-K over a cluster.
 /// A grouped tiling whose gate also writes blockwise FP8, if this one can be made so.
 std::optional<device::Tiling> with_block_fp8_output(device::Tiling tiling,
                                                     const DeviceProperties& device);
 
+/// Such as "wgmma 64x128, K over 2 blocks", which is split-K over a cluster.
 std::string describe(const device::Tiling& tiling);
 
 }  // namespace sluice::gemm

@@ -37,7 +37,8 @@ struct Gemm {
     const int warp = warp_index();
     const auto pipeline =
         Stages::create((Loader::kCopies ? Loader::kThreads : 2 - kNormalizes) + kScaleThreads);
-    if (warp >= kWarps) return idle_as_padding();
+    const bool has_no_tile = kTiling.multicasts && blockIdx.x >= arguments.work.count;
+    if (warp >= kWarps || has_no_tile) return idle_as_padding();
     if (warp < kConsumerWarps) {
       if constexpr (kMovesRegisters) grow_registers<kTiling.consumer_registers()>();
       consume(arguments, pipeline, warp);

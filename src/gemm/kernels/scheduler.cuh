@@ -18,7 +18,7 @@ struct DenseScheduler {
 
   /// Whether the other block of a pair has a tile beside this one's latest.
   [[nodiscard]] bool has_partner() const {
-    return gridDim.x > 1 && (index - int(gridDim.x) ^ 1) < arguments.work.count;
+    return ((index - int(gridDim.x)) ^ 1) < arguments.work.count;
   }
 
   /// next() for a loader, which also needs to know whether that tile has the same channels.
@@ -27,13 +27,12 @@ struct DenseScheduler {
     if (!next(tile)) return false;
     if constexpr (kTiling.multicasts) {
       Tile other;
-      tile.shares_weights =
-          gridDim.x > 1 && partner.next(other) && other.first_channel == tile.first_channel;
+      tile.shares_weights = partner.next(other) && other.first_channel == tile.first_channel;
     }
     return true;
   }
 
-  /// The first call always gives a tile: the grid is no larger than the work.
+  /// The first call always gives a tile: a block that has none does not ask.
   __forceinline__ bool next(Tile& tile) {
     const DenseWork& work = arguments.work;
     // The split-K reduction overwrites the stages, so a block that has one ends there.
