@@ -130,8 +130,9 @@ Measurement measure(const Stream& stream, const RandomModel& model, int64_t batc
                     bool invariant) {
   decoder::Decoder decoder = prefilled(stream, model, batch, context, invariant);
   const Graph step = stream.capture([&] { decoder.step(); });
+  const int64_t cached = context - kSteps / 2;
   const auto rewind = [&] {
-    stream.fill(decoder.lengths(), context - kSteps / 2 - 1);
+    stream.fill(decoder.lengths(), cached - 1);
     step.launch(stream);
   };
   const double us = median_us(stream, rewind, [&] {

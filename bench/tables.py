@@ -417,8 +417,11 @@ def cliffs_table(rows: list[Row]) -> str:
 
 
 def sweep_table(rows: list[Row]) -> str:
-    title = "What `sluice bench sweep` finds: GEMMs that cost over 1.25 times a larger one, in µs."
-    return neighbours_table(title, rows)
+    worst = {
+        row["case"].split(",")[0]: row for row in sorted(rows, key=lambda row: float(row["ratio"]))
+    }
+    title = "For each weight, the worst GEMM that the sweep finds beside a larger one, in µs."
+    return neighbours_table(title, [worst[weight] for weight in sorted(worst)])
 
 
 def step_tables(rows: list[Row]) -> str:
@@ -454,7 +457,7 @@ def step_tables(rows: list[Row]) -> str:
 
 
 def timeline_table(rows: list[Row]) -> str:
-    kinds = {
+    kinds: dict[str, str | tuple[str, ...]] = {
         "Norm": "rms_norm",
         "Cache write": ("cache_write", "latent_write"),
         "Attention": ("decode", "mla"),

@@ -80,11 +80,13 @@ bool fits_registers(const Tiling& tiling) {
          (tiling.engine != Engine::Warpgroup || instruction <= tiling.launch_registers());
 }
 
-/// W4A8 tilings that fit by their count of registers, and yet spill.
+/// Tilings that fit by their count of registers, and yet spill.
 bool spills(const Tiling& tiling, const Problem& problem) {
-  if (!tiling.tile.is_w4a8()) return false;
-  if (tiling.engine == Engine::Portable) return tiling.fragments() > 8;
-  return problem.has_f32_output && !tiling.is_grouped() &&
+  const bool is_w4a8 = tiling.tile.is_w4a8();
+  if (tiling.engine == Engine::Portable) return is_w4a8 && tiling.fragments() > 8;
+  const bool scales_rows =
+      is_w4a8 || (tiling.multicasts && tiling.tile.promotes && !tiling.tile.has_block_scales);
+  return scales_rows && problem.has_f32_output && !tiling.is_grouped() &&
          tiling.registers_needed(4) + 8 > tiling.consumer_registers();
 }
 

@@ -41,7 +41,7 @@ LibraryPath::LibraryPath(const LinearSpec& spec, int64_t above, KernelList& kern
       above_(above),
       leaves_row_scales_(kernels.device.compute_capability == 90 &&
                          spec.weight.format == WeightFormat::FP8 &&
-                         takes_quantized_input(spec.weight)) {
+                         takes_quantized_input(spec.weight) && output_type(spec) != DType::F32) {
   if (!dequantizer_of(spec.weight).tile.has_block_scales) return;
   arrange_ = kernels.add(entry_kernel("arrange_scales", "ops/linear/kernels/library_scales.cuh",
                                       "ArrangeArguments", "", "arrange_scales(arguments)"));

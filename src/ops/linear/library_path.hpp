@@ -24,7 +24,7 @@ class LibraryPath {
 
   /// Whether some call with so many rows would go to cuBLASLt.
   [[nodiscard]] bool serves(int64_t rows) const;
-  /// On Hopper, our own kernel is faster where FP8 rows have a scale each.
+  /// On Hopper, our own kernel is faster where FP8 rows have a scale each, and outputs 16 bits.
   [[nodiscard]] bool leaves_row_scales() const { return leaves_row_scales_; }
   Workspace workspace(Carver& carver, int64_t rows) const;
 
