@@ -435,8 +435,7 @@ def step_tables(rows: list[Row]) -> str:
             f"{row['floor_percent']:.1f}%"
             + " †" * (row["floor_percent"] < row.get("target_percent", 0)),
             f"{row['target_percent']:.0f}%" if "target_percent" in row else "",
-            peer(row, "pytorch"),
-            peer(row, "pytorch-compile"),
+            " / ".join(filter(None, (peer(row, "pytorch"), peer(row, "pytorch-compile")))),
             f"{row['invariant_ratio'] - 1:+.0%}" if "invariant_ratio" in row else "",
         ]
         for row in rows
@@ -450,10 +449,10 @@ def step_tables(rows: list[Row]) -> str:
         "Floor's share",
         "Target",
         "PyTorch, µs",
-        "Compiled, µs",
         "Batch invariance",
     ]
-    return table("A whole decode step, at a context of 1024.", headings, lines)
+    title = "A whole decode step, at a context of 1024. A second PyTorch time is a compiled one."
+    return table(title, headings, lines)
 
 
 def timeline_table(rows: list[Row]) -> str:
