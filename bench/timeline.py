@@ -8,6 +8,7 @@ from typing import Any
 
 from matplotlib import pyplot
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
 Row = dict[str, Any]
 
@@ -30,27 +31,30 @@ def draw(axes: Axes, title: str, stages: list[Row]) -> None:
     axes.set_xlabel("µs")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("results", type=Path)
-    parser.add_argument("picture", type=Path, help="an .svg or a .png to write")
-    arguments = parser.parse_args()
-    rows = json.loads(arguments.results.read_bytes())["rows"]
+def draw_all(rows: list[Row]) -> Figure:
     stages = [row for row in rows if row["suite"] == "timeline"]
     if not stages:
-        parser.error(f"{arguments.results}: expected rows of `sluice bench step --timeline`")
-    cases = {
-        title: list(own)
-        for title, own in groupby(
-            stages, lambda row: f"{row['case']}, {row['format']}, batch {row['m']}"
-        )
-    }
+        raise ValueError("no row has that suite")
+    titled = groupby(stages, lambda row: f"{row['case']}, {row['format']}, batch {row['m']}")
+    cases = {title: list(own) for title, own in titled}
     figure, grid = pyplot.subplots(
         len(cases), squeeze=False, figsize=(10, 5 * len(cases)), layout="constrained"
     )
     for axes, (title, own) in zip(grid.flat, cases.items(), strict=True):
         draw(axes, title, own)
     grid.flat[0].legend(frameon=False)
+    return figure
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", type=Path)
+    parser.add_argument("picture", type=Path, help="an .svg or a .png to write")
+    arguments = parser.parse_args()
+    try:
+        figure = draw_all(json.loads(arguments.results.read_bytes())["rows"])
+    except (KeyError, TypeError, ValueError) as error:
+        parser.error(f"{arguments.results}: expected the rows of a timeline, got {error!r}")
     figure.savefig(arguments.picture)
 
 
