@@ -111,9 +111,12 @@ double median_us(const Stream& stream, const auto& prepare, const auto& run) {
   return times[kRuns / 2];
 }
 
+/// Before the timed steps, so that their mean context is the given one.
+int64_t cached_tokens(int64_t context) { return context - kSteps / 2; }
+
 decoder::Decoder prefilled(const Stream& stream, const RandomModel& model, int64_t batch,
                            int64_t context, bool invariant) {
-  const int64_t cached = context - kSteps / 2;
+  const int64_t cached = cached_tokens(context);
   decoder::Decoder decoder(
       stream, model.config, model.weights,
       {.batch = batch, .context = cached + kSteps, .batch_invariant = invariant});
@@ -130,9 +133,8 @@ Measurement measure(const Stream& stream, const RandomModel& model, int64_t batc
                     bool invariant) {
   decoder::Decoder decoder = prefilled(stream, model, batch, context, invariant);
   const Graph step = stream.capture([&] { decoder.step(); });
-  const int64_t cached = context - kSteps / 2;
   const auto rewind = [&] {
-    stream.fill(decoder.lengths(), cached - 1);
+    stream.fill(decoder.lengths(), cached_tokens(context) - 1);
     step.launch(stream);
   };
   const double us = median_us(stream, rewind, [&] {
