@@ -9,6 +9,7 @@ from torch import Tensor
 from ._runtime import (
     aligned,
     bucket,
+    by_name,
     dense,
     dense_rows,
     describe,
@@ -31,9 +32,8 @@ def attention_limits(tokens: int, batch: int, context: int) -> dict[str, int]:
 
 
 def allocate_attention(
-    query: Tensor, key: Tensor, value: Tensor, *others: Any, dtype: torch.dtype | None = None
+    query: Tensor, key: Tensor, value: Tensor, with_lse: bool, dtype: torch.dtype | None = None
 ) -> tuple[Tensor, Tensor]:
-    with_lse = others[-1]
     lse = query.new_empty(query.shape[:2] if with_lse else (0,), dtype=torch.float32)
     return query.new_empty(*query.shape[:2], value.shape[-1], dtype=dtype), lse
 
@@ -63,7 +63,7 @@ def attend(
     query_scale: float = 1.0,
     dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor]:
-    output, lse = allocate_attention(query, key, value, with_lse, dtype=dtype)
+    output, lse = allocate_attention(query, key, value, with_lse, dtype)
     if len(query) == 0:
         return output, lse
     if query_starts is not None:  # The kernels leave rows that are in no sequence.
@@ -120,12 +120,7 @@ def attend(
     return output, lse
 
 
-def _allocate_attended(*arguments: Any) -> tuple[Tensor, Tensor]:
-    """Of `attend`, whose arguments after `with_lse` may be left out."""
-    return allocate_attention(*arguments[:16], dtype=arguments[22] if len(arguments) > 22 else None)
-
-
-_attention = operator("attention", _allocate_attended)(attend)
+_attention = operator("attention", by_name(attend, allocate_attention))(attend)
 
 
 def _call(

@@ -1,6 +1,7 @@
 """What all operators share: PyTorch's streams, the cache of plans, and their registration."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -136,6 +137,18 @@ def _backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         _no_backward(gradient, *form) if is_needed else None
         for form, is_needed in zip(ctx.forms, ctx.needs_input_grad, strict=False)
     )
+
+
+def by_name(function: Callable[..., object], fake: Callable[..., Any]) -> Callable[..., Any]:
+    """A fake for `function` that gets the arguments it names, even those that a call left out."""
+    signature, names = inspect.signature(function), inspect.signature(fake).parameters
+
+    def call(*arguments: object, **keywords: object) -> Any:
+        bound = signature.bind(*arguments, **keywords)
+        bound.apply_defaults()
+        return fake(**{name: value for name, value in bound.arguments.items() if name in names})
+
+    return call
 
 
 def operator(

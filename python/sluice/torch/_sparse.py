@@ -6,16 +6,20 @@ import sluice
 from torch import Tensor
 
 from ._attention import allocate_attention
-from ._runtime import aligned, bucket, dense, dense_rows, operator, require_axes, require_rank, run
+from ._runtime import (
+    aligned,
+    bucket,
+    by_name,
+    dense,
+    dense_rows,
+    operator,
+    require_axes,
+    require_rank,
+    run,
+)
 
 
-def _allocate(*arguments: Any) -> tuple[Tensor, Tensor]:
-    """Of `_attention`, whose argument after `with_lse` may be left out."""
-    return allocate_attention(*arguments[:11])
-
-
-@operator("sparse_attention", _allocate)
-def _attention(
+def _attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -61,6 +65,9 @@ def _attention(
         value_scale=value_scale,
     )
     return output, lse
+
+
+_attention = operator("sparse_attention", by_name(_attend, allocate_attention))(_attend)
 
 
 def sparse_attention(
