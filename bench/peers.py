@@ -2,6 +2,7 @@
 
 Run it on the same GPU, straight after the benchmark. It needs torch, and the packages of the peers
 that it times: humming-kernels, flashinfer-python, fa3-fwd, sgl-flash-mla, sgl-deep-gemm, fla-core.
+llama.cpp is timed if LLAMA_CPP names its folder: see peers_llama_cpp.py.
 """
 
 import argparse
@@ -24,6 +25,7 @@ MODULES = {
     "recurrent": ["recurrent"],
     "sample": ["sample"],
     "step": ["step"],
+    "llama_cpp": ["step"],
 }
 
 

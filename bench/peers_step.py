@@ -94,5 +94,5 @@ def add_peers(rows: list[Row]) -> None:
         if row["format"] == "bf16" and row["case"] in SHAPES:
             model = Llama(row["case"], row["m"], row["context"])
             compiled = torch.compile(model.run_layer, fullgraph=True, dynamic=False)
-            row["peers"] = {"pytorch": step_us(model, model.run_layer)}
+            row.setdefault("peers", {})["pytorch"] = step_us(model, model.run_layer)
             row["peers"]["pytorch-compile"] = step_us(model, compiled)
