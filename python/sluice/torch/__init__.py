@@ -18,10 +18,11 @@ from ._recurrent import causal_conv, recurrent
 from ._runtime import synchronize
 from ._sample import Logprobs, Verified, logprobs, rejection_sample, sample
 from ._sparse import sparse_attention
-from ._step import add_rms_norm, rms_norm, route
+from ._step import Fp8Norm, add_rms_norm, fp8_rms_norm, rms_norm, route
 
 __all__ = [
     "Experts",
+    "Fp8Norm",
     "Linear",
     "Logprobs",
     "Matrix",
@@ -30,6 +31,7 @@ __all__ = [
     "attention",
     "causal_conv",
     "dequantize",
+    "fp8_rms_norm",
     "from_pretrained",
     "gate",
     "gather_latents",

@@ -9,11 +9,23 @@ import sluice
 import torch
 from torch import Tensor
 
+from ._fp8 import E4M3, codes_and_scales, given_rows, require_number
 from ._layout import parse_layout
 from ._matrix import Matrix
 from ._packed import PackedModule, as_matrix, default_dtype
 from ._quantize import fp8_rows, quantize_weights
-from ._runtime import aligned, borrow, bucket, dense, describe, operator, refuse, rows_of, run
+from ._runtime import (
+    aligned,
+    borrow,
+    bucket,
+    by_name,
+    dense,
+    describe,
+    operator,
+    refuse,
+    rows_of,
+    run,
+)
 
 GATES = {
     "swiglu": sluice.GateFunction.SwiGLU,
@@ -26,12 +38,11 @@ _FUNCTIONS = GATES | _UNGATED
 Weights: TypeAlias = Tensor | Sequence[Tensor | Matrix | sluice.MatrixView]
 
 
-def _allocate_like_input(input: Tensor, *others: object) -> Tensor:
-    return input.new_empty(input.shape)
+def _allocate_mixed(input: Tensor, dtype: torch.dtype | None) -> Tensor:
+    return input.new_empty(input.shape, dtype=dtype)
 
 
-@operator("moe", _allocate_like_input)
-def _moe(
+def _mix(
     input: Tensor,
     ids: Tensor,
     weights: Tensor,
@@ -46,25 +57,37 @@ def _moe(
     shared_output: Tensor | None = None,
     shared_gate: Tensor | None = None,
     batch_invariant: bool = False,
+    inner_scale: float | None = None,
+    input_scale: Tensor | None = None,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
+    """With `input_scale`, the input is e4m3 as bytes, and the output has `dtype`."""
     first, second = parse_layout(up_layout), parse_layout(down_layout)
-    x = aligned(first.as_activation(input))
-    output = x.new_empty(x.shape)
+    if inner_scale is not None and not (second.fp8_inputs and second.input_format == "fp8"):
+        expected = "none unless use_fp8_inputs_ has moved down weights of 4 bits or fp8"
+        refuse("inner_scale", expected, f"{inner_scale} for {second.format}")
+    rounded = None if input_scale is None else given_rows(first, input, input_scale)
+    x = aligned(first.as_activation(input)) if rounded is None else None
+    output = _allocate_mixed(input, first.activation)
     spec = {
         "gate_up": first.spec,
         "down": second.spec,
         "top_k": ids.shape[1],
-        "max_tokens": bucket(len(x)),
-        "dtype": x.dtype,
+        "max_tokens": bucket(len(input)),
+        "dtype": output.dtype,
         "gate": sluice.Gate(function=_FUNCTIONS[gate], limit=limit),
         "shared_expert": shared_output is not None,
         "batch_invariant": batch_invariant,
+        "quantized_input": rounded is not None,
+        "given_inner_scale": inner_scale is not None,
     }
     run(
         sluice.MoePlan,
         spec,
         up,
         input=x,
+        quantized_input=None if rounded is None else rounded.view(),
+        inner_scale=inner_scale,
         ids=ids.contiguous(),
         weights=weights.contiguous(),
         gate_up=first.wrap(up),
@@ -72,10 +95,13 @@ def _moe(
         gate_up_bias=dense(up_bias),
         down_bias=dense(down_bias),
         output=output,
-        shared_output=None if shared_output is None else aligned(shared_output.to(x.dtype)),
-        shared_gate=None if shared_gate is None else aligned(shared_gate.to(x.dtype)),
+        shared_output=None if shared_output is None else aligned(shared_output.to(output.dtype)),
+        shared_gate=None if shared_gate is None else aligned(shared_gate.to(output.dtype)),
     )
-    return output.to(input.dtype)
+    return output.to(dtype or input.dtype)
+
+
+_moe = operator("moe", by_name(_mix, _allocate_mixed))(_mix)
 
 
 def _allocate_grouped(
@@ -122,7 +148,7 @@ def _grouped_linear(
         "batch_invariant": batch_invariant,
     }
     x, bank = aligned(known.as_activation(input)), known.wrap(packed)
-    rounded = fp8_rows(x) if known.fp8_inputs else None
+    rounded = fp8_rows(x, known.input_format) if known.fp8_inputs else None
     run(
         sluice.VariablePlan,
         spec,
@@ -235,10 +261,15 @@ class Experts(PackedModule):
         *,
         shared_output: Tensor | None = None,
         shared_gate: Tensor | None = None,
+        input_scale: Tensor | float | None = None,
+        inner_scale: float | None = None,
     ) -> Tensor:
         """`input` is [..., hidden]. `ids` and `weights` are [..., top_k].
 
         A shared expert's output is added, times sigmoid(input @ shared_gate) if that is given.
+
+        After `use_fp8_inputs_`, the input may be float8_e4m3fn with an `input_scale`, as a
+        `Linear`'s may. With `inner_scale`, the activation writes FP8 with that one scale.
         """
         if input.shape[-1:] != (self.hidden_features,):
             refuse("input", f"[..., {self.hidden_features}]", describe(input))
@@ -248,16 +279,24 @@ class Experts(PackedModule):
         if weights.shape != ids.shape:
             refuse("weights", list(ids.shape), describe(weights))
         shared = _shared_expert(input, shared_output, shared_gate)
-        if x.dtype != self.dtype and torch.is_autocast_enabled(x.device.type):
+        require_number("inner_scale", inner_scale)
+        dtype = None
+        if input_scale is not None or x.dtype == E4M3:
+            (x, input_scale), dtype = codes_and_scales(x, input_scale), self.dtype
+            if shared_gate is not None:
+                refuse("shared_gate", "none beside an FP8 input", describe(shared_gate))
+        elif x.dtype != self.dtype and torch.is_autocast_enabled(x.device.type):
             x = x.to(self.dtype)
         ids, weights = rows_of(ids), rows_of(weights)
         layouts = self._contents["up"].layout, self._contents["down"].layout
         if isinstance(self.activation, str):
             tensors = self.up, self.down, self.up_bias, self.down_bias
             settings = *layouts, self.activation, self.limit
-            return _moe(
-                x, ids, weights, *tensors, *settings, *shared, self.batch_invariant
-            ).view_as(input)
+            options = self.batch_invariant, inner_scale, input_scale, dtype
+            return _moe(x, ids, weights, *tensors, *settings, *shared, *options).view_as(input)
+        for name, scale in (("input_scale", input_scale), ("inner_scale", inner_scale)):
+            if scale is not None:
+                refuse(name, "none for experts whose activation is a function", "one")
         if self.batch_invariant and shared_gate is not None:
             expected = "none for batch-invariant experts whose activation is a function"
             refuse("shared_gate", expected, describe(shared_gate))

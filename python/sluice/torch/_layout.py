@@ -12,6 +12,8 @@ from ._matrix import FP4_FORMATS, PLAIN_DTYPES, Matrix, plain_format
 from ._runtime import borrow, describe, refuse
 
 _MOST_HANDLES = 4096
+W4A8_FORMATS = (*FP4_FORMATS, "int4")
+FP8_FORMATS = ("fp8", "fp8-block")
 
 
 class Layout:
@@ -21,7 +23,11 @@ class Layout:
         self.format, activation, *numbers = text.split()
         self.fp8_inputs = numbers.pop() == "1"
         self.n, self.k, group_size, self.act_order, is_gated, self.matrices = map(int, numbers)
+        self.is_gated = bool(is_gated)
+        self.width = self.n // 2 if is_gated else self.n
         self.activation = PLAIN_DTYPES[activation]
+        # Of the rows that its GEMM reads, if they are quantised.
+        self.input_format = "fp8-block" if self.format == "fp8-block" else "fp8"
         weight = sluice.WeightSpec(
             format=sluice.parse_weight_format(self.format),
             n=self.n,
@@ -66,16 +72,28 @@ class Layout:
 parse_layout = functools.cache(Layout)
 
 
+def _suits_fp8(parts: Sequence[Matrix], is_gated: bool) -> bool:
+    """Whether the weight's scales change only where a GEMM on FP8 tensor cores can apply them."""
+    first = parts[0]
+    if first.format != "fp8-block":
+        has_whole_steps = first.group_size % 32 == 0 or first.group_size >= first.shape[1]
+        return has_whole_steps and first.group_index is None
+    heights = [each.shape[0] for each in parts]
+    has_row_blocks = any(x.scales is not None and len(x.scales) == len(x.codes) > 1 for x in parts)
+    is_aligned = all(n % 64 == 0 for n in (heights if is_gated else heights[:-1]))
+    return is_aligned and not has_row_blocks
+
+
 def layout_text(
     weights: Sequence[Sequence[Matrix]],
     dtype: torch.dtype,
     is_bank: bool,
     is_gated: bool,
-    fp8_inputs: bool,
+    fp8_input_formats: Sequence[str],
 ) -> str:
     """Of weights that are each the rows of some matrices, for a module of that type.
 
-    `fp8_inputs` holds only for the weights that W4A8 takes.
+    Those in `fp8_input_formats` are packed for FP8 inputs, if they can be.
     """
     first = weights[0][0]
     format, activation = first.format, plain_format(dtype)
@@ -86,6 +104,5 @@ def layout_text(
     n, k = sum(matrix.shape[0] for matrix in weights[0]), first.shape[1]
     act_order = any(parts[0].group_index is not None for parts in weights)
     numbers = n, k, min(first.group_size, k), act_order, is_gated, len(weights) * is_bank
-    has_whole_steps = first.group_size % 32 == 0 or first.group_size >= k
-    fp8_inputs &= format in (*FP4_FORMATS, "int4") and has_whole_steps and not act_order
+    fp8_inputs = format in fp8_input_formats and all(_suits_fp8(x, is_gated) for x in weights)
     return " ".join([format, activation, *(str(int(x)) for x in (*numbers, fp8_inputs))])

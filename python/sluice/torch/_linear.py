@@ -10,11 +10,24 @@ from torch import Tensor, nn
 from torch._C import _get_tracing_state, _len_torch_dispatch_stack
 from torch.compiler import is_compiling
 
+from ._experts import _FUNCTIONS, GATES
+from ._fp8 import E4M3, codes_and_scales, given_rows, require_number
 from ._layout import Layout, parse_layout
 from ._matrix import Matrix, format_name
 from ._packed import PackedModule, as_matrix, default_dtype
 from ._quantize import dequantize, fp8_rows, quantize_weights
-from ._runtime import aligned, borrow, bucket, dense, describe, operator, plan_of, refuse, stream_of
+from ._runtime import (
+    aligned,
+    borrow,
+    bucket,
+    by_name,
+    dense,
+    describe,
+    operator,
+    plan_of,
+    refuse,
+    stream_of,
+)
 from ._weight_view import WeightView
 
 _MOST_CALLS = 4096
@@ -22,15 +35,27 @@ _calls: dict[tuple[object, ...], "_Call"] = {}
 
 
 def _allocate_output(
-    input: Tensor, packed: Tensor, bias: Tensor | None, layout: str, *others: object
+    input: Tensor, layout: str, output_scale: float | None, dtype: torch.dtype | None
 ) -> Tensor:
-    return input.new_empty(_output_shape(input, parse_layout(layout)))
+    shape = _output_shape(input, parse_layout(layout))
+    return input.new_empty(shape, dtype=dtype if output_scale is None else torch.uint8)
 
 
 def _output_shape(input: Tensor, layout: Layout) -> tuple[int, ...]:
     if input.shape[-1:] != (layout.k,):
         refuse("input", f"[..., {layout.k}]", describe(input))
-    return *input.shape[:-1], layout.n
+    return *input.shape[:-1], layout.width
+
+
+def _gate_of(layout: Layout, activation: str | None, limit: float) -> sluice.Gate | None:
+    if layout.is_gated:
+        activation = "swiglu" if activation is None else activation
+        if activation not in GATES:
+            refuse("activation", f"one of {', '.join(GATES)} for a gated layer", repr(activation))
+    elif activation not in (None, "relu2"):
+        expected = "relu2 or None" + " for a layer that is not gated" * (activation in GATES)
+        refuse("activation", expected, repr(activation))
+    return sluice.Gate(function=_FUNCTIONS[activation], limit=limit) if activation else None
 
 
 class _Call:
@@ -44,25 +69,30 @@ class _Call:
         activation: str | None,
         soft_cap: float,
         batch_invariant: bool,
+        limit: float,
+        output_scale: float | None,
+        dtype: torch.dtype | None,
     ) -> None:
-        if activation not in (None, "relu2"):
-            refuse("activation", "relu2 or None", repr(activation))
         self.layout = known = parse_layout(layout)
+        gate = _gate_of(known, activation, limit)
+        if output_scale is not None and gate is None:
+            refuse("output_scale", "none unless the layer is gated or ends in relu2", output_scale)
         self.output_shape = _output_shape(input, known)
         if input.device != packed.device:
             refuse("input", f"a tensor on {packed.device}", f"one on {input.device}")
-        known.require_activation(input)
+        if dtype is None:
+            known.require_activation(input)
         rows = input.numel() // known.k
-        self.input_rows, self.output_rows = (rows, known.k), (rows, known.n)
+        self.input_rows, self.output_rows = (rows, known.k), (rows, known.width)
         self.is_matrix = input.dim() == 2
         # Whether a contiguous input that starts on a 16-byte boundary is read as it is.
         self.is_direct = input.dtype == known.activation and known.k % 8 == 0 and input.dim() <= 6
-        self.is_direct &= not known.fp8_inputs
+        output = (dtype or input.dtype) if output_scale is None else E4M3
         spec = {
             "weight": known.spec,
             "max_rows": bucket(rows),
-            "output": input.dtype,
-            "gate": sluice.Gate(function=sluice.GateFunction.ReLU2) if activation else None,
+            "output": output,
+            "gate": gate,
             "soft_cap": soft_cap,
             "batch_invariant": batch_invariant,
         }
@@ -77,8 +107,16 @@ def _multiply(
     activation: str | None = None,
     soft_cap: float = 0.0,
     batch_invariant: bool = False,
+    limit: float = 7.0,
+    output_scale: float | None = None,
+    input_scale: Tensor | None = None,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """Its host time is held against nn.Linear's, so it calls PyTorch as little as it can."""
+    """Its host time is held against nn.Linear's, so it calls PyTorch as little as it can.
+
+    With `input_scale`, the input is e4m3 as bytes, and the output has `dtype`. With `output_scale`,
+    the output is e4m3 as bytes.
+    """
     key = (
         layout,
         input.shape,
@@ -87,11 +125,19 @@ def _multiply(
         activation,
         soft_cap,
         batch_invariant,
+        limit,
+        output_scale is None,
+        dtype,
     )
     if (call := _calls.get(key)) is None or packed.get_device() != key[3]:
         if len(_calls) >= _MOST_CALLS:
             _calls.clear()
-        call = _calls[key] = _Call(input, packed, layout, activation, soft_cap, batch_invariant)
+        settings = activation, soft_cap, batch_invariant, limit, output_scale, dtype
+        call = _calls[key] = _Call(input, packed, layout, *settings)
+    if call.layout.fp8_inputs or input_scale is not None or output_scale is not None:
+        output = _allocate_output(input, layout, output_scale, dtype)
+        _multiply_with_fp8(call, input, input_scale, packed, dense(bias), output, output_scale)
+        return output
     output = input.new_empty(*call.output_shape)
     if call.is_direct and input.is_contiguous() and input.data_ptr() % 16 == 0:
         x, y = borrow(input), borrow(output)
@@ -101,11 +147,7 @@ def _multiply(
         input = aligned(call.layout.as_activation(input).reshape(call.input_rows))
         x, y = borrow(input), borrow(output.view(call.output_rows))
     stream, weight = stream_of(packed), call.layout.wrap(packed)
-    if call.layout.fp8_inputs:
-        rounded, bias = fp8_rows(input), dense(bias)
-        given = None if bias is None else borrow(bias)
-        call.execute(stream, weight=weight, quantized_input=rounded.view(), output=y, bias=given)
-    elif bias is None:
+    if bias is None:
         call.execute(stream, weight=weight, input=x, output=y)
     else:
         bias = bias.contiguous()
@@ -113,7 +155,36 @@ def _multiply(
     return output
 
 
-_linear = operator("linear", _allocate_output)(_multiply)
+def _multiply_with_fp8(
+    call: _Call,
+    input: Tensor,
+    input_scale: Tensor | None,
+    packed: Tensor,
+    bias: Tensor | None,
+    output: Tensor,
+    output_scale: float | None,
+) -> None:
+    """The calls whose GEMM reads FP8, writes it, or both."""
+    layout = call.layout
+    rounded: Matrix | None
+    if input_scale is not None:
+        rounded = given_rows(layout, input, input_scale)
+    else:
+        input = aligned(layout.as_activation(input).reshape(call.input_rows))
+        rounded = fp8_rows(input, layout.input_format) if layout.fp8_inputs else None
+    rows = output.view(call.output_rows)
+    call.execute(
+        stream_of(packed),
+        weight=layout.wrap(packed),
+        input=borrow(input) if rounded is None else None,
+        quantized_input=None if rounded is None else rounded.view(),
+        bias=None if bias is None else borrow(bias),
+        output=borrow(rows if output_scale is None else rows.view(E4M3)),
+        output_scale=output_scale,
+    )
+
+
+_linear = operator("linear", by_name(_multiply, _allocate_output))(_multiply)
 
 
 def _needs_dispatcher(input: Tensor, bias: Tensor | None) -> bool:
@@ -136,25 +207,31 @@ class Linear(PackedModule):
     `weight` is [N, K]: a tensor, a `Matrix`, or up to 8 matrices whose rows follow each other.
     `dtype` is that of the inputs: by default a plain weight's own, or else bfloat16.
     With `batch_invariant`, a row's output has the same bits in any batch.
+    If it is `gated`, the first half of the rows are gates for the second, and it has N / 2 outputs.
     """
 
     def __init__(
         self,
-        weight: Tensor | Matrix | sluice.MatrixView | Sequence[Matrix],
+        weight: Tensor | Matrix | sluice.MatrixView | Sequence[Tensor | Matrix],
         bias: Tensor | None = None,
         *,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
         batch_invariant: bool = False,
+        gated: bool = False,
     ) -> None:
         matrices = _matrices_of(weight)
         super().__init__(dtype or default_dtype(matrices[0]), batch_invariant)
         device = matrices[0].codes.device if device is None else device
         self.in_features = matrices[0].shape[1]
-        self.out_features = sum(each.shape[0] for each in matrices)
-        if bias is not None and bias.shape != (self.out_features,):
-            refuse("bias", [self.out_features], describe(bias))
-        self._pack("packed", [matrices], device)
+        n = sum(each.shape[0] for each in matrices)
+        if gated and (n % 2 or (len(matrices) == 2 and matrices[0].shape[0] != n // 2)):
+            got = " and ".join(str(list(each.shape)) for each in matrices)
+            refuse("weight", "as many gate rows as up rows", got)
+        self.out_features = n // 2 if gated else n
+        if bias is not None and bias.shape != (n,):
+            refuse("bias", [n], describe(bias))
+        self._pack("packed", [matrices], device, is_gated=gated)
         if bias is not None:
             bias = nn.Parameter(bias.detach().to(device, self.dtype, copy=True), False)
         self.register_parameter("bias", bias)
@@ -167,13 +244,19 @@ class Linear(PackedModule):
         *,
         device: torch.device | str | None = None,
         batch_invariant: bool = False,
+        gated: bool = False,
     ) -> "Linear":
         """With the module's weight rounded to `format`, or as it is. The module is not changed."""
         weight = module.weight.detach()
         (matrix,) = quantize_weights([weight], format or Matrix.plain(weight).format, device)
         dtype = default_dtype(matrix) if matrix.scales is None else weight.dtype
         layer = cls(
-            matrix, module.bias, device=device, dtype=dtype, batch_invariant=batch_invariant
+            matrix,
+            module.bias,
+            device=device,
+            dtype=dtype,
+            batch_invariant=batch_invariant,
+            gated=gated,
         )
         return layer.train(module.training)
 
@@ -186,6 +269,7 @@ class Linear(PackedModule):
         device: torch.device | str = "cpu",
         dtype: torch.dtype | None = None,
         batch_invariant: bool = False,
+        gated: bool = False,
     ) -> "Linear":
         """A layer such as "model.layers.0.mlp.up_proj", as it is stored, with any bias."""
         if not isinstance(checkpoint, sluice.Checkpoint):
@@ -195,7 +279,9 @@ class Linear(PackedModule):
         matrix = Matrix.from_view(checkpoint.matrix(layer))
         if matrix.scales is None and layer in sluice.conv1d_layers(checkpoint):
             matrix = Matrix.plain(matrix.codes.T)
-        return cls(matrix, bias, device=device, dtype=dtype, batch_invariant=batch_invariant)
+        return cls(
+            matrix, bias, device=device, dtype=dtype, batch_invariant=batch_invariant, gated=gated
+        )
 
     @classmethod
     def from_codes(
@@ -208,23 +294,52 @@ class Linear(PackedModule):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
         batch_invariant: bool = False,
+        gated: bool = False,
         **parts: Any,
     ) -> "Linear":
         """`parts` are the other keywords of `sluice.MatrixView`, such as `global_scale`."""
         format = sluice.parse_weight_format(format_name(format))
         view = sluice.MatrixView(format=format, codes=codes, scales=scales, **parts)
-        return cls(view, bias, device=device, dtype=dtype, batch_invariant=batch_invariant)
+        return cls(
+            view, bias, device=device, dtype=dtype, batch_invariant=batch_invariant, gated=gated
+        )
 
     def forward(
-        self, input: Tensor, *, activation: str | None = None, soft_cap: float = 0.0
+        self,
+        input: Tensor,
+        *,
+        activation: str | None = None,
+        soft_cap: float = 0.0,
+        limit: float = 7.0,
+        input_scale: Tensor | float | None = None,
+        output_scale: float | None = None,
     ) -> Tensor:
-        """The GEMM may end with the activation "relu2", or with soft_cap * tanh(y / soft_cap)."""
+        """The GEMM may end with the activation "relu2", or with soft_cap * tanh(y / soft_cap).
+
+        A gated layer's `activation` is "swiglu" (the default), "geglu", "geglu-tanh" or
+        "clamped-swiglu" (with `limit`). With `output_scale`, an activation's result is divided by
+        it and returned as float8_e4m3fn. After `use_fp8_inputs_` the input may have that type, with
+        an `input_scale`: one value, [..., 1], or for fp8-block [..., ceil(K / 128)].
+        """
         layout, bias = self._contents["packed"].layout, self._parameters["bias"]
-        if input.dtype != self.dtype and torch.is_autocast_enabled(input.device.type):
-            input = input.to(self.dtype)
+        dtype = None
+        if input_scale is not None or input.dtype != self.dtype:
+            if input_scale is not None or input.dtype == E4M3:
+                (input, input_scale), dtype = codes_and_scales(input, input_scale), self.dtype
+            elif torch.is_autocast_enabled(input.device.type):
+                input = input.to(self.dtype)
+        if output_scale is not None:
+            require_number("output_scale", output_scale)
         multiply = _linear if _needs_dispatcher(input, bias) else _multiply
-        packed = self._buffers["packed"]
-        return multiply(input, packed, bias, layout, activation, soft_cap, self.batch_invariant)
+        options = self.batch_invariant, limit, output_scale, input_scale, dtype
+        output = multiply(
+            input, self._buffers["packed"], bias, layout, activation, soft_cap, *options
+        )
+        return output if output_scale is None else output.view(E4M3)
+
+    @property
+    def gated(self) -> bool:
+        return self._contents["packed"].is_gated
 
     @property
     def format(self) -> str:
@@ -234,10 +349,15 @@ class Linear(PackedModule):
     def weight(self) -> Tensor:
         """The values, read-only. They are unpacked for each operator that reads them."""
         if is_compiling():
+            if self.gated:
+                refuse(
+                    "weight", "a gated layer's to be read outside torch.compile", "a read inside"
+                )
             # A graph has only the packed bytes. This is pruned if only its type or shape is read.
             identity = torch.eye(self.in_features, dtype=self.dtype, device=self.packed.device)
             return _linear(identity, self.packed, None, self._contents["packed"].layout).T
-        like = torch.empty(self.out_features, self.in_features, dtype=self.dtype, device="meta")
+        n = 2 * self.out_features if self.gated else self.out_features
+        like = torch.empty(n, self.in_features, dtype=self.dtype, device="meta")
         return WeightView(like, self.device, self.dequantize)
 
     def matrices(self) -> list[Matrix]:
@@ -259,15 +379,21 @@ class Linear(PackedModule):
 
     def extra_repr(self) -> str:
         return (
-            f"in_features={self.in_features}, out_features={self.out_features}, "
-            f"bias={self.bias is not None}, format={self.format}"
-        ) + ", batch_invariant=True" * self.batch_invariant
+            (
+                f"in_features={self.in_features}, out_features={self.out_features}, "
+                f"bias={self.bias is not None}, format={self.format}"
+            )
+            + ", gated=True" * self.gated
+            + ", batch_invariant=True" * self.batch_invariant
+        )
 
     def _prefix(self, buffer: str, index: int, part: int) -> str:
         return "" if len(self._contents[buffer].outlines[0]) == 1 else f"{part}."
 
 
-def _matrices_of(weight: Tensor | Matrix | sluice.MatrixView | Sequence[Matrix]) -> list[Matrix]:
+def _matrices_of(
+    weight: Tensor | Matrix | sluice.MatrixView | Sequence[Tensor | Matrix],
+) -> list[Matrix]:
     if not isinstance(weight, Sequence):
         return [as_matrix(weight)]
     if not weight:

@@ -8,7 +8,7 @@ import sluice
 import torch
 from torch import Tensor, nn
 
-from ._layout import layout_text, parse_layout
+from ._layout import FP8_FORMATS, W4A8_FORMATS, layout_text, parse_layout
 from ._matrix import PLAIN_DTYPES, Matrix, plain_format
 from ._runtime import describe, refuse, stream_of
 from ._state import PART_NAMES, matrix_from_state, state_of
@@ -43,6 +43,8 @@ class PackedModule(nn.Module):
     batch_invariant = False
     # Its 4-bit weights multiply inputs that are rounded to FP8.
     fp8_inputs = False
+    # So do its FP8 weights.
+    w8a8 = False
 
     def __init__(self, dtype: torch.dtype, batch_invariant: bool = False) -> None:
         super().__init__()
@@ -53,6 +55,9 @@ class PackedModule(nn.Module):
     @property
     def device(self) -> torch.device:
         return getattr(self, next(iter(self._contents))).device
+
+    def _fp8_input_formats(self) -> tuple[str, ...]:
+        return W4A8_FORMATS * self.fp8_inputs + FP8_FORMATS * self.w8a8
 
     def _prefix(self, buffer: str, index: int, part: int) -> str:
         """Of that matrix's keys in the state dict."""
@@ -71,7 +76,7 @@ class PackedModule(nn.Module):
         is_bank: bool = False,
         is_gated: bool = False,
     ) -> None:
-        text = layout_text(weights, self.dtype, is_bank, is_gated, self.fp8_inputs)
+        text = layout_text(weights, self.dtype, is_bank, is_gated, self._fp8_input_formats())
         contents = Contents(text, is_gated, [[] for _ in weights])
         self._fill(buffer, contents, torch.empty(0, device=device).device, weights.__getitem__)
 
@@ -145,7 +150,7 @@ class PackedModule(nn.Module):
     def _move(self, buffer: str, device: torch.device, dtype: torch.dtype) -> None:
         old, source = self._contents[buffer], getattr(self, buffer).device
         is_bank = parse_layout(old.layout).matrices > 0
-        text = layout_text(old.outlines, dtype, is_bank, old.is_gated, self.fp8_inputs)
+        text = layout_text(old.outlines, dtype, is_bank, old.is_gated, self._fp8_input_formats())
         if (text, device) == (old.layout, source):
             return
 
@@ -269,17 +274,17 @@ class PackedModule(nn.Module):
             )
 
 
-def use_fp8_inputs_(model: nn.Module, enabled: bool = True) -> list[str]:
+def use_fp8_inputs_(model: nn.Module, enabled: bool = True, *, w8a8: bool = False) -> list[str]:
     """W4A8: Sluice's layers with 4-bit weights then round each row of their input to FP8.
 
-    It repacks those weights, so capture and compile afterwards. Returns the names of the layers
-    that now do so.
+    With `w8a8`, so do those in fp8 and fp8-block. It repacks the weights, so capture and compile
+    afterwards. Returns the names of the layers that now take FP8 rows.
     """
     names = []
     for name, module in model.named_modules():
         if not isinstance(module, PackedModule):
             continue
-        module.fp8_inputs = enabled
+        module.fp8_inputs, module.w8a8 = enabled, enabled and w8a8
         for buffer in list(module._contents):
             module._move(buffer, module.device, module.dtype)
         if any(parse_layout(each.layout).fp8_inputs for each in module._contents.values()):

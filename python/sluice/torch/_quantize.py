@@ -74,10 +74,10 @@ def quantize(input: Tensor, format: str, *, span: str = "row") -> Matrix:
     return _matrix_of(format, *_quantize(rows_of(input), format, span))
 
 
-def fp8_rows(input: Tensor) -> Matrix:
-    """For a GEMM, inside an operator. Each row has a scale, and starts on a 16-byte boundary."""
-    codes, scales, unused = _quantize(input, "fp8", "row")
-    return _matrix_of("fp8", aligned(codes), scales, unused)
+def fp8_rows(input: Tensor, format: str) -> Matrix:
+    """For a GEMM, inside an operator. Each row has its scales, and starts on a 16-byte boundary."""
+    codes, scales, unused = _quantize(input, format, "row")
+    return _matrix_of(format, aligned(codes), scales, unused)
 
 
 def suits(format: str, k: int) -> bool:

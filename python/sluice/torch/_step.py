@@ -1,9 +1,14 @@
 """The small operations of a step: norms and routing."""
 
+from typing import NamedTuple
+
 import sluice
 import torch
 from torch import Tensor
 
+from ._fp8 import E4M3, scale_columns
+from ._layout import FP8_FORMATS
+from ._matrix import Matrix
 from ._runtime import bucket, dense, describe, operator, refuse, require_axes, rows_of, run
 
 _SCORINGS = {
@@ -25,6 +30,46 @@ def _allocate_norm(
     return input.new_empty(input.shape), input.new_empty(0 if residual is None else input.shape)
 
 
+def _normalize(
+    input: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    eps: float,
+    weight_offset: float,
+    input_weight: Tensor | None,
+    sum_scale: float,
+    *,
+    output: Tensor | None,
+    total: Tensor,
+    rounded: Matrix | None = None,
+) -> None:
+    x = matrix_of(input)
+    either_weight = input_weight if weight is None else weight
+    spec = {
+        "k": x.shape[1],
+        "max_rows": bucket(len(x)),
+        "dtype": x.dtype,
+        "weight": None if either_weight is None else either_weight.dtype,
+        "sandwich": input_weight is not None,
+        "format": None if rounded is None else sluice.parse_weight_format(rounded.format),
+    }
+    run(
+        sluice.RmsNormPlan,
+        spec,
+        x,
+        input=x,
+        residual=None if residual is None else matrix_of(residual),
+        weight=dense(weight),
+        output=None if output is None else output.view(x.shape),
+        quantized_output=None if rounded is None else rounded.view(),
+        sum=None if residual is None else total.view(x.shape),
+        epsilon=eps,
+        weight_offset=weight_offset,
+        input_weight=dense(input_weight),
+        sum_scale=sum_scale,
+    )
+
+
 @operator("rms_norm", _allocate_norm)
 def _rms_norm(
     input: Tensor,
@@ -36,29 +81,8 @@ def _rms_norm(
     sum_scale: float = 1.0,
 ) -> tuple[Tensor, Tensor]:
     output, total = _allocate_norm(input, residual)
-    x = matrix_of(input)
-    either_weight = input_weight if weight is None else weight
-    spec = {
-        "k": x.shape[1],
-        "max_rows": bucket(len(x)),
-        "dtype": x.dtype,
-        "weight": None if either_weight is None else either_weight.dtype,
-        "sandwich": input_weight is not None,
-    }
-    run(
-        sluice.RmsNormPlan,
-        spec,
-        x,
-        input=x,
-        residual=None if residual is None else matrix_of(residual),
-        weight=dense(weight),
-        output=output.view(x.shape),
-        sum=None if residual is None else total.view(x.shape),
-        epsilon=eps,
-        weight_offset=weight_offset,
-        input_weight=dense(input_weight),
-        sum_scale=sum_scale,
-    )
+    settings = weight, eps, weight_offset, input_weight, sum_scale
+    _normalize(input, residual, *settings, output=output, total=total)
     return output, total
 
 
@@ -89,6 +113,81 @@ def add_rms_norm(
     if residual.shape != input.shape:
         refuse("residual", list(input.shape), describe(residual))
     return _rms_norm(input, residual, weight, eps, weight_offset, input_weight, sum_scale)
+
+
+class Fp8Norm(NamedTuple):
+    """`codes` and `scales` are the input and `input_scale` of a layer that takes FP8 rows."""
+
+    codes: Tensor
+    scales: Tensor
+    output: Tensor | None
+    sum: Tensor | None
+
+
+def _allocate_fp8_norm(
+    input: Tensor, residual: Tensor | None, format: str, with_output: bool, *others: object
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    *leading, k = input.shape
+    return (
+        input.new_empty(input.shape, dtype=torch.uint8),
+        input.new_empty(*leading, scale_columns(format, k), dtype=torch.float32),
+        input.new_empty(input.shape if with_output else 0),
+        input.new_empty(0 if residual is None else input.shape),
+    )
+
+
+@operator("fp8_rms_norm", _allocate_fp8_norm)
+def _fp8_rms_norm(
+    input: Tensor,
+    residual: Tensor | None,
+    format: str,
+    with_output: bool,
+    weight: Tensor | None,
+    eps: float,
+    weight_offset: float,
+    input_weight: Tensor | None,
+    sum_scale: float,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    codes, scales, output, total = _allocate_fp8_norm(input, residual, format, with_output)
+    if codes.numel():
+        rounded = Matrix(format, rows_of(codes).view(E4M3), rows_of(scales))
+        settings = weight, eps, weight_offset, input_weight, sum_scale
+        unrounded = output if with_output else None
+        _normalize(input, residual, *settings, output=unrounded, total=total, rounded=rounded)
+    return codes, scales, output, total
+
+
+def fp8_rms_norm(
+    input: Tensor,
+    weight: Tensor | None = None,
+    eps: float = 1e-6,
+    *,
+    residual: Tensor | None = None,
+    format: str = "fp8",
+    return_output: bool = False,
+    weight_offset: float = 0.0,
+    input_weight: Tensor | None = None,
+    sum_scale: float = 1.0,
+) -> Fp8Norm:
+    """`rms_norm`, or with a `residual` `add_rms_norm`, and `quantize`, from one kernel.
+
+    The codes are float8_e4m3fn [..., K]. The scales are [..., 1] for "fp8", and
+    [..., ceil(K / 128)] for "fp8-block". `return_output` also gives the rows before that rounding,
+    as a router needs them.
+    """
+    require_axes("input", input, "K")
+    if format not in FP8_FORMATS:
+        refuse("format", " or ".join(FP8_FORMATS), repr(format))
+    if residual is not None and residual.shape != input.shape:
+        refuse("residual", list(input.shape), describe(residual))
+    settings = weight, eps, weight_offset, input_weight, sum_scale
+    codes, scales, output, total = _fp8_rms_norm(input, residual, format, return_output, *settings)
+    return Fp8Norm(
+        codes.view(E4M3),
+        scales,
+        output if return_output else None,
+        None if residual is None else total,
+    )
 
 
 def _allocate_routes(
