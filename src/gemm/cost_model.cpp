@@ -21,12 +21,6 @@ constexpr double kLoneWarpgroupStep = 36;
 constexpr double kLoneStage = 100;
 constexpr double kLoadLatency = 1500;
 
-/// A cluster stays within one GPC, so some SMs of each GPC are left over.
-int usable_sms(int cluster, const DeviceProperties& device) {
-  constexpr int kOf132[] = {0, 132, 132, 117, 120, 110};
-  return std::max(device.multiprocessors * kOf132[cluster] / 132, cluster);
-}
-
 /// Cycles for which a stage occupies the busiest of an SM's four sub-partitions.
 double stage_cycles(const Tiling& tiling, int rows, const CostConstants& cost) {
   const device::TileKind& tile = tiling.tile;
@@ -140,6 +134,12 @@ double grouped_epilogue_cycles(const Tiling& tiling, double width) {
 }
 
 }  // namespace
+
+int usable_sms(int cluster, const DeviceProperties& device) {
+  constexpr int kOf132[] = {0, 132, 132, 117, 120, 110, 102, 105, 120, 81};
+  const int of_132 = cluster < std::ssize(kOf132) ? kOf132[cluster] : 7 * cluster;
+  return std::max(device.multiprocessors * of_132 / 132, cluster);
+}
 
 double estimate_time(const Tiling& tiling, const Problem& problem, const DeviceProperties& device,
                      const CostConstants& cost) {

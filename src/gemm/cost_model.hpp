@@ -43,6 +43,9 @@ struct CostConstants {
   double overlapped_launch = 1.0;  ///< With room on the SM for the next kernel, under PDL.
 };
 
+/// A cluster of up to 16 blocks stays within one GPC, so some SMs of each GPC are left over.
+int usable_sms(int cluster, const DeviceProperties& device);
+
 /// Microseconds that the GEMM should take on Hopper. It serves only to rank tilings.
 double estimate_time(const device::Tiling& tiling, const Problem& problem,
                      const DeviceProperties& device, const CostConstants& cost = {});

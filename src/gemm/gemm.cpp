@@ -64,6 +64,8 @@ void encode_input_maps(device::GemmArguments& arguments, const Tiling& tiling, i
   if (last_rows > 0) encode(arguments.last_rows_map, last_rows, false);
 }
 
+}  // namespace
+
 /// The next kernel's early requests take bandwidth from this one, so it is let in late. A block
 /// that has an SM to itself starts late, and its first inputs should not queue behind weights. Nor
 /// should a row to be normalised, which all stages wait for.
@@ -78,8 +80,6 @@ device::Pacing choose_pacing(const Tiling& tiling, int chunks) {
   }
   return {.early = most, .handover = std::clamp(tiling.stages - 3, 1, 3)};
 }
-
-}  // namespace
 
 device::DenseWork dense_work(const Tiling& tiling, int rows, int n, int blocks) {
   const int left_over = rows % tiling.rows;

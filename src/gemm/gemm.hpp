@@ -34,6 +34,8 @@ void add_input_scales(GemmCall& call, const MatrixView& input);
 /// All but the work and the pacing.
 device::GemmArguments gemm_arguments(const device::Tiling& tiling, const GemmCall& call);
 
+device::Pacing choose_pacing(const device::Tiling& tiling, int chunks);
+
 /// The threads, padding warps included, with which two blocks of a kernel do not fit on one SM.
 int threads_with_padding(const device::Tiling& tiling, int registers);
 

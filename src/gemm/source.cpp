@@ -36,12 +36,12 @@ bool quantizes_blocks(const Tiling& tiling, const GemmTypes& types) {
          types.gate < device::Gate::ReLU2;
 }
 
-Arithmetic usual_arithmetic(const Tiling& tiling, const GemmTypes& types) {
+Arithmetic usual_arithmetic(const Tiling& tiling, const GemmTypes& types, bool of_bank) {
   const bool widens = tiling.engine == Engine::Portable && types.dequantizer.operand == DType::E4M3;
   const bool quantizes = types.output == DType::E4M3;
   std::string terms = concat("Terms<", element_type(quantizes ? DType::F32 : types.output),
                              ", Gate(", static_cast<int>(types.gate), "), LateScale(",
-                             static_cast<int>(types.late_scale), "), ", tiling.is_grouped(), ">");
+                             static_cast<int>(types.late_scale), "), ", of_bank, ">");
   if (quantizes_blocks(tiling, types)) terms = concat("QuantizesBlocks<", terms, ">");
   const std::string format =
       widens ? types.dequantizer.type_for("PortableE4M3") : types.dequantizer.type();
@@ -50,8 +50,8 @@ Arithmetic usual_arithmetic(const Tiling& tiling, const GemmTypes& types) {
 }
 
 /// Most kernels need no change, and are shared with ordinary plans.
-Arithmetic invariant_arithmetic(const Tiling& tiling, const GemmTypes& types) {
-  Arithmetic arithmetic = usual_arithmetic(tiling, types);
+Arithmetic invariant_arithmetic(const Tiling& tiling, const GemmTypes& types,
+                                Arithmetic arithmetic) {
   if (tiling.engine != Engine::Warpgroup && types.dequantizer.header == "int4.cuh")
     arithmetic.format = concat("AlwaysScalesCodes<", arithmetic.format, ">");
   if (types.dequantizer.header == "folded_fp4.cuh")
@@ -59,27 +59,27 @@ Arithmetic invariant_arithmetic(const Tiling& tiling, const GemmTypes& types) {
   if (tiling.is_by_rows()) arithmetic.terms = concat("FusesBias<", arithmetic.terms, ">");
   if (tiling.row_bytes > 0) {
     arithmetic.specializations =
-        concat("template <> __forceinline__ float NormalizedRow<kTiling, ",
-               element_type(types.dequantizer.operand), R"(>::mean_square(float unit) const {
-  const auto scaled = [&](int round, int i) { return value(inputs_[round], i) * unit; };
-  return sum_squares_as_rms_norm<kTiling, kEach>(pipeline_, scaled) * norm_.inverse_k +
-         norm_.epsilon * unit * unit;
+        concat("template <> __forceinline__ void NormalizedRows<kTiling, ",
+               element_type(types.dequantizer.operand), R"(>::sum_squares(float (&sums)[1]) const {
+  const auto scaled = [&](int round, int i) { return value(inputs_[0][round], i) * units_[0]; };
+  sums[0] = sum_squares_as_rms_norm<kTiling, kEach>(pipeline_, scaled);
 }
 )");
   }
   return arithmetic;
 }
 
-/// `more` are the template's arguments after the first three.
-BuiltinKernel kernel(const Tiling& tiling, const GemmTypes& types,
-                     const std::vector<std::string>& headers, const std::string& more) {
+BuiltinKernel kernel(const Tiling& tiling, const GemmTypes& types, const Entry& entry,
+                     bool of_bank) {
   const WeightDequantizer& dequantizer = types.dequantizer;
   const bool is_grouped = tiling.is_grouped();
   std::string text = concat("#include \"weights/formats/", dequantizer.header, "\"\n");
   if (tiling.is_block_scaled()) text += "#include \"gemm/kernels/block_scaled_loop.cuh\"\n";
-  for (const std::string& header : headers) text += concat("#include \"", header, "\"\n");
-  const Arithmetic usual = usual_arithmetic(tiling, types);
-  const Arithmetic arithmetic = types.batch_invariant ? invariant_arithmetic(tiling, types) : usual;
+  if (tiling.row_bytes > 0) text += "#include \"gemm/kernels/normalized_rows.cuh\"\n";
+  for (const std::string& header : entry.headers) text += concat("#include \"", header, "\"\n");
+  const Arithmetic usual = usual_arithmetic(tiling, types, of_bank);
+  const Arithmetic arithmetic =
+      types.batch_invariant ? invariant_arithmetic(tiling, types, usual) : usual;
   if (arithmetic != usual) text += "#include \"gemm/kernels/batch_invariant.cuh\"\n";
   if (types.output == DType::E4M3) text += "#include \"gemm/kernels/e4m3_output.cuh\"\n";
   if (quantizes_blocks(tiling, types)) text += "#include \"gemm/kernels/block_fp8_output.cuh\"\n";
@@ -92,29 +92,32 @@ BuiltinKernel kernel(const Tiling& tiling, const GemmTypes& types,
     if (wgmma.columns / 2 + 30 > tiling.launch_registers()) wgmma.instructions = 2;
     text += wgmma.definition();
   }
-  const std::string name =
-      concat(is_grouped ? "sluice_grouped_" : "sluice_gemm_", tiling.rows, "x", tiling.channels());
+  const std::string name = concat("sluice_", entry.name, "_", tiling.rows, "x", tiling.channels());
   text += concat("namespace sluice::device {\nconstexpr Tiling kTiling", initializer(tiling), ";\n",
                  arithmetic.specializations, "extern \"C\" __global__ __maxnreg__(",
                  tiling.launch_registers(), ")\nvoid ", name, "(const __grid_constant__ ",
-                 is_grouped ? "Grouped" : "Gemm", "Arguments arguments) {\n  ",
-                 is_grouped ? "Grouped" : "", "Gemm<kTiling, ", arithmetic.format, ", ",
-                 arithmetic.terms, more, ">::run(arguments);\n}\n}\n");
+                 entry.arguments, " arguments) {\n  ", entry.type, "<kTiling, ", arithmetic.format,
+                 ", ", arithmetic.terms, entry.more, ">::run(arguments);\n}\n}\n");
   return {name, text};
 }
 
 }  // namespace
 
 BuiltinKernel gemm_kernel(const Tiling& tiling, const GemmTypes& types) {
-  return kernel(tiling, types, {"gemm/kernels/gemm.cuh"}, "");
+  return kernel(tiling, types, {"gemm", "Gemm", "GemmArguments", {"gemm/kernels/gemm.cuh"}}, false);
+}
+
+BuiltinKernel bank_kernel(const Tiling& tiling, const GemmTypes& types, const Entry& entry) {
+  return kernel(tiling, types, entry, true);
 }
 
 BuiltinKernel grouped_kernel(const Tiling& tiling, const GemmTypes& types,
                              const GroupedTypes& grouped) {
   std::vector<std::string> headers = grouped.headers;
   headers.emplace_back("gemm/kernels/grouped_gemm.cuh");
-  return kernel(tiling, types, headers,
-                concat(", ", grouped.inputs, ", ", grouped.router, ", ", grouped.may_pair));
+  return bank_kernel(tiling, types,
+                     {"grouped", "GroupedGemm", "GroupedArguments", headers,
+                      concat(", ", grouped.inputs, ", ", grouped.router, ", ", grouped.may_pair)});
 }
 
 }  // namespace sluice::gemm

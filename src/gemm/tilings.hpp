@@ -20,7 +20,7 @@ struct Problem {
   device::Feed feed = device::Feed::Dense;
   int scratch_bytes = 0;  ///< Shared memory that the kernel needs beside the tiling's.
   bool may_stage_output = false;
-  bool normalizes = false;  ///< The kernel applies an RMS norm to its one row. Hopper only.
+  bool normalizes = false;  ///< The kernel applies an RMS norm to its few rows. Hopper only.
   /// Only tilings whose bits follow from their SumOrder. Those of a grouped GEMM do not split K.
   bool batch_invariant = false;
   device::BlockScaledMma block_scaled = device::BlockScaledMma::None;  ///< Only if portable.

@@ -159,17 +159,20 @@ class ForcedKernel {
     LinearSpec spec = spec_.linear;
     const WeightSpec& weight = spec.weight = weight_of(3, 0);
     const DType type = weight.activation;
+    spec.max_rows = tiling_.rows;
     LinearResult product = product_with(weight);
     const TensorView norm = small_integers(type, {weight.k});
     const Values factors = values_of(norm);
-    const auto sign = [](int64_t k) { return k % 3 == 0 ? -1.0 : 1.0; };
-    product.input = generate(type, {1, weight.k}, [&](int64_t k) { return sign(k) * factors[k]; });
+    const int64_t rows = random_.between(tiling_.rows / 2 + 1, tiling_.rows);
+    const auto sign = [&](int64_t i) { return i % (3 + i / weight.k) == 0 ? -1.0 : 1.0; };
+    product.input = generate(type, {rows, weight.k},
+                             [&](int64_t i) { return sign(i) * factors[i % weight.k]; });
+    const auto before_norm = [&](int64_t i) { return (4 << i / weight.k) * sign(i); };
     const LinearOperands operands{
-        .input = to_device(stream,
-                           generate(type, {1, weight.k}, [&](int64_t k) { return 4 * sign(k); })),
+        .input = to_device(stream, generate(type, {rows, weight.k}, before_norm)),
         .weight = pack(stream, product.weights, {type, weight.gating}),
         .bias = to_device(stream, product.bias),
-        .output = to_device(stream, filled(output_type(spec), {1, width(weight)}, NAN)),
+        .output = to_device(stream, filled(output_type(spec), {rows, width(weight)}, NAN)),
         .alpha = kAlpha,
         .norm_weight = to_device(stream, norm)};
     spec.weight = operands.weight.spec();

@@ -85,9 +85,24 @@ TEST_P(LinearNorm, OneRowOfEachFormatAndWidth) {
   }
 }
 
+TEST_P(LinearNorm, AFewRowsShareTheGemmsLaunchOnHopper) {
+  for (const auto& [format, type, rows, n, k] : {std::tuple{NVFP4, DType::BF16, 3, 520, 2880},
+                                                 {INT4, DType::F16, 2, 40, 8192},
+                                                 {BF16, DType::BF16, 4, 72, 4096},
+                                                 {FP8, DType::BF16, 5, 300, 72},
+                                                 {BF16, DType::BF16, 8, 128, 2048}}) {
+    const MatrixView matrix = random_matrix(random, format, n, k);
+    expect_norm_then_product(matrix, n == 520 ? Gating::Halves : Gating::None,
+                             random.normal(type, {rows, k}), random.normal(type, {k}));
+    const LinearPlan plan = normalizing_plan(pack(stream(), matrix, {type}), rows);
+    EXPECT_EQ(plan.describe(rows).starts_with("normalising"),
+              plan.describe(1).starts_with("normalising"));
+  }
+}
+
 TEST_P(LinearNorm, ManyRowsOrNoWeight) {
   const MatrixView matrix = random_matrix(random, NVFP4, 64, 96);
-  expect_norm_then_product(matrix, Gating::None, random.normal(DType::BF16, {5, 96}),
+  expect_norm_then_product(matrix, Gating::None, random.normal(DType::BF16, {9, 96}),
                            random.normal(DType::BF16, {96}));
   expect_norm_then_product(matrix, Gating::None, random.normal(DType::BF16, {1, 96}), {});
 }
@@ -95,10 +110,11 @@ TEST_P(LinearNorm, ManyRowsOrNoWeight) {
 TEST_P(LinearNorm, SquaresPastFp32AndWideChannels) {
   MatrixView matrix = random_matrix(random, MXFP4, 40, 96);
   matrix.scales = generate_bytes({40, 3}, [](int64_t i) { return i % 7 == 0 ? 3 : 125; });
-  expect_norm_then_product(
-      matrix, Gating::None,
-      generate(DType::BF16, {1, 96}, [](int64_t i) { return 1e28 * (i - 40); }),
-      random.normal(DType::BF16, {96}));
+  const auto value = [](int64_t i) { return (i / 96 == 1 ? 1 : 1e28) * (i % 97 - 40); };
+  for (const int64_t rows : {1, 3}) {
+    expect_norm_then_product(matrix, Gating::None, generate(DType::BF16, {rows, 96}, value),
+                             random.normal(DType::BF16, {96}));
+  }
 }
 
 TEST_P(LinearNorm, BadOperandsAreRefusedByName) {

@@ -147,9 +147,8 @@ TEST_P(KernelSample, CompilesWithNoWarningAndSumsInRegisters) {
       sample.add(gemm::gemm_kernel(range.tiling, gemm_types(spec)));
     }
     if (pairing.activation != DType::BF16) continue;
-    if (const auto tiling = normalizing_tiling(spec, GetParam())) {
-      sample.add(gemm::gemm_kernel(*tiling, gemm_types(spec)));
-    }
+    for (const device::Tiling& tiling : normalizing_tilings(spec, GetParam()))
+      sample.add(gemm::gemm_kernel(tiling, gemm_types(spec)));
   }
   const LinearSpec capped{
       .weight = {WeightFormat::BF16, 4096, 2880}, .max_rows = 8, .soft_cap = 30};

@@ -37,8 +37,8 @@ TEST(SumOrder, IsOneForAWeightWhateverTheRestOfTheSpecAndTheSms) {
         EXPECT_TRUE(SumOrder(range.tiling, problem.chunks) == order) << spec.weight;
     }
     if (bit_width(pairing.activation) != 16) continue;
-    if (const auto tiling = normalizing_tiling(spec, device)) {
-      EXPECT_TRUE(SumOrder(*tiling, problem.chunks) == order) << spec.weight;
+    for (const Tiling& tiling : normalizing_tilings(spec, device)) {
+      EXPECT_TRUE(SumOrder(tiling, problem.chunks) == order) << spec.weight;
     }
   }
 }
@@ -62,10 +62,10 @@ TEST(SumOrder, ItsOwnKernelsCompileWithNoWarning) {
       .weight = {FP8Block, 28672, 4096, DType::E4M3}, .max_rows = 4096, .batch_invariant = true};
   const Tiling by_rows = choose_schedule(blocks, kHopper).ranges.back().tiling;
   ASSERT_TRUE(by_rows.is_by_rows());
-  const auto normalizing = normalizing_tiling(int4, kHopper);
-  ASSERT_TRUE(normalizing.has_value());
+  const auto normalizing = normalizing_tilings(int4, kHopper);
+  ASSERT_EQ(normalizing.size(), 1);
   expect_clean_builds({gemm::gemm_kernel(by_rows, gemm_types(blocks)),
-                       gemm::gemm_kernel(normalizing.value_or(Tiling{}), gemm_types(int4))},
+                       gemm::gemm_kernel(normalizing[0], gemm_types(int4))},
                       kHopper);
 }
 

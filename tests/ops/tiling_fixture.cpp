@@ -52,10 +52,10 @@ class Sweep {
                          device_));
         }
       }
-      const LinearSpec spec{weight(4096, k), 1, {}, {}, portable, true};
-      if (takes_16_bits() && normalizing_tiling(spec, device_)) {
+      const LinearSpec spec{weight(4096, k), 8, {}, {}, portable, true};
+      for (const Tiling& tiling : normalizing(spec)) {
         gemm::Problem problem = problem_of(spec, device_);
-        problem.rows = 1;
+        problem.rows = tiling.rows;
         problem.normalizes = true;
         offer(problem, {spec});
       }
@@ -80,9 +80,8 @@ class Sweep {
           layer(32 + 32 * extent(8), 32 + 32 * extent(9), extent(12), portable);
       for (const BankGemm& product : schedule.gemms) choose(product);
     }
-    if (!takes_16_bits()) return;
     spec.normalizes = true;
-    if (const auto tiling = normalizing_tiling(spec, device_)) add({*tiling}, {spec}, true);
+    add(normalizing(spec), {spec}, true);
   }
 
  private:
@@ -92,7 +91,10 @@ class Sweep {
     spec.k = k;
     return spec;
   }
-  [[nodiscard]] bool takes_16_bits() const { return bit_width(weight(1, 1).activation) == 16; }
+  [[nodiscard]] std::vector<Tiling> normalizing(const LinearSpec& spec) const {
+    if (bit_width(spec.weight.activation) != 16) return {};
+    return normalizing_tilings(spec, device_);
+  }
 
   /// From 1 to 2^bits, evenly on a log scale.
   int64_t extent(int bits) {

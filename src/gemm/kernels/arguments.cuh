@@ -42,10 +42,11 @@ struct InputScales {
 /// For a tiling with row_bytes.
 struct InputNorm {
   const uint16_t* weight;
-  void* output;  ///< Null unless the normalised row is wanted too.
+  uint8_t* output;  ///< Null unless the normalised rows are wanted too.
   float inverse_k;
   float epsilon;
   float weight_offset;
+  uint32_t output_pitch;
 };
 
 /// output = gate(alpha * input weight^T + bias) + beta * residual. Strides count elements.

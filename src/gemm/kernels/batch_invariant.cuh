@@ -51,17 +51,16 @@ struct RowEpilogue<FusesBias<Terms>, kStagedPitch> {
   }
 };
 
-/// The sum of a NormalizedRow's squares, in RmsNorm's order. There a thread has 16 values and a
+/// The sum of a normalised row's squares, in RmsNorm's order. There a thread has 16 values and a
 /// warp 512, so here two lanes stand for one thread, and two rounds of a warp for one warp.
 /// `value(round, i)` gives a lane's 8 values of each round.
 template <Tiling kTiling, int kRounds>
 __forceinline__ float sum_squares_as_rms_norm(const StagePipeline<kTiling>& pipeline, auto value) {
   constexpr int kWarps = kTiling.consumer_warps();
   constexpr int kHalves = divide_up(kTiling.row_bytes, 2 * 256);
-  static_assert(4 * (kHalves + 1) <= sizeof(SharedStorage<kTiling>::queue_barriers));
-  // A dense kernel has no queue.
+  static_assert(kTiling.rows == 1 && kHalves < Tiling::kMostPartialSquares);
   float* halves =
-      shared_pointer<float>(pipeline.base + SLUICE_OFFSET(SharedStorage<kTiling>, queue_barriers));
+      shared_pointer<float>(pipeline.base + SLUICE_OFFSET(SharedStorage<kTiling>, partial_squares));
   unroll<kRounds>([&](auto round) SLUICE_INLINE {
     float sums[2] = {};
     const auto add_own = [&] {

@@ -11,11 +11,14 @@
 
 #include "gemm/kernels/consumer.cuh"
 #include "gemm/kernels/loaders.cuh"
-#include "gemm/kernels/normalized_row.cuh"
 #include "gemm/kernels/scheduler.cuh"
 #include "gemm/kernels/wide_channels.cuh"
 
 namespace sluice::device {
+
+/// In normalized_rows.cuh, for the kernels that have it.
+template <Tiling kTiling, class Element>
+class NormalizedRows;
 
 template <Tiling kTiling, class Format, class Terms>
 struct Gemm {
@@ -99,9 +102,9 @@ struct Gemm {
     DenseScheduler<kTiling> scheduler{arguments};
     Tile tile;
     scheduler.next(tile);
-    if constexpr (kNormalizes) NormalizedRow<kTiling, Element>(arguments, pipeline).prefetch();
+    if constexpr (kNormalizes) NormalizedRows<kTiling, Element>(arguments, pipeline).prefetch();
     pdl_wait();
-    if constexpr (kNormalizes) NormalizedRow<kTiling, Element>(arguments, pipeline).fill();
+    if constexpr (kNormalizes) NormalizedRows<kTiling, Element>(arguments, pipeline).fill();
     do {
       pipeline.along_k = tile.first_chunk;
       if constexpr (kTiling.multicasts)
@@ -112,7 +115,7 @@ struct Gemm {
     if constexpr (Format::kHasWideChannels) {
       const auto row_of = [&](int row) {
         if constexpr (kNormalizes) {
-          return NormalizedRow<kTiling, Element>(arguments, pipeline);
+          return NormalizedRows<kTiling, Element>(arguments, pipeline).reader(row);
         } else if constexpr (kTiling.is_block_scaled()) {
           return Format::template placed_row<kTiling>(arguments, row);
         } else {

@@ -19,7 +19,7 @@ struct StagePipeline : Pipeline<kStageLayout<kTiling>> {
   static constexpr int kChunks = kTiling.chunks();
   static_assert(sizeof(Storage) == kTiling.shared_bytes());
 
-  int along_k = 0;  ///< The stage's first chunk. Only a normalised row needs it.
+  int along_k = 0;  ///< The stage's first chunk. Only normalised rows need it.
   /// With multicast, each consumer warp releases a stage twice: lane 0 in its own block, and lane 1
   /// in the other of the pair, if that has a tile too. This is the lane's block.
   int released_rank = 0;
@@ -41,11 +41,12 @@ struct StagePipeline : Pipeline<kStageLayout<kTiling>> {
   [[nodiscard]] Barrier partials_received() const {
     return {this->base + SLUICE_OFFSET(Storage, control.partials_received)};
   }
-  [[nodiscard]] uint32_t row_at(int first_chunk) const {
-    return this->base + SLUICE_OFFSET(Storage, normalized_row) + first_chunk * kChunkBytes;
+  [[nodiscard]] uint32_t rows_at(int first_chunk) const {
+    return this->base + SLUICE_OFFSET(Storage, normalized_rows) +
+           first_chunk * kTiling.rows * kChunkBytes;
   }
   [[nodiscard]] uint32_t inputs() const {
-    return kTiling.row_bytes > 0 ? row_at(along_k) : this->buffer();
+    return kTiling.row_bytes > 0 ? rows_at(along_k) : this->buffer();
   }
   [[nodiscard]] uint32_t weights() const { return this->buffer() + SLUICE_OFFSET(Stage, weights); }
   [[nodiscard]] uint32_t row_scale(int chunk, int row) const {

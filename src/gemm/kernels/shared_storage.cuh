@@ -30,8 +30,6 @@ struct SharedStorage {
   struct Control {
     PipelineBarriers<kTiling.stages> stages;
     uint64_t partials_received;  ///< An mbarrier.
-    uint64_t padding;
-    float warp_squares[kTiling.consumer_warps()];  ///< For the fused RMSNorm.
   };
   struct QueuedTile {
     int words[Tiling::kQueuedTileBytes / 4];
@@ -45,8 +43,11 @@ struct SharedStorage {
   };
   Control control;
   SLUICE_OPTIONAL(uint8_t, Tiling::kBarrierBytes / 2 - sizeof(Control)) unused;
-  uint64_t queue_barriers[Tiling::kBarrierBytes / 2 / Barrier::kBytes];
-  SLUICE_OPTIONAL(uint8_t, kTiling.row_bytes) normalized_row;
+  union {
+    uint64_t queue_barriers[Tiling::kBarrierBytes / 2 / Barrier::kBytes];
+    float partial_squares[Tiling::kMostPartialSquares];  ///< Of the fused RMSNorm.
+  };
+  SLUICE_OPTIONAL(uint8_t, kTiling.row_bytes) normalized_rows;
   SLUICE_OPTIONAL(QueuedTile, kTiling.queue) queue;
 };
 

@@ -43,8 +43,8 @@ struct Tiling {
   /// Grouped, for 16-bit outputs: TMA stores a tile during the next one. After a gate, the tile is
   /// quantised instead.
   bool stages_output = false;
-  /// Unless 0, the input is one row that the block normalises. It lies whole after the barriers, in
-  /// so many bytes, and not in the stages.
+  /// Unless 0, the input is one tile of rows that the block normalises. They lie whole after the
+  /// barriers, in so many bytes, and not in the stages.
   int row_bytes = 0;
   /// Dense: the input is never taller than a tile, which may then have 1, 2 or 4 rows.
   bool holds_all_rows = false;
@@ -56,6 +56,7 @@ struct Tiling {
   static constexpr int kFragmentBytes = kWarpSize * 16;  ///< 16 channels by 8 rows of accumulators.
   static constexpr int kBarrierBytes = 512;
   static constexpr int kQueuedTileBytes = 32;
+  static constexpr int kMostPartialSquares = kBarrierBytes / 2 / 4;
 
   [[nodiscard]] constexpr bool is_grouped() const { return feed != Feed::Dense; }
   [[nodiscard]] constexpr bool copies_input_boxes() const {

@@ -25,7 +25,9 @@ void add_conversion(gemm::GroupedTypes& types, const WeightSpec& weight) {
   types.headers.emplace_back("ops/grouped/kernels/conversions.cuh");
 }
 
-device::GemmArguments side_arguments(const LinearSpec& spec, const device::Tiling& tiling,
+}  // namespace
+
+device::GemmArguments bank_arguments(const LinearSpec& spec, const device::Tiling& tiling,
                                      const GroupedOperands& operands) {
   const auto& [input, quantized_input, bank, alphas, bias, output, output_scale] = operands;
   gemm::GemmCall call{.weight = bank.backend().packed,
@@ -43,8 +45,6 @@ device::GemmArguments side_arguments(const LinearSpec& spec, const device::Tilin
   }
   return gemm::gemm_arguments(tiling, call);
 }
-
-}  // namespace
 
 void require_row_capacity(const char* field, int64_t rows, const WeightSpec& weight) {
   require_count(field, rows, 25);
@@ -84,7 +84,7 @@ void BankGemm::add_kernel(KernelList& kernels) {
 void BankGemm::launch(Launches& launches, const BankCall& call) const {
   const device::Tiling& tiling = schedule_.tiling;
   const device::Routes& routes = call.routes;
-  device::GroupedArguments arguments{.sides = {side_arguments(spec_.linear, tiling, call.operands)},
+  device::GroupedArguments arguments{.sides = {bank_arguments(spec_.linear, tiling, call.operands)},
                                      .routes = routes,
                                      .slots = call.slots,
                                      .tickets = schedule_.draws_tickets ? call.tickets : nullptr,
@@ -95,7 +95,7 @@ void BankGemm::launch(Launches& launches, const BankCall& call) const {
     arguments.sides[0].output_scale_stride = scales->strides[1];
   }
   const int sides = call.partner != nullptr ? 2 : 1;
-  if (sides == 2) arguments.sides[1] = side_arguments(spec_.linear, tiling, *call.partner);
+  if (sides == 2) arguments.sides[1] = bank_arguments(spec_.linear, tiling, *call.partner);
 
   // More tiles than that come only from groups that overlap, and only take longer.
   const int64_t row_tiles = std::min(

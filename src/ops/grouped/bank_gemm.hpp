@@ -21,6 +21,10 @@ void require_row_capacity(const char* field, int64_t rows, const WeightSpec& wei
 /// Kernels find a row with one 32-bit multiplication.
 void require_short_pitch(const TensorView& input);
 
+/// From checked operands.
+device::GemmArguments bank_arguments(const LinearSpec& spec, const device::Tiling& tiling,
+                                     const GroupedOperands& operands);
+
 /// All that selects one kernel of a grouped GEMM.
 struct BankGemmSpec {
   LinearSpec linear;  ///< Its max_rows are the most in a group.

@@ -8,6 +8,7 @@
 #include "ops/linear/spec.hpp"
 #include "ops/linear/staging.hpp"
 #include "ops/rms_norm/rms_norm.hpp"
+#include "runtime/vectors.hpp"
 #include "weights/pack/host_layout.hpp"
 #include "weights/pack/packed_state.hpp"
 
@@ -25,6 +26,20 @@ RmsNormOperands norm_operands(const LinearOperands& operands, const TensorView& 
           .output = rows,
           .epsilon = operands.norm_epsilon,
           .weight_offset = operands.norm_offset};
+}
+
+/// The same for a GEMM that includes it, unless that cannot take the operands.
+std::optional<device::InputNorm> fused_norm(const LinearSpec& spec, const LinearOperands& o) {
+  const int64_t pitch = o.normalized.is_set() ? pitch_of(o.normalized, 0) : 0;
+  if (!o.norm_weight.is_set() || reinterpret_cast<uintptr_t>(o.norm_weight.data) % 16 != 0 ||
+      pitch > UINT32_MAX)
+    return {};
+  return device::InputNorm{.weight = static_cast<const uint16_t*>(o.norm_weight.data),
+                           .output = static_cast<uint8_t*>(o.normalized.data),
+                           .inverse_k = 1 / static_cast<float>(spec.weight.k),
+                           .epsilon = o.norm_epsilon,
+                           .weight_offset = o.norm_offset,
+                           .output_pitch = static_cast<uint32_t>(pitch)};
 }
 
 gemm::Gemm dense_gemm(const LinearSpec& spec, const device::Tiling& tiling, KernelList& kernels) {
@@ -120,8 +135,8 @@ struct Op<LinearSpec> : OpOf<LinearPlan> {
 
   Op(const Spec& spec, KernelList& kernels) {
     if (spec.normalizes) {
-      if (const auto tiling = normalizing_tiling(spec, kernels.device))
-        fused_ = dense_gemm(spec, *tiling, kernels);
+      for (const device::Tiling& tiling : normalizing_tilings(spec, kernels.device))
+        fused_.push_back(dense_gemm(spec, tiling, kernels));
       norm_ = kernels.add(rms_norm_kernel(norm_spec(spec)));
     }
     const Schedule schedule =
@@ -139,7 +154,7 @@ struct Op<LinearSpec> : OpOf<LinearPlan> {
     if (Staging::is_needed(spec.weight)) staging_.emplace(spec.weight, tiling, kernels);
     gemm::Gemm& only = gemms_.emplace_back(spec.max_rows, dense_gemm(spec, tiling, kernels)).second;
     only.sms = sms;
-    if (spec.normalizes) fused_ = only;
+    if (spec.normalizes) fused_.push_back(only);
   }
 
   void prepare(const Spec& /*spec*/, detail::PlanCore& plan) {
@@ -149,6 +164,13 @@ struct Op<LinearSpec> : OpOf<LinearPlan> {
   [[nodiscard]] const gemm::Gemm& gemm_for(int64_t rows) const {
     return std::ranges::find_if(gemms_, [&](const auto& each) { return rows <= each.first; })
         ->second;
+  }
+
+  /// One that includes the norm of so many rows, or null.
+  [[nodiscard]] const gemm::Gemm* fused_for(int64_t rows) const {
+    const auto found =
+        std::ranges::find_if(fused_, [&](const auto& each) { return rows <= each.tiling.rows; });
+    return rows > 0 && found != fused_.end() ? &*found : nullptr;
   }
 
   struct Workspace {
@@ -167,8 +189,8 @@ struct Op<LinearSpec> : OpOf<LinearPlan> {
 
   [[nodiscard]] std::string describe(const Spec& spec, int64_t rows) const {
     std::string own = gemm::describe(gemm_for(rows).tiling);
-    if (fused_ && rows == 1)
-      return concat(gemm::describe(fused_->tiling), " (", own, " without an aligned norm_weight)");
+    if (const gemm::Gemm* fused = fused_for(rows))
+      return concat(gemm::describe(fused->tiling), " (", own, " without an aligned norm_weight)");
     if (!library_ || !library_->serves(rows)) return own;
     // The kernel for the most common operands comes first.
     if (library_->leaves_row_scales())
@@ -178,21 +200,17 @@ struct Op<LinearSpec> : OpOf<LinearPlan> {
                : concat(own, " (cuBLASLt may take an output with rows padded to 16 bytes)");
   }
 
-  /// Any norm, any staging, and then our GEMM or cuBLASLt's. On Hopper the norm of one row is fused
-  /// into the GEMM.
+  /// Any norm, any staging, and then our GEMM or cuBLASLt's. On Hopper the norm of a few rows is
+  /// fused into the GEMM.
   void launch(const Spec& spec, const Operands& operands, Launches& launches) const {
     const TensorView* input = &input_rows(operands);
     const int64_t rows = input->shape[0];
-    const auto* norm_weight = static_cast<const uint16_t*>(operands.norm_weight.data);
-    if (fused_ && rows == 1 && norm_weight != nullptr &&
-        reinterpret_cast<uintptr_t>(norm_weight) % 16 == 0) {
-      gemm::GemmCall call = call_of(spec, *input, operands);
-      call.norm = {.weight = norm_weight,
-                   .output = operands.normalized.data,
-                   .inverse_k = 1 / static_cast<float>(spec.weight.k),
-                   .epsilon = operands.norm_epsilon,
-                   .weight_offset = operands.norm_offset};
-      return fused_->launch(launches, call);
+    if (const gemm::Gemm* fused = fused_for(rows)) {
+      if (const std::optional<device::InputNorm> norm = fused_norm(spec, operands)) {
+        gemm::GemmCall call = call_of(spec, *input, operands);
+        call.norm = *norm;
+        return fused->launch(launches, call);
+      }
     }
     if (!norm_ && !staging_ && !library_)
       return gemm_for(rows).launch(launches, call_of(spec, *input, operands));
@@ -211,7 +229,7 @@ struct Op<LinearSpec> : OpOf<LinearPlan> {
   }
 
  private:
-  std::optional<gemm::Gemm> fused_;
+  std::vector<gemm::Gemm> fused_;
   std::optional<KernelId> norm_;
   std::optional<Staging> staging_;
   std::vector<std::pair<int64_t, gemm::Gemm>> gemms_;  ///< Each with its most rows, ascending.

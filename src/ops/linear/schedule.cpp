@@ -77,8 +77,17 @@ int64_t most_own_rows(const LinearSpec& spec, const gemm::Problem& problem) {
   if (problem.portable) return 16;
   // It would take a K that is no multiple of 8, but with a kernel that is three times as slow.
   if (!problem.tile.promotes) return spec.weight.k % 8 == 0 ? 64 : spec.max_rows;
+  if (!problem.tile.has_block_scales) return 128;
+  // It is slow where N or K ends inside a block.
+  if (spec.weight.n % 128 != 0 || spec.weight.k % 128 != 0) return spec.max_rows;
   // Block scales must be rearranged for it, which a small weight does not repay so soon.
-  return problem.tile.has_block_scales && spec.weight.n * spec.weight.k < 1 << 25 ? 256 : 128;
+  return spec.weight.n * spec.weight.k < 1 << 25 ? 256 : 128;
+}
+
+/// The consumers' registers hold the rows and their weight.
+bool can_normalize(const device::Tiling& tiling, int64_t k) {
+  constexpr int64_t kMostValuesPerThread = 64;
+  return tiling.rows * k <= kMostValuesPerThread * tiling.consumer_threads();
 }
 
 }  // namespace
@@ -127,24 +136,30 @@ Schedule choose_schedule(const LinearSpec& spec, const DeviceProperties& device,
   return schedule;
 }
 
-std::optional<device::Tiling> normalizing_tiling(const LinearSpec& spec,
-                                                 const DeviceProperties& device) {
-  // The consumers' registers hold the row and its weight.
+std::vector<device::Tiling> normalizing_tilings(const LinearSpec& spec,
+                                                const DeviceProperties& device) {
   constexpr int64_t kLongestRow = 8192;
-  constexpr int64_t kMostValuesPerThread = 64;
   gemm::Problem problem = problem_of(spec, device);
   const WeightSpec& weight = spec.weight;
   if (problem.portable || weight.act_order || weight.k % 8 != 0 || weight.k > kLongestRow)
     return {};
   const auto order = sum_order(problem, device);
-  problem.rows = 1;
   problem.normalizes = true;
-  std::vector<device::Tiling> tilings = allowed_tilings(order, problem, device);
-  std::erase_if(tilings, [&](const device::Tiling& tiling) {
-    return weight.k > kMostValuesPerThread * tiling.consumer_threads();
-  });
-  if (tilings.empty()) return {};
-  return best_tiling(tilings, problem, 0, device);
+  std::vector<device::Tiling> chosen;
+  const auto add = [&](int rows) {
+    problem.rows = rows;
+    std::vector<device::Tiling> tilings = allowed_tilings(order, problem, device);
+    std::erase_if(tilings, [&](const auto& tiling) { return !can_normalize(tiling, weight.k); });
+    if (!tilings.empty()) chosen.push_back(best_tiling(tilings, problem, rows / 2, device));
+    return !tilings.empty();
+  };
+  if (!add(1) || spec.batch_invariant) return chosen;
+  // Every block normalises every row, so with more values than that a launch of its own is faster.
+  constexpr int64_t kMostValues = 16384;
+  for (const int rows : {8, 4, 2}) {
+    if (rows < 2 * spec.max_rows && rows * weight.k <= kMostValues && add(rows)) break;
+  }
+  return chosen;
 }
 
 gemm::GemmTypes gemm_types(const LinearSpec& spec) {

@@ -25,9 +25,10 @@ struct Schedule {
 Schedule choose_schedule(const LinearSpec& spec, const DeviceProperties& device,
                          device::BlockScaledMma block_scaled = {});
 
-/// Of a GEMM of one row that includes its norm, if the spec and the device allow one.
-std::optional<device::Tiling> normalizing_tiling(const LinearSpec& spec,
-                                                 const DeviceProperties& device);
+/// Of GEMMs that include their norm, as far as the spec and the device allow: for one row, and for
+/// a few. Each serves up to its tile's rows.
+std::vector<device::Tiling> normalizing_tilings(const LinearSpec& spec,
+                                                const DeviceProperties& device);
 
 /// With no rows yet.
 gemm::Problem problem_of(const LinearSpec& spec, const DeviceProperties& device,
