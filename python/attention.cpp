@@ -9,6 +9,11 @@ namespace sluice::python {
 void bind_attention(nb::module_& module) {
   using Spec = AttentionSpec;
   def_enum<OutputGate>(module, "OutputGate", {"Off", "Sigmoid", "Softplus"});
+  Fields(defaulted("rotary_dim", &Append::rotary_dim),
+         defaulted("interleaved", &Append::interleaved),
+         defaulted("norms_span_heads", &Append::norms_span_heads),
+         defaulted("normalizes_values", &Append::normalizes_values))
+      .def_class(module, "Append", "How attention prepares its queries and stores its new tokens.");
   def_plan<AttentionPlan>(
       module, "Attention", "output = softmax(scale * query @ key.T) @ value, dense or paged.",
       Fields(required("query_heads", &Spec::query_heads), required("kv_heads", &Spec::kv_heads),
@@ -21,7 +26,7 @@ void bind_attention(nb::module_& module) {
              defaulted("value_dim", &Spec::value_dim), defaulted("chunk", &Spec::chunk),
              defaulted("gate", &Spec::gate), defaulted("gate_per_head", &Spec::gate_per_head),
              defaulted("tree", &Spec::tree), defaulted("batch_invariant", &Spec::batch_invariant),
-             defaulted("query", &Spec::query)));
+             defaulted("query", &Spec::query), defaulted("append", &Spec::append)));
 
   def_plan<MergeAttentionPlan>(
       module, "MergeAttention",

@@ -30,31 +30,6 @@ constexpr auto kHeadShapes = std::to_array<std::array<int, 2>>(
 constexpr auto kLatentShapes =
     std::to_array<std::array<int, 2>>({{128, 128}, {320, 256}, {512, 512}, {576, 512}});
 
-Tiling plain_tiling(const CoreSpec& spec, bool is_hopper) {
-  static_assert(static_cast<int>(device::attention::Gate::Softplus) ==
-                static_cast<int>(OutputGate::Softplus));
-  const int64_t given_value_dim = spec.value_dim.value_or(spec.head_dim);
-  const auto [head_dim, value_dim] = *std::ranges::find_if(kHeadShapes, [&](const auto& shape) {
-    return shape[0] >= spec.head_dim && shape[1] >= given_value_dim;
-  });
-  const bool padded = head_dim != spec.head_dim || value_dim != given_value_dim;
-  const int bytes = bit_width(spec.cache.value_or(spec.dtype)) / 8;
-  return {.head_dim = head_dim,
-          .value_dim = value_dim,
-          .padded = padded,
-          .cache_bytes = bytes,
-          .soft_cap = spec.soft_cap != 0,
-          .tma = is_hopper && !padded && head_dim * bytes % kChunkBytes == 0 &&
-                 (spec.page_size == 0 || spec.page_size >= 16) && !spec.listed,
-          .listed = spec.listed,
-          .chunk = static_cast<int>(spec.chunk),
-          .gate = static_cast<device::attention::Gate>(spec.gate),
-          .gate_per_head = spec.gate_per_head,
-          .tree = spec.tree,
-          .invariant = spec.batch_invariant,
-          .fp8_queries = spec.query == DType::E4M3};
-}
-
 /// As many stages as fit, and then a second buffer of queries if that fits too.
 Tiling completed(Tiling tiling, int64_t page_size, int shared_bytes, int most_stages) {
   if (tiling.listed) page_size = 1;
@@ -243,20 +218,6 @@ Schedule plain_schedule(const CoreSpec& spec, bool is_hopper, int sms) {
   return schedule;
 }
 
-std::string initializer(const Tiling& t) {
-  return concat(
-      "{.head_dim = ", t.head_dim, ", .value_dim = ", t.value_dim, ", .padded = ", t.padded,
-      ", .cache_bytes = ", t.cache_bytes, ", .soft_cap = ", t.soft_cap,
-      ", .box_keys = ", t.box_keys, ", .decodes = ", t.decodes, ", .tma = ", t.tma,
-      ", .warpgroups = ", t.warpgroups, ", .warps_rows = ", t.warps_rows,
-      ", .warps_keys = ", t.warps_keys, ", .warps_columns = ", t.warps_columns,
-      ", .keys = ", t.keys, ", .stages = ", t.stages, ", .query_stages = ", t.query_stages,
-      ", .latent = Latent{", static_cast<int>(t.latent), "}, .listed = ", t.listed,
-      ", .chunk = ", t.chunk, ", .gate = Gate{", static_cast<int>(t.gate),
-      "}, .gate_per_head = ", t.gate_per_head, ", .tree = ", t.tree, ", .invariant = ", t.invariant,
-      ", .fp8_queries = ", t.fp8_queries, t.pairs_heads ? ", .pairs_heads = 1}" : "}");
-}
-
 BuiltinKernel kernel(const Launch& launch, DType dtype) {
   const Tiling& tiling = launch.tiling;
   const char* kind = launch.folds         ? "fold"
@@ -293,6 +254,45 @@ BuiltinKernel kernel(const Launch& launch, DType dtype) {
 }
 
 }  // namespace
+
+Tiling plain_tiling(const CoreSpec& spec, bool is_hopper) {
+  static_assert(static_cast<int>(device::attention::Gate::Softplus) ==
+                static_cast<int>(OutputGate::Softplus));
+  const int64_t given_value_dim = spec.value_dim.value_or(spec.head_dim);
+  const auto [head_dim, value_dim] = *std::ranges::find_if(kHeadShapes, [&](const auto& shape) {
+    return shape[0] >= spec.head_dim && shape[1] >= given_value_dim;
+  });
+  const bool padded = head_dim != spec.head_dim || value_dim != given_value_dim;
+  const int bytes = bit_width(spec.cache.value_or(spec.dtype)) / 8;
+  return {.head_dim = head_dim,
+          .value_dim = value_dim,
+          .padded = padded,
+          .cache_bytes = bytes,
+          .soft_cap = spec.soft_cap != 0,
+          .tma = is_hopper && !padded && head_dim * bytes % kChunkBytes == 0 &&
+                 (spec.page_size == 0 || spec.page_size >= 16) && !spec.listed,
+          .listed = spec.listed,
+          .chunk = static_cast<int>(spec.chunk),
+          .gate = static_cast<device::attention::Gate>(spec.gate),
+          .gate_per_head = spec.gate_per_head,
+          .tree = spec.tree,
+          .invariant = spec.batch_invariant,
+          .fp8_queries = spec.query == DType::E4M3};
+}
+
+std::string initializer(const Tiling& t) {
+  return concat(
+      "{.head_dim = ", t.head_dim, ", .value_dim = ", t.value_dim, ", .padded = ", t.padded,
+      ", .cache_bytes = ", t.cache_bytes, ", .soft_cap = ", t.soft_cap,
+      ", .box_keys = ", t.box_keys, ", .decodes = ", t.decodes, ", .tma = ", t.tma,
+      ", .warpgroups = ", t.warpgroups, ", .warps_rows = ", t.warps_rows,
+      ", .warps_keys = ", t.warps_keys, ", .warps_columns = ", t.warps_columns,
+      ", .keys = ", t.keys, ", .stages = ", t.stages, ", .query_stages = ", t.query_stages,
+      ", .latent = Latent{", static_cast<int>(t.latent), "}, .listed = ", t.listed,
+      ", .chunk = ", t.chunk, ", .gate = Gate{", static_cast<int>(t.gate),
+      "}, .gate_per_head = ", t.gate_per_head, ", .tree = ", t.tree, ", .invariant = ", t.invariant,
+      ", .fp8_queries = ", t.fp8_queries, t.pairs_heads ? ", .pairs_heads = 1}" : "}");
+}
 
 Schedule choose_schedule(const CoreSpec& spec, const DeviceProperties& device) {
   const bool is_hopper = device.compute_capability == 90 && !spec.portable;

@@ -44,6 +44,11 @@ struct Schedule {
   }
 };
 
+/// What all tilings of a spec with no latent cache start from.
+Tiling plain_tiling(const CoreSpec& spec, bool is_hopper);
+/// As a kernel's source has it.
+std::string initializer(const Tiling& t);
+
 /// For a valid spec and a supported device.
 Schedule choose_schedule(const CoreSpec& spec, const DeviceProperties& device);
 

@@ -91,7 +91,8 @@ bool is_written(const OperandRow& row, const void* operands) {
   if (row.output_field == nullptr) return row.is_written;
   const auto distance =
       static_cast<const char*>(row.output_field) - static_cast<const char*>(row.field);
-  return !row.in<TensorView>(static_cast<const char*>(operands) + distance).is_set();
+  return row.in<TensorView>(static_cast<const char*>(operands) + distance).is_set() ==
+         row.is_written_with;
 }
 
 /// All but the parts' alignment, and whether they may be written, which depend on the operation.

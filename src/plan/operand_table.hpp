@@ -70,11 +70,16 @@ struct OperandRow : OperandInfo {
   OperandRow written_without(const TensorView& output) && {
     return with(&OperandRow::output_field, static_cast<const void*>(&output));
   }
+  /// It is also written where that operand is given.
+  OperandRow written_with(const TensorView& other) && {
+    return std::move(*this).written_without(other).with(&OperandRow::is_written_with, true);
+  }
   /// Kernels read i64 themselves. Other indices are narrowed for them.
   OperandRow reads_i64() && { return with(&OperandRow::is_narrowed, false); }
 
-  const void* field = nullptr;  ///< In the blank operands that the table is made from.
-  const void* output_field = nullptr;
+  const void* field = nullptr;         ///< In the blank operands that the table is made from.
+  const void* output_field = nullptr;  ///< The operand that decides whether this one is written.
+  bool is_written_with = false;
   int64_t alignment = 1;
   bool is_heads = false;
   bool is_contiguous = false;

@@ -9,6 +9,16 @@ namespace sluice {
 /// What multiplies attention's output, as a function of the operand `gate`.
 enum class OutputGate : uint8_t { None, Sigmoid, Softplus };
 
+/// How an AttentionPlan prepares its queries and stores its new tokens. See CacheWriteSpec.
+struct Append {
+  std::optional<int64_t> rotary_dim{};
+  bool interleaved = false;
+  bool norms_span_heads = false;
+  bool normalizes_values = false;
+
+  bool operator==(const Append&) const = default;
+};
+
 struct AttentionSpec {
   int64_t query_heads = 0;  ///< A multiple of kv_heads.
   int64_t kv_heads = 0;
@@ -45,6 +55,9 @@ struct AttentionSpec {
   /// Of queries: by default `dtype`, or e4m3 beside a cache of e4m3. Hopper then prefills heads of
   /// 128 and 256 on its FP8 tensor cores.
   std::optional<DType> query{};
+  /// A call first does the work of a CacheWritePlan, but leaves `query` as it is. For a paged
+  /// cache. Hopper then decodes short sequences in one launch.
+  std::optional<Append> append{};
 
   bool operator==(const AttentionSpec&) const = default;
 };
@@ -68,6 +81,14 @@ struct AttentionOperands {
   TensorView gate{};
   TensorView draft_parents{};
   float query_scale = 1;
+  TensorView new_key{};
+  TensorView new_value{};
+  TensorView slots{};
+  TensorView cos_sin{};
+  TensorView positions{};
+  TensorView query_norm{};
+  TensorView key_norm{};
+  float epsilon = 1e-6F;
 };
 
 /// output = softmax(scale * query * key^T) * value for each sequence and head: prefill, chunked
@@ -75,7 +96,7 @@ struct AttentionOperands {
 ///
 /// Faults. PageId: that page was read as zeros. SequenceLength: that sequence was taken to have no
 /// keys or, if its queries were at fault, was skipped. RowIndex: a draft's parent was not before
-/// it, and was taken to be -1.
+/// it, and was taken to be -1. With `append`, also those of a CacheWritePlan.
 class AttentionPlan : public Plan<AttentionSpec, AttentionOperands> {
  public:
   using Plan::Plan;

@@ -19,11 +19,8 @@ struct CoreOp : OpOf<PlanType> {
 
   CoreOp(const Spec& spec, KernelList& kernels) : core(core_spec(spec), kernels) {}
 
-  static int64_t size(const Spec& spec, const Operands& o) {
-    // Only plain attention has a workspace that depends on it.
-    if constexpr (std::is_same_v<Spec, AttentionSpec>) return batch_of(spec, o).most_tokens;
-    return 1;
-  }
+  /// Only plain attention has a workspace that depends on it.
+  static int64_t size(const Spec& /*spec*/, const Operands& /*o*/) { return 1; }
   auto workspace(const Spec& /*spec*/, Carver& carver, int64_t longest) const {
     return core.workspace(carver, longest);
   }

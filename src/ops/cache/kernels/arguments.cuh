@@ -39,18 +39,21 @@ struct Pairing {
   int rotary_dim;
   bool interleaved;
   int value_dim;
+  /// Powers of two. Short runs on many lanes end sooner, and long ones take fewer instructions.
+  int most_run = 8;
+  int most_lanes = kWarpSize;
 
   /// Values are stored in slices as wide as a key, of which the last may be short.
   [[nodiscard]] constexpr int value_slices() const { return divide_up(value_dim, head_dim); }
   /// A lane takes so many consecutive pairs, which lie in two runs of as many values.
   [[nodiscard]] constexpr int run() const {
-    const int sizes = 8 | rotary_dim / 2 | (head_dim - rotary_dim) / 2;
+    const int sizes = most_run | rotary_dim / 2 | (head_dim - rotary_dim) / 2;
     return sizes & -sizes;
   }
   /// Lanes that share a head.
   [[nodiscard]] constexpr int lanes() const {
     int lanes = 1;
-    while (lanes < kWarpSize && 2 * lanes * run() < head_dim) lanes *= 2;
+    while (lanes < most_lanes && 2 * lanes * run() < head_dim) lanes *= 2;
     return lanes;
   }
   [[nodiscard]] constexpr bool has_rope(int pair) const { return 2 * pair < rotary_dim; }

@@ -1,153 +1,42 @@
 #pragma once
 
-#include "device/copy.cuh"
-#include "device/unroll.cuh"
-#include "device/warp.cuh"
-#include "ops/cache/kernels/elements.cuh"
-#include "ops/cache/kernels/row_norm.cuh"
+#include "ops/cache/kernels/head.cuh"
 
 namespace sluice::device::cache {
 
-struct Norms {
-  bool span_heads;
-  bool of_values;
-};
-
-/// A few lanes take each head. `index` counts a token's queries, then its keys, then the slices of
-/// its values. Where norms span heads, all threads call `row_scale` once their loads are in flight.
+/// `index` counts a token's queries, then its keys, then the slices of its values. Where norms span
+/// heads, all threads call `row_scale` once their loads are in flight.
 template <Pairing kPairing, Norms kNorms, class Element, class Stored, class ScaleOfRow>
 __forceinline__ void write_head(const WriteArguments& arguments, int index,
                                 const ScaleOfRow& row_scale) {
-  constexpr int kRun = kPairing.run();
-  constexpr int kLanes = kPairing.lanes();
-  constexpr int kPairs = kPairing.head_dim / 2;
-  constexpr int kPasses = divide_up(kPairs, kLanes * kRun);
   constexpr int kSlices = kPairing.value_slices();
   const int token = blockIdx.x;
   const int after_queries = index - arguments.query_heads;
-  const int kind = after_queries < 0 ? 0 : after_queries < arguments.kv_heads ? 1 : 2;
-  const int within = kind == 0 ? index : after_queries - (kind - 1) * arguments.kv_heads;
-  const int head = kind == 2 ? within / kSlices : within;
-  const int first_value = kind == 2 ? within % kSlices * kPairing.head_dim : 0;
-  const Part& part = arguments.parts[kind];
-  const int first_weight = kNorms.span_heads ? head * kPairing.head_dim : 0;
-  const auto pair_of = [](int pass) -> int {
-    return (pass * kLanes + threadIdx.x % kLanes) * kRun;
-  };
-  const auto has = [&](int pass) {
-    return after_queries < (1 + kSlices) * arguments.kv_heads && pair_of(pass) < kPairs;
-  };
-  const auto is_in_head = [&](int start) {
-    return kPairing.value_dim == kPairing.head_dim || kind < 2 || start < kPairing.value_dim;
-  };
+  const int kind = after_queries < 0 ? kQuery : after_queries < arguments.kv_heads ? kKey : kValue;
+  const int within = kind == kQuery ? index : after_queries - (kind - 1) * arguments.kv_heads;
+  Head<kPairing, kNorms, Element> head(arguments, kind, kind == kValue ? within / kSlices : within,
+                                       after_queries < (1 + kSlices) * arguments.kv_heads,
+                                       kind == kValue ? within % kSlices * kPairing.head_dim : 0);
   pdl_launch_dependents();
-  if (part.norm != nullptr && has(0)) {
-    prefetch_to_l2(static_cast<const uint8_t*>(part.norm) +
-                   (first_weight + 2 * pair_of(0)) * (part.norm_type == FloatType::F32 ? 4 : 2));
-  }
+  const auto read_position = [&] {
+    return kPairing.rotary_dim > 0 ? LateIndex(arguments.positions, token) : LateIndex();
+  };
   // Read before the wait it is only a guess, but a good one: its angles can then be read beside it.
-  const uint32_t guess = kPairing.rotary_dim > 0 ? arguments.positions[token] : 0;
+  const int guess = read_position().value();
+  head.locate(token, guess);
+  head.prefetch();
   pdl_wait();
 
-  Angle angles[kPasses][kRun];
-  const auto read_angles = [&](uint32_t position) SLUICE_INLINE {
-    if (kind == 2 || position >= arguments.position_count) return;
-#pragma unroll
-    for (int i = 0; i < kPasses * kRun; ++i) {
-      const int pair = pair_of(i / kRun);
-      if (kPairing.has_rope(pair))
-        angles[i / kRun][i % kRun] = Angle::of(arguments, kPairing, position, pair + i % kRun);
-    }
-  };
-  const int slot = arguments.slots[token];
-  const int position = kPairing.rotary_dim > 0 ? arguments.positions[token] : 0;
-  Values<Element, kRun> inputs[kPasses][2] = {};
-  uint32_t weights[kPasses][2 * kRun] = {};
-#pragma unroll
-  for (int i = 0; i < 2 * kPasses; ++i) {
-    if (!has(i / 2)) continue;
-    const int start = first_value + kPairing.start(pair_of(i / 2), i % 2);
-    if (!is_in_head(start)) continue;
-    inputs[i / 2][i % 2] =
-        *reinterpret_cast<const Values<Element, kRun>*>(part.input.at(0, token, head) + 2 * start);
-    if (part.norm == nullptr) continue;
-#pragma unroll
-    for (int j = 0; j < kRun; ++j) {
-      weights[i / 2][i % 2 * kRun + j] =
-          load_float_bits(part.norm, part.norm_type, first_weight + start + j);
-    }
-  }
-  read_angles(guess);
-  if (position != guess) read_angles(position);
-  const RowScale row = row_scale();
-  float values[kPasses][2 * kRun];
-#pragma unroll
-  for (int i = 0; i < kPasses * 2 * kRun; ++i) {
-    const int pass = i / (2 * kRun);
-    values[pass][i % (2 * kRun)] = Element::to_float(inputs[pass][i / kRun % 2].bits[i % kRun]);
-  }
-  const bool is_normed_value = kNorms.of_values && kind == 2;
-  // Of the head once it is multiplied by `unit`.
-  const auto mean_square = [&](float unit) SLUICE_INLINE {
-    float squares = 0;
-#pragma unroll
-    for (int i = 0; i < kPasses * 2 * kRun; ++i) {
-      float& value = values[i / (2 * kRun)][i % (2 * kRun)];
-      value *= unit;
-      squares = fmaf(value, value, squares);
-    }
-    return sum_over_lanes<kLanes>(squares) *
-               (is_normed_value ? 1.0f / kPairing.value_dim : 1.0f / kPairing.head_dim) +
-           arguments.epsilon * unit * unit;
-  };
-  float mean = mean_square(1);
-  const bool is_out_of_range = ((!kNorms.span_heads && part.norm != nullptr) || is_normed_value) &&
-                               (mean > 0x1p100f || mean < 0x1p-100f);
-  if (__any_sync(kAllLanes, is_out_of_range)) {
-    mean = mean_square(!is_out_of_range ? 1 : mean > 1 ? 0x1p-80f : 0x1p90f);
-  }
-  const float inverse_rms = rsqrtf(mean);
-  const bool rotates = kPairing.rotary_dim > 0 && kind < 2 && arguments.can_rotate(position, slot);
-  if (kind > 0 && !is_in_cache(slot, arguments.slot_count, arguments.status)) return;
-
-#pragma unroll
-  for (int pass = 0; pass < kPasses; ++pass) {
-    if (!has(pass)) continue;
-    float* own = values[pass];
-    const int pair = pair_of(pass);
-#pragma unroll
-    for (int i = 0; part.norm != nullptr && i < 2 * kRun; ++i) {
-      if constexpr (kNorms.span_heads) own[i] *= row.unit;
-      own[i] *= (kNorms.span_heads ? row.factor : inverse_rms) *
-                float_from_bits(weights[pass][i], part.norm_type);
-    }
-#pragma unroll
-    for (int i = 0; is_normed_value && i < 2 * kRun; ++i) own[i] *= inverse_rms;
-    if (rotates && kPairing.has_rope(pair)) {
-#pragma unroll
-      for (int i = 0; i < kRun; ++i) {
-        angles[pass][i].rotate(own[kPairing.interleaved ? 2 * i : i],
-                               own[kPairing.interleaved ? 2 * i + 1 : kRun + i]);
-      }
-    }
-    if constexpr (sizeof(typename Stored::Storage) == 1) {
-      float largest = 0;
-#pragma unroll
-      for (int i = 0; i < 2 * kRun; ++i) largest = fmaxf(largest, fabsf(own[i]));
-      if (part.must_fit && largest > kMostThatFits) report(arguments.status, Fault::Saturation);
-    }
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int start = first_value + kPairing.start(pair, half);
-      if (!is_in_head(start)) continue;
-      if (kind == 0) {
-        store_values<Element, kRun>(part.output.at(0, token, head), start, own + half * kRun, 1);
-      } else {
-        store_values<Stored, kRun>(slot_address(arguments, part.output, slot, head), start,
-                                   own + half * kRun, part.factor);
-      }
-    }
-  }
+  const LateIndex late_slot(arguments.slots, token);
+  const LateIndex position = read_position();
+  head.load();
+  if (position.value() != guess) head.locate(token, position.value()), head.load();
+  head.transform(row_scale());
+  const int slot = late_slot.value();
+  if (kPairing.rotary_dim > 0 && index == 0) (void)arguments.can_rotate(position.value(), slot);
+  if (kind != kQuery) return head.template store_in_cache<Stored>(slot);
+  uint8_t* output = arguments.parts[kQuery].output.at(0, token, within);
+  head.template store<Element>([&](int value) { return output + 2 * value; });
 }
 
 /// A row of the grid has one token. Where norms span heads, its three blocks have the queries, the
