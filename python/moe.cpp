@@ -14,10 +14,12 @@ void bind_moe(nb::module_& module) {
              defaulted("renormalize", &RoutingSpec::renormalize),
              defaulted("groups", &RoutingSpec::groups),
              defaulted("top_groups", &RoutingSpec::top_groups),
-             defaulted("logits", &RoutingSpec::logits)));
+             defaulted("logits", &RoutingSpec::logits),
+             defaulted("shared_experts", &RoutingSpec::shared_experts),
+             defaulted("gates_shared", &RoutingSpec::gates_shared)));
 
   def_plan<MoePlan>(
-      module, "Moe", "A whole mixture-of-experts layer, from given routes.",
+      module, "Moe", "A whole mixture-of-experts layer, from routes or logits.",
       Fields(required("gate_up", &MoeSpec::gate_up), required("down", &MoeSpec::down),
              required("top_k", &MoeSpec::top_k), required("max_tokens", &MoeSpec::max_tokens),
              defaulted("gate", &MoeSpec::gate), defaulted("dtype", &MoeSpec::dtype),
@@ -26,7 +28,8 @@ void bind_moe(nb::module_& module) {
              defaulted("shared_expert", &MoeSpec::shared_expert),
              defaulted("batch_invariant", &MoeSpec::batch_invariant),
              defaulted("quantized_input", &MoeSpec::quantized_input),
-             defaulted("given_inner_scale", &MoeSpec::given_inner_scale)));
+             defaulted("given_inner_scale", &MoeSpec::given_inner_scale),
+             defaulted("routing", &MoeSpec::routing)));
 }
 
 }  // namespace sluice::python

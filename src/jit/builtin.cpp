@@ -22,6 +22,8 @@ struct LoadedModule : LoadedKernel {
     // Kernels can share an SM only if they agree on its shared-memory carveout.
     SLUICE_CU(cuFuncSetAttribute, function, CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
               CU_SHAREDMEM_CARVEOUT_MAX_SHARED);
+    if (context.properties().compute_capability < 90) return;
+    SLUICE_CU(cuFuncSetAttribute, function, CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1);
   }
 
   cuda::Unique<CUmodule, &cuda::Driver::cuModuleUnload> module;

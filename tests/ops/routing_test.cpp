@@ -18,10 +18,10 @@ struct Routed {
 
 Routed route(const Stream& stream, const RoutingSpec& spec, const TensorView& logits,
              const TensorView& bias = {}, float scale = 1) {
-  const Dims slots{logits.shape[0], spec.top_k};
+  const Dims slots{logits.shape[0], spec.top_k + spec.shared_experts};
   const RoutingOperands operands{
-      .logits =
-          stream.allocate(logits.dtype, {slots[0], spec.experts + 3}).slice(1, 1, spec.experts + 1),
+      .logits = stream.allocate(logits.dtype, {slots[0], logits.shape[1] + 3})
+                    .slice(1, 1, logits.shape[1] + 1),
       .selection_bias = bias.is_set() ? to_device(stream, bias) : bias,
       .ids = stream.allocate(DType::I32, slots),
       .weights = stream.allocate(DType::F32, slots),
@@ -42,7 +42,7 @@ class Routing : public OnEveryContext {
  protected:
   [[nodiscard]] Routed route_one(RoutingSpec spec, const Values& logits,
                                  const Values& bias = {}) const {
-    spec.experts = std::ssize(logits);
+    spec.experts = std::ssize(logits) - spec.gates_shared;
     spec.logits = DType::F32;
     return route(stream(), spec, row_of(logits),
                  bias.empty() ? TensorView{} : row_of(bias).reshape({spec.experts}));
@@ -59,6 +59,18 @@ TEST_P(Routing, ASoftmaxComesBeforeOrAfterTheChoice) {
                                   {.top_k = 2, .scoring = Scoring::TopKThenSoftmax}}) {
     EXPECT_THAT(route_one(spec, logits).weights, Pointwise(DoubleNear(1e-6), {4.0 / 7, 3.0 / 7}));
   }
+}
+
+TEST_P(Routing, SharedExpertsFollowTheChosenWithAWeightOfTheirOwn) {
+  const RoutingSpec spec{.experts = 3, .top_k = 1, .logits = DType::F32, .shared_experts = 2};
+  const Routed plain = route(stream(), spec, row_of({0, std::log(2), 0}), {}, 3);
+  EXPECT_THAT(plain.ids, ElementsAre(1, 3, 4));
+  EXPECT_THAT(plain.weights, Pointwise(DoubleNear(1e-6), {1.5, 1.0, 1.0}));
+  const Routed gated =
+      route_one({.top_k = 2, .renormalize = true, .shared_experts = 1, .gates_shared = true},
+                {0, -9, 0, std::log(3)});
+  EXPECT_THAT(gated.ids, ElementsAre(0, 2, 3));
+  EXPECT_THAT(gated.weights, Pointwise(DoubleNear(1e-6), {0.5, 0.5, 0.75}));
 }
 
 TEST_P(Routing, TheBiasAndTheGroupsChooseButDoNotWeigh) {

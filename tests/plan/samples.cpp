@@ -167,6 +167,7 @@ class SampleMaker {
         .key_lengths = steps({2}, -1, 16 * pages),
         .sinks = ones({4})};
     add<AttentionPlan>("Attention", spec, operands);
+    add_appending(spec, operands);
     spec.page_size = 0;
     operands.key = operands.key.reshape({32 * pages, 2, 64});
     operands.value = operands.value.reshape(operands.key.shape);
@@ -189,6 +190,21 @@ class SampleMaker {
                          values({8, 64}), values({64}), values({64})});
     add<PageCopyPlan>("PageCopy", {16, 2, 64},
                       {small_pool(), small_pool(), steps({2}), steps({2}, 1, 2)});
+  }
+
+  void add_appending(AttentionSpec spec, AttentionOperands operands) {
+    const int64_t tokens = operands.query.shape[0];
+    spec.append = Append{};
+    operands.key = values(operands.key.shape);
+    operands.value = values(operands.key.shape);
+    operands.new_key = values({tokens, 2, 64});
+    operands.new_value = values({tokens, 2, 64});
+    operands.slots = steps({tokens});
+    operands.cos_sin = values({tokens, 64});
+    operands.positions = steps({tokens});
+    operands.query_norm = values({64});
+    operands.key_norm = values({64});
+    add<AttentionPlan>("Attention", spec, operands);
   }
 
   void add_latent() {
@@ -360,6 +376,18 @@ class SampleMaker {
                   .max_tokens = tokens,
                   .shared_expert = true},
                  layer);
+    add<MoePlan>("Moe",
+                 {.gate_up = gate_up.spec(),
+                  .down = down.spec(),
+                  .top_k = 2,
+                  .max_tokens = tokens,
+                  .routing = RoutingSpec{.experts = down.spec().matrices, .top_k = 2}},
+                 {.input = layer.input,
+                  .gate_up = gate_up,
+                  .down = down,
+                  .output = layer.output,
+                  .router_logits = values({tokens, down.spec().matrices}),
+                  .selection_bias = values({down.spec().matrices})});
     const MoeOperands quantized{.ids = layer.ids,
                                 .weights = layer.weights,
                                 .gate_up = bank(128, hidden, {E4M3, Gating::Halves}),

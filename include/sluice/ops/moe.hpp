@@ -1,6 +1,7 @@
 #pragma once
 
 #include "sluice/ops/linear.hpp"
+#include "sluice/ops/routing.hpp"
 
 namespace sluice {
 
@@ -30,6 +31,9 @@ struct MoeSpec {
   bool quantized_input = false;
   /// The gate writes e4m3 under the operand `inner_scale`. For a down bank that takes FP8.
   bool given_inner_scale = false;
+  /// The plan chooses the routes itself, from `router_logits`. Its top_k and shared experts add up
+  /// to the top_k here.
+  std::optional<RoutingSpec> routing{};
 
   bool operator==(const MoeSpec&) const = default;
 };
@@ -53,9 +57,12 @@ struct MoeOperands {
   TensorView shared_gate{};
   MatrixView quantized_input{};
   std::optional<float> inner_scale{};
+  TensorView router_logits{};
+  TensorView selection_bias{};
+  float routing_scale = 1;
 };
 
-/// A whole mixture-of-experts layer, from given routes. For each token,
+/// A whole mixture-of-experts layer, from routes or from a router's logits. For each token,
 ///   output = residual + the sum over j of weights[j] * down[ids[j]](gate(gate_up[ids[j]](input)))
 /// and, with a shared expert, + sigmoid(shared_gate . input) * shared_output.
 /// One captured call serves all routes. docs/moe.md has the roundings and the limits.

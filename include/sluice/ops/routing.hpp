@@ -22,6 +22,11 @@ struct RoutingSpec {
   int64_t groups = 1;
   int64_t top_groups = 1;
   DType logits = DType::BF16;  ///< bf16, f16 or f32.
+  /// So many more experts, numbered from `experts` on, take every token with a weight of 1. A
+  /// MoePlan then runs them with the routed ones. With top_k, at most 32.
+  int64_t shared_experts = 0;
+  /// Their weight is instead the sigmoid of one more logit, the last.
+  bool gates_shared = false;
 
   bool operator==(const RoutingSpec&) const = default;
 };

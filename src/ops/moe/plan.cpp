@@ -3,10 +3,11 @@
 #include <utility>
 
 #include "ops/linear/spec.hpp"
-#include "ops/moe/kernels/arguments.cuh"
+#include "ops/moe/input_rounder.hpp"
+#include "ops/moe/one_token.hpp"
 #include "ops/moe/schedule.hpp"
 #include "ops/moe/workspace.hpp"
-#include "ops/quantize/quantizer.hpp"
+#include "ops/routing/router.hpp"
 #include "runtime/vectors.hpp"
 #include "weights/dequantizer.hpp"
 #include "weights/pack/packed_state.hpp"
@@ -64,8 +65,8 @@ void launch_spread(Launches& launches, KernelId kernel, const GroupedOperands& b
   launches.add(kernel, pdl_launch({tokens}, device::kSpreadThreads), arguments);
 }
 
-void launch_sum(Launches& launches, KernelId kernel, const MoeOperands& operands,
-                const MoeWorkspace& workspace, const int* places) {
+device::SumArguments sum_arguments(const MoeOperands& operands, const MoeWorkspace& workspace,
+                                   const int* places) {
   const TensorView& residual = operands.residual;
   const TensorView& output = operands.output;
   const TensorView& shared = operands.shared_output;
@@ -96,55 +97,34 @@ void launch_sum(Launches& launches, KernelId kernel, const MoeOperands& operands
                         .input_stride = operands.input.strides[0]};
     arguments.aligned &= has_aligned_rows(shared, 16);
   }
-  launches.add(kernel, pdl_launch({output.shape[0] * blocks_per_token}, device::kSumThreads),
-               arguments);
+  return arguments;
+}
+
+/// With `routing`, the routes that the caller has no use for lie in the workspace.
+MoeOperands with_routes(MoeOperands operands, const MoeWorkspace& workspace) {
+  if (!operands.ids.is_set()) operands.ids = workspace.ids;
+  if (!operands.weights.is_set()) operands.weights = workspace.weights;
+  return operands;
+}
+
+RoutingOperands routing_operands(const MoeOperands& o) {
+  return {o.router_logits, o.selection_bias, o.ids, o.weights, o.routing_scale};
+}
+
+void check_routing(const MoeSpec& spec, const RoutingSpec& routing) {
+  try {
+    Router::check(routing);
+  } catch (const Error& error) {
+    fail(error.code(), "routing.", error.what());
+  }
+  require(slots_of(routing) == spec.top_k, "top_k: expected routing's top_k and shared experts, ",
+          slots_of(routing), ", got ", spec.top_k);
+  require(routing.experts + routing.shared_experts == spec.gate_up.matrices,
+          "gate_up: expected routing's ", routing.experts + routing.shared_experts,
+          " experts, shared ones included, got ", spec.gate_up);
 }
 
 }  // namespace
-
-/// Quantises a GEMM's rows ahead of it, in a launch of their own. NVFP4 rows become bf16, which
-/// holds them with scales beyond e4m3's range.
-class InputRounder {
- public:
-  InputRounder(const QuantizeSpec& spec, KernelList& kernels) {
-    if (spec.format == WeightFormat::NVFP4) {
-      to_fp4_ = kernels.add(
-          quantize_kernel("moe_round", "ops/moe/kernels/rounded_inputs.cuh", "kQuantizeThreads",
-                          concat("round_rows_to_fp4<", element_type(spec.input), ">")));
-    } else {
-      quantizer_.emplace(spec, kernels);
-    }
-  }
-
-  /// Rounds the first rows of the GEMM's input into `room`, and makes that its input.
-  void launch(Launches& launches, const MatrixView& room, int64_t rows,
-              GroupedOperands& operands) const {
-    const TensorView input = operands.input.slice(0, 0, rows);
-    if (quantizer_) {
-      quantizer_->launch(launches, input, slice_rows(room, 0, rows));
-      operands.quantized_input = room;
-      operands.input = {};
-      return;
-    }
-    const TensorView& global = operands.quantized_input.global_scale;
-    device::QuantizeArguments arguments{
-        .input = static_cast<const uint8_t*>(input.data),
-        .codes = static_cast<uint8_t*>(room.codes.data),
-        .tensor_scale = static_cast<float*>(global.data),
-        .input_pitch = byte_size(input.dtype, input.strides[0]),
-        .code_pitch = byte_size(room.codes.dtype, room.codes.strides[0]),
-        .rows = static_cast<int>(rows),
-        .k = static_cast<int>(input.shape[1]),
-        .aligned = true};
-    launches.add(to_fp4_, cover_rows(rows, arguments.k / device::kRun, device::kQuantizeThreads),
-                 arguments);
-    operands.input = room.codes;
-  }
-
- private:
-  std::optional<Quantizer> quantizer_;
-  KernelId to_fp4_{};
-};
 
 template <>
 struct Op<MoeSpec> : OpOf<MoePlan> {
@@ -183,8 +163,10 @@ struct Op<MoeSpec> : OpOf<MoePlan> {
     require_row_capacity("max_tokens", spec.max_tokens, first);
     require_row_capacity("max_tokens * top_k", spec.max_tokens * spec.top_k, first);
     validate(LinearSpec{first, spec.max_tokens, type, spec.gate});
+    if (spec.routing) check_routing(spec, *spec.routing);
   }
   static Symbols symbols(const Spec& spec) {
+    const RoutingSpec routing = spec.routing.value_or(RoutingSpec{});
     return {{"gate_up", spec.gate_up},
             {"down", spec.down},
             {"dtype", row_type(spec)},
@@ -197,6 +179,11 @@ struct Op<MoeSpec> : OpOf<MoePlan> {
             {"format", input_format(spec.gate_up.weight)},
             {"gate_up for e2m1", spec.gate_up.weight.activation == DType::E2M1},
             {"down for e2m1", spec.down.weight.activation == DType::E2M1},
+            {"routing", spec.routing.has_value()},
+            {"logits", routing.logits},
+            {"columns", logit_columns(routing)},
+            {"routed_experts", routing.experts},
+            {"i32", DType::I32},
             {"tokens", size_up_to(spec.max_tokens)}};
   }
   static OperandTable table(const Operands& o) {
@@ -205,12 +192,20 @@ struct Op<MoeSpec> : OpOf<MoePlan> {
               "Beside quantized_input, only shared_gate reads it.")
             .aligned(),
         reads(
-            "ids", o.ids, "index[tokens, top_k]",
+            "ids", o.ids,
+            "index[tokens, top_k] without routing | i32[tokens, top_k] with routing | none with "
+            "routing",
             "-1 is an expert on another rank, and adds nothing. Nor does any other id that is not "
-            "in the banks, which is a fault.")
+            "in the banks, which is a fault. With routing, it receives the choices.")
             .contiguous()
-            .reads_i64(),
-        reads("weights", o.weights, "float[tokens, top_k]", "").contiguous(),
+            .reads_i64()
+            .written_with(o.router_logits),
+        reads("weights", o.weights,
+              "float[tokens, top_k] without routing | f32[tokens, top_k] with routing | none with "
+              "routing",
+              "With routing, it is written too.")
+            .contiguous()
+            .written_with(o.router_logits),
         reads("gate_up", o.gate_up, "gate_up", ""),
         reads("down", o.down, "down", ""),
         reads("gate_up_alphas", o.gate_up_alphas, "f32[experts] | none",
@@ -239,7 +234,11 @@ struct Op<MoeSpec> : OpOf<MoePlan> {
         scalar("inner_scale", o.inner_scale,
                "With given_inner_scale: the gate's results are divided by it, and those past 448 "
                "saturate.",
-               kScaleRange)};
+               kScaleRange),
+        reads("router_logits", o.router_logits, "logits[tokens, columns] with routing",
+              "This and the rest are as in a RoutingPlan."),
+        reads("selection_bias", o.selection_bias, "float[routed_experts] with routing | none", ""),
+        scalar("routing_scale", o.routing_scale, "")};
   }
   static void check(const Spec& spec, const Operands& o) {
     require_short_pitch(spec.quantized_input ? o.quantized_input.codes : o.input);
@@ -254,7 +253,10 @@ struct Op<MoeSpec> : OpOf<MoePlan> {
   static void reference(const Spec& spec, const Operands& o, device::FaultRecord* faults) {
     constexpr float kOne = 1;
     Carver carver = Carver::on_host();
-    moe_reference(spec, o, {spec, carver, o.output.shape[0], &kOne}, faults);
+    const MoeWorkspace workspace(spec, carver, o.output.shape[0], &kOne);
+    const MoeOperands routed = with_routes(o, workspace);
+    if (spec.routing) Router::reference(*spec.routing, routing_operands(routed));
+    moe_reference(spec, routed, workspace, faults);
   }
 
   static std::vector<BuiltinKernel> packers(const Spec& spec) {
@@ -264,8 +266,16 @@ struct Op<MoeSpec> : OpOf<MoePlan> {
   }
 
   Op(const Spec& spec, KernelList& kernels)
-      : schedule_(spec, kernels.device), short_sum_(kernels.add(sum_kernel(spec, false))) {
-    for (BankGemm& each : schedule_.gemms) each.add_kernel(kernels);
+      : Op(spec, kernels, OneTokenLayer::choose_tilings(spec, kernels.device)) {}
+  /// See execute_with_tilings.
+  Op(const Spec& spec, KernelList& kernels, const std::optional<OneTokenLayer::Tilings>& tilings)
+      : schedule_(spec, kernels.device) {
+    if (tilings) one_token_.emplace(spec, *tilings, kernels);
+    if (spec.routing) router_.emplace(*spec.routing, kernels);
+    short_sum_ = kernels.add(sum_kernel(spec, false));
+    // The first two are for one token.
+    for (BankGemm& each : std::span(schedule_.gemms).subspan(tilings ? 2 : 0))
+      each.add_kernel(kernels);
     long_sum_ = kernels.add(sum_kernel(spec, true));
     buckets_ =
         kernels.add(entry_kernel("moe_buckets", "ops/moe/kernels/buckets.cuh", "BucketArguments",
@@ -289,14 +299,33 @@ struct Op<MoeSpec> : OpOf<MoePlan> {
     return {spec, carver, tokens, one_};
   }
   [[nodiscard]] std::string describe(const Spec& /*spec*/, int64_t tokens) const {
+    if (one_token_ && tokens == 1) return one_token_->describe();
     const BankGemm* pair = &schedule_.gemms[2 * schedule_.range_of(tokens)];
-    return concat(gemm::describe(pair[0].tiling()), pair[0].quantizes_blocks() ? " to FP8" : "",
-                  ", then ", gemm::describe(pair[1].tiling()));
+    return concat(router_ ? "routing, then " : "", gemm::describe(pair[0].tiling()),
+                  pair[0].quantizes_blocks() ? " to FP8" : "", ", then ",
+                  gemm::describe(pair[1].tiling()));
   }
 
-  void launch(const Spec& spec, const Operands& operands, Launches& launches) const {
-    const int64_t tokens = operands.output.shape[0];
+  void launch(const Spec& spec, const Operands& given, Launches& launches) const {
+    const int64_t tokens = given.output.shape[0];
     const MoeWorkspace workspace = this->workspace(spec, launches.workspace(), tokens);
+    const MoeOperands operands = with_routes(given, workspace);
+    if (one_token_ && tokens == 1) {
+      return one_token_->launch(operands, workspace,
+                                {.sum = sum_arguments(operands, workspace, nullptr),
+                                 .routing = router_ ? Router::arguments(routing_operands(operands))
+                                                    : device::RoutingArguments{},
+                                 .status = launches.faults()},
+                                launches);
+    }
+    if (router_) router_->launch(routing_operands(operands), launches);
+    launch_grouped(operands, workspace, launches);
+  }
+
+ private:
+  void launch_grouped(const Operands& operands, const MoeWorkspace& workspace,
+                      Launches& launches) const {
+    const int64_t tokens = operands.output.shape[0];
     const size_t range = schedule_.range_of(tokens);
     const Bucketing bucketing = schedule_.ranges[range].bucketing;
     const device::Slots slots{
@@ -350,11 +379,14 @@ struct Op<MoeSpec> : OpOf<MoePlan> {
                                            .routes_are_ready = !follows_quantizer && !scales_rows,
                                            .tickets = workspace.tickets[1]});
     const bool is_short = operands.output.size_bytes() * operands.ids.shape[1] < kLongSumBytes;
-    launch_sum(launches, is_short ? short_sum_ : long_sum_, operands, workspace, slots.places);
+    const device::SumArguments sum = sum_arguments(operands, workspace, slots.places);
+    launches.add(is_short ? short_sum_ : long_sum_,
+                 pdl_launch({tokens * sum.blocks_per_token}, device::kSumThreads), sum);
   }
 
- private:
   MoeSchedule schedule_;
+  std::optional<OneTokenLayer> one_token_;
+  std::optional<Router> router_;
   KernelId short_sum_;
   KernelId long_sum_;
   KernelId buckets_;
@@ -365,5 +397,12 @@ struct Op<MoeSpec> : OpOf<MoePlan> {
 };
 
 template class Plan<MoeSpec, MoeOperands>;
+
+void execute_with_tilings(const Stream& stream, const MoeSpec& spec,
+                          const std::optional<OneTokenLayer::Tilings>& tilings,
+                          const MoeOperands& operands) {
+  const detail::PlanState<MoeSpec> plan(stream, spec, tilings);
+  plan.execute(stream, plan.contract, operands);
+}
 
 }  // namespace sluice

@@ -44,7 +44,9 @@ std::optional<QuantizeSpec> rounding_of(const MoeSpec& spec, const BankSpec& ban
 }
 
 MoeWorkspace::MoeWorkspace(const MoeSpec& spec, Carver& carver, int64_t tokens, const float* one)
-    : places(carver.tensor(DType::I32, {tokens * spec.top_k})),
+    : ids(spec.routing ? carver.tensor(DType::I32, {tokens, spec.top_k}) : TensorView{}),
+      weights(spec.routing ? carver.tensor(DType::F32, ids.shape) : TensorView{}),
+      places(carver.tensor(DType::I32, {tokens * spec.top_k})),
       sources(carver.tensor(DType::I32, places.shape)),
       rows(carver.tensor(DType::I32, {spec.down.matrices})),
       offsets(carver.tensor(DType::I32, rows.shape)),

@@ -27,6 +27,8 @@ struct MoeWorkspace {
   [[nodiscard]] device::Routes sorted_routes(const MoeOperands& operands,
                                              device::FaultRecord* status, bool gathers) const;
 
+  TensorView ids;  ///< Both only with `routing`.
+  TensorView weights;
   TensorView places;   ///< Each slot's row, or -1.
   TensorView sources;  ///< Each row's token.
   TensorView rows;     ///< Of each expert.

@@ -42,10 +42,27 @@ float shared_expert_weight(const SharedExpert& shared, int token, int hidden) {
   return sigmoid(block_sum<kSumThreads>(sum));
 }
 
-template <class Element, bool kHasShared, int kTopK>
+/// A token's routes, in every lane of a warp. A slot that adds nothing has a negative row.
+template <int kTopK>
+struct SlotWeights {
+  int rows[kTopK];
+  float weights[kTopK];
+
+  /// Lane j has slot j's.
+  __forceinline__ SlotWeights(int own_row, float own_weight) {
+#pragma unroll
+    for (int j = 0; j < kTopK; ++j) {
+      rows[j] = __shfl_sync(kAllLanes, own_row, j);
+      weights[j] = __shfl_sync(kAllLanes, own_weight, j);
+    }
+  }
+};
+
+/// `partial_of(j)` gives that fragment of slot j's partial result.
+template <class Element, bool kHasShared, int kTopK, class PartialOf>
 __forceinline__ void sum_fragment(const SumArguments& arguments, int token, int column,
-                                  const int (&rows)[kTopK], const float (&weights)[kTopK],
-                                  float shared_weight) {
+                                  const SlotWeights<kTopK>& slots, float shared_weight,
+                                  const PartialOf& partial_of) {
   const int count = min(arguments.hidden - column, kFragmentSize);
   const bool is_whole = arguments.aligned && count == kFragmentSize;
 
@@ -63,16 +80,15 @@ __forceinline__ void sum_fragment(const SumArguments& arguments, int token, int 
   float sums[kFragmentSize] = {};
   uint4 partials[kTopK];
 #pragma unroll
-  for (int j = 0; j < kTopK; ++j) {
-    partials[j] = __ldcs(reinterpret_cast<const uint4*>(
-        arguments.partials + max(rows[j], 0) * arguments.partial_stride + column));
-  }
+  for (int j = 0; j < kTopK; ++j) partials[j] = partial_of(j);
 #pragma unroll
   for (int j = 0; j < kTopK; ++j) {
     const Fragment<16> values{partials[j].x, partials[j].y, partials[j].z, partials[j].w};
 #pragma unroll
     for (int i = 0; i < kFragmentSize; ++i) {
-      sums[i] = rows[j] >= 0 ? fmaf(weights[j], Element::to_float(values.at(i)), sums[i]) : sums[i];
+      sums[i] = slots.rows[j] >= 0
+                    ? fmaf(slots.weights[j], Element::to_float(values.at(i)), sums[i])
+                    : sums[i];
     }
   }
 #pragma unroll
@@ -102,21 +118,15 @@ void sum_slots(const SumArguments& arguments) {
       (blockIdx.x % arguments.blocks_per_token * kSumThreads + threadIdx.x) * kFragmentSize;
   pdl_launch_dependents();
 
-  // Lane j holds slot j. The down GEMM lets this kernel in only after its own wait, so the routes
-  // are complete, though L1 may hold older ones.
-  const int slot = token * kTopK + min(lane_index(), kTopK - 1);
+  // The down GEMM lets this kernel in only after its own wait, so the routes are complete, though
+  // L1 may hold older ones.
   kStartsEarly ? __threadfence() : pdl_wait();
+  const int slot = token * kTopK + min(lane_index(), kTopK - 1);
   const int place = arguments.places != nullptr ? arguments.places[slot] : slot;
   const uint32_t own_bits = load_float_bits(arguments.weights, arguments.weight_type, slot);
-  const int own_row = static_cast<uint32_t>(arguments.ids[slot]) < arguments.experts ? place : -1;
-  const float own_weight = float_from_bits(own_bits, arguments.weight_type);
-  int rows[kTopK];
-  float weights[kTopK];
-#pragma unroll
-  for (int j = 0; j < kTopK; ++j) {
-    rows[j] = __shfl_sync(kAllLanes, own_row, j);
-    weights[j] = __shfl_sync(kAllLanes, own_weight, j);
-  }
+  const SlotWeights<kTopK> slots(
+      static_cast<uint32_t>(arguments.ids[slot]) < arguments.experts ? place : -1,
+      float_from_bits(own_bits, arguments.weight_type));
   // The layer's input is complete too, so this is done while the down GEMM runs.
   float shared_weight = 0;
   if constexpr (kHasShared) {
@@ -127,7 +137,10 @@ void sum_slots(const SumArguments& arguments) {
   const int step = arguments.blocks_per_token * kSumThreads * kFragmentSize;
 #pragma unroll 1
   for (int first = column; first < arguments.hidden; first += step) {
-    sum_fragment<Element, kHasShared>(arguments, token, first, rows, weights, shared_weight);
+    sum_fragment<Element, kHasShared>(arguments, token, first, slots, shared_weight, [&](int j) {
+      return __ldcs(reinterpret_cast<const uint4*>(
+          arguments.partials + max(slots.rows[j], 0) * arguments.partial_stride + first));
+    });
     if (!kHasShared) break;
   }
 }

@@ -18,6 +18,8 @@ struct RoutingRule {
   int top_groups;
   Scoring scoring;
   bool renormalize;
+  int shared_experts;
+  bool gates_shared;
 };
 
 /// Strides count elements.
