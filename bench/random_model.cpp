@@ -74,6 +74,7 @@ class Builder {
 
  private:
   [[nodiscard]] bool is_gpt_oss() const { return shape_.family == GptOss; }
+  [[nodiscard]] int64_t shared_experts() const { return shape_.family == DeepSeek ? 2 : 0; }
 
   decoder::Mixer mixer(Mixing mixing) {
     if (mixing == Mixing::Latent) return latent_attention();
@@ -133,7 +134,7 @@ class Builder {
                              bank(2 * shape_.inner, shape_.hidden, Gating::Halves),
                              bank(shape_.hidden, shape_.inner, Gating::None),
                              bank_bias(2 * shape_.inner), bank_bias(shape_.hidden)};
-    if (shape_.family == DeepSeek) experts.shared = mlp(2 * shape_.inner);
+    experts.shared_in_banks = shared_experts();
     return experts;
   }
 
@@ -146,9 +147,10 @@ class Builder {
 
   PackedBank bank(int64_t n, int64_t k, Gating gating) {
     std::vector<MatrixView> experts;
-    while (std::ssize(experts) < shape_.experts) experts.push_back(matrix(format_, n, k));
+    while (std::ssize(experts) < shape_.experts + shared_experts())
+      experts.push_back(matrix(format_, n, k));
     expert_bytes_ += stored_bytes(experts[0]);
-    active_weights_ += shape_.top_k * n * k;
+    active_weights_ += (shape_.top_k + shared_experts()) * n * k;
     return pack_bank(stream_, experts, {.gating = gating});
   }
 

@@ -6,6 +6,14 @@ namespace decoder {
 
 using sluice::TensorView;
 
+namespace {
+
+int64_t rotary_dim(const sluice::AttentionOperands& operands) {
+  return operands.cos_sin.is_set() ? operands.cos_sin.shape[1] : 0;
+}
+
+}  // namespace
+
 TensorView Decoder::run_attention(size_t layer, const Mixer& mixer, const TensorView& hidden,
                                   int64_t longest_query) {
   const auto& weights = std::get<GroupedAttention>(mixer.core);
@@ -17,8 +25,6 @@ TensorView Decoder::run_attention(size_t layer, const Mixer& mixer, const Tensor
   const TensorView qkv = scratch("qkv", hidden.dtype, rows, weights.qkv.weight.spec().n);
   project(weights.qkv, mixer.norm, hidden, qkv);
   const TensorView queries_and_gates = heads_of(qkv, 0, heads, query_width);
-  const TensorView query = write_cache(layer, weights, queries_and_gates.slice(2, 0, own.head_dim),
-                                       qkv.slice(1, heads * query_width, qkv.shape[1]));
 
   TensorView mixed = scratch("mixed", hidden.dtype, rows, heads * own.value_dim);
   sluice::AttentionSpec spec{.query_heads = heads,
@@ -32,7 +38,7 @@ TensorView Decoder::run_attention(size_t layer, const Mixer& mixer, const Tensor
                              .window = own.window,
                              .value_dim = own.value_dim,
                              .batch_invariant = limits_.batch_invariant};
-  sluice::AttentionOperands operands{.query = query,
+  sluice::AttentionOperands operands{.query = queries_and_gates.slice(2, 0, own.head_dim),
                                      .key = states_[layer].keys,
                                      .value = states_[layer].values,
                                      .output = mixed.reshape({rows, heads, own.value_dim}),
@@ -42,7 +48,25 @@ TensorView Decoder::run_attention(size_t layer, const Mixer& mixer, const Tensor
                                      .sinks = weights.sinks,
                                      .scale = config_.logit_scale,
                                      .value_scale = config_.value_scale,
-                                     .max_query_length = longest_query};
+                                     .max_query_length = longest_query,
+                                     .query_norm = weights.query_norm,
+                                     .key_norm = weights.key_norm,
+                                     .epsilon = config_.epsilon};
+  if (own.rotary) {
+    operands.positions = top(positions_, rows);
+    operands.cos_sin = rotary_tables_[*own.rotary];
+  }
+  if (own.shares_cache) {
+    operands.query = prepare_queries(spec, operands);
+    operands.positions = operands.cos_sin = operands.query_norm = operands.key_norm = {};
+  } else {
+    const int64_t first_key = heads * query_width;
+    const int64_t first_value = first_key + (own.keys_are_values ? 0 : own.kv_heads * own.head_dim);
+    spec.append = {.rotary_dim = rotary_dim(operands), .normalizes_values = config_.value_norm};
+    operands.new_key = heads_of(qkv, first_key, own.kv_heads, own.head_dim);
+    operands.new_value = heads_of(qkv, first_value, own.kv_heads, own.value_dim);
+    operands.slots = top(slots_, rows);
+  }
   if (config_.output_gate) {
     spec.gate = sluice::OutputGate::Sigmoid;
     operands.gate = queries_and_gates.slice(2, own.head_dim, query_width);
@@ -51,42 +75,33 @@ TensorView Decoder::run_attention(size_t layer, const Mixer& mixer, const Tensor
   return mixed;
 }
 
-TensorView Decoder::write_cache(size_t layer, const GroupedAttention& weights,
-                                const TensorView& query, const TensorView& keys_and_values) {
-  const LayerConfig& own = config_.layers[layer];
+TensorView Decoder::prepare_queries(const sluice::AttentionSpec& spec,
+                                    const sluice::AttentionOperands& operands) {
+  const TensorView& query = operands.query;
   const int64_t rows = query.shape[0];
-  sluice::CacheWriteOperands operands{.query = query,
-                                      .key_cache = states_[layer].keys,
-                                      .value_cache = states_[layer].values,
-                                      .slots = top(slots_, rows),
-                                      .query_norm = weights.query_norm,
-                                      .key_norm = weights.key_norm,
-                                      .epsilon = config_.epsilon};
-  if (own.shares_cache) {
-    // Only the queries need their norm and RoPE. They stand in for keys that are stored nowhere.
-    operands.key = operands.value = query.slice(1, 0, own.kv_heads);
-    operands.slots = top(no_slots_, rows);
-    operands.query_output =
-        scratch("queries", query.dtype, rows, query.shape[1] * own.head_dim).reshape(query.shape);
-  } else {
-    const int64_t first_value = own.keys_are_values ? 0 : own.kv_heads * own.head_dim;
-    operands.key = heads_of(keys_and_values, 0, own.kv_heads, own.head_dim);
-    operands.value = heads_of(keys_and_values, first_value, own.kv_heads, own.value_dim);
-  }
-  if (own.rotary) {
-    operands.positions = top(positions_, rows);
-    operands.cos_sin = rotary_tables_[*own.rotary];
-  }
+  TensorView prepared =
+      scratch("queries", query.dtype, rows, spec.query_heads * spec.head_dim).reshape(query.shape);
+  // The queries stand in for keys and values, which are stored nowhere.
+  const TensorView unused = query.slice(1, 0, spec.kv_heads);
   cache_writes_
-      .get(stream_, {.query_heads = config_.query_heads,
-                     .kv_heads = own.kv_heads,
-                     .head_dim = own.head_dim,
+      .get(stream_, {.query_heads = spec.query_heads,
+                     .kv_heads = spec.kv_heads,
+                     .head_dim = spec.head_dim,
                      .dtype = query.dtype,
-                     .rotary_dim = own.rotary ? operands.cos_sin.shape[1] : 0,
-                     .value_dim = own.value_dim,
-                     .normalizes_values = config_.value_norm})
-      .execute(stream_, operands);
-  return own.shares_cache ? operands.query_output : query;
+                     .rotary_dim = rotary_dim(operands),
+                     .value_dim = spec.value_dim})
+      .execute(stream_, {.query = query,
+                         .key = unused,
+                         .value = unused,
+                         .query_output = prepared,
+                         .key_cache = operands.key,
+                         .value_cache = operands.value,
+                         .slots = top(no_slots_, rows),
+                         .positions = operands.positions,
+                         .cos_sin = operands.cos_sin,
+                         .query_norm = operands.query_norm,
+                         .epsilon = operands.epsilon});
+  return prepared;
 }
 
 }  // namespace decoder

@@ -86,7 +86,6 @@ Decoder::Decoder(const sluice::Stream& stream, Config config, Weights weights, c
 
 Decoder::LayerState Decoder::allocate_state(const LayerConfig& layer, int64_t pages) const {
   LayerState state;
-  state.expert_ids = stream_.allocate(DType::I32, {max_rows_, config_.routing.top_k});
   const auto pool = [&](int64_t dim) {
     return stream_.allocate(weights_.dtype, {pages, kPageSize, layer.kv_heads, dim});
   };

@@ -72,7 +72,7 @@ class Decoder {
   [[nodiscard]] const sluice::TensorView& logits() const { return sampling_.logits; }
   /// i32 [batch]: the tokens before them, which the cache holds.
   [[nodiscard]] const sluice::TensorView& lengths() const { return lengths_; }
-  /// i32 [rows, top_k]: the experts that a layer last chose.
+  /// i32 [rows, slots]: the experts that a layer last chose, and any shared ones in its banks.
   [[nodiscard]] sluice::TensorView routes(size_t layer) const { return states_[layer].expert_ids; }
 
  private:
@@ -105,9 +105,9 @@ class Decoder {
   View run_latent_attention(size_t layer, const Mixer& mixer, const View& hidden,
                             int64_t longest_query);
   View run_recurrence(size_t layer, const Mixer& mixer, const View& hidden, int64_t longest_query);
-  /// Returns the queries after their norm and RoPE.
-  View write_cache(size_t layer, const GroupedAttention& weights, const View& query,
-                   const View& keys_and_values);
+  /// For a layer that stores no keys: returns the queries after their norm and RoPE.
+  View prepare_queries(const sluice::AttentionSpec& spec,
+                       const sluice::AttentionOperands& operands);
   /// Writes `chosen`: the slots that each row attends to.
   void run_indexer(size_t layer, const Indexer& weights, const View& normalized,
                    const View& query_latent, int64_t longest_query, const View& chosen);
@@ -116,10 +116,11 @@ class Decoder {
   void run_feed_forward(size_t layer, const FeedForward& weights, const View& hidden, float scale);
   View run_gate_up(const Mlp& mlp, const View& norm, const View& input);
   void run_experts(size_t layer, const Experts& experts, const View& norm, const View& hidden);
-  /// Chooses experts. It returns what mix() needs but for the input, the output and what is added.
+  /// Runs the router. It returns what mix() needs but for the input, the output and what is added.
   sluice::MoeOperands route(size_t layer, const Experts& experts, const View& norm,
                             const View& hidden, const View& normalized);
-  void mix(const sluice::MoeOperands& operands);
+  void mix(const Experts& experts, const sluice::MoeOperands& operands);
+  [[nodiscard]] sluice::RoutingSpec routing_of(const Experts& experts) const;
 
   void embed_per_layer(const PerLayerEmbedding& weights, const View& hidden);
   void add_per_layer_input(size_t layer, const PerLayerEmbedding& shared,

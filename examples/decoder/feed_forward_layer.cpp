@@ -1,5 +1,7 @@
 // An MLP, a mixture of experts, or the two side by side.
 
+#include <utility>
+
 #include "decoder.hpp"
 
 namespace decoder {
@@ -25,7 +27,7 @@ void Decoder::run_feed_forward(size_t layer, const FeedForward& weights, const T
     sluice::MoeOperands operands = route(layer, both.experts, both.router_norm, hidden, {});
     operands.input = input;
     operands.output = branch;
-    mix(operands);
+    mix(both.experts, operands);
     add_normalized(both.experts_post_norm, branch, sum);
     add_normalized(weights.post_norm, sum, hidden, scale);
   }
@@ -53,7 +55,7 @@ void Decoder::run_experts(size_t layer, const Experts& experts, const TensorView
     operands.input = operands.output =
         scratch("expert latent", hidden.dtype, hidden.shape[0], width);
     multiply(*experts.to_latent, input, operands.input);
-    mix(operands);
+    mix(experts, operands);
     add_linear(*experts.from_latent, operands.output, hidden);
     if (experts.shared)
       add_linear(experts.shared->down, run_gate_up(*experts.shared, {}, input), hidden);
@@ -61,53 +63,65 @@ void Decoder::run_experts(size_t layer, const Experts& experts, const TensorView
     operands.input = input;
     operands.residual = on_first_rank(hidden);
     operands.output = hidden;
-    mix(operands);
+    mix(experts, operands);
   }
+}
+
+sluice::RoutingSpec Decoder::routing_of(const Experts& experts) const {
+  sluice::RoutingSpec routing = config_.routing;
+  routing.shared_experts = experts.shared_in_banks;
+  routing.gates_shared = experts.shared_in_banks > 0 && config_.gates_shared_expert;
+  routing.experts = experts.router.weight.spec().n - routing.gates_shared;
+  routing.logits = DType::F32;
+  return routing;
 }
 
 sluice::MoeOperands Decoder::route(size_t layer, const Experts& experts, const TensorView& norm,
                                    const TensorView& hidden, const TensorView& normalized) {
   const int64_t rows = hidden.shape[0];
-  sluice::RoutingSpec routing = config_.routing;
-  routing.experts = experts.router.weight.spec().n;
-  routing.logits = DType::F32;
-  const TensorView scores = scratch("scores", DType::F32, rows, routing.experts);
-  const TensorView shares = scratch("shares", DType::F32, rows, routing.top_k);
-  TensorView ids = top(routes(layer), rows);
+  const int64_t slots = config_.routing.top_k + experts.shared_in_banks;
+  const TensorView scores = scratch("scores", DType::F32, rows, experts.router.weight.spec().n);
   project(experts.router, norm, hidden, scores, normalized);
-  routings_.get(stream_, routing)
+  TensorView& routes = states_[layer].expert_ids;
+  if (!routes.is_set()) routes = stream_.allocate(DType::I32, {max_rows_, slots});
+  sluice::MoeOperands operands{.ids = top(routes, rows),
+                               .gate_up = experts.gate_up,
+                               .down = experts.down,
+                               .down_alphas = experts.scales,
+                               .gate_up_bias = experts.gate_up_bias,
+                               .down_bias = experts.down_bias};
+  if (!experts.own_ids.is_set()) {
+    operands.router_logits = scores;
+    operands.selection_bias = experts.selection_bias;
+    operands.routing_scale = config_.routing_scale;
+    return operands;
+  }
+  // A rank has only some experts, so the ids must be mapped between routing and mixing.
+  const TensorView ids = std::exchange(operands.ids, scratch("own ids", DType::I32, rows, slots));
+  operands.weights = scratch("shares", DType::F32, rows, slots);
+  routings_.get(stream_, routing_of(experts))
       .execute(stream_, {.logits = scores,
                          .selection_bias = experts.selection_bias,
                          .ids = ids,
-                         .weights = shares,
+                         .weights = operands.weights,
                          .scale = config_.routing_scale});
-  if (experts.own_ids.is_set()) {
-    const TensorView own = scratch("own ids", DType::I32, rows, routing.top_k);
-    selects_.get(stream_, {.dtype = DType::I32})
-        .execute(stream_, {.input = experts.own_ids,
-                           .indices = ids.reshape({ids.size()}),
-                           .output = own.reshape({own.size()})});
-    ids = own;
-  }
-  return {.ids = ids,
-          .weights = shares,
-          .gate_up = experts.gate_up,
-          .down = experts.down,
-          .down_alphas = experts.scales,
-          .gate_up_bias = experts.gate_up_bias,
-          .down_bias = experts.down_bias};
+  selects_.get(stream_, {.dtype = DType::I32})
+      .execute(stream_, {.input = experts.own_ids,
+                         .indices = ids.reshape({ids.size()}),
+                         .output = operands.ids.reshape({ids.size()})});
+  return operands;
 }
 
-void Decoder::mix(const sluice::MoeOperands& operands) {
-  mixtures_
-      .get(stream_, {.gate_up = operands.gate_up.spec(),
-                     .down = operands.down.spec(),
-                     .top_k = config_.routing.top_k,
-                     .max_tokens = max_rows_,
-                     .gate = config_.gate,
-                     .shared_expert = operands.shared_output.is_set(),
-                     .batch_invariant = limits_.batch_invariant})
-      .execute(stream_, operands);
+void Decoder::mix(const Experts& experts, const sluice::MoeOperands& operands) {
+  sluice::MoeSpec spec{.gate_up = operands.gate_up.spec(),
+                       .down = operands.down.spec(),
+                       .top_k = operands.ids.shape[1],
+                       .max_tokens = max_rows_,
+                       .gate = config_.gate,
+                       .shared_expert = operands.shared_output.is_set(),
+                       .batch_invariant = limits_.batch_invariant};
+  if (operands.router_logits.is_set()) spec.routing = routing_of(experts);
+  mixtures_.get(stream_, spec).execute(stream_, operands);
   sum_over_ranks(operands.output);
 }
 

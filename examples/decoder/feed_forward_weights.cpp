@@ -11,6 +11,7 @@ namespace {
 
 using sluice::DType;
 using sluice::Gating;
+using sluice::MatrixView;
 using sluice::TensorView;
 
 bool is_gated(const Config& config) { return config.gate.function != sluice::GateFunction::ReLU2; }
@@ -29,9 +30,48 @@ Mlp read_mlp(Reader& reader, const std::string& mlp) {
   return {gate_up, reader.partial_linear(mlp + "down_proj", config.mlp_bias, own)};
 }
 
-/// The router, and the experts that it chooses among.
+/// Appends a shared expert to the banks, cut into experts of the others' width, and returns how
+/// many. Where the two are not alike, it changes nothing and returns 0.
+int64_t join_shared_expert(Reader& reader, const std::string& mlp, Gating gating,
+                           std::vector<Matrices>& gate_up, Matrices& down) {
+  constexpr int64_t kMostSlots = 16;
+  const Config& config = reader.config();
+  if (reader.shard().ranks > 1 || config.latent_experts || config.mlp_bias || config.expert_bias ||
+      gating != Gating::Halves)
+    return 0;
+  const Matrices shared{reader.matrix(mlp + "gate_proj"), reader.matrix(mlp + "up_proj"),
+                        reader.matrix(mlp + "down_proj")};
+  const int64_t inner = down[0].k();
+  const int64_t count = shared[2].k() / inner;
+  for (const char* name : {"gate_proj", "up_proj"}) reader.require_rows(mlp + name, shared[2].k());
+  const auto can_be_cut = [&](const MatrixView& matrix) {
+    return has_format_of(matrix, down[0]) && has_format_of(matrix, gate_up[0][0]) &&
+           (is_plain(matrix.format) ||
+            (inner % std::max<int64_t>(128, matrix.group_size) == 0 &&
+             !matrix.group_index.is_set() && matrix.scale_layout == sluice::ScaleLayout::RowMajor));
+  };
+  if (count * inner != shared[2].k() || config.routing.top_k + count > kMostSlots ||
+      !std::ranges::all_of(shared, can_be_cut) || !can_be_cut(gate_up[0][0]))
+    return 0;
+
+  if (gate_up.size() == 1) {
+    Matrices& ups = gate_up.emplace_back();
+    for (MatrixView& both : gate_up[0]) {
+      ups.push_back(slice_rows(both, inner, 2 * inner));
+      both = slice_rows(both, 0, inner);
+    }
+  }
+  for (int64_t begin = 0; begin < count * inner; begin += inner) {
+    for (const int part : {0, 1})
+      gate_up[part].push_back(slice_rows(shared[part], begin, begin + inner));
+    down.push_back(slice_columns(shared[2], begin, begin + inner));
+  }
+  return count;
+}
+
+/// The router, and the experts that it chooses among. `mlp` is the prefix of any shared expert.
 Experts read_routed_experts(Reader& reader, const std::string& router, const std::string& experts,
-                            int64_t count) {
+                            int64_t count, const std::string& mlp = "") {
   const Config& config = reader.config();
   const Names banks = reader.checkpoint().bank_names();
   const auto has_bank = [&](const char* name) {
@@ -49,9 +89,18 @@ Experts read_routed_experts(Reader& reader, const std::string& router, const std
   }
 
   reader.require_rows(router, count);
-  Experts weights{reader.linear({router}, config.expert_bias),
-                  reader.bank(experts, gate_up, count, gating),
-                  reader.bank(experts, down, count, Gating::None)};
+  std::vector<Matrices> first = reader.bank(experts, gate_up, count);
+  std::vector<Matrices> second = reader.bank(experts, down, count);
+  const int64_t shared = mlp.empty() || config.names.shared_expert.empty()
+                             ? 0
+                             : join_shared_expert(reader, mlp + config.names.shared_expert + ".",
+                                                  gating, first, second[0]);
+  Names logits{router};
+  if (shared > 0 && config.gates_shared_expert) logits.push_back(mlp + "shared_expert_gate");
+  Experts weights{.router = reader.linear(logits, config.expert_bias),
+                  .gate_up = reader.pack(first, gating),
+                  .down = reader.pack(second, Gating::None),
+                  .shared_in_banks = shared};
   if (config.expert_bias) {
     // This bias alone has no default in transformers.
     (void)reader.checkpoint().tensor_info(router + ".bias");
@@ -72,11 +121,13 @@ Experts read_routed_experts(Reader& reader, const std::string& router, const std
 
 Experts read_experts(Reader& reader, const std::string& mlp, int64_t count) {
   const Config& config = reader.config();
-  Experts weights = read_routed_experts(reader, mlp + config.names.router, mlp + "experts.", count);
+  if (config.gates_shared_expert) reader.require_rows(mlp + "shared_expert_gate", 1);
+  Experts weights =
+      read_routed_experts(reader, mlp + config.names.router, mlp + "experts.", count, mlp);
+  if (weights.shared_in_banks > 0) return weights;
   if (!config.names.shared_expert.empty())
     weights.shared = read_mlp(reader, mlp + config.names.shared_expert + ".");
   if (config.gates_shared_expert) {
-    reader.require_rows(mlp + "shared_expert_gate", 1);
     std::vector<double> gate(config.hidden);
     sluice::decode_row(reader.matrix(mlp + "shared_expert_gate"), 0, gate);
     weights.shared_gate = to_device(reader.stream(), gate, reader.dtype(), {config.hidden});

@@ -13,8 +13,6 @@ using sluice::TensorView;
 
 namespace {
 
-using Matrices = std::vector<MatrixView>;
-
 /// Rotary frequencies, which come from the config, and the means to round activations and the
 /// cache, which stay at 16 bits here.
 constexpr auto kNeedlessEndings = std::to_array<std::string_view>(
@@ -31,10 +29,6 @@ void require_shape(const std::string& name, const sluice::Dims& shape,
 
 std::string expert_name(const std::string& experts, int64_t index, const std::string& projection) {
   return experts + std::to_string(index) + "." + projection;
-}
-
-bool has_format_of(const MatrixView& matrix, const MatrixView& other) {
-  return matrix.format == other.format && matrix.group_size == other.group_size;
 }
 
 /// What is packed together has one format, and a plain one is that of the activations.
@@ -59,12 +53,21 @@ MatrixView share_of(const std::string& layer, const MatrixView& matrix, sluice::
   throw std::runtime_error("--ranks: cannot divide " + layer + ": " + error.what());
 }
 
+MatrixView rows_in(const std::string& layer, const MatrixView& whole, sluice::Range rows) {
+  return rows == sluice::Range{0, whole.n()} ? whole
+                                             : share_of(layer, whole, rows, sluice::slice_rows);
+}
+
 template <class T>
 std::vector<T> part_of(const std::vector<T>& all, sluice::Range range, int64_t width = 1) {
   return {all.begin() + range.begin * width, all.begin() + range.end * width};
 }
 
 }  // namespace
+
+bool has_format_of(const MatrixView& matrix, const MatrixView& other) {
+  return matrix.format == other.format && matrix.group_size == other.group_size;
+}
 
 TensorView to_device(const sluice::Stream& stream, std::span<const double> values, DType dtype,
                      const sluice::Dims& shape) {
@@ -108,10 +111,11 @@ Linear Reader::linear(const Names& layers, bool has_bias, Gating gating, const R
   std::vector<Matrices> parts(1);
   std::vector<double> bias;
   for (size_t index = 0; index < layers.size(); ++index) {
-    const int64_t n = checkpoint_.matrix(layers[index]).n();
+    const MatrixView all_rows = matrix(layers[index]);
+    const int64_t n = all_rows.n();
     const sluice::Range own =
         index < rows.size() && shard_.ranks > 1 ? rows[index] : sluice::Range{0, n};
-    parts[0].push_back(rows_of(layers[index], own));
+    parts[0].push_back(rows_in(layers[index], all_rows, own));
     if (!has_bias) continue;
     std::vector<double> whole;
     append_bias(layers[index] + ".bias", {n}, whole);
@@ -147,8 +151,8 @@ std::vector<Linear> Reader::linears_by_format(const Names& layers) {
   return linears;
 }
 
-sluice::PackedBank Reader::bank(const std::string& experts, const Names& projections, int64_t count,
-                                Gating gating) {
+std::vector<Matrices> Reader::bank(const std::string& experts, const Names& projections,
+                                   int64_t count) {
   std::vector<Matrices> parts;
   parts.reserve(projections.size());
   for (const std::string& projection : projections) {
@@ -161,8 +165,12 @@ sluice::PackedBank Reader::bank(const std::string& experts, const Names& project
       note_read(checkpoint_.matrix_tensor_names(expert_name(experts, index, projection)));
     }
   }
-  unify(parts, dtype_);
-  return sluice::pack_bank(stream_, parts, {dtype_, gating});
+  return parts;
+}
+
+sluice::PackedBank Reader::pack(std::vector<Matrices> bank, Gating gating) const {
+  unify(bank, dtype_);
+  return sluice::pack_bank(stream_, bank, {dtype_, gating});
 }
 
 TensorView Reader::bank_bias(const std::string& experts, const Names& projections, int64_t count) {
@@ -189,9 +197,7 @@ MatrixView Reader::matrix(const std::string& layer) {
 }
 
 MatrixView Reader::rows_of(const std::string& layer, sluice::Range rows) {
-  const MatrixView whole = matrix(layer);
-  return rows == sluice::Range{0, whole.n()} ? whole
-                                             : share_of(layer, whole, rows, sluice::slice_rows);
+  return rows_in(layer, matrix(layer), rows);
 }
 
 TensorView Reader::tensor(const std::string& name, std::optional<DType> dtype) {

@@ -7,7 +7,10 @@
 namespace decoder {
 
 using Names = std::vector<std::string>;
+using Matrices = std::vector<sluice::MatrixView>;
 using Ranges = std::vector<sluice::Range>;
+
+bool has_format_of(const sluice::MatrixView& matrix, const sluice::MatrixView& other);
 
 /// Brings a checkpoint's tensors to the device, and notes which were read.
 class Reader {
@@ -38,10 +41,11 @@ class Reader {
                                       sluice::Range columns);
   /// As linear(), with a GEMM for each run of one format, so that none has to be dequantised.
   [[nodiscard]] std::vector<Linear> linears_by_format(const Names& layers);
-  /// Of this rank's experts, as is the next.
-  [[nodiscard]] sluice::PackedBank bank(const std::string& experts, const Names& projections,
-                                        int64_t count, sluice::Gating gating);
-  /// [experts, N], from one tensor or from one for each expert and projection.
+  /// Each projection's matrices of this rank's experts, on the host.
+  [[nodiscard]] std::vector<Matrices> bank(const std::string& experts, const Names& projections,
+                                           int64_t count);
+  [[nodiscard]] sluice::PackedBank pack(std::vector<Matrices> bank, sluice::Gating gating) const;
+  /// [this rank's experts, N], from one tensor or from one for each expert and projection.
   [[nodiscard]] sluice::TensorView bank_bias(const std::string& experts, const Names& projections,
                                              int64_t count);
   /// On the host.

@@ -37,6 +37,8 @@ struct Experts {
   std::optional<Linear> from_latent{};
   /// With several ranks, i32: each expert's place in this rank's banks, or -1.
   sluice::TensorView own_ids{};
+  /// In place of `shared`: so many of the banks' last experts. Their gate is the router's last row.
+  int64_t shared_in_banks = 0;
 };
 
 /// Gemma 4's: two branches, whose outputs are normalised and added.
