@@ -133,6 +133,7 @@ TEST_P(AttentionAppend, DecodesEveryHeadShape) {
                                                   {16, 2, 64},
                                                   {3, 3, 64},
                                                   {7, 1, 128},
+                                                  {5, 1, 64},
                                                   {22, 2, 128},
                                                   {4, 1, 256},
                                                   {8, 1, 256},

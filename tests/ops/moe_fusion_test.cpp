@@ -145,7 +145,7 @@ TEST_P(EveryTokenTiling, GivesTheLayersOutput) {
   Random random(5);
   std::array<std::vector<device::Tiling>, 2> seen;
   // Few SMs stand in for wide experts, and bring out the wide tiles.
-  for (const int multiprocessors : {132, 12, 6}) {
+  for (const int multiprocessors : {132, 16, 8}) {
     const Layer layer(random, GetParam(), 3, 1056, 544);
     const auto [operands, expected] = token_for(random, layer, {2, 0});
     const MoeSpec spec = spec_for(operands, 2, 1);
