@@ -201,6 +201,8 @@ def verify_tables(rows: list[Row]) -> str:
 
 
 def compared_table(title: str, rows: list[Row], column: Callable[[Row], str]) -> str:
+    if not rows:
+        return ""
     lines = [
         [case.replace("x", "×"), *(f"{row['us']:.1f} ({row['plain_us']:.1f})" for row in alike)]
         for (case,), alike in distinct(rows, "case").items()
@@ -436,6 +438,7 @@ def step_tables(rows: list[Row]) -> str:
             + " †" * (row["floor_percent"] < row.get("target_percent", 0)),
             f"{row['target_percent']:.0f}%" if "target_percent" in row else "",
             " / ".join(filter(None, (peer(row, "pytorch"), peer(row, "pytorch-compile")))),
+            peer(row, "llama-cpp"),
             f"{row['invariant_ratio'] - 1:+.0%}" if "invariant_ratio" in row else "",
         ]
         for row in rows
@@ -449,6 +452,7 @@ def step_tables(rows: list[Row]) -> str:
         "Floor's share",
         "Target",
         "PyTorch, µs",
+        "llama.cpp, µs",
         "Batch invariance",
     ]
     title = "A whole decode step, at a context of 1024. A second PyTorch time is a compiled one."
@@ -459,7 +463,7 @@ def timeline_table(rows: list[Row]) -> str:
     kinds: dict[str, str | tuple[str, ...]] = {
         "Norm": "rms_norm",
         "Cache write": ("cache_write", "latent_write"),
-        "Attention": ("decode", "mla"),
+        "Attention": ("decode", "append_decode", "mla"),
         "Recurrence": "recurrent",
         "Routing": "route",
         "Experts' sum": "moe_sum",

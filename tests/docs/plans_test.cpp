@@ -120,6 +120,17 @@ TEST_P(PlanExample, CacheWriteAndAttention) {
   EXPECT_THAT(read(o), Each(3));
 }
 
+TEST_P(PlanExample, AppendingAttention) {
+  const Stream& stream = this->stream();
+  const TensorView q = all({1, 32, 128}), o = all({1, 32, 128});
+  const TensorView key_pool = all({1, 16, 8, 128}), value_pool = all({1, 16, 8, 128});
+  const TensorView k = all({1, 8, 128}), v = all({1, 8, 128}, 3), cos_sin = all({1, 128});
+  const TensorView slots = ints({0}), positions = ints({0});
+  const TensorView table = ints({0}).reshape({1, 1}), lengths = ints({1});
+#include "attention-4.inc"
+  EXPECT_THAT(read(o), Each(3));
+}
+
 TEST_P(PlanExample, MergeAttention) {
   const Stream& stream = this->stream();
   const TensorView o = all({2, 32, 128}), prefix_o = all({2, 32, 128}, 3);
