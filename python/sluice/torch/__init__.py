@@ -1,6 +1,6 @@
 """Sluice's kernels as PyTorch modules and operators, for inference. docs/torch.md is the manual."""
 
-from ._attention import attention, packed_attention, paged_attention, write_cache
+from ._attention import append_attention, attention, packed_attention, paged_attention, write_cache
 from ._cache_move import move_cache
 from ._convert import quantize_
 from ._experts import Experts
@@ -28,6 +28,7 @@ __all__ = [
     "Matrix",
     "Verified",
     "add_rms_norm",
+    "append_attention",
     "attention",
     "causal_conv",
     "dequantize",

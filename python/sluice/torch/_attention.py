@@ -18,6 +18,7 @@ from ._runtime import (
     require_rank,
     rows_of,
     run,
+    up_to,
 )
 
 _MOST_KEYS = 1 << 27
@@ -36,6 +37,35 @@ def allocate_attention(
 ) -> tuple[Tensor, Tensor]:
     lse = query.new_empty(query.shape[:2] if with_lse else (0,), dtype=torch.float32)
     return query.new_empty(*query.shape[:2], value.shape[-1], dtype=dtype), lse
+
+
+def _write_settings(
+    cos_sin: Tensor | None, interleaved: bool, norms_span_heads: bool, normalizes_values: bool
+) -> dict[str, Any]:
+    return {
+        "rotary_dim": 0 if cos_sin is None else cos_sin.shape[1],
+        "interleaved": interleaved,
+        "norms_span_heads": norms_span_heads,
+        "normalizes_values": normalizes_values,
+    }
+
+
+def _write_operands(
+    slots: Tensor | None,
+    positions: Tensor | None,
+    cos_sin: Tensor | None,
+    query_norm: Tensor | None,
+    key_norm: Tensor | None,
+    eps: float,
+) -> dict[str, object]:
+    return {
+        "slots": dense(slots),
+        "positions": dense(positions),
+        "cos_sin": dense(cos_sin),
+        "query_norm": dense(query_norm),
+        "key_norm": dense(key_norm),
+        "epsilon": eps,
+    }
 
 
 def attend(
@@ -62,7 +92,19 @@ def attend(
     batch_invariant: bool = False,
     query_scale: float = 1.0,
     dtype: torch.dtype | None = None,
+    new_key: Tensor | None = None,
+    new_value: Tensor | None = None,
+    slots: Tensor | None = None,
+    positions: Tensor | None = None,
+    cos_sin: Tensor | None = None,
+    query_norm: Tensor | None = None,
+    key_norm: Tensor | None = None,
+    interleaved: bool = False,
+    eps: float = 1e-6,
+    norms_span_heads: bool = False,
+    normalizes_values: bool = False,
 ) -> tuple[Tensor, Tensor]:
+    """With `new_key`, it first does the work of `write_cache`, and so writes `key` and `value`."""
     output, lse = allocate_attention(query, key, value, with_lse, dtype)
     if len(query) == 0:
         return output, lse
@@ -95,6 +137,12 @@ def attend(
     if gate is not None:
         spec |= {"gate": _OUTPUT_GATES[gate_function], "gate_per_head": gate.dim() == 2}
         gate = gate.contiguous() if gate.dim() == 2 else aligned(gate)
+    appended: dict[str, object] = {}
+    if new_key is not None and new_value is not None:
+        settings = _write_settings(cos_sin, interleaved, norms_span_heads, normalizes_values)
+        spec["append"] = sluice.Append(**settings)
+        appended = {"new_key": aligned(new_key), "new_value": aligned(new_value)}
+        appended |= _write_operands(slots, positions, cos_sin, query_norm, key_norm, eps)
     run(
         sluice.AttentionPlan,
         spec,
@@ -116,16 +164,21 @@ def attend(
         max_query_length=max_query_length,
         gate=gate,
         draft_parents=dense_rows(draft_parents),
+        **appended,
     )
     return output, lse
 
 
-_attention = operator("attention", by_name(attend, allocate_attention))(attend)
+_allocate = by_name(attend, allocate_attention)
+_attention = operator("attention", _allocate)(up_to(attend, "dtype"))
+_append_attention = operator("append_attention", _allocate, mutates=("key", "value"))(attend)
 
 
 def _call(
     query: Tensor,
     tensors: tuple[Tensor | None, ...],
+    appended: tuple[object, ...] = (),
+    /,
     *,
     causal: bool = True,
     window: int = 0,
@@ -157,7 +210,8 @@ def _call(
     if draft_parents is not None:
         require_rank("draft_parents", draft_parents, "sequences", "drafts")
     options = chunk, gate, gate_function, draft_parents, batch_invariant, query_scale, dtype
-    output, lse = _attention(rows_of(query, 2), *tensors, sinks, *settings, return_lse, *options)
+    arguments = rows_of(query, 2), *tensors, sinks, *settings, return_lse, *options
+    output, lse = _append_attention(*arguments, *appended) if appended else _attention(*arguments)
     output = output.view(*query.shape[:-1], output.shape[-1])
     return (output, lse.view(query.shape[:-1])) if return_lse else output
 
@@ -227,13 +281,62 @@ def paged_attention(
     `query` is [..., heads, D]. The sequences have equal shares of its tokens, or those that
     `query_starts` gives. It takes the options of `attention`, and `max_query_length`.
     """
+    _require_paged(query, key_cache, value_cache, page_table)
+    tensors = key_cache, value_cache, query_starts, None, page_table, key_lengths
+    return _call(query, tensors, **options)
+
+
+def append_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slots: Tensor,
+    page_table: Tensor,
+    key_lengths: Tensor,
+    query_starts: Tensor | None = None,
+    *,
+    positions: Tensor | None = None,
+    cos_sin: Tensor | None = None,
+    interleaved: bool = False,
+    query_norm: Tensor | None = None,
+    key_norm: Tensor | None = None,
+    eps: float = 1e-6,
+    norms_span_heads: bool = False,
+    normalizes_values: bool = False,
+    **options: Any,
+) -> Any:
+    """`write_cache`, then `paged_attention` with the query that it gives, and the options of both.
+
+    `key_lengths` count the new tokens. It writes the caches, and leaves `query` as it is. Hopper
+    decodes in one launch if `page_table` is narrow enough, or the `window` short enough.
+    """
+    _require_paged(query, key_cache, value_cache, page_table)
+    tokens = query.shape[:-2].numel()
+    for name, tensor, cache in (("key", key, key_cache), ("value", value, value_cache)):
+        if tensor.shape[-2:] != cache.shape[2:] or tensor.shape[:-2].numel() != tokens:
+            expected = f"[..., {cache.shape[2]}, {cache.shape[3]}] for {tokens} tokens"
+            refuse(name, expected, describe(tensor))
+        if tensor.dtype != query.dtype:
+            refuse(name, f"the type of the query, {describe(query)}", describe(tensor))
+    if cos_sin is not None:
+        require_rank("cos_sin", cos_sin, "positions", "rotary_dim")
+    tensors = key_cache, value_cache, query_starts, None, page_table, key_lengths
+    new = rows_of(key, 2), rows_of(value, 2), slots.flatten()
+    rope = None if positions is None else positions.flatten(), cos_sin
+    settings = interleaved, eps, norms_span_heads, normalizes_values
+    return _call(query, tensors, (*new, *rope, query_norm, key_norm, *settings), **options)
+
+
+def _require_paged(
+    query: Tensor, key_cache: Tensor, value_cache: Tensor, page_table: Tensor
+) -> None:
     if query.dim() < 3:
         refuse("query", "[..., tokens, heads, D]", describe(query))
     require_rank("key_cache", key_cache, "pages", "page size", "heads", "D")
     require_rank("value_cache", value_cache, "pages", "page size", "heads", "D")
     require_rank("page_table", page_table, "sequences", "most pages")
-    tensors = key_cache, value_cache, query_starts, None, page_table, key_lengths
-    return _call(query, tensors, **options)
 
 
 def _allocate_query(key: Tensor, value: Tensor, query: Tensor | None, *others: object) -> Tensor:
@@ -267,10 +370,7 @@ def _write_cache(
         "value_dim": value.shape[2],
         "dtype": key.dtype,
         "cache": key_cache.dtype,
-        "rotary_dim": 0 if cos_sin is None else cos_sin.shape[1],
-        "interleaved": interleaved,
-        "norms_span_heads": norms_span_heads,
-        "normalizes_values": normalizes_values,
+        **_write_settings(cos_sin, interleaved, norms_span_heads, normalizes_values),
     }
     run(
         sluice.CacheWritePlan,
@@ -282,14 +382,9 @@ def _write_cache(
         query_output=None if query is None else output,
         key_cache=key_cache,
         value_cache=value_cache,
-        slots=dense(slots),
-        positions=dense(positions),
-        cos_sin=dense(cos_sin),
-        query_norm=dense(query_norm),
-        key_norm=dense(key_norm),
-        epsilon=eps,
         key_scale=key_scale,
         value_scale=value_scale,
+        **_write_operands(slots, positions, cos_sin, query_norm, key_norm, eps),
     )
     return output
 

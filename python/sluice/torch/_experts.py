@@ -15,6 +15,7 @@ from ._matrix import Matrix
 from ._packed import PackedModule, as_matrix, default_dtype
 from ._quantize import fp8_rows, quantize_weights
 from ._runtime import (
+    HALVES,
     aligned,
     borrow,
     bucket,
@@ -26,6 +27,7 @@ from ._runtime import (
     rows_of,
     run,
 )
+from ._step import Routing, matrix_of, route
 
 GATES = {
     "swiglu": sluice.GateFunction.SwiGLU,
@@ -44,8 +46,8 @@ def _allocate_mixed(input: Tensor, dtype: torch.dtype | None) -> Tensor:
 
 def _mix(
     input: Tensor,
-    ids: Tensor,
-    weights: Tensor,
+    ids: Tensor | None,
+    weights: Tensor | None,
     up: Tensor,
     down: Tensor,
     up_bias: Tensor | None,
@@ -60,8 +62,21 @@ def _mix(
     inner_scale: float | None = None,
     input_scale: Tensor | None = None,
     dtype: torch.dtype | None = None,
+    logits: Tensor | None = None,
+    selection_bias: Tensor | None = None,
+    top_k: int = 0,
+    scoring: str = "softmax",
+    renormalize: bool = False,
+    groups: int = 1,
+    top_groups: int = 1,
+    scale: float = 1.0,
+    shared_experts: int = 0,
+    gates_shared: bool = False,
 ) -> Tensor:
-    """With `input_scale`, the input is e4m3 as bytes, and the output has `dtype`."""
+    """With `input_scale`, the input is e4m3 as bytes, and the output has `dtype`.
+
+    `logits` and what follows take the place of `ids` and `weights`.
+    """
     first, second = parse_layout(up_layout), parse_layout(down_layout)
     if inner_scale is not None and not (second.fp8_inputs and second.input_format == "fp8"):
         expected = "none unless use_fp8_inputs_ has moved down weights of 4 bits or fp8"
@@ -72,7 +87,7 @@ def _mix(
     spec = {
         "gate_up": first.spec,
         "down": second.spec,
-        "top_k": ids.shape[1],
+        "top_k": top_k + shared_experts if ids is None else ids.shape[1],
         "max_tokens": bucket(len(input)),
         "dtype": output.dtype,
         "gate": sluice.Gate(function=_FUNCTIONS[gate], limit=limit),
@@ -81,6 +96,12 @@ def _mix(
         "quantized_input": rounded is not None,
         "given_inner_scale": inner_scale is not None,
     }
+    routed: dict[str, object] = {}
+    if logits is not None:
+        settings = top_k, scoring, renormalize, groups, top_groups, scale
+        routing = Routing(selection_bias, *settings, shared_experts, gates_shared)
+        spec["routing"] = sluice.RoutingSpec(**routing.spec(logits))
+        routed = {"router_logits": matrix_of(logits), "routing_scale": scale}
     run(
         sluice.MoePlan,
         spec,
@@ -88,8 +109,9 @@ def _mix(
         input=x,
         quantized_input=None if rounded is None else rounded.view(),
         inner_scale=inner_scale,
-        ids=ids.contiguous(),
-        weights=weights.contiguous(),
+        ids=dense(ids),
+        weights=dense(weights),
+        selection_bias=dense(selection_bias),
         gate_up=first.wrap(up),
         down=second.wrap(down),
         gate_up_bias=dense(up_bias),
@@ -97,6 +119,7 @@ def _mix(
         output=output,
         shared_output=None if shared_output is None else aligned(shared_output.to(output.dtype)),
         shared_gate=None if shared_gate is None else aligned(shared_gate.to(output.dtype)),
+        **routed,
     )
     return output.to(dtype or input.dtype)
 
@@ -256,15 +279,20 @@ class Experts(PackedModule):
     def forward(
         self,
         input: Tensor,
-        ids: Tensor,
-        weights: Tensor,
+        ids: Tensor | None = None,
+        weights: Tensor | None = None,
         *,
+        logits: Tensor | None = None,
         shared_output: Tensor | None = None,
         shared_gate: Tensor | None = None,
         input_scale: Tensor | float | None = None,
         inner_scale: float | None = None,
+        **routing: Any,
     ) -> Tensor:
         """`input` is [..., hidden]. `ids` and `weights` are [..., top_k].
+
+        In their place it takes a router's `logits`, with `top_k` and the other keywords of `route`,
+        and chooses the routes itself. Any `shared_experts` are the module's last experts.
 
         A shared expert's output is added, times sigmoid(input @ shared_gate) if that is given.
 
@@ -274,10 +302,16 @@ class Experts(PackedModule):
         if input.shape[-1:] != (self.hidden_features,):
             refuse("input", f"[..., {self.hidden_features}]", describe(input))
         x = rows_of(input)
-        if ids.dim() == 0 or ids.shape[:-1].numel() != x.shape[0] or ids.is_floating_point():
-            refuse("ids", f"integers [..., top_k] for {x.shape[0]} tokens", describe(ids))
-        if weights.shape != ids.shape:
-            refuse("weights", list(ids.shape), describe(weights))
+        routed: tuple[object, ...] = ()
+        if logits is None:
+            if routing:
+                refuse("logits", f"a tensor beside {', '.join(routing)}", "none")
+            ids, weights = _given_routes(x.shape[0], ids, weights)
+        else:
+            for name, given in (("ids", ids), ("weights", weights)):
+                if given is not None:
+                    refuse(name, "none beside logits", describe(given))
+            routed = self._routing_arguments(x.shape[0], logits, Routing(**routing))
         shared = _shared_expert(input, shared_output, shared_gate)
         require_number("inner_scale", inner_scale)
         dtype = None
@@ -287,12 +321,11 @@ class Experts(PackedModule):
                 refuse("shared_gate", "none beside an FP8 input", describe(shared_gate))
         elif x.dtype != self.dtype and torch.is_autocast_enabled(x.device.type):
             x = x.to(self.dtype)
-        ids, weights = rows_of(ids), rows_of(weights)
         layouts = self._contents["up"].layout, self._contents["down"].layout
         if isinstance(self.activation, str):
             tensors = self.up, self.down, self.up_bias, self.down_bias
             settings = *layouts, self.activation, self.limit
-            options = self.batch_invariant, inner_scale, input_scale, dtype
+            options = self.batch_invariant, inner_scale, input_scale, dtype, *routed
             return _moe(x, ids, weights, *tensors, *settings, *shared, *options).view_as(input)
         for name, scale in (("input_scale", input_scale), ("inner_scale", inner_scale)):
             if scale is not None:
@@ -300,6 +333,9 @@ class Experts(PackedModule):
         if self.batch_invariant and shared_gate is not None:
             expected = "none for batch-invariant experts whose activation is a function"
             refuse("shared_gate", expected, describe(shared_gate))
+        if logits is not None:
+            ids, weights = route(rows_of(logits), **routing)
+        assert ids is not None and weights is not None
         sorted_ids, order = ids.flatten().sort(stable=True)
         inner = _grouped_linear(
             x[order // ids.shape[1]],
@@ -359,6 +395,20 @@ class Experts(PackedModule):
             f"inner_features={self.inner_features}, format={self.format}{named}"
         ) + ", batch_invariant=True" * self.batch_invariant
 
+    def _routing_arguments(
+        self, tokens: int, logits: Tensor, routing: Routing
+    ) -> tuple[object, ...]:
+        routing.check()
+        if routing.shared_experts >= self.num_experts:
+            expected = f"fewer than the module's {self.num_experts} experts"
+            refuse("shared_experts", expected, routing.shared_experts)
+        columns = self.num_experts - routing.shared_experts + (1 if routing.gates_shared else 0)
+        if logits.shape[-1:] != (columns,) or logits.shape[:-1].numel() != tokens:
+            refuse("logits", f"[..., {columns}] for {tokens} tokens", describe(logits))
+        if logits.dtype not in (*HALVES, torch.float32):
+            refuse("logits", "bfloat16, float16 or float32", describe(logits))
+        return rows_of(logits), *routing
+
     def _require_index(self, index: int) -> None:
         if not 0 <= index < self.num_experts:
             refuse("index", f"0 to {self.num_experts - 1}", index)
@@ -384,6 +434,17 @@ class Experts(PackedModule):
             for index, row in enumerate(stacked)
             for part, bias in enumerate(row.chunk(len(names)))
         }
+
+
+def _given_routes(tokens: int, ids: Tensor | None, weights: Tensor | None) -> tuple[Tensor, Tensor]:
+    """As [tokens, top_k]."""
+    if ids is None:
+        refuse("ids", "a tensor, or logits in its place", "none")
+    if ids.dim() == 0 or ids.shape[:-1].numel() != tokens or ids.is_floating_point():
+        refuse("ids", f"integers [..., top_k] for {tokens} tokens", describe(ids))
+    if weights is None or weights.shape != ids.shape:
+        refuse("weights", list(ids.shape), "none" if weights is None else describe(weights))
+    return rows_of(ids), rows_of(weights)
 
 
 def _shared_expert(

@@ -151,6 +151,18 @@ def by_name(function: Callable[..., object], fake: Callable[..., Any]) -> Callab
     return call
 
 
+def up_to(function: Callable[..., object], last: str) -> Callable[..., object]:
+    """The function without its arguments after `last`, for an operator that lacks them."""
+    signature = inspect.signature(function)
+    kept = list(signature.parameters.values())[: list(signature.parameters).index(last) + 1]
+
+    def call(*arguments: object, **keywords: object) -> object:
+        return function(*arguments, **keywords)
+
+    vars(call)["__signature__"] = signature.replace(parameters=kept)
+    return call
+
+
 def operator(
     name: str, fake: Callable[..., object], mutates: tuple[str, ...] = ()
 ) -> Callable[[Callable[..., object]], Any]:

@@ -1,6 +1,6 @@
 """The small operations of a step: norms and routing."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import sluice
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 from ._fp8 import E4M3, scale_columns
 from ._layout import FP8_FORMATS
 from ._matrix import Matrix
-from ._runtime import bucket, dense, describe, operator, refuse, require_axes, rows_of, run
+from ._runtime import bucket, by_name, dense, describe, operator, refuse, require_axes, rows_of, run
 
 _SCORINGS = {
     "softmax": sluice.Scoring.SoftmaxThenTopK,
@@ -190,15 +190,48 @@ def fp8_rms_norm(
     )
 
 
-def _allocate_routes(
-    logits: Tensor, selection_bias: Tensor | None, top_k: int, *others: object
-) -> tuple[Tensor, Tensor]:
-    shape = *logits.shape[:-1], top_k
+class Routing(NamedTuple):
+    """The arguments of `route` after its logits, in the order that operators take them."""
+
+    selection_bias: Tensor | None = None
+    top_k: int = 0
+    scoring: str = "softmax"
+    renormalize: bool = False
+    groups: int = 1
+    top_groups: int = 1
+    scale: float = 1.0
+    shared_experts: int = 0
+    gates_shared: bool = False
+
+    def check(self) -> None:
+        if self.scoring not in _SCORINGS:
+            refuse("scoring", f"one of {', '.join(_SCORINGS)}", repr(self.scoring))
+        if self.top_k < 1:
+            refuse("top_k", "1 or more", self.top_k)
+        if self.shared_experts < (1 if self.gates_shared else 0):
+            expected = "1 or more with gates_shared" if self.gates_shared else "0 or more"
+            refuse("shared_experts", expected, self.shared_experts)
+
+    def spec(self, logits: Tensor) -> dict[str, Any]:
+        return {
+            "experts": logits.shape[-1] - self.gates_shared,
+            "top_k": self.top_k,
+            "scoring": _SCORINGS[self.scoring],
+            "renormalize": self.renormalize,
+            "groups": self.groups,
+            "top_groups": self.top_groups,
+            "logits": logits.dtype,
+            "shared_experts": self.shared_experts,
+            "gates_shared": self.gates_shared,
+        }
+
+
+def _allocate_routes(logits: Tensor, top_k: int, shared_experts: int) -> tuple[Tensor, Tensor]:
+    shape = *logits.shape[:-1], top_k + shared_experts
     return logits.new_empty(shape, dtype=torch.int32), logits.new_empty(shape, dtype=torch.float32)
 
 
-@operator("route", _allocate_routes)
-def _route(
+def _choose(
     logits: Tensor,
     selection_bias: Tensor | None,
     top_k: int,
@@ -207,20 +240,14 @@ def _route(
     groups: int,
     top_groups: int,
     scale: float,
+    shared_experts: int = 0,
+    gates_shared: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    ids, weights = _allocate_routes(logits, selection_bias, top_k)
-    spec = {
-        "experts": logits.shape[-1],
-        "top_k": top_k,
-        "scoring": _SCORINGS[scoring],
-        "renormalize": renormalize,
-        "groups": groups,
-        "top_groups": top_groups,
-        "logits": logits.dtype,
-    }
+    ids, weights = _allocate_routes(logits, top_k, shared_experts)
+    settings = top_k, scoring, renormalize, groups, top_groups, scale, shared_experts, gates_shared
     run(
         sluice.RoutingPlan,
-        spec,
+        Routing(selection_bias, *settings).spec(logits),
         logits,
         logits=matrix_of(logits),
         selection_bias=dense(selection_bias),
@@ -229,6 +256,9 @@ def _route(
         scale=scale,
     )
     return ids, weights
+
+
+_route = operator("route", by_name(_choose, _allocate_routes))(_choose)
 
 
 def route(
@@ -241,14 +271,18 @@ def route(
     top_groups: int = 1,
     selection_bias: Tensor | None = None,
     scale: float = 1.0,
+    shared_experts: int = 0,
+    gates_shared: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """The `ids` and `weights` [..., top_k] that `Experts` takes, from logits [..., experts].
 
     `scoring` is "softmax" (over all experts), "top-k-softmax" (over the chosen) or "sigmoid".
+
+    `shared_experts` more, numbered after the others, follow each token's top_k. Their weight is 1
+    or, with `gates_shared`, the sigmoid of one more logit, the last. `scale` leaves it alone.
     """
     require_axes("logits", logits, "experts")
-    if scoring not in _SCORINGS:
-        refuse("scoring", f"one of {', '.join(_SCORINGS)}", repr(scoring))
-    if top_k < 1:
-        refuse("top_k", "1 or more", top_k)
-    return _route(logits, selection_bias, top_k, scoring, renormalize, groups, top_groups, scale)
+    settings = top_k, scoring, renormalize, groups, top_groups, scale, shared_experts, gates_shared
+    routing = Routing(selection_bias, *settings)
+    routing.check()
+    return _route(logits, *routing)
