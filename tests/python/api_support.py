@@ -1,6 +1,7 @@
 """What the tests of the Python API share. Importing it skips them if a package is missing."""
 
 import contextlib
+import pickle
 import re
 
 import pytest
@@ -46,3 +47,10 @@ def random_fp4(name, n, k, device="cpu"):
     )
     each_scale = scales.double().repeat_interleave(k // scales.shape[1], 1)
     return matrix, fp4_values(codes) * each_scale * global_scale
+
+
+def version_one_pickle(name, **fields):
+    """A spec as format version 1 stores it, by a release that knew only these fields."""
+    kind = f"csluice\n{name}\n".encode()
+    keywords = pickle.dumps(fields, protocol=2)[2:-1]
+    return b"cfunctools\npartial\n(" + kind + b"tR(" + kind + b"(t" + keywords + b"Ntb(tR."

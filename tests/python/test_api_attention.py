@@ -1,9 +1,10 @@
 """Attention and its cache, against PyTorch."""
 
 import itertools
+import pickle
 
 import pytest
-from api_support import random, refused, sluice, torch
+from api_support import random, refused, sluice, torch, version_one_pickle
 
 HEADS = {"query_heads": 6, "kv_heads": 2, "head_dim": 64}
 # Queries and keys: prefill, decode, a chunk and an empty slot.
@@ -103,3 +104,52 @@ def test_keys_are_rotated_written_copied_and_read_by_page(stream, device):
     )
     assert plan.status().take_blocking() == []
     assert_near(output, expected)
+
+
+@pytest.mark.parametrize("count", [1, 5])
+def test_append_does_the_work_of_a_cache_write_first(count, stream, device):
+    qkv = random(2 * count, 10, 64, device=device)
+    query, key, value = qkv.split([6, 2, 2], 1)
+    table = torch.tensor([[3, 0], [1, 2]], dtype=torch.int32, device=device)
+    positions = torch.tensor([[14], [20]], device=device) + torch.arange(count, device=device)
+    angles = random(32, 16, dtype=torch.float32, device=device, seed=1)
+    write = {
+        "slots": (table.gather(1, positions // 16) * 16 + positions % 16).flatten(),
+        "positions": positions.flatten(),
+        "cos_sin": torch.cat([angles.cos(), angles.sin()], 1),
+        "query_norm": 1 + random(64, device=device, seed=2) / 4,
+        "key_norm": 1 + random(64, device=device, seed=3) / 4,
+        "epsilon": 0.1,
+    }
+    pages = {"page_table": table, "key_lengths": positions[:, -1].int() + 1}
+    sizes = HEADS | {"max_tokens": 10, "max_batch": 2, "max_context": 32, "page_size": 16}
+    rope = {"rotary_dim": 32, "interleaved": True}
+    ours, theirs = (random(2, 4, 16, 2, 64, device=device, seed=4) for _ in range(2))
+    rotated, output, expected = query.new_empty(3, *query.shape)
+
+    new = {"query": query, "key": key, "value": value, "query_output": rotated}
+    sluice.CacheWritePlan(stream, **HEADS, **rope).execute(
+        stream, key_cache=theirs[0], value_cache=theirs[1], **new, **write
+    )
+    sluice.AttentionPlan(stream, **sizes).execute(
+        stream, query=rotated, key=theirs[0], value=theirs[1], output=expected, **pages
+    )
+    plan = sluice.AttentionPlan(stream, **sizes, append=sluice.Append(**rope))
+    operands = {"query": query, "key": ours[0], "value": ours[1], "output": output} | pages | write
+    plan.execute(stream, new_key=key, new_value=value, **operands)
+    assert plan.status().take_blocking() == []
+    assert_near(output, expected.cpu().double())
+    assert torch.equal(ours, theirs)
+    assert torch.equal(qkv, random(2 * count, 10, 64, device=device))
+    with refused("new_value: expected"):
+        plan.execute(stream, new_key=key, **operands)
+    with refused("page_size: expected a paged cache with append, got 0"):
+        sluice.AttentionPlan(stream, **sizes | {"page_size": 0}, append=sluice.Append())
+
+
+def test_a_spec_pickles_with_append_and_one_of_version_one_loads():
+    sizes = HEADS | {"max_tokens": 8, "max_context": 32, "page_size": 16}
+    plain = sluice.AttentionSpec(**sizes)
+    spec = sluice.AttentionSpec(**sizes, append=sluice.Append(rotary_dim=32, interleaved=True))
+    assert {plain: "plain", spec: "append"}[pickle.loads(pickle.dumps(spec))] == "append"
+    assert pickle.loads(version_one_pickle("AttentionSpec", **sizes)) == plain

@@ -1,7 +1,9 @@
 """Routing, grouped products and the whole layer, against PyTorch and the blocks of transformers."""
 
+import pickle
+
 import pytest
-from api_support import random, random_fp4, refused, sluice, torch
+from api_support import random, random_fp4, refused, sluice, torch, version_one_pickle
 
 transformers = pytest.importorskip("transformers")
 safetensors = pytest.importorskip("safetensors.torch")
@@ -222,3 +224,79 @@ def test_grouped_products_take_pytorchs_tensors(stream, device):
     assert plan.status().take_blocking() == [sluice.Fault.MatrixIndex]
     with refused("output: expected f32[rows, 32]"):
         plan.execute(stream, groups, output=first.bfloat16(), **operands)
+
+
+@cases
+@pytest.mark.parametrize("is_gated", [False, True])
+def test_a_layer_routes_by_itself_with_shared_experts_in_its_banks(
+    stream, device, tokens, skewed, is_gated
+):
+    first = random(EXPERTS + 2, 2 * INNER, HIDDEN, seed=1) / 8
+    second = random(EXPERTS + 2, HIDDEN, INNER, seed=2) / 8
+    gate_up, down = (
+        sluice.pack_bank(
+            stream,
+            [sluice.MatrixView(format=Format.BF16, codes=each) for each in bank],
+            gating=gating,
+        )
+        for bank, gating in ((first, Gating.Halves), (second, Gating.Off))
+    )
+    x = hidden_states(tokens, skewed)
+    logits = x.float() @ random(HIDDEN, EXPERTS + is_gated, seed=3).float() / 8
+    bias = random(EXPERTS, dtype=torch.float32, seed=4) / 8
+    routing = sluice.RoutingSpec(
+        experts=EXPERTS,
+        top_k=TOP_K,
+        scoring=Scoring.Sigmoid,
+        logits=DType.F32,
+        shared_experts=2,
+        gates_shared=is_gated,
+    )
+    scores = logits.sigmoid()
+    chosen = (scores[:, :EXPERTS] + bias).topk(TOP_K).indices
+    expected_ids = torch.cat([chosen, torch.arange(EXPERTS, EXPERTS + 2).expand(tokens, 2)], 1)
+    shared = scores[:, -1:] if is_gated else torch.ones(tokens, 1)
+    expected_weights = torch.cat([2.5 * scores.gather(1, chosen), shared, shared], 1)
+    gates, ups = (x.float() @ first.float().mT).chunk(2, -1)
+    rows = (torch.nn.functional.silu(gates) * ups) @ second.float().mT
+    terms = rows[expected_ids, torch.arange(tokens)[:, None]] * expected_weights[..., None]
+
+    def new_routes():
+        ids = torch.zeros(tokens, TOP_K + 2, dtype=torch.int32, device=device)
+        return {"ids": ids, "weights": ids.float()}
+
+    logits, bias, alone, fused = logits.to(device), bias.to(device), new_routes(), new_routes()
+    sluice.RoutingPlan(stream, routing).execute(
+        stream, logits=logits, selection_bias=bias, scale=2.5, **alone
+    )
+    sizes = {"gate_up": gate_up.spec(), "down": down.spec(), "max_tokens": tokens}
+    plan = sluice.MoePlan(stream, **sizes, top_k=TOP_K + 2, routing=routing)
+    operands = {"input": x.to(device), "gate_up": gate_up, "down": down, "selection_bias": bias}
+    for routes in ({}, fused):
+        output = torch.full_like(x, torch.nan, device=device)
+        plan.execute(
+            stream, router_logits=logits, routing_scale=2.5, output=output, **operands, **routes
+        )
+        plan.status().check_blocking()
+        assert_tokens_near(output.cpu().float(), terms.sum(1))
+    for routes in (alone, fused):
+        assert torch.equal(routes["ids"].cpu(), expected_ids.int())
+        torch.testing.assert_close(routes["weights"].cpu(), expected_weights)
+    with refused("router_logits: expected"):
+        plan.execute(stream, output=output, **operands)
+    with refused("top_k: expected routing's top_k and shared experts, 6, got 4"):
+        sluice.MoePlan(stream, **sizes, top_k=TOP_K, routing=routing)
+
+
+def test_specs_pickle_with_routing_and_those_of_version_one_load():
+    choice = {"experts": 6, "top_k": 2}
+    bank = sluice.BankSpec(weight=sluice.WeightSpec(format=Format.BF16, n=64, k=64), matrices=7)
+    sizes = {"gate_up": bank, "down": bank, "top_k": 3, "max_tokens": 8}
+    routing = sluice.RoutingSpec(**choice, shared_experts=1, gates_shared=True)
+    for name, old, spec in (
+        ("RoutingSpec", choice, routing),
+        ("MoeSpec", sizes, sluice.MoeSpec(**sizes, routing=routing)),
+    ):
+        plain = getattr(sluice, name)(**old)
+        assert {plain: "plain", spec: "fused"}[pickle.loads(pickle.dumps(spec))] == "fused"
+        assert pickle.loads(version_one_pickle(name, **old)) == plain
