@@ -50,6 +50,46 @@ def test_another_shape_of_a_family_matches(family, settings, traces_of, tmp_path
     assert_within_bf16_error(folder, traces_of(folder))
 
 
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        pytest.param("deepseek_v3", {"n_shared_experts": 2}, id="two widths"),
+        pytest.param("qwen3_5_moe", {"shared_expert_intermediate_size": 96}, id="gated"),
+        pytest.param(
+            "qwen3_5_moe",
+            {"shared_expert_intermediate_size": 192, "multimodal": True, "renamed": True},
+            id="gated, two widths, stacked",
+        ),
+        pytest.param("qwen3_5_moe", {"shared_expert_intermediate_size": 160}, id="no multiple"),
+    ],
+)
+def test_a_shared_expert_matches_in_the_banks_or_apart(family, settings, traces_of, tmp_path):
+    """In FAMILIES, DeepSeek's has one width, and Qwen's is narrower than an expert."""
+    folder = save_model(tmp_path / "model", family, **settings)
+    if settings.get("renamed"):
+        tensors = load_file(folder / "model.safetensors")
+        assert any(name.endswith("experts.gate_up_proj") for name in tensors)
+    assert_within_bf16_error(folder, traces_of(folder))
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "format_"),
+    [
+        ("deepseek_v3", {"n_shared_experts": 2}, "nvfp4"),
+        ("deepseek_v3", {"n_shared_experts": 2}, "fp8-block"),
+        ("qwen3_5_moe", {"shared_expert_intermediate_size": 256}, "mxfp4"),
+    ],
+)
+def test_a_quantised_shared_expert_matches_in_the_banks(
+    family, settings, format_, traces_of, cli, tmp_path
+):
+    """Quantised ones are cut only at multiples of 128."""
+    folder = save_model(tmp_path / "model", family, moe_intermediate_size=128, **settings)
+    cli.succeed("quantize", folder, tmp_path / "quantized", "--format", format_)
+    cli.succeed("dequantize", tmp_path / "quantized", tmp_path / "plain", "--dtype", "f32")
+    assert_within_bf16_error(tmp_path / "plain", traces_of(tmp_path / "quantized"))
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 def test_other_plain_types_match(dtype, traces_of, tmp_path):
     folder = save_model(tmp_path / "model", "qwen3_moe", dtype)
