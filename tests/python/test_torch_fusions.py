@@ -114,6 +114,21 @@ def test_compiled_code_sees_what_was_appended(device):
         assert_same_tensors(ours, theirs)
 
 
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_a_cache_that_the_compiled_function_slices_is_written_in_its_place(device, dynamic):
+    def write(key, keys, values, layer, slots):
+        st.write_cache(key, key, keys[layer], values[layer], slots)
+
+    torch.compiler.reset()
+    fused = torch.compile(write, fullgraph=True, dynamic=dynamic)
+    key = torch.ones(3, 2, 64, dtype=torch.bfloat16, device=device)
+    for pages, layer in (4, 1), (5, 2):
+        pools = [key.new_zeros(3, pages, 16, 2, 64) for _ in range(2)]
+        fused(key, *pools, layer, torch.arange(3, device=device))
+        for pool in pools:
+            assert pool.flatten(1).any(1).tolist() == [each == layer for each in range(3)]
+
+
 def test_bad_new_tokens_are_named(device):
     (query, key, value, *caches, slots, table, lengths), positions = new_tokens(device, 3)
 

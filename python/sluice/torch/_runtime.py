@@ -163,6 +163,32 @@ def up_to(function: Callable[..., object], last: str) -> Callable[..., object]:
     return call
 
 
+def _make_offset_static(view: Tensor) -> None:
+    """Inductor takes 0 for the symbolic offset of a view that the graph makes, such as `pools[1]`.
+
+    An input's own offset is one symbol, which it keeps.
+    """
+    offset = view.storage_offset()
+    if isinstance(offset, torch.SymInt) and not offset.node.expr.is_Symbol:
+        for symbol in offset.node.expr.free_symbols:
+            offset.node.shape_env.evaluate_expr(symbol)
+
+
+def _with_static_offsets(
+    fake: Callable[..., object], function: Callable[..., object], mutates: tuple[str, ...]
+) -> Callable[..., object]:
+    signature = inspect.signature(function)
+
+    def call(*arguments: object, **keywords: object) -> object:
+        given = signature.bind(*arguments, **keywords).arguments
+        for name in mutates:
+            if given.get(name) is not None:
+                _make_offset_static(given[name])
+        return fake(*arguments, **keywords)
+
+    return call
+
+
 def operator(
     name: str, fake: Callable[..., object], mutates: tuple[str, ...] = ()
 ) -> Callable[[Callable[..., object]], Any]:
@@ -170,7 +196,7 @@ def operator(
 
     def register(function: Callable[..., object]) -> Any:
         definition = torch.library.custom_op(f"sluice::{name}", function, mutates_args=mutates)
-        definition.register_fake(fake)
+        definition.register_fake(_with_static_offsets(fake, function, mutates))
         if not mutates:
             definition.register_autograd(_backward, setup_context=_remember_inputs)
         return getattr(torch.ops.sluice, name).default
