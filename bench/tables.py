@@ -1,4 +1,4 @@
-"""Rewrites the tables that end docs/performance.md from the files in bench/results."""
+"""Writes a page of tables beside each file in bench/results, and ends docs/performance.md."""
 
 import json
 import math
@@ -11,6 +11,10 @@ Row = dict[str, Any]
 
 ROOT = Path(__file__).parents[1]
 MARKER = "<!-- bench/tables.py writes the rest. -->\n"
+PREFACE = (
+    "bench/tables.py writes this page. [Performance](../../docs/performance.md) has the method,\n"
+    "and a whole step's times. † marks a case that misses its target.\n"
+)
 ROW_GROUPS = {"1": (1,), "2–16": (2, 8, 16), "32–256": (32, 64, 128, 256), "1024+": (1024, 4096)}
 OWN_LIBRARY_PEER = {"bf16": "cublas-bf16", "fp8": "cublas-fp8", "fp8-block": "cublas-fp8-block"}
 HUMMING = dict.fromkeys(["nvfp4-a8", "mxfp4-a8", "int4-a8"], "humming-a8")
@@ -111,7 +115,7 @@ def linear_tables(rows: list[Row]) -> str:
     counts = [f"M = {m}" for (m,) in distinct(rows, "m")]
     return (
         table(
-            "NVFP4 GEMM times in µs. † marks a case that misses its target.",
+            "NVFP4 GEMM times in µs.",
             ["N×K", "Floor, M = 1", *counts],
             times,
         )
@@ -455,7 +459,10 @@ def step_tables(rows: list[Row]) -> str:
         "llama.cpp, µs",
         "Batch invariance",
     ]
-    title = "A whole decode step, at a context of 1024. A second PyTorch time is a compiled one."
+    title = (
+        "A whole decode step, at a context of 1024. † marks a miss, and a second PyTorch time is a\n"
+        "compiled one."
+    )
     return table(title, headings, lines)
 
 
@@ -564,6 +571,16 @@ def hybrid_table(rows: list[Row]) -> str:
     return table(title, ["Call", "Tokens", "`from_pretrained`", "Plain transformers"], lines)
 
 
+def summary_table(rows: list[Row]) -> str:
+    for row in rows:
+        if row["suite"] == "recurrent" and (target := recurrent_target_us(row)):
+            row["target_us"] = target
+    suites = distinct([row for row in rows if "target_us" in row], "suite")
+    lines = ([f"`{name}`", *targets_met(alike).split(", ")] for (name,), alike in suites.items())
+    headings = ["Suite", "Cases that meet their target", "The worst time over its target"]
+    return table("The suites whose targets are times.", headings, lines)
+
+
 def main() -> None:
     page = ROOT / "docs" / "performance.md"
     text = page.read_text().split(MARKER)[0] + MARKER
@@ -584,7 +601,6 @@ def main() -> None:
         "move": move_table,
         "options": options_table,
         "lora": lora_table,
-        "step": step_tables,
         "timeline": timeline_table,
         "model-prefill": model_prefill_table,
         "cliffs": cliffs_table,
@@ -598,11 +614,12 @@ def main() -> None:
     }
     for path in sorted((ROOT / "bench" / "results").glob("*.json"), reverse=True):
         results = json.loads(path.read_bytes())
-        text += f"\n## {results['device']}\n"
         suites = distinct(results["rows"], "suite")
-        text += "".join(
-            write(suites[name,]) for name, write in writers.items() if (name,) in suites
-        )
+        tables = (write(suites[name,]) for name, write in writers.items() if (name,) in suites)
+        path.with_suffix(".md").write_text(f"# {results['device']}\n\n{PREFACE}{''.join(tables)}")
+        text += f"\n## {results['device']}\n\n"
+        text += f"[All other figures](../bench/results/{path.stem}.md) have a page of their own.\n"
+        text += summary_table(results["rows"]) + step_tables(suites.get(("step",), []))
     page.write_text(text)
 
 
