@@ -460,8 +460,8 @@ def step_tables(rows: list[Row]) -> str:
         "Batch invariance",
     ]
     title = (
-        "A whole decode step, at a context of 1024. † marks a miss, and a second PyTorch time is a\n"
-        "compiled one."
+        "A whole decode step, at a context of 1024. † marks a miss, and a second PyTorch time is\n"
+        "a compiled one."
     )
     return table(title, headings, lines)
 

@@ -11,7 +11,10 @@ namespace {
 
 using device::Tiling;
 
-constexpr int64_t kMostClusterBlocks = 16;
+/// Only the whole chip is sure to have a GPC of more than 8 SMs.
+int most_cluster_blocks(const DeviceProperties& device) {
+  return device.multiprocessors >= 132 ? 16 : 8;
+}
 
 LinearSpec slot_spec(const MoeSpec& spec, bool is_down) {
   return {.weight = (is_down ? spec.down : spec.gate_up).weight,
@@ -74,7 +77,8 @@ std::array<std::vector<Tiling>, 2> OneTokenLayer::candidates(const MoeSpec& spec
     return takes_quantized_input(bank.weight) || bank.weight.act_order;
   };
   if (device.compute_capability != 90 || spec.portable || spec.shared_expert || spec.top_k < 2 ||
-      spec.top_k > kMostClusterBlocks || converts_rows(spec.gate_up) || converts_rows(spec.down))
+      spec.top_k > most_cluster_blocks(device) || converts_rows(spec.gate_up) ||
+      converts_rows(spec.down))
     return {};
   return {slot_tilings(spec, false, device), slot_tilings(spec, true, device)};
 }
