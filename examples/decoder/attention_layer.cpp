@@ -47,7 +47,6 @@ TensorView Decoder::run_attention(size_t layer, const Mixer& mixer, const Tensor
                                      .key_lengths = lengths_,
                                      .sinks = weights.sinks,
                                      .scale = config_.logit_scale,
-                                     .value_scale = config_.value_scale,
                                      .max_query_length = longest_query,
                                      .query_norm = weights.query_norm,
                                      .key_norm = weights.key_norm,

@@ -101,9 +101,11 @@ Mixer read_mixer(Reader& reader, const std::string& layer, const LayerConfig& ow
                               : Core(read_grouped_attention(reader, attention, own));
   const int64_t value_dim = is_latent ? config.latent.value_dim : own.value_dim;
   reader.require_rows(attention + "o_proj", config.hidden, config.query_heads * value_dim);
-  return {norm, core,
-          reader.partial_linear(attention + "o_proj", config.output_bias,
-                                rows_of_heads(config.query_heads, value_dim, reader.shard())),
+  Linear output =
+      reader.partial_linear(attention + "o_proj", config.output_bias,
+                            rows_of_heads(config.query_heads, value_dim, reader.shard()));
+  output.alpha = config.value_scale;
+  return {norm, core, output,
           config.sandwich_norms ? reader.tensor(layer + "post_attention_layernorm.weight")
                                 : TensorView{}};
 }

@@ -94,8 +94,6 @@ bool spills(const Tiling& tiling, const Problem& problem) {
 void add_with_stages(std::vector<Tiling>& tilings, Tiling tiling, const Problem& problem,
                      const DeviceProperties& device) {
   if (!tiling.stores_only_own_rows() || !fits_registers(tiling) || spills(tiling, problem)) return;
-  if (problem.normalizes && tiling.rows * tiling.consumer_warps() > Tiling::kMostPartialSquares)
-    return;
   const int room =
       std::min(
           {tiling.engine == Engine::Portable ? kPortableSharedBytes : device.shared_bytes_per_block,

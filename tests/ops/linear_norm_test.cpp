@@ -86,11 +86,10 @@ TEST_P(LinearNorm, OneRowOfEachFormatAndWidth) {
 }
 
 TEST_P(LinearNorm, AFewRowsShareTheGemmsLaunchOnHopper) {
-  for (const auto& [format, type, rows, n, k] : {std::tuple{NVFP4, DType::BF16, 3, 520, 2880},
-                                                 {INT4, DType::F16, 2, 40, 8192},
-                                                 {BF16, DType::BF16, 4, 72, 4096},
-                                                 {FP8, DType::BF16, 5, 300, 72},
-                                                 {BF16, DType::BF16, 8, 128, 2048}}) {
+  for (const auto& [format, type, rows, n, k] : {std::tuple{NVFP4, DType::BF16, 2, 520, 2880},
+                                                 {INT4, DType::F16, 2, 40, 4096},
+                                                 {BF16, DType::BF16, 4, 72, 2048},
+                                                 {FP8, DType::BF16, 3, 300, 72}}) {
     const MatrixView matrix = random_matrix(random, format, n, k);
     expect_norm_then_product(matrix, n == 520 ? Gating::Halves : Gating::None,
                              random.normal(type, {rows, k}), random.normal(type, {k}));
@@ -102,7 +101,7 @@ TEST_P(LinearNorm, AFewRowsShareTheGemmsLaunchOnHopper) {
 
 TEST_P(LinearNorm, ManyRowsOrNoWeight) {
   const MatrixView matrix = random_matrix(random, NVFP4, 64, 96);
-  expect_norm_then_product(matrix, Gating::None, random.normal(DType::BF16, {9, 96}),
+  expect_norm_then_product(matrix, Gating::None, random.normal(DType::BF16, {5, 96}),
                            random.normal(DType::BF16, {96}));
   expect_norm_then_product(matrix, Gating::None, random.normal(DType::BF16, {1, 96}), {});
 }

@@ -171,6 +171,16 @@ TEST_P(LinearContract, NoRowsIsNoWork) {
             Dims({0, 64}));
 }
 
+TEST_P(LinearContract, BlockFp8IsRightWithWholeBlocksAndWithRaggedOnes) {
+  for (const auto [n, k] : {std::pair{256, 384}, {144, 384}, {256, 272}}) {
+    LinearResult product{.weights = {random_matrix(random, WeightFormat::FP8Block, n, k)}};
+    add_input(random, product, DType::E4M3, 264);
+    expect_right(product);
+    const LinearPlan plan = make_plan(pack(stream(), product.weights, {DType::E4M3}), 264);
+    EXPECT_TRUE(n + k == 640 || !plan.describe(264).starts_with("cuBLASLt"));
+  }
+}
+
 TEST_P(LinearContract, OnlyTheTunedPathUsesTheLibrary) {
   const bool is_tuned = !stream().device().is_host() && !GetParam().portable;
   for (const WeightFormat format :
@@ -178,7 +188,7 @@ TEST_P(LinearContract, OnlyTheTunedPathUsesTheLibrary) {
     if (!is_plain(format) && context().properties().compute_capability != 90) continue;
     const DType type = is_plain(format) ? DType::BF16 : DType::E4M3;
     const LinearPlan plan =
-        make_plan(pack(stream(), random_matrix(random, format, 144, 272), {type}), 301);
+        make_plan(pack(stream(), random_matrix(random, format, 256, 384), {type}), 301);
     EXPECT_EQ(plan.describe(264).find("cuBLASLt") != std::string::npos, is_tuned) << format;
     EXPECT_EQ(plan.describe(264).starts_with("cuBLASLt"), is_tuned && format != WeightFormat::FP8);
     EXPECT_EQ(plan.describe(1).find("cuBLASLt"), std::string::npos);

@@ -52,7 +52,7 @@ class Sweep {
                          device_));
         }
       }
-      const LinearSpec spec{weight(4096, k), 8, {}, {}, portable, true};
+      const LinearSpec spec{weight(4096, k), 4, {}, {}, portable, true};
       for (const Tiling& tiling : normalizing(spec)) {
         gemm::Problem problem = problem_of(spec, device_);
         problem.rows = tiling.rows;

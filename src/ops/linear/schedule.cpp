@@ -138,26 +138,21 @@ Schedule choose_schedule(const LinearSpec& spec, const DeviceProperties& device,
 
 std::vector<device::Tiling> normalizing_tilings(const LinearSpec& spec,
                                                 const DeviceProperties& device) {
-  constexpr int64_t kLongestRow = 8192;
+  constexpr int64_t kMostValues = 8192;
   gemm::Problem problem = problem_of(spec, device);
   const WeightSpec& weight = spec.weight;
-  if (problem.portable || weight.act_order || weight.k % 8 != 0 || weight.k > kLongestRow)
-    return {};
+  if (problem.portable || weight.act_order || weight.k % 8 != 0) return {};
   const auto order = sum_order(problem, device);
   problem.normalizes = true;
   std::vector<device::Tiling> chosen;
-  const auto add = [&](int rows) {
+  // Every block normalises every row, so with more values than that a launch of its own is faster.
+  const int64_t most_rows = spec.batch_invariant ? 1 : std::min<int64_t>(2 * spec.max_rows - 1, 4);
+  for (int rows = 1; rows <= most_rows && rows * weight.k <= kMostValues; rows *= 2) {
     problem.rows = rows;
     std::vector<device::Tiling> tilings = allowed_tilings(order, problem, device);
     std::erase_if(tilings, [&](const auto& tiling) { return !can_normalize(tiling, weight.k); });
-    if (!tilings.empty()) chosen.push_back(best_tiling(tilings, problem, rows / 2, device));
-    return !tilings.empty();
-  };
-  if (!add(1) || spec.batch_invariant) return chosen;
-  // Every block normalises every row, so with more values than that a launch of its own is faster.
-  constexpr int64_t kMostValues = 16384;
-  for (const int rows : {8, 4, 2}) {
-    if (rows < 2 * spec.max_rows && rows * weight.k <= kMostValues && add(rows)) break;
+    if (tilings.empty()) break;
+    chosen.push_back(best_tiling(tilings, problem, rows / 2, device));
   }
   return chosen;
 }

@@ -25,8 +25,8 @@ struct Schedule {
 Schedule choose_schedule(const LinearSpec& spec, const DeviceProperties& device,
                          device::BlockScaledMma block_scaled = {});
 
-/// Of GEMMs that include their norm, as far as the spec and the device allow: for one row, and for
-/// a few. Each serves up to its tile's rows.
+/// Of GEMMs that include their norm, as far as the spec and the device allow: for 1, 2 and 4
+/// rows. Each serves up to its tile's rows.
 std::vector<device::Tiling> normalizing_tilings(const LinearSpec& spec,
                                                 const DeviceProperties& device);
 

@@ -1,8 +1,7 @@
 #pragma once
 
 // The cache write and the decode of short sequences, in one launch and one round trip to memory. A
-// cluster has one sequence and one pack of heads, and every warp loads and multiplies its own
-// tiles.
+// cluster has one sequence and one pack of heads. Each warp loads and multiplies its own tiles.
 //
 //   guess the length, pages and position, and prefetch --> PDL wait
 //   --> load tiles, queries and the new token, and check the guess beside them

@@ -13,10 +13,7 @@ struct ClusterMerger {
   using Storage = AppendStorage<kTiling, kPack>;
 
   /// By one thread of each block, before the cluster's barrier.
-  static void create() {
-    received().init(1);
-    received().arrive_expecting(sizeof(Storage::inbox));
-  }
+  static void create() { received().init(1); }
 
   /// By the whole cluster.
   static __forceinline__ void finish(const Arguments& arguments, const Work& work, const auto& loop,
@@ -25,6 +22,9 @@ struct ClusterMerger {
     __syncwarp();
     loop.template leave<kPack, kPitch>(partials_of(warp), storage.statistics[warp]);
     __syncthreads();
+    // The last thread most often has no quad.
+    if (threadIdx.x == kTiling.consumer_threads() - 1)
+      received().arrive_expecting(sizeof(Storage::inbox));
     const Rows<kTiling, Element, false> rows(arguments, work, Place<kTiling>(0));
     const auto store = [&](uint32_t quad, const PartialQuad& total) SLUICE_INLINE {
       rows.store_columns(quad / kRowQuads, quad % kRowQuads * 4, total.accum, total.statistics,
