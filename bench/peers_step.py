@@ -33,13 +33,15 @@ class Llama:
         self.table = normal(vocabulary, hidden)
         self.cos, self.sin = normal(2, self.size)
         self.tokens = torch.arange(batch, device="cuda")
+        self.position = torch.tensor([context - 1], device="cuda")
         self.layers = [
             (
                 normal((self.heads + 2 * self.kv_heads) * self.size, hidden),
                 normal(hidden, self.heads * self.size),
                 normal(2 * inner, hidden),
                 normal(hidden, inner),
-                normal(2, batch, self.kv_heads, context, self.size),
+                normal(batch, self.kv_heads, context, self.size),
+                normal(batch, self.kv_heads, context, self.size),
             )
             for _ in range(layers)
         ]
@@ -47,14 +49,15 @@ class Llama:
     def project(self, hidden: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         return functional.rms_norm(hidden, self.norm.shape, self.norm, 1e-5) @ weight.T
 
-    def attend(self, qkv: torch.Tensor, cache: torch.Tensor) -> torch.Tensor:
+    def attend(self, qkv: torch.Tensor, *cache: torch.Tensor) -> torch.Tensor:
         heads = qkv.view(len(qkv), -1, 1, self.size)
         before_rope, values = heads.split([self.heads + self.kv_heads, self.kv_heads], 1)
         rotated = torch.addcmul(
             before_rope * self.cos, before_rope.roll(self.size // 2, -1), self.sin
         )
-        cache[0, :, :, -1:] = rotated[:, self.heads :]
-        cache[1, :, :, -1:] = values
+        # Inductor does these in place, where it would copy the cache to assign to a slice.
+        cache[0].index_copy_(2, self.position, rotated[:, self.heads :])
+        cache[1].index_copy_(2, self.position, values)
         queries = rotated[:, : self.heads]
         mixed = functional.scaled_dot_product_attention(
             queries, cache[0], cache[1], enable_gqa=True
@@ -62,8 +65,8 @@ class Llama:
         return mixed.flatten(1)
 
     def run_layer(self, hidden: torch.Tensor, *layer: torch.Tensor) -> None:
-        qkv, output, gate_up, down, cache = layer
-        hidden.addmm_(self.attend(self.project(hidden, qkv), cache), output.T)
+        qkv, output, gate_up, down, *cache = layer
+        hidden.addmm_(self.attend(self.project(hidden, qkv), *cache), output.T)
         gate, up = self.project(hidden, gate_up).chunk(2, -1)
         hidden.addmm_(functional.silu(gate) * up, down.T)
 
