@@ -172,7 +172,7 @@ TEST_P(LinearContract, NoRowsIsNoWork) {
 }
 
 TEST_P(LinearContract, BlockFp8IsRightWithWholeBlocksAndWithRaggedOnes) {
-  for (const auto [n, k] : {std::pair{256, 384}, {144, 384}, {256, 272}}) {
+  for (const auto& [n, k] : {std::pair{256, 384}, {144, 384}, {256, 272}}) {
     LinearResult product{.weights = {random_matrix(random, WeightFormat::FP8Block, n, k)}};
     add_input(random, product, DType::E4M3, 264);
     expect_right(product);

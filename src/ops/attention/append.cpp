@@ -65,7 +65,7 @@ TensorView Appender::workspace(Carver& carver, int64_t tokens) const {
 }
 
 std::string Appender::describe(int64_t longest, const std::string& attention) const {
-  const std::string apart = "cache write, then " + attention;
+  std::string apart = "cache write, then " + attention;
   if (!decode_ || longest != 1) return apart;
   return concat("appending decode, for one sequence up to ", decode_->most_keys(1),
                 " keys (otherwise ", apart, ")");
