@@ -50,6 +50,7 @@ unsigned __funnelshift_lc(unsigned, unsigned, unsigned);
 unsigned __reduce_or_sync(unsigned, unsigned);
 unsigned __funnelshift_r(unsigned, unsigned, unsigned);
 
+unsigned __isGlobal(const void*);
 unsigned long __cvta_generic_to_shared(const void*);
 void* __cvta_shared_to_generic(unsigned long);
 void* memcpy(void*, const void*, unsigned long);
