@@ -1,8 +1,4 @@
-#include <unistd.h>
-
 #include <CLI/CLI.hpp>
-#include <filesystem>
-#include <fstream>
 #include <iostream>
 
 #include "bench/attention.hpp"
@@ -25,6 +21,7 @@
 #include "commands.hpp"
 #include "devices.hpp"
 #include "progress.hpp"
+#include "results_file.hpp"
 #include "row_printer.hpp"
 
 namespace sluice::cli {
@@ -44,14 +41,6 @@ struct BenchArguments {
   bench::AttentionCases attention;
   bench::StepCases step;
 };
-
-/// A run is long, so a file that cannot be written is refused before it.
-void require_writable(const std::filesystem::path& path) {
-  const auto target = exists(path) ? path : absolute(path).parent_path() / ".";
-  if (is_directory(path) || access(target.c_str(), W_OK) != 0) {
-    throw Error(ErrorCode::Io, "--json: cannot write to " + path.string());
-  }
-}
 
 bench::LinearCases linear_cases(const BenchArguments& arguments, bench::LinearCases cases) {
   if (!arguments.shape.empty()) cases.shapes = {{arguments.shape[0], arguments.shape[1]}};
@@ -146,7 +135,7 @@ void run_bench(const CLI::App& command, const BenchArguments& arguments) {
     print_fit(bench::read_sweep(arguments.sweep));
     return;
   }
-  if (!arguments.json.empty()) require_writable(arguments.json);
+  ResultsFile file(arguments.json);
   const Context context = open_context(arguments.device);
   if (context.device().is_host()) {
     throw Error(ErrorCode::Unsupported, "--device: expected a GPU to time, got host");
@@ -161,6 +150,7 @@ void run_bench(const CLI::App& command, const BenchArguments& arguments) {
                          bar.clear();
                          printer.print(row);
                          bar.update(done, expected);
+                         file.update(report.json());
                        });
   const auto is_chosen = [&](const char* suite) {
     return command.get_subcommands().empty() || command.got_subcommand(suite);
@@ -190,10 +180,7 @@ void run_bench(const CLI::App& command, const BenchArguments& arguments) {
   if (command.got_subcommand("tune"))
     bench::sweep_tilings(stream, linear_cases(arguments, arguments.linear), report);
 
-  if (!arguments.json.empty() &&
-      !(std::ofstream(arguments.json) << report.json().dump(1) << std::endl)) {
-    throw Error(ErrorCode::Io, "--json: cannot write to " + arguments.json);
-  }
+  file.save(report.json());
   if (command.got_subcommand("tune")) {
     std::cout << '\n';
     print_fit(bench::parse_sweep(report.json()));

@@ -88,6 +88,13 @@ def test_bench_writes_one_row_for_one_case(gpu, cli, tmp_path):
     assert {"us", "floor_us", "roof_us", "peers"} <= row.keys()
 
 
+def test_a_bench_that_ends_early_keeps_its_rows(gpu, cli, tmp_path):
+    path = tmp_path / "out.json"
+    case = ["--format", "bf16,int4", "--shape", "64,36", "--rows", "1"]
+    assert cli.run("bench", "linear", *case, "--json", path).returncode == 1
+    assert [row["format"] for row in json.loads(path.read_text())["rows"]] == ["bf16"]
+
+
 def test_tune_prints_the_fit_that_its_file_gives(gpu, cli, tmp_path):
     path = tmp_path / "sweep.json"
     case = ["--format", "bf16", "--shape", "4096,4096", "--rows", "1", "--portable"]
