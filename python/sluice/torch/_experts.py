@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ._fp8 import E4M3, codes_and_scales, given_rows, require_number
+from ._gates import ACTIVATIONS, GATES, UNGATED
 from ._layout import parse_layout
 from ._matrix import Matrix
 from ._packed import PackedModule, as_matrix, default_dtype
@@ -29,14 +30,6 @@ from ._runtime import (
 )
 from ._step import Routing, matrix_of, route
 
-GATES = {
-    "swiglu": sluice.GateFunction.SwiGLU,
-    "geglu": sluice.GateFunction.GeGLU,
-    "geglu-tanh": sluice.GateFunction.GeGLUTanh,
-    "clamped-swiglu": sluice.GateFunction.ClampedSwiGLU,
-}
-_UNGATED = {"relu2": sluice.GateFunction.ReLU2}
-_FUNCTIONS = GATES | _UNGATED
 Weights: TypeAlias = Tensor | Sequence[Tensor | Matrix | sluice.MatrixView]
 
 
@@ -90,7 +83,7 @@ def _mix(
         "top_k": top_k + shared_experts if ids is None else ids.shape[1],
         "max_tokens": bucket(len(input)),
         "dtype": output.dtype,
-        "gate": sluice.Gate(function=_FUNCTIONS[gate], limit=limit),
+        "gate": sluice.Gate(function=ACTIVATIONS[gate], limit=limit),
         "shared_expert": shared_output is not None,
         "batch_invariant": batch_invariant,
         "quantized_input": rounded is not None,
@@ -227,7 +220,7 @@ class Experts(PackedModule):
         self.inner_features, self.hidden_features = first.shape
         self.activation, self.limit = activation, float(limit)
         self._names = {"up": list(banks)[:-1], "down": ["down"]}
-        if isinstance(activation, str) and activation not in (_UNGATED if gate is None else GATES):
+        if isinstance(activation, str) and activation not in (UNGATED if gate is None else GATES):
             named = "relu2 without a gate" if gate is None else f"one of {', '.join(GATES)}"
             refuse("activation", f"a function or {named}", repr(activation))
         for name, bank in banks.items():

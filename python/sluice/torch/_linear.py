@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch._C import _get_tracing_state, _len_torch_dispatch_stack
 from torch.compiler import is_compiling
 
-from ._experts import _FUNCTIONS, GATES
 from ._fp8 import E4M3, codes_and_scales, given_rows, require_number
+from ._gates import ACTIVATIONS, GATES
 from ._layout import Layout, parse_layout
 from ._matrix import Matrix, format_name
 from ._packed import PackedModule, as_matrix, default_dtype
@@ -55,7 +55,7 @@ def _gate_of(layout: Layout, activation: str | None, limit: float) -> sluice.Gat
     elif activation not in (None, "relu2"):
         expected = "relu2 or None" + " for a layer that is not gated" * (activation in GATES)
         refuse("activation", expected, repr(activation))
-    return sluice.Gate(function=_FUNCTIONS[activation], limit=limit) if activation else None
+    return sluice.Gate(function=ACTIVATIONS[activation], limit=limit) if activation else None
 
 
 class _Call:

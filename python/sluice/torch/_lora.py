@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import sluice
 from torch import Tensor
 
-from ._experts import _FUNCTIONS
+from ._gates import ACTIVATIONS
 from ._runtime import (
     aligned,
     dense,
@@ -21,8 +21,8 @@ from ._runtime import (
 
 
 def _require_activation(activation: str) -> None:
-    if activation not in _FUNCTIONS:
-        refuse("activation", f"one of {', '.join(_FUNCTIONS)}", activation)
+    if activation not in ACTIVATIONS:
+        refuse("activation", f"one of {', '.join(ACTIVATIONS)}", activation)
 
 
 def _allocate_gated(input: Tensor, activation: str | None, *others: object) -> Tensor:
@@ -35,7 +35,7 @@ def _gate(input: Tensor, activation: str, limit: float, interleaved: bool) -> Te
     output = _allocate_gated(input, activation)
     spec = {
         "width": output.shape[1],
-        "gate": sluice.Gate(function=_FUNCTIONS[activation], limit=limit),
+        "gate": sluice.Gate(function=ACTIVATIONS[activation], limit=limit),
         "interleaved": interleaved,
         "dtype": input.dtype,
     }
@@ -120,7 +120,7 @@ def _lora_expand(
     spec = {
         "widths": tuple(widths),
         "rank": b.shape[2],
-        "gate": sluice.Gate(function=_FUNCTIONS[activation], limit=limit) if activation else None,
+        "gate": sluice.Gate(function=ACTIVATIONS[activation], limit=limit) if activation else None,
         "interleaved": interleaved,
         "dtype": base.dtype,
     }
