@@ -59,15 +59,14 @@ class Problem {
       if (sequence.faulty) report(status_, device::Fault::SequenceLength);
       for (int64_t kv_head = 0; sequence.tokens > 0 && kv_head < spec_.kv_heads; ++kv_head) {
         const HeadCache cache = gather(sequence, kv_head);
-        parallel_rows(sequence.tokens * group, std::ssize(cache.keys) + 1,
-                      [&](int64_t begin, int64_t end) {
-                        for (int64_t row = begin; row < end; ++row) {
-                          const int token = static_cast<int>(row / group);
-                          visit(attend(sequence.first_token + token,
-                                       keys_seen(index, sequence, token, cache.live), cache,
-                                       kv_head * group + row % group));
-                        }
-                      });
+        parallel_rows(
+            sequence.tokens * group, std::ssize(cache.keys) + 1, [&](int64_t begin, int64_t end) {
+              for (int64_t row = begin; row < end; ++row) {
+                const int token = static_cast<int>(row / group);
+                visit(attend(sequence, token, keys_seen(index, sequence, token, cache.live), cache,
+                             kv_head * group + row % group));
+              }
+            });
       }
     }
   }
@@ -157,12 +156,12 @@ class Problem {
     return keys;
   }
 
-  [[nodiscard]] ExactRow attend(int64_t token, const std::vector<int>& keys, const HeadCache& cache,
-                                int64_t head) const {
+  [[nodiscard]] ExactRow attend(const Sequence& sequence, int token, const std::vector<int>& keys,
+                                const HeadCache& cache, int64_t head) const {
     const int64_t dim = spec_.head_dim;
     const int64_t width = value_dim(spec_);
     const int64_t count = std::ssize(keys);
-    ExactRow row{token, head, Values(width), Values(width)};
+    ExactRow row{sequence.first_token + token, head, Values(width), Values(width)};
     Values query(dim);
     decode(operands_.query.dtype, element(operands_.query, {row.token, head}), query);
 
@@ -200,7 +199,7 @@ class Problem {
     row.lse_bound =
         0x1p-20 * (largest_terms + cap + 16) + 0x1p-28 * static_cast<double>(count) +
         (cache.stored_error + (is_fp8 ? 0x1.08p-13 * static_cast<double>(dim) : 0)) * largest_terms;
-    if (!spec_.portable && !spec_.batch_invariant)
+    if (!spec_.portable && !spec_.batch_invariant && sequence.tokens > 1)
       row.lse_bound += 0x1p-16 * std::min(largest_terms, cap);
 
     // Weights are rounded to 16 bits for the second GEMM. The smallest vanish in f16.
