@@ -102,21 +102,23 @@ std::string OneTokenLayer::describe() const {
 }
 
 void OneTokenLayer::launch(const MoeOperands& operands, const MoeWorkspace& workspace,
-                           device::TokenArguments common, Launches& launches) const {
+                           const device::TokenArguments& common, Launches& launches) const {
+  device::TokenArguments arguments = common;
   for (const bool is_down : {false, true}) {
     const Tiling& tiling = tilings_[is_down];
     const KernelId kernel = kernels_[is_down];
-    common.gemm = bank_arguments(slot_spec(spec_, is_down), tiling,
-                                 is_down ? workspace.down(operands) : workspace.gate_up(operands));
-    common.gemm.pacing = gemm::choose_pacing(tiling, common.gemm.weight.chunks);
+    arguments.gemm =
+        bank_arguments(slot_spec(spec_, is_down), tiling,
+                       is_down ? workspace.down(operands) : workspace.gate_up(operands));
+    arguments.gemm.pacing = gemm::choose_pacing(tiling, arguments.gemm.weight.chunks);
     const int slots = static_cast<int>(spec_.top_k);
     launches.add(
         kernel,
-        pdl_launch({slots, device::divide_up(common.gemm.weight.n, tiling.channels())},
+        pdl_launch({slots, device::divide_up(arguments.gemm.weight.n, tiling.channels())},
                    gemm::threads_with_padding(tiling, launches.registers(kernel)),
                    tiling.shared_bytes() + (is_down ? inbox_bytes(spec_, tiling.channels()) : 0),
                    is_down ? slots : 1),
-        common);
+        arguments);
   }
 }
 

@@ -22,7 +22,7 @@ class OneTokenLayer {
   [[nodiscard]] std::string describe() const;
   /// `common` has all but the GEMM's own arguments.
   void launch(const MoeOperands& operands, const MoeWorkspace& workspace,
-              device::TokenArguments common, Launches& launches) const;
+              const device::TokenArguments& common, Launches& launches) const;
 
  private:
   MoeSpec spec_;
