@@ -43,6 +43,8 @@ def find_model(name: str) -> Path:
     """A folder as it is, or else a model of the Hugging Face Hub, through its cache."""
     if Path(name).is_dir():
         return Path(name)
+    if Path(name).exists() or name.startswith(("/", ".", "~")):
+        raise ValueError(f"expected a model's folder, or its name on the Hub, got {name}")
     folder = Path(hf_hub_download(name, "config.json")).parent
     for file in OPTIONAL_FILES:
         with contextlib.suppress(EntryNotFoundError):

@@ -109,11 +109,23 @@ fs::path find_entry_file(const fs::path& folder) {
             " in this folder, found no safetensors file");
 }
 
+/// OWNER/NAME, where there is no folder OWNER.
+bool looks_like_hub_name(const fs::path& path) {
+  std::error_code ignored;
+  return path.is_relative() && std::ranges::distance(path) == 2 &&
+         fs::status(path.parent_path(), ignored).type() == fs::file_type::not_found;
+}
+
 }  // namespace
 
 ModelFiles open_model_files(const fs::path& path) {
   std::error_code ignored;
   const bool is_folder = fs::is_directory(path, ignored);
+  if (looks_like_hub_name(path)) {
+    fail(ErrorCode::Io, path.string(),
+         ": cannot open: there is no such folder. If it is on the Hugging Face Hub, fetch it with "
+         "`hf download`");
+  }
   fs::path entry = is_folder ? find_entry_file(path) : path;
   if (entry.filename() == kWeightsFile && index_extends_weights_file(entry.parent_path())) {
     entry.replace_filename(kIndexFile);

@@ -421,6 +421,8 @@ TEST_F(Checkpoints, SaysWhatAFolderLacks) {
   expect_refusal("model.safetensors.index.json: missing");
   EXPECT_THAT([&] { Checkpoint::open(folder_.path() / "absent"); },
               fails_with(ErrorCode::Io, "absent: cannot open"));
+  EXPECT_THAT([] { return Checkpoint::open("SomeOwner/some-model"); },
+              fails_with(ErrorCode::Io, "fetch it with `hf download`"));
 }
 
 }  // namespace

@@ -69,6 +69,11 @@ def test_what_cannot_be_rendered_says_why(folder_with):
         as_chat(folder_with([{"name": "rag", "template": "a"}]), PROMPT)
 
 
+def test_a_missing_folder_is_not_taken_for_a_name_on_the_hub():
+    with pytest.raises(ValueError, match="a model's folder, or its name on the Hub, got ./absent"):
+        chat["find_model"]("./absent")
+
+
 def test_a_multimodal_model_stops_at_the_end_of_its_text_model(tmp_path):
     (tmp_path / "config.json").write_text('{"text_config": {"eos_token_id": 4}}')
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": [5, 6]}')
