@@ -49,6 +49,13 @@ bench::LinearCases linear_cases(const BenchArguments& arguments, bench::LinearCa
   return cases;
 }
 
+/// Returns the complaint, if any. CLI::Range's would not explain what is wrong with 4096x4096.
+std::string check_extent(std::string& text) {
+  return CLI::Range(int64_t{1}, int64_t{1} << 30)(text).empty()
+             ? ""
+             : "expected whole numbers from 1 to 2^30, with commas between them, got " + text;
+}
+
 /// Adds --format, which replaces `formats`.
 template <class Format>
 void add_format_option(CLI::App* command, std::vector<Format>& formats, const char* help) {
@@ -201,7 +208,7 @@ void add_bench_command(CLI::App& app) {
   add_common_options(bench);
 
   add_common_options(bench->add_subcommand("quantize", "Time QuantizePlan and DequantizePlan"));
-  const auto extent = CLI::Range(int64_t{1}, int64_t{1} << 30).description("");
+  const CLI::Validator extent(check_extent, "");
   const auto add_shape_option = [&](CLI::App* command, const char* help) {
     command->add_option("--shape", arguments->shape, help)
         ->type_name("N,K")

@@ -17,7 +17,8 @@ int report_failure(std::string message) {
 
 int main(int argc, char** argv) try {
   CLI::App app("Inspect, quantise, check and time the weights of language models.", "sluice");
-  app.require_subcommand(1);
+  app.set_version_flag("--version", SLUICE_VERSION);
+  app.require_subcommand(0, 1);  // To require one would hide the name of a mistyped one.
   sluice::cli::add_info_command(app);
   sluice::cli::add_checkpoint_commands(app);
   sluice::cli::add_check_command(app);
@@ -25,6 +26,7 @@ int main(int argc, char** argv) try {
   sluice::cli::add_bench_command(app);
   try {
     app.parse(argc, argv);
+    if (app.get_subcommands().empty()) throw CLI::RequiredError::Subcommand(1);
   } catch (const CLI::Success& help) {
     return app.exit(help);
   } catch (const CLI::ParseError& error) {

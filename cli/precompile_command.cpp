@@ -5,6 +5,7 @@
 #include "commands.hpp"
 #include "examples/decoder/decoder.hpp"
 #include "inspect.hpp"
+#include "progress.hpp"
 
 namespace sluice::cli {
 namespace {
@@ -60,18 +61,22 @@ void run_precompile(const PrecompileArguments& arguments) {
   if (arguments.sms > 0) gpu.multiprocessors = arguments.sms;
   const Checkpoint checkpoint = Checkpoint::open(arguments.checkpoint);
   const decoder::Limits& limits = arguments.limits;
+  ProgressBar bar("Compiling");
+  bar.show_label();
   if (arguments.by_matrix) {
     precompile_matrices(checkpoint, std::max(limits.batch, limits.chunk), gpu);
   } else {
     precompile_decoder(checkpoint, limits, gpu);
   }
+  bar.clear();
   const Compiler compiler = Compiler::shared();
   const CacheStatistics statistics = compiler.statistics();
   if (statistics.size_bytes == 0) {
     throw Error(ErrorCode::Io,
                 "cache: nothing could be stored in " + compiler.cache_directory().string());
   }
-  std::cout << "Compiled " << statistics.misses << " kernels for " << gpu.architecture() << ". "
+  std::cout << "Compiled " << statistics.misses << " kernels for " << gpu.architecture()
+            << (statistics.misses == 0 ? ", since all were cached. " : ". ")
             << compiler.cache_directory().string() << " holds "
             << format_bytes(statistics.size_bytes) << ".\n";
 }

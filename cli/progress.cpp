@@ -30,6 +30,11 @@ void ProgressBar::update(int64_t done, int64_t total) {
   last_drawn_ = now;
 }
 
+void ProgressBar::show_label() {
+  if (on_terminal_) std::fprintf(stderr, "\r%s...", label_.c_str());
+  visible_ = on_terminal_;
+}
+
 void ProgressBar::clear() {
   if (visible_) std::fputs("\r\x1b[K", stderr);
   visible_ = false;

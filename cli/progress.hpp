@@ -15,6 +15,8 @@ class ProgressBar {
   ProgressBar& operator=(const ProgressBar&) = delete;
   ~ProgressBar() { clear(); }
 
+  /// For work of unknown length.
+  void show_label();
   /// Cheap enough to call often.
   void update(int64_t done, int64_t total);
   /// Erases the bar, so that a line can be printed. The next update draws it again.

@@ -57,6 +57,15 @@ def test_check_fails_on_a_scale_that_is_nan(cli, quantised):
     assert "down_proj: its weights or scales give NaN" in result.stderr
 
 
+def test_the_version_is_that_of_info(cli):
+    assert cli.succeed("info").startswith("Sluice   " + cli.succeed("--version"))
+
+
+def test_a_mistyped_or_missing_command_is_named(cli):
+    assert "quantise" in cli.fail("quantise", "model", "out")
+    assert "A subcommand is required" in cli.fail()
+
+
 @pytest.mark.parametrize("device", ["gpu", "cuda:", "cuda:-1", "cuda:0x"])
 def test_a_bad_device_is_named(cli, device):
     assert f"expected host or cuda:N, got {device}" in cli.fail("bench", "--device", device)
@@ -67,6 +76,7 @@ def test_a_bad_device_is_named(cli, device):
     [
         (["--shape", "4096"], "--shape"),
         (["--shape", "0,64"], "--shape"),
+        (["--shape", "64x64"], "with commas between them, got 64x64"),
         (["--rows", "-1"], "--rows"),
         (["--format", "fp5"], "--format"),
         (["--json", "missing/out.json"], "cannot write to missing/out.json"),

@@ -18,7 +18,7 @@ def test_a_second_run_compiles_nothing(cli, cache, tmp_path):
     command = ("precompile", folder, "--gpu", "H100", "--chunk", 1)
     first = cli.succeed(*command)
     assert f"Compiled {len(os.listdir(cache))} kernels for sm_90a" in first
-    assert "Compiled 0 kernels" in cli.succeed(*command)
+    assert "Compiled 0 kernels for sm_90a, since all were cached" in cli.succeed(*command)
     assert "for sm_90a" in cli.succeed(*command, "--by-matrix")
     assert "h200" in cli.fail("precompile", folder, "--gpu", "h300")
 

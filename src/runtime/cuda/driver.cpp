@@ -9,7 +9,7 @@ namespace sluice::cuda {
 namespace {
 
 constexpr int kRequiredVersion = 13000;
-constexpr const char* kInstall = "install NVIDIA driver 580 or newer, or use Context::host()";
+constexpr const char* kInstall = "install NVIDIA driver 580 or newer, or run on the host";
 
 std::string describe(const Driver& table, CUresult status) {
   const char* name = nullptr;
@@ -59,7 +59,7 @@ Driver bind_driver(PFN_cuGetProcAddress_v12000 get_address) {
 
   if (const CUresult status = table.cuInit(0); status != CUDA_SUCCESS) {
     fail(ErrorCode::NoDriver, "the NVIDIA driver has no usable GPU (", describe(table, status),
-         "): check nvidia-smi and CUDA_VISIBLE_DEVICES, or use Context::host()");
+         "): check nvidia-smi and CUDA_VISIBLE_DEVICES, or run on the host");
   }
   return table;
 }
