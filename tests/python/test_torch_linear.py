@@ -118,7 +118,7 @@ def test_bad_input_is_named(device):
     layer = st.Linear.from_linear(plain_linear(device=device), "nvfp4")
     with refused("input: expected [..., 64], got bfloat16[3, 32]"):
         layer(random(3, 32, device=device))
-    with refused("input: expected bfloat16, or the module moved .to() its type, got float16"):
+    with refused("input: expected the module's type, bfloat16, which .to() changes, got float16"):
         layer(random(3, 64, dtype=torch.float16, device=device))
     with refused("K to be a multiple of 16, got bfloat16[48, 40]"):
         st.Linear.from_linear(plain_linear(k=40, device=device), "nvfp4")

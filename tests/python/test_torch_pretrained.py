@@ -8,7 +8,7 @@ import re
 from pathlib import Path
 
 import pytest
-from api_support import refused, torch
+from api_support import refused, sluice, torch
 from pretrained_support import (
     MODELS,
     NAMED,
@@ -74,6 +74,19 @@ def test_quantising_while_loading_or_later_is_as_the_command(
         assert_near(model(tokens).logits, stored(tokens).logits, 0.02)
         with pytest.raises(ValueError, match="not serializable"):
             model.save_pretrained(tmp_path / "saved")
+
+
+def test_a_refusal_to_save_says_how_to_write_a_folder(saved, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(transformers.logging.get_logger(), "propagate", True)
+    with pytest.raises(ValueError, match="warnings from the logger"):
+        load(saved("gpt2"), "cpu", "nvfp4").save_pretrained(tmp_path)
+    assert "sluice.quantize_checkpoint" in caplog.text
+
+
+@pytest.mark.parametrize("format_", ["NVFP4", "int4"])
+def test_a_refused_format_is_offered_only_those_that_work(saved, format_):
+    with pytest.raises(sluice.Error, match=f"expected one of (?!.*int4,).*, got {format_}"):
+        load(saved("gpt2"), "cpu", format_)
 
 
 @pytest.mark.parametrize("format_", [None, "nvfp4"])
@@ -233,7 +246,8 @@ def smollm():
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/torch.md"])
-def test_the_docs_examples_run(device, smollm, page):
+def test_the_docs_examples_run(device, smollm, page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     examples = re.findall(
         r"```python\n(.*?)```", (Path(__file__).parents[2] / page).read_text(), re.S
     )

@@ -41,7 +41,7 @@ def _weight_of(module: nn.Module) -> Tensor:
 
 
 def checked_format(format: str | sluice.WeightFormat) -> str:
-    name = format_name(format)
+    name = format if isinstance(format, str) else format_name(format)
     if name not in SCALE_BLOCKS and name not in PLAIN_DTYPES:
         refuse("format", f"one of {', '.join([*SCALE_BLOCKS, *PLAIN_DTYPES])}", name)
     return name

@@ -62,7 +62,7 @@ class Layout:
         is_rounded = input.dtype == torch.float32 and self.format not in PLAIN_DTYPES
         if input.dtype != self.activation and not is_rounded:
             own = str(self.activation).removeprefix("torch.")
-            refuse("input", f"{own}, or the module moved .to() its type", describe(input))
+            refuse("input", f"the module's type, {own}, which .to() changes", describe(input))
 
     def as_activation(self, input: Tensor) -> Tensor:
         self.require_activation(input)

@@ -52,6 +52,11 @@ class SluiceQuantizer(HfQuantizer):
         return False
 
     def is_serializable(self, *arguments: object, **options: object) -> bool:
+        """The error of save_pretrained sends its reader to this warning."""
+        logging.get_logger().warning(
+            "Sluice's packed weights are not saved. For a quantised folder, call "
+            "sluice.quantize_checkpoint(sluice.Checkpoint.open(folder), out) on the plain model's."
+        )
         return False
 
 
