@@ -30,7 +30,7 @@ def test_a_pages_commands_succeed(cli, page, tmp_path):
         num_attention_heads=2,
     )
     model = transformers.LlamaForCausalLM(config).bfloat16()
-    for name in ("MODEL", "SmolLM2-135M-Instruct"):
+    for name in ("MODEL", "smol", "SmolLM2-135M-Instruct"):
         model.save_pretrained(tmp_path / name)
     for command in commands(page):
         result = cli.run(*command, cwd=tmp_path)
