@@ -24,7 +24,7 @@ void run_start_suite(const Stream& stream, Report& report) {
   decoder::Decoder decoder(stream, model.config, model.weights,
                            {.batch = 32, .context = 4096, .chunk = 4096});
   reached("plans made");
-  decoder.prefill(std::vector(32, decoder::Tokens(129, 1)));
+  decoder.resume(std::vector(32, decoder::Tokens(129, 1)));
   decoder.step();
   stream.synchronize();
   reached("first token");

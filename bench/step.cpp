@@ -120,7 +120,7 @@ decoder::Decoder prefilled(const Stream& stream, const RandomModel& model, int64
   decoder::Decoder decoder(
       stream, model.config, model.weights,
       {.batch = batch, .context = cached + kSteps, .batch_invariant = invariant});
-  decoder.prefill(random_prompts(model, batch, cached + 1));
+  decoder.resume(random_prompts(model, batch, cached + 1));
   return decoder;
 }
 
@@ -235,17 +235,13 @@ void run_model_prefill_suite(const Stream& stream, Report& report) {
     const RandomModel model = random_model(stream, shape, format);
     for (const int64_t tokens : {2048, 8192}) {
       decoder::Decoder decoder(stream, model.config, model.weights,
-                               {.context = tokens + 1, .chunk = tokens});
-      const std::vector<decoder::Tokens> prompt = random_prompts(model, 1, tokens + 1);
-      const auto first_token = [&] {
-        decoder.prefill(prompt);
-        decoder.step();
-      };
+                               {.context = tokens, .chunk = tokens});
+      const std::vector<decoder::Tokens> prompt = random_prompts(model, 1, tokens);
       // Or the power limit would make each run depend on the one before.
       const auto rest = [&] {
         std::this_thread::sleep_for(std::chrono::microseconds(50 * tokens));
       };
-      const double us = median_us(stream, rest, first_token);
+      const double us = median_us(stream, rest, [&] { decoder.prefill(prompt); });
       check_step(stream, decoder);
       Row row{{"suite", "model-prefill"},
               {"case", shape.name},

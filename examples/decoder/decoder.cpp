@@ -61,6 +61,10 @@ Decoder::Decoder(const sluice::Stream& stream, Config config, Weights weights, c
   }
   lengths_ = stream.allocate<int>(batch);
   starts_ = stream.allocate<int>(batch + 1);
+  Tokens step_starts = counting<int>(batch + 1);
+  for (int& start : step_starts) start *= static_cast<int>(limits.step);
+  step_starts_ = stream.allocate<int>(batch + 1);
+  stream.copy_blocking(step_starts_, sluice::host_view(step_starts));
   tokens_ = stream.allocate<int>(max_rows_);
   positions_ = stream.allocate<int>(max_rows_);
   slots_ = stream.allocate<int>(max_rows_);
@@ -142,39 +146,6 @@ void Decoder::set_sampling(const Sampling& sampling) {
   stream_.fill(sampling_.top_p, sampling.top_p);
 }
 
-void Decoder::prefill(const std::vector<Tokens>& prompts, const LogitsVisitor& visit) {
-  check_prompts(prompts);
-  // All prompts end to end, cut into chunks wherever those fall.
-  Tokens all;
-  Tokens starts{0};
-  Tokens last;
-  for (const Tokens& prompt : prompts) {
-    all.insert(all.end(), prompt.begin(), prompt.end() - 1);
-    starts.push_back(static_cast<int>(all.size()));
-    last.insert(last.end(), limits_.step, prompt.back());
-  }
-  stream_.fill(lengths_, 0);
-  for (const LayerState& state : states_) {
-    if (!state.recurrent.is_set()) continue;
-    stream_.fill(state.recurrent, 0);
-    stream_.fill(state.convolution, 0);
-  }
-  for (int first = 0; first < std::ssize(all); first += limits_.chunk) {
-    const int rows = static_cast<int>(std::min(limits_.chunk, std::ssize(all) - first));
-    Tokens chunk_starts = starts;
-    for (int& start : chunk_starts) start = std::clamp(start - first, 0, rows);
-    load_batch(std::span(all).subspan(first, rows), chunk_starts);
-    run_layers(rows, rows);
-    if (!visit) continue;
-    const TensorView logits = scratch("logits", DType::F32, rows, sample_.spec().vocabulary);
-    run_head(logits);
-    visit(logits);
-  }
-  Tokens step_starts = counting<int>(limits_.batch + 1);
-  for (int& start : step_starts) start *= static_cast<int>(limits_.step);
-  load_batch(last, step_starts);
-}
-
 void Decoder::step() {
   read_tokens();
   run_head(logits());
@@ -231,25 +202,6 @@ TensorView Decoder::scratch(const std::string& name, DType dtype, int64_t rows, 
   TensorView& buffer = scratch_[{name, columns}];
   if (!buffer.is_set()) buffer = stream_.allocate(dtype, {max_rows_, columns});
   return top(buffer, rows);
-}
-
-void Decoder::load_batch(std::span<const int> tokens, const Tokens& starts) {
-  stream_.copy_blocking(top(tokens_, std::ssize(tokens)), sluice::host_view(tokens));
-  stream_.copy_blocking(starts_, sluice::host_view(starts));
-}
-
-void Decoder::check_prompts(const std::vector<Tokens>& prompts) const {
-  const auto require = [](const char* what, int64_t value, int64_t least, int64_t most) {
-    if (value >= least && value <= most) return;
-    throw std::runtime_error(std::string("prompts: expected ") + what + " from " +
-                             std::to_string(least) + " to " + std::to_string(most) + ", got " +
-                             std::to_string(value));
-  };
-  require("a count", std::ssize(prompts), limits_.batch, limits_.batch);
-  for (const Tokens& prompt : prompts) {
-    require("lengths", std::ssize(prompt), 1, limits_.context);
-    for (const int token : prompt) require("token ids", token, 0, weights_.embedding.n() - 1);
-  }
 }
 
 }  // namespace decoder

@@ -49,9 +49,11 @@ class Decoder {
   /// Greedy until this is called. It also changes the steps that have been captured.
   void set_sampling(const Sampling& sampling);
 
-  /// Starts anew with a prompt for each sequence. Their last tokens are left for the first step.
-  /// `visit` is given the logits of the others, in order.
+  /// Starts anew with a prompt for each sequence, and draws its first token as a step would.
+  /// `visit` is given the logits of all but each prompt's last token, in order.
   void prefill(const std::vector<Tokens>& prompts, const LogitsVisitor& visit = {});
+  /// Starts anew, but draws nothing: each sequence's last token is left for the next step.
+  void resume(std::vector<Tokens> sequences);
 
   /// Enqueues the reading of each sequence's latest token, and the drawing of its next. Capture it
   /// once, and replay it.
@@ -97,6 +99,15 @@ class Decoder {
   /// For the layer after those that have theirs.
   [[nodiscard]] LayerState allocate_state(const LayerConfig& layer, int64_t pages) const;
   void allocate_recurrent_state(LayerState& state) const;
+
+  /// A prompt's rows in a chunk.
+  struct Piece {
+    int64_t sequence, begin, end;
+    bool is_last;
+  };
+  using ChunkVisitor = std::function<void(int64_t rows, const std::vector<Piece>& pieces)>;
+  /// Empties the caches, and fills them again. `visit` finds each chunk's rows in `hidden_`.
+  void read_prompts(const std::vector<Tokens>& prompts, const ChunkVisitor& visit);
 
   void run_layers(int64_t rows, int64_t longest_query, const View& rejected = {});
 
@@ -149,7 +160,6 @@ class Decoder {
   View rows_like(const std::string& name, const View& rows) {
     return scratch(name, rows.dtype, rows.shape[0], rows.shape[1]);
   }
-  void load_batch(std::span<const int> tokens, const Tokens& starts);
   void check_prompts(const std::vector<Tokens>& prompts) const;
 
   sluice::Stream stream_;
@@ -182,6 +192,7 @@ class Decoder {
   std::vector<View> rotary_tables_;
   View page_table_, lengths_;
   View tokens_, starts_, positions_, slots_, hidden_;
+  View step_starts_;  ///< What `starts_` holds once the prompts are read.
   View no_slots_;     ///< All -1.
   View state_slots_;  ///< Each sequence has that of its own number.
   sluice::SampleOperands sampling_;

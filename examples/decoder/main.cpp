@@ -60,7 +60,9 @@ decoder::LogitsVisitor logits_writer(const sluice::Stream& stream, const std::st
 /// Launches steps until the transcript is complete. Each leaves a sequence's new tokens in its row
 /// of `results`. Returns a line on their rate.
 std::string generate(const sluice::Stream& stream, const sluice::TensorView& results,
-                     decoder::Transcript& transcript, const std::function<void()>& launch_step) {
+                     decoder::Transcript& transcript, int64_t most_steps,
+                     const std::function<void()>& launch_step) {
+  if (transcript.is_complete()) return "";
   // The next step is enqueued before this one's tokens are read, so the device never waits.
   const std::array mailboxes{stream.context().allocate_pinned(results.dtype, results.shape),
                              stream.context().allocate_pinned(results.dtype, results.shape)};
@@ -72,7 +74,7 @@ std::string generate(const sluice::Stream& stream, const sluice::TensorView& res
   const auto start = std::chrono::steady_clock::now();
   int64_t steps = 0;
   for (enqueue(0); !transcript.is_complete(); ++steps) {
-    if (steps + 1 < transcript.most_tokens()) enqueue(steps + 1);
+    if (steps + 1 < most_steps) enqueue(steps + 1);
     transcript.add(mailboxes[steps % 2].wait_for<int>());
   }
   const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
@@ -118,8 +120,14 @@ void run_rank(const Job& job, const std::optional<sluice::Communicator>& ranks) 
                          job.limits, ranks);
   model.set_sampling(options.sampling);
   model.prefill(job.prompts, visit_logits);
+  std::vector<int> first_tokens(job.limits.batch);
+  stream.copy_blocking(sluice::host_view(first_tokens), model.tokens());
+  transcript.add(first_tokens);
+  if (visit_logits) visit_logits(model.logits());
+
   const sluice::Graph step = stream.capture([&] { model.step(); });
-  (prints ? std::cerr : nowhere) << generate(stream, model.tokens(), transcript, [&] {
+  std::ostream& log = prints ? std::cerr : nowhere;
+  log << generate(stream, model.tokens(), transcript, options.tokens - 1, [&] {
     step.launch(stream);
     if (visit_logits) visit_logits(model.logits());
   });
@@ -159,7 +167,7 @@ void run_with_draft(const Job& job) {
   model.set_sampling(options.sampling);
   model.prefill(job.prompts);
   const sluice::Graph step = stream.capture([&] { model.step(); });
-  std::cerr << generate(stream, model.tokens(), transcript, [&] {
+  std::cerr << generate(stream, model.tokens(), transcript, options.tokens, [&] {
     for (int64_t row = 0; row < job.limits.batch; ++row)
       if (transcript.has_ended(row)) model.take_back_step(row);
     step.launch(stream);

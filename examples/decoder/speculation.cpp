@@ -66,14 +66,14 @@ void Speculator::set_sampling(Sampling sampling) {
 }
 
 void Speculator::prefill(std::vector<Tokens> prompts) {
-  target_.prefill(prompts);
+  target_.resume(prompts);
   Tokens latest;
   for (Tokens& prompt : prompts) {
     latest.push_back(prompt.back());
     std::ranges::replace_if(
         prompt, [&](int token) { return token >= shared_vocabulary_; }, 0);
   }
-  draft_.prefill(prompts);
+  draft_.resume(prompts);
   stream_.copy_blocking(latest_, sluice::host_view(latest));
   stream_.fill(rejected_, 0);
 }

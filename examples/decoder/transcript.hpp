@@ -21,7 +21,6 @@ class Transcript {
 
   [[nodiscard]] bool has_ended(int64_t row) const { return sequences_[row].has_ended; }
   [[nodiscard]] bool is_complete() const;
-  [[nodiscard]] int64_t most_tokens() const { return most_tokens_; }
   /// The mean of what a step gave to a sequence that had not ended.
   [[nodiscard]] double tokens_per_step() const { return offered_ / rows_; }
 
