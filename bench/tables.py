@@ -1,4 +1,4 @@
-"""Writes a page of tables beside each file in bench/results, and ends docs/performance.md."""
+"""Writes a page of tables beside each file in bench/results, and the tables of docs/performance.md."""
 
 import json
 import math
@@ -10,10 +10,10 @@ from typing import Any
 Row = dict[str, Any]
 
 ROOT = Path(__file__).parents[1]
-MARKER = "<!-- bench/tables.py writes the rest. -->\n"
+BEGIN, END = "<!-- bench/tables.py writes from here -->\n", "<!-- to here. -->\n"
 PREFACE = (
-    "bench/tables.py writes this page. [Performance](../../docs/performance.md) has the method,\n"
-    "and a whole step's times. † marks a case that misses its target.\n"
+    "bench/tables.py writes this page. [Benchmarks](../../docs/benchmarks.md) has the method, and\n"
+    "[Performance](../../docs/performance.md) a whole step's times. † marks a missed target.\n"
 )
 ROW_GROUPS = {"1": (1,), "2–16": (2, 8, 16), "32–256": (32, 64, 128, 256), "1024+": (1024, 4096)}
 OWN_LIBRARY_PEER = {"bf16": "cublas-bf16", "fp8": "cublas-fp8", "fp8-block": "cublas-fp8-block"}
@@ -430,7 +430,7 @@ def sweep_table(rows: list[Row]) -> str:
     return neighbours_table(title, [worst[weight] for weight in sorted(worst)])
 
 
-def step_tables(rows: list[Row]) -> str:
+def step_table(card: str, rows: list[Row]) -> str:
     lines = [
         [
             row["case"],
@@ -455,15 +455,11 @@ def step_tables(rows: list[Row]) -> str:
         "Tokens/s",
         "Floor's share",
         "Target",
-        "PyTorch, µs",
+        "PyTorch / compiled, µs",
         "llama.cpp, µs",
         "Batch invariance",
     ]
-    title = (
-        "A whole decode step, at a context of 1024. † marks a miss, and a second PyTorch time is\n"
-        "a compiled one."
-    )
-    return table(title, headings, lines)
+    return table(f"A whole decode step on the {card}, at a context of 1024.", headings, lines)
 
 
 def timeline_table(rows: list[Row]) -> str:
@@ -571,19 +567,20 @@ def hybrid_table(rows: list[Row]) -> str:
     return table(title, ["Call", "Tokens", "`from_pretrained`", "Plain transformers"], lines)
 
 
-def summary_table(rows: list[Row]) -> str:
-    for row in rows:
-        if row["suite"] == "recurrent" and (target := recurrent_target_us(row)):
-            row["target_us"] = target
-    suites = distinct([row for row in rows if "target_us" in row], "suite")
-    lines = ([f"`{name}`", *targets_met(alike).split(", ")] for (name,), alike in suites.items())
-    headings = ["Suite", "Cases that meet their target", "The worst time over its target"]
-    return table("The suites whose targets are times.", headings, lines)
+def summary_table(cards: dict[str, list[Row]]) -> str:
+    cells: dict[str, dict[str, str]] = {}
+    for card, rows in cards.items():
+        for row in rows:
+            if row["suite"] == "recurrent" and (target := recurrent_target_us(row)):
+                row["target_us"] = target
+        for (suite,), alike in distinct([r for r in rows if "target_us" in r], "suite").items():
+            cells.setdefault(suite, {})[card] = targets_met(alike)
+    lines = ([f"`{suite}`", *(met.get(card, "") for card in cards)] for suite, met in cells.items())
+    title = "Cases that meet their target, and the worst ratio of time to target."
+    return table(title, ["Suite", *cards], lines)
 
 
 def main() -> None:
-    page = ROOT / "docs" / "performance.md"
-    text = page.read_text().split(MARKER)[0] + MARKER
     writers = {
         "linear": linear_tables,
         "moe": moe_tables,
@@ -612,15 +609,18 @@ def main() -> None:
         "generate": generate_table,
         "hybrid": hybrid_table,
     }
+    cards, steps = {}, ""
     for path in sorted((ROOT / "bench" / "results").glob("*.json"), reverse=True):
         results = json.loads(path.read_bytes())
         suites = distinct(results["rows"], "suite")
         tables = (write(suites[name,]) for name, write in writers.items() if (name,) in suites)
         path.with_suffix(".md").write_text(f"# {results['device']}\n\n{PREFACE}{''.join(tables)}")
-        text += f"\n## {results['device']}\n\n"
-        text += f"[All other figures](../bench/results/{path.stem}.md) have a page of their own.\n"
-        text += summary_table(results["rows"]) + step_tables(suites.get(("step",), []))
-    page.write_text(text)
+        cards[path.stem.upper()] = results["rows"]
+        steps += step_table(path.stem.upper(), suites.get(("step",), []))
+    page = ROOT / "docs" / "performance.md"
+    text = page.read_text()
+    before, after = text[: text.index(BEGIN)], text[text.index(END) :]
+    page.write_text(f"{before}{BEGIN}{summary_table(cards)}{steps}\n{after}")
 
 
 if __name__ == "__main__":
