@@ -1,4 +1,4 @@
-"""Writes a page of tables beside each file in bench/results, and the tables of docs/performance.md."""
+"""Writes a page beside each file in bench/results, and the tables of docs/performance.md."""
 
 import json
 import math
