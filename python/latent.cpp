@@ -38,7 +38,10 @@ void bind_latent(nb::module_& module) {
              defaulted("cache", &LatentWriteSpec::cache),
              defaulted("rotates", &LatentWriteSpec::rotates),
              defaulted("interleaved", &LatentWriteSpec::interleaved),
-             defaulted("poll_faults", &LatentWriteSpec::poll_faults)));
+             defaulted("poll_faults", &LatentWriteSpec::poll_faults),
+             defaulted("plain_dim", &LatentWriteSpec::plain_dim),
+             defaulted("format", &LatentWriteSpec::format),
+             defaulted("head_rows", &LatentWriteSpec::head_rows)));
 
   def_plan<LatentGatherPlan>(module, "LatentGather",
                              "Copies tokens of a latent cache into packed rows.",

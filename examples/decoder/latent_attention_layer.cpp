@@ -37,25 +37,31 @@ TensorView Decoder::run_latent_attention(size_t layer, const Mixer& mixer, const
             kInnerEpsilon);
   }
 
-  const TensorView query = heads_of(projected, 0, heads, head_dim);
   const TensorView absorbed =
       heads_of(scratch("absorbed", dtype, rows, heads * both_dims), 0, heads, both_dims);
   const bool rotates = config_.layers[layer].rotary.has_value();
-  latent_writes_.get(stream_, {heads, latent_dim, rotary_dim, dtype, {}, rotates, interleaved})
+  // Each head has the rows for its keys in kv_b_proj, and then those for its values.
+  const int64_t head_rows = plain_dim + value_dim;
+  latent_writes_
+      .get(stream_, {.heads = heads,
+                     .latent_dim = latent_dim,
+                     .rotary_dim = rotary_dim,
+                     .dtype = dtype,
+                     .rotates = rotates,
+                     .interleaved = interleaved,
+                     .plain_dim = plain_dim,
+                     .format = own.up.format,
+                     .head_rows = head_rows})
       .execute(stream_, {.latent = down.slice(1, width - both_dims, width),
-                         .query = query.slice(2, plain_dim, head_dim),
-                         .query_output = absorbed.slice(2, latent_dim, both_dims),
+                         .query = heads_of(projected, 0, heads, head_dim),
+                         .query_output = absorbed,
                          .cache = cache,
                          .slots = top(slots_, rows),
                          .positions = rotates ? top(positions_, rows) : TensorView{},
                          .cos_sin = rotates ? rotary_tables_[0] : TensorView{},
                          .norm = own.latent_norm,
-                         .epsilon = kInnerEpsilon});
-  // Each head has the rows for its keys in kv_b_proj, and then those for its values.
-  const int64_t head_rows = plain_dim + value_dim;
-  head_linears_
-      .get(stream_, {own.up.format, heads, plain_dim, latent_dim, true, head_rows, 0, dtype})
-      .execute(stream_, {query.slice(2, 0, plain_dim), own.up, absorbed.slice(2, 0, latent_dim)});
+                         .epsilon = kInnerEpsilon,
+                         .weight = own.up});
 
   sluice::LatentAttentionSpec spec{heads,         latent_dim,      rotary_dim, max_rows_,
                                    limits_.batch, limits_.context, kPageSize,  dtype};

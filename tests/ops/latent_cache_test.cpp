@@ -1,6 +1,7 @@
 // LatentWritePlan and LatentGatherPlan. tests/differential has their random cases.
 
 #include <cmath>
+#include <numeric>
 
 #include "ops/latent_fixture.hpp"
 #include "support/expect_error.hpp"
@@ -62,6 +63,100 @@ TEST_P(LatentCache, BadSlotsPositionsAndValuesAreFaults) {
   EXPECT_THAT(faults_with(2, 1, 1), ElementsAre(Fault::PageId));
   EXPECT_THAT(faults_with(1, 2, 1), ElementsAre(Fault::SequenceLength));
   EXPECT_THAT(faults_with(1, 1, 999), ElementsAre(Fault::Saturation));
+}
+
+TEST_P(LatentCache, AbsorbingGivesTheBitsOfTheTwoPlansApart) {
+  Random random(1);
+  struct Case {
+    LatentWriteSpec spec;
+    int64_t tokens;
+  };
+  for (auto [spec, tokens] :
+       {Case{{.heads = 16, .plain_dim = 128, .head_rows = 256}, 1},
+        {{.heads = 20, .cache = U8, .plain_dim = 192, .format = WeightFormat::FP8Block}, 37},
+        {{.heads = 3,
+        .latent_dim = 96,
+        .rotary_dim = 0,
+        .dtype = F16,
+        .plain_dim = 24,
+        .format = WeightFormat::NVFP4,
+        .head_rows = 40},
+         2900},
+        {{.heads = 1,
+        .latent_dim = 32,
+        .rotary_dim = 8,
+        .cache = E4M3,
+        .interleaved = false,
+        .plain_dim = 8},
+         9000}}) {
+    const int64_t plain = spec.plain_dim, both = spec.latent_dim + spec.rotary_dim;
+    const auto normal = [&](const Dims& shape) {
+      return to_device(stream(), random.normal(spec.dtype, shape));
+    };
+    MatrixView weight{.codes = random.normal(
+                          BF16, {spec.heads * spec.head_rows.value_or(plain), spec.latent_dim})};
+    if (spec.format != weight.format) weight = quantize(weight, spec.format);
+    std::vector<int64_t> in_order(tokens);
+    std::iota(in_order.begin(), in_order.end(), 0);
+    const TensorView indices = to_device(stream(), integers(in_order));
+    LatentWriteOperands fused{.latent = normal({tokens, both}),
+                              .query = normal({tokens, spec.heads, plain + spec.rotary_dim}),
+                              .slots = indices,
+                              .norm = normal({spec.latent_dim})};
+    if (spec.rotary_dim > 0)
+      fused.positions = indices, fused.cos_sin = normal({tokens, spec.rotary_dim});
+    LatentWriteOperands apart = fused;
+    for (LatentWriteOperands* each : {&fused, &apart}) {
+      each->query_output = normal({tokens, spec.heads, both});
+      each->cache = stream().allocate(spec.cache.value_or(spec.dtype),
+                                      {tokens, 1, spec.cache == U8 ? 656 : both});
+    }
+    fused.weight = upload(stream(), weight);
+    LatentWritePlan(stream(), spec).execute(stream(), fused);
+
+    const TensorView absorbed = apart.query_output;
+    HeadLinearPlan(stream(), {spec.format, spec.heads, plain, spec.latent_dim, true, spec.head_rows,
+                              0, spec.dtype})
+        .execute(stream(), {apart.query.slice(2, 0, plain), fused.weight,
+                            absorbed.slice(2, 0, spec.latent_dim)});
+    apart.query = apart.query.slice(2, plain, plain + spec.rotary_dim);
+    apart.query_output = absorbed.slice(2, spec.latent_dim, both);
+    if (spec.rotary_dim == 0) spec.heads = 0, apart.query = apart.query_output = {};
+    spec.plain_dim = 0;
+    spec.head_rows = {};
+    LatentWritePlan(stream(), spec).execute(stream(), apart);
+    const auto bytes = [&](const TensorView& view) { return bytes_of(to_host(stream(), view)); };
+    EXPECT_TRUE(bytes(fused.query_output) == bytes(absorbed)) << tokens;
+    EXPECT_TRUE(bytes(fused.cache) == bytes(apart.cache)) << tokens;
+  }
+}
+
+TEST(LatentCacheChecks, AbsorbingRefusesWhatDoesNotFitByName) {
+  const Stream host = Context::host().create_stream();
+  const auto with = [&](const std::function<void(LatentWriteSpec&, LatentWriteOperands&)>& spoil) {
+    return [&host, spoil] {
+      LatentWriteSpec spec{.heads = 2, .latent_dim = 16, .rotary_dim = 0, .plain_dim = 16};
+      LatentWriteOperands operands{.latent = filled(BF16, {1, 16}, 1),
+                                   .query = filled(BF16, {1, 2, 16}, 1),
+                                   .query_output = filled(BF16, {1, 2, 16}, 1),
+                                   .cache = filled(BF16, {1, 1, 16}, 1),
+                                   .slots = integers({0}),
+                                   .weight = {.codes = filled(BF16, {32, 16}, 1)}};
+      spoil(spec, operands);
+      LatentWritePlan(host, spec).execute(host, operands);
+    };
+  };
+  EXPECT_NO_THROW(with([](auto&, auto&) {})());
+  EXPECT_THAT(with([](auto& s, auto&) { s.plain_dim = 12; }), refuses("plain_dim: expected"));
+  EXPECT_THAT(with([](auto& s, auto&) { s.heads = 0; }), refuses("heads: expected"));
+  EXPECT_THAT(with([](auto& s, auto&) { s.head_rows = 8; }), refuses("head_rows: expected"));
+  EXPECT_THAT(with([](auto& s, auto&) { s.plain_dim = 0, s.head_rows = 16; }),
+              refuses("head_rows: expected none"));
+  EXPECT_THAT(with([](auto& s, auto&) { s.head_rows = 32; }), refuses("weight: expected"));
+  EXPECT_THAT(with([](auto&, auto& o) { o.weight = {}; }), refuses("weight: expected"));
+  EXPECT_THAT(with([](auto&, auto& o) { o.query_output = {}; }), refuses("query_output: expected"));
+  EXPECT_THAT(with([](auto&, auto& o) { o.query_output = o.query; }),
+              refuses("query_output: expected memory of its own"));
 }
 
 TEST_P(LatentCache, AGatherTakesAChunkOfEachSequence) {

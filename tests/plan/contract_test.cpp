@@ -104,7 +104,7 @@ TEST_P(Contract, AnOutputOverlapsAnotherOperandOnlyWhereItsHelpSaysSo) {
         const Sample::Operands moved = sample.copy();
         written.in<TensorView>(moved.get()).data = other.data;
         const size_t twins = written.help.find("It may be");
-        if (twins != std::string::npos &&
+        if (twins != std::string::npos && output.shape == other.shape &&
             written.help.find(" " + row.name + " ", twins) != std::string::npos) {
           EXPECT_NO_THROW(sample.execute(stream(), moved)) << sample.plan_name << " " << row.name;
         } else {

@@ -235,6 +235,18 @@ class SampleMaker {
     add<LatentWritePlan>("LatentWrite", {4, 64, 64},
                          {values({3, 128}), values({3, 4, 64}), values({3, 4, 64}), pool(),
                           steps({3}, 5), steps({3}), values({8, 64}), values({64})});
+    add<LatentWritePlan>("LatentWrite",
+                         {.heads = 4,
+                          .latent_dim = 64,
+                          .rotates = false,
+                          .plain_dim = 16,
+                          .format = WeightFormat::NVFP4},
+                         {.latent = values({3, 128}),
+                          .query = values({3, 4, 80}),
+                          .query_output = values({3, 4, 128}),
+                          .cache = pool(),
+                          .slots = steps({3}, 5),
+                          .weight = matrix(WeightFormat::NVFP4, 64, 64)});
     add<LatentGatherPlan>(
         "LatentGather", {64, 64, 16},
         {pool(), steps({2, 2}), steps({3}, 3), steps({2}), values({6, 64}), values({6, 2, 64})});

@@ -9,6 +9,7 @@
 
 #include <optional>
 
+#include "sluice/formats/matrix.hpp"
 #include "sluice/ops/plan.hpp"
 
 namespace sluice {
@@ -80,6 +81,11 @@ struct LatentWriteSpec {
   bool interleaved = true;
   /// Leaves faults to status(). By default they are thrown.
   bool poll_faults = false;
+  /// Of a query, before its rotary part. Unless it is 0, queries come whole and leave absorbed.
+  int64_t plain_dim = 0;
+  // Of `kv_b_proj`, as in HeadLinearSpec. The keys' rows are the first of each head's.
+  WeightFormat format = WeightFormat::BF16;
+  std::optional<int64_t> head_rows{};
 
   bool operator==(const LatentWriteSpec&) const = default;
 };
@@ -96,10 +102,11 @@ struct LatentWriteOperands {
   TensorView norm{};
   float epsilon = 1e-6F;
   std::optional<float> cache_scale{};
+  MatrixView weight{};
 };
 
 /// Normalises latents, rotates the rotary parts of keys and queries, and stores the tokens, in one
-/// kernel. Its faults are those of CacheWritePlan.
+/// kernel, which can also absorb the queries. Its faults are those of CacheWritePlan.
 class LatentWritePlan : public Plan<LatentWriteSpec, LatentWriteOperands> {
  public:
   using Plan::Plan;

@@ -2,7 +2,9 @@
 
 #include "formats/host_matrix.hpp"
 #include "ops/attention/latent_cache.hpp"
+#include "ops/cache/kernels/absorb_arguments.cuh"
 #include "ops/cache/writing.hpp"
+#include "ops/head_linear/head_gemm.hpp"
 #include "plan/plan.hpp"
 #include "weights/dequantizer.hpp"
 
@@ -34,29 +36,54 @@ template <>
 struct Op<LatentWriteSpec> : OpOf<LatentWritePlan> {
   static constexpr const char* kName = "LatentWritePlan";
 
+  static bool absorbs(const Spec& spec) { return spec.plain_dim != 0; }
+  static HeadGemm gemm_of(const Spec& spec) {
+    return HeadGemm({spec.format, spec.heads, spec.plain_dim, spec.latent_dim, true, spec.head_rows,
+                     0, spec.dtype});
+  }
+  static HeadLinearOperands gemm_operands(const Spec& spec, const Operands& o) {
+    return {o.query.slice(2, 0, spec.plain_dim), o.weight,
+            o.query_output.slice(2, 0, spec.latent_dim)};
+  }
+
   static void check(const Spec& spec) {
-    require_range("heads", spec.heads, 0, 1024);
+    require_range("heads", spec.heads, absorbs(spec) ? 1 : 0, 1024);
     LatentCache(spec).check();
-    require(spec.heads == 0 || spec.rotary_dim > 0, "heads: expected 0 with no rotary_dim, got ",
-            spec.heads);
+    name(spec.format);  // Refuses a value that is no format.
+    if (absorbs(spec)) {
+      attention::require_head_dim("plain_dim", spec.plain_dim);
+      return require_range("head_rows", gemm_of(spec).head_rows(), spec.plain_dim, 1 << 16);
+    }
+    require(!spec.head_rows, "head_rows: expected none with no plain_dim, got ",
+            spec.head_rows.value_or(0));
+    require(spec.heads == 0 || spec.rotary_dim > 0,
+            "heads: expected 0 with no rotary_dim and no plain_dim, got ", spec.heads);
   }
   static Symbols symbols(const Spec& spec) {
-    return LatentCache(spec).symbols({{"heads", spec.heads},
-                                      {"RoPE", spec.rotates && spec.rotary_dim > 0},
-                                      {"tokens", size_up_to(kMaxExtent - 1)},
-                                      {"positions", AtMost{INT32_MAX}}});
+    return LatentCache(spec).symbols(
+        {{"heads", spec.heads},
+         {"RoPE", spec.rotates && spec.rotary_dim > 0},
+         {"plain_dim", spec.plain_dim},
+         {"query_dim", spec.plain_dim + spec.rotary_dim},
+         {"output_dim", (absorbs(spec) ? spec.latent_dim : 0) + spec.rotary_dim},
+         {"format", spec.format},
+         {"n", spec.heads * gemm_of(spec).head_rows()},
+         {"tokens", size_up_to(absorbs(spec) ? 1 << 24 : kMaxExtent - 1)},
+         {"positions", AtMost{INT32_MAX}}});
   }
   static OperandTable table(const Operands& o) {
     return {
         reads("latent", o.latent, "dtype[tokens, both_dims]",
               "Each token's latent, then its rotary part, as kv_a_proj_with_mqa gives them.")
             .aligned(),
-        reads("query", o.query, "dtype[tokens, heads, rotary_dim] with heads",
-              "The queries' rotary parts. Without query_output, they are changed in place.")
+        reads("query", o.query, "dtype[tokens, heads, query_dim] with heads",
+              "plain_dim values, then the rotary part. Without query_output, they are changed in "
+              "place.")
             .aligned()
             .written_without(o.query_output),
-        writes("query_output", o.query_output, "dtype[tokens, heads, rotary_dim] with heads | none",
-               "Such as the last columns of LatentAttentionPlan's query.")
+        writes("query_output", o.query_output, "dtype[tokens, heads, output_dim] with heads | none",
+               "The last rotary_dim columns of LatentAttentionPlan's query. With plain_dim it is "
+               "all of that query, and must be given apart from this one's.")
             .aligned()
             .may_be("query"),
         writes("cache", o.cache, "cache[pages, page_size, cache_width]", "Under 2^31 slots.")
@@ -73,19 +100,31 @@ struct Op<LatentWriteSpec> : OpOf<LatentWritePlan> {
         scalar("cache_scale", o.cache_scale,
                "Divides what a cache of e4m3 stores, which saturates. Left out, it is 1, and a "
                "value that saturates is a fault.",
-               kScaleRange)};
+               kScaleRange),
+        reads("weight", o.weight, "format[n, latent_dim] with plain_dim",
+              "kv_b_proj, as upload() leaves it. n is heads * head_rows.")};
   }
   static void check(const Spec& spec, const Operands& o) {
     LatentCache(spec).require_scale(o.cache_scale.value_or(1));
+    if (absorbs(spec)) {
+      require(o.query_output.is_set(), "query_output: expected one with plain_dim, got none");
+      require(o.query_output.data != o.query.data || o.query.size() == 0,
+              "query_output: expected memory of its own with plain_dim, got that of query");
+    }
     attention::require_slots("cache", o.cache.shape[0], o.cache.shape[1]);
   }
 
   static device::cache::WriteArguments arguments(const Spec& spec, const Operands& o,
                                                  device::FaultRecord* faults) {
+    const auto rotary_parts = [&](const TensorView& queries) {
+      device::cache::Heads heads = cache::heads_of(queries);
+      if (absorbs(spec)) heads.data += byte_size(spec.dtype, queries.shape[2] - spec.rotary_dim);
+      return heads;
+    };
     const TensorView& rotated = o.query_output.is_set() ? o.query_output : o.query;
     return cache::write_arguments(
         o,
-        {cache::part_of(cache::heads_of(o.query), cache::heads_of(rotated), spec.dtype, {}, 1),
+        {cache::part_of(rotary_parts(o.query), rotary_parts(rotated), spec.dtype, {}, 1),
          cache::part_of(cache::one_head_of(o.latent), cache::one_head_of(o.cache), o.cache.dtype,
                         o.norm, o.cache_scale)},
         o.cache.shape[0] * o.cache.shape[1], o.cache.shape[1], spec.heads, 1, faults);
@@ -93,6 +132,7 @@ struct Op<LatentWriteSpec> : OpOf<LatentWritePlan> {
   static void reference(const Spec& spec, const Operands& o, device::FaultRecord* faults) {
     const device::cache::WriteArguments all = arguments(spec, o, faults);
     const auto& [queries, tokens, unused] = all.parts;
+    if (absorbs(spec)) gemm_of(spec).reference(gemm_operands(spec, o));
     for (int64_t token = 0; token < o.latent.shape[0]; ++token) {
       const cache::Values cos_sin = cache::angles_of(all, o.cos_sin, token);
       for (int64_t head = 0; head < spec.heads; ++head) {
@@ -114,17 +154,36 @@ struct Op<LatentWriteSpec> : OpOf<LatentWritePlan> {
     }
   }
 
-  Op(const Spec& spec, KernelList& kernels)
-      : kernel(kernels.add(entry_kernel(
-            "latent_write", "ops/cache/kernels/latent.cuh", "cache::WriteArguments",
-            "cache::kThreads",
-            concat("using namespace cache;\n  LatentWriter",
-                   shape_and_type(LatentCache(spec), spec.interleaved), "{arguments}.run()")))) {}
+  static BuiltinKernel kernel_of(const Spec& spec) {
+    const std::string writer = "LatentWriter" + shape_and_type(LatentCache(spec), spec.interleaved);
+    if (!absorbs(spec)) {
+      return entry_kernel("latent_write", "ops/cache/kernels/latent.cuh", "cache::WriteArguments",
+                          "cache::kThreads",
+                          concat("using namespace cache;\n  ", writer, "{arguments}.run()"));
+    }
+    const HeadGemm gemm = gemm_of(spec);
+    return entry_kernel("latent_write_absorb", "ops/cache/kernels/absorb.cuh",
+                        "cache::AbsorbArguments", gemm.launch_bounds(),
+                        concat("using namespace cache;\n  write_and_absorb<", writer, ", ",
+                               gemm.type(), ">(arguments)"));
+  }
+
+  Op(const Spec& spec, KernelList& kernels) : kernel(kernels.add(kernel_of(spec))) {}
   void launch(const Spec& spec, const Operands& o, Launches& launches) const {
-    const int64_t query_blocks =
-        ceil_div(spec.heads * spec.rotary_dim / 8, device::cache::kThreads);
-    launches.add(kernel, pdl_launch({o.latent.shape[0], 1 + query_blocks}, device::cache::kThreads),
-                 arguments(spec, o, launches.faults()));
+    using device::cache::kThreads;
+    const int64_t tokens = o.latent.shape[0];
+    const int64_t token_blocks = 1 + ceil_div(spec.heads * spec.rotary_dim / 8, kThreads);
+    const device::cache::WriteArguments write = arguments(spec, o, launches.faults());
+    if (!absorbs(spec))
+      return launches.add(kernel, pdl_launch({tokens, token_blocks}, kThreads), write);
+    const HeadGemm gemm = gemm_of(spec);
+    const device::cache::AbsorbArguments all{
+        gemm.arguments(gemm_operands(spec, o), launches.device()), write,
+        static_cast<uint32_t>(gemm.columns()), static_cast<uint32_t>(token_blocks)};
+    const int64_t rows = ceil_div(tokens, all.gemm.block_tokens);
+    launches.add(
+        kernel,
+        pdl_launch({gemm.columns() + ceil_div(tokens * token_blocks, rows), rows}, kThreads), all);
   }
 
   KernelId kernel;

@@ -21,7 +21,7 @@ struct LatentShape {
   bool interleaved = false;
 };
 
-/// Block 0 of a token's column stores the token, four latents to a thread, so that a warp has a
+/// Block 0 of a token stores it, four latents to a thread, so that a warp has a
 /// block of scales. The others rotate its queries.
 template <LatentShape kShape, class Element>
 struct LatentWriter {
@@ -32,13 +32,14 @@ struct LatentWriter {
 
   const WriteArguments& arguments;
   uint32_t token = blockIdx.x;
+  uint32_t block = blockIdx.y;
 
   void run() const {
     pdl_launch_and_wait();
     const int slot = arguments.slots[token];
-    if (blockIdx.y == 0) return write_token(slot);
+    if (block == 0) return write_token(slot);
     if constexpr (kLanes > 0) {
-      const int index = (blockIdx.y - 1) * kThreads + threadIdx.x;
+      const int index = (block - 1) * kThreads + threadIdx.x;
       const Part& part = arguments.parts[0];
       const int head = index / kLanes;
       if (head >= arguments.query_heads) return;
