@@ -148,8 +148,10 @@ Row time_decode(const Stream& stream, LatentAttentionSpec spec, int batch, int k
 }  // namespace
 
 void run_mla_suite(const Stream& stream, Report& report) {
-  report.expect(24);
+  report.expect(26);
   Floor floor(stream);
+  for (const int64_t heads : {16, 64})
+    report.add(time_decode(stream, {.heads = heads, .cache = DType::BF16}, 1, 1024, floor));
   for (const DType cache : {DType::BF16, DType::E4M3}) {
     for (const int64_t heads : {16, 64, 128}) {
       for (const auto& [batch, keys] : {std::pair{1, 8192}, {16, 4096}, {64, 4096}})

@@ -43,6 +43,11 @@ struct CostConstants {
   double overlapped_launch = 1.0;  ///< With room on the SM for the next kernel, under PDL.
 };
 
+/// Only the whole chip is sure to have a GPC of more than 8 SMs.
+inline int most_cluster_blocks(const DeviceProperties& device) {
+  return device.multiprocessors >= 132 ? 16 : 8;
+}
+
 /// A cluster of up to 16 blocks stays within one GPC, so some SMs of each GPC are left over.
 int usable_sms(int cluster, const DeviceProperties& device);
 

@@ -236,27 +236,10 @@ TEST_P(AttentionAppend, BadSlotsPositionsPagesAndLengthsAreReported) {
 TEST_P(AttentionAppend, WhatTheKernelBeforeItChangesIsNotTakenFromAGuess) {
   const AppendCase given(appending(8, 2, 128), {{1, 700}, {1, 300}});
   const AttentionPlan plan = plan_for(given.spec);
-  const SelectRowsPlan select(stream(), {.dtype = DType::I32});
-  const MatrixView wide{.codes = filled(DType::BF16, {8192, 256}, 1)};
-  const PackedWeight weight = pack(stream(), wide);
-  const LinearPlan delay(stream(), {.weight = weight.spec(), .max_rows = 1});
-  const LinearOperands delayed{.input = to_device(stream(), filled(DType::BF16, {1, 256}, 1)),
-                               .weight = weight,
-                               .output = stream().allocate(DType::BF16, {1, 8192})};
-  const TensorView first = to_device(stream(), integers({0}));
   for (const auto member : {&AttentionOperands::page_table, &AttentionOperands::key_lengths,
                             &AttentionOperands::positions}) {
     const AttentionOperands fused = given.on(stream());
-    const TensorView stale = (fused.*member).reshape({1, (fused.*member).size()});
-    const TensorView right = to_device(stream(), (given.operands.*member).reshape(stale.shape));
-    stream().fill(stale, 3);
-    stream()
-        .capture([&] {
-          delay.execute(stream(), delayed);
-          select.execute(stream(), {.input = right, .indices = first, .output = stale});
-          plan.execute(stream(), fused);
-        })
-        .launch(stream());
+    run_after_late_write(stream(), fused.*member, [&] { plan.execute(stream(), fused); });
     expect_as_apart(given, fused);
   }
 }

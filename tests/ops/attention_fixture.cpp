@@ -138,6 +138,28 @@ TensorView transposed(TensorView view, int first, int second) {
   return view;
 }
 
+void run_after_late_write(const Stream& stream, const TensorView& indices,
+                          const std::function<void()>& enqueue) {
+  const SelectRowsPlan select(stream, {.dtype = DType::I32});
+  const PackedWeight weight =
+      pack(stream, MatrixView{.codes = filled(DType::BF16, {8192, 256}, 1)});
+  const LinearPlan delay(stream, {.weight = weight.spec(), .max_rows = 1});
+  const LinearOperands delayed{.input = to_device(stream, filled(DType::BF16, {1, 256}, 1)),
+                               .weight = weight,
+                               .output = stream.allocate(DType::BF16, {1, 8192})};
+  const TensorView first = to_device(stream, integers({0}));
+  const TensorView stale = indices.reshape({1, indices.size()});
+  const TensorView right = to_device(stream, to_host(stream, stale));
+  stream.fill(stale, 3);
+  stream
+      .capture([&] {
+        delay.execute(stream, delayed);
+        select.execute(stream, {.input = right, .indices = first, .output = stale});
+        enqueue();
+      })
+      .launch(stream);
+}
+
 std::string text_of(const AttentionSpec& spec) {
   return concat(spec.query_heads, " query and ", spec.kv_heads, " KV heads of ", spec.head_dim, "/",
                 attention::value_dim(spec), " in ", spec.dtype, ", cache ",

@@ -15,6 +15,11 @@ TensorView integers(const std::vector<int64_t>& values);
 /// The same memory with two axes exchanged.
 TensorView transposed(TensorView view, int first, int second);
 
+/// Spoils contiguous i32 on the device. A slow kernel and then the one just before `enqueue`'s
+/// restore it, so that whatever reads it before its PDL wait is misled.
+void run_after_late_write(const Stream& stream, const TensorView& indices,
+                          const std::function<void()>& enqueue);
+
 /// For a failure's message.
 std::string text_of(const AttentionSpec& spec);
 

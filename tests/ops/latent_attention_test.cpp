@@ -6,6 +6,7 @@
 #include "attention/schedule.hpp"
 #include "core/fail.hpp"
 #include "ops/attention/batch.hpp"
+#include "ops/attention/latent_decode.hpp"
 #include "ops/latent_fixture.hpp"
 #include "support/cards.hpp"
 #include "support/expect_error.hpp"
@@ -33,6 +34,29 @@ class LatentAttention : public AttentionTest {
     return faults;
   }
   void expect_right(auto given) const { EXPECT_THAT(faults_of(given), IsEmpty()); }
+
+  /// Of a decode. Only a whole Hopper chip is sure to choose that kernel.
+  void expect_kernel(LatentCase given, const std::string& kernel) const {
+    given.operands.max_query_length = 1;
+    std::string launched;
+    const std::function<void(const LaunchRecord&)> note = [&](const LaunchRecord& record) {
+      launched += record.kernel;
+    };
+    launch_observer = &note;
+    expect_right(given);
+    launch_observer = nullptr;
+    const DeviceProperties device = stream().context().properties();
+    if (device.compute_capability != 90 || device.multiprocessors != 132) return;
+    EXPECT_THAT(launched, testing::HasSubstr(kernel));
+  }
+
+  [[nodiscard]] LatentAttentionOperands copy_of(LatentAttentionOperands operands) const {
+    for (TensorView* view : {&operands.query, &operands.cache, &operands.output, &operands.lse,
+                             &operands.page_table, &operands.key_lengths, &operands.query_starts}) {
+      *view = to_device(stream(), *view);
+    }
+    return operands;
+  }
 };
 SLUICE_ON_EVERY_ATTENTION_PATH(LatentAttention);
 
@@ -85,11 +109,7 @@ TEST_P(LatentAttention, OneGraphServesAllLengths) {
   LatentCase given(
       {.heads = 16, .page_size = 16, .portable = GetParam() == AttentionPath::GpuPortable},
       {{1, 300}, {1, 200}});
-  LatentAttentionOperands operands = given.operands;
-  for (TensorView* view : {&operands.query, &operands.cache, &operands.output, &operands.lse,
-                           &operands.page_table, &operands.key_lengths, &operands.query_starts}) {
-    *view = to_device(stream(), *view);
-  }
+  const LatentAttentionOperands operands = copy_of(given.operands);
   const LatentAttentionPlan plan(stream(), given.spec);
   const Graph graph = stream().capture([&] { plan.execute(stream(), operands); });
   for (const auto& lengths : {std::vector<int64_t>{300, 200}, {1, 0}, {65, 200}}) {
@@ -99,6 +119,64 @@ TEST_P(LatentAttention, OneGraphServesAllLengths) {
     given.operands.output = to_host(stream(), operands.output);
     given.operands.lse = to_host(stream(), operands.lse);
     EXPECT_LE(given.share_of_bound(), 1) << lengths[0];
+  }
+}
+
+TEST_P(LatentAttention, ShortDecodeTakesEveryLengthOnEveryClusterSize) {
+  if (GetParam() != AttentionPath::Gpu) GTEST_SKIP() << "only Hopper has clusters";
+  for (const int keys : {1, 16, 17, 255, 257, 1032, 2033, 2048})
+    expect_kernel(LatentCase({.heads = 16, .page_size = 16}, {{1, keys}}), "mla_cluster");
+  for (const auto& [batch, most_keys] : {std::pair{7, 2048}, {15, 1024}, {30, 512}}) {
+    std::vector<Lengths> lengths;
+    for (int i = 0; i < batch; ++i)
+      lengths.push_back({i % 5 != 3, i == 2 ? 0 : most_keys >> i % 8});
+    expect_kernel(LatentCase({.heads = 8, .page_size = 64}, lengths), "mla_cluster");
+    ++lengths[0].keys;
+    expect_kernel(LatentCase({.heads = 8, .page_size = 64}, lengths), "mla_576");
+  }
+}
+
+TEST_P(LatentAttention, ShortDecodeTakesEveryShapeAndOption) {
+  if (GetParam() != AttentionPath::Gpu) GTEST_SKIP() << "only Hopper has clusters";
+  for (const LatentAttentionSpec& spec :
+       {LatentAttentionSpec{.heads = 1, .page_size = 16, .causal = false},
+        {.heads = 20, .page_size = 48, .dtype = F16},
+        {.heads = 33, .rotary_dim = 0, .page_size = 128},
+        {.heads = 120, .page_size = 32}}) {
+    LatentCase given(spec, {{1, 77}, {1, 500}});
+    given.operands.query_starts = {};
+    given.operands.sinks = generate(F32, {spec.heads}, [](int64_t head) { return head % 7 - 1; });
+    expect_kernel(given, "mla_cluster");
+  }
+}
+
+TEST_P(LatentAttention, ShortDecodeReportsBadPagesAndLengths) {
+  LatentCase page({.heads = 8, .page_size = 16}, {{1, 400}, {1, 40}});
+  page.operands.max_query_length = 1;
+  LatentCase length = page;
+  page.operands.page_table = to_host(Context::host().create_stream(), page.operands.page_table);
+  ints_in(page.operands.page_table)[19] = 1 << 30;
+  EXPECT_THAT(faults_of(page), ElementsAre(Fault::PageId));
+  length.operands.key_lengths = integers({401, -1});
+  EXPECT_THAT(faults_of(length), ElementsAre(Fault::SequenceLength));
+  EXPECT_THAT(values_of(length.operands.output), Each(0));
+}
+
+TEST_P(LatentAttention, ShortDecodeTakesNothingFromAWrongGuess) {
+  LatentCase given(
+      {.heads = 16, .page_size = 16, .portable = GetParam() == AttentionPath::GpuPortable},
+      {{1, is_host() ? 70 : 700}, {1, 30}});
+  given.operands.max_query_length = 1;
+  const LatentAttentionPlan plan(stream(), given.spec);
+  for (const auto member :
+       {&LatentAttentionOperands::page_table, &LatentAttentionOperands::key_lengths,
+        &LatentAttentionOperands::query_starts}) {
+    const LatentAttentionOperands operands = copy_of(given.operands);
+    run_after_late_write(stream(), operands.*member, [&] { plan.execute(stream(), operands); });
+    LatentCase result = given;
+    result.operands.output = to_host(stream(), operands.output);
+    result.operands.lse = to_host(stream(), operands.lse);
+    EXPECT_LE(result.share_of_bound(), 1);
   }
 }
 
@@ -207,7 +285,15 @@ TEST_P(LatentKernels, CompileWithNoWarning) {
   expect_clean(LatentAttentionSpec{.heads = 128, .page_size = 64, .cache = U8, .sparse = true});
   expect_clean(LatentAttentionSpec{.heads = 16, .page_size = 16, .cache = E4M3});
   expect_clean(SparseAttentionSpec{.query_heads = 8, .kv_heads = 2, .head_dim = 128});
+  KernelList short_decodes(device);
+  for (const int rotary_dim : {0, 64}) {
+    const LatentAttentionSpec spec{.heads = 16, .rotary_dim = rotary_dim, .page_size = 64};
+    (void)attention::LatentDecode::if_possible(attention::core_spec(spec), short_decodes);
+  }
+  EXPECT_EQ(short_decodes.own.size(), device.compute_capability == 90 ? 2 : 0);
+  expect_clean_builds(short_decodes.own, device);
   EXPECT_NO_THROW(LatentWritePlan::precompile({.heads = 16, .cache = U8}, device));
+  EXPECT_NO_THROW(LatentWritePlan::precompile({.heads = 16, .plain_dim = 128}, device));
   EXPECT_NO_THROW(LatentGatherPlan::precompile({.page_size = 64, .cache = U8}, device));
   EXPECT_NO_THROW(HeadLinearPlan::precompile({WeightFormat::FP8Block, 16, 128, 512, true}, device));
   EXPECT_NO_THROW(IndexerWritePlan::precompile({64}, device));

@@ -1,5 +1,6 @@
 #include "ops/attention/core_op.hpp"
 #include "ops/attention/latent_cache.hpp"
+#include "ops/attention/latent_decode.hpp"
 
 namespace sluice {
 
@@ -45,7 +46,6 @@ AttentionOperands attention::core_operands(const LatentAttentionOperands& o) {
 
 template <>
 struct Op<LatentAttentionSpec> : attention::CoreOp<LatentAttentionPlan> {
-  using CoreOp::CoreOp;
   static constexpr const char* kName = "LatentAttentionPlan";
   static std::string name(const Spec& spec) {
     return concat(kName, " (max_context ", spec.max_context, ")");
@@ -115,6 +115,22 @@ struct Op<LatentAttentionSpec> : attention::CoreOp<LatentAttentionPlan> {
     attention::require_equal_shares("query", o.query, o.page_table.shape[0], o.query_starts,
                                     o.max_query_length);
   }
+
+  Op(const Spec& spec, KernelList& kernels)
+      : CoreOp(spec, kernels), decode(attention::LatentDecode::if_possible(core.spec, kernels)) {}
+  [[nodiscard]] std::string describe(const Spec& /*spec*/, int64_t longest) const {
+    std::string general = core.describe(longest);
+    if (!decode || longest != 1) return general;
+    return concat("MLA in clusters, for one sequence up to ", decode->most_keys(1),
+                  " keys (otherwise ", general, ")");
+  }
+  void launch(const Spec& /*spec*/, const Operands& o, Launches& launches) const {
+    const AttentionOperands operands = attention::core_operands(o);
+    if (decode && decode->takes(operands)) return decode->launch(operands, launches);
+    core.launch(operands, launches);
+  }
+
+  std::optional<attention::LatentDecode> decode;
 };
 
 template class Plan<LatentAttentionSpec, LatentAttentionOperands>;

@@ -38,6 +38,7 @@ class AppendDecode {
         tiles_(arguments_, warp_, warp_ * cluster_ + rank(), kTiling.warps_keys * cluster_) {}
 
   __forceinline__ void run() {
+    tiles_.create();
     if (warp_ < 2) prefetch_tensor_map(arguments_.cache_maps[warp_]);
     if (threadIdx.x == 0) Merger::create();
     fence_barrier_init();

@@ -3,7 +3,7 @@
 // A warp that loads its own tiles by TMA, and so needs no other warp's word to refill a stage.
 
 #include "attention/kernels/loaders.cuh"
-#include "ops/attention/kernels/append_storage.cuh"
+#include "ops/attention/kernels/arguments.cuh"
 
 namespace sluice::device::attention {
 
@@ -12,7 +12,9 @@ template <Tiling kTiling, class Storage>
 class WarpTiles {
  public:
   WarpTiles(const Arguments& arguments, int warp, int turn, int turns)
-      : arguments_(arguments), warp_(warp), turn_(turn), turns_(turns) {
+      : arguments_(arguments), warp_(warp), turn_(turn), turns_(turns) {}
+
+  void create() const {
     if (lane_index() < kStages) landed(lane_index()).init(1);
   }
 
@@ -49,7 +51,7 @@ class WarpTiles {
   void prefetch() const {
     if (lane_index() >= min(count_, kPrefetched) || first_slot_ == kNoSlot) return;
     tma_prefetch(arguments_.cache_maps[0], {box_.x, 0, 0, box_.z, box_.w});
-    tma_prefetch(arguments_.cache_maps[1], {box_.y, 0, 0, box_.z, box_.w});
+    if (kSides > 1) tma_prefetch(arguments_.cache_maps[1], {box_.y, 0, 0, box_.z, box_.w});
   }
 
   /// Fills all stages.
@@ -62,6 +64,10 @@ class WarpTiles {
     for (int tile = 0; tile < min(count_, kStages); ++tile) wait(tile);
     __syncwarp();
   }
+
+  /// Other warps can wait for the same tiles, once they have taken over the phases.
+  [[nodiscard]] uint32_t phases() const { return phases_; }
+  void follow(uint32_t phases) { phases_ = phases; }
 
   /// Returns the address of the tile's keys, which its values follow.
   uint32_t wait(uint32_t tile) {
@@ -81,7 +87,8 @@ class WarpTiles {
 
  private:
   static constexpr int kStages = kTiling.stages;
-  static constexpr int kPrefetched = 2;
+  static constexpr int kSides = kTiling.is_latent() ? 1 : 2;
+  static constexpr int kPrefetched = kTiling.is_latent() ? kStages : 2;
   static constexpr uint32_t kNoSlot = 0x80000000;
 
   [[nodiscard]] Barrier landed(int stage) const {
@@ -94,9 +101,10 @@ class WarpTiles {
   void load() const {
     const int stage = static_cast<uint32_t>(lane_index()) % kStages;
     const uint64_t policy = cache_policy(arguments_.packs_per_group == 1);
-    landed(stage).arrive_expecting(2 * Storage::kTileBytes);
+    landed(stage).arrive_expecting(kSides * Storage::kTileBytes);
     tma_load(buffer(stage), arguments_.cache_maps[0], {box_.x, 0, 0, box_.z, box_.w}, landed(stage),
              policy);
+    if (kSides == 1) return;
     tma_load(buffer(stage) + Storage::kTileBytes, arguments_.cache_maps[1],
              {box_.y, 0, 0, box_.z, box_.w}, landed(stage), policy);
   }
