@@ -38,8 +38,8 @@ std::vector<int> tile_heights(int rows, int most, device::TileKind tile) {
 std::vector<Tiling> warp_layouts(Engine engine, const Problem& problem) {
   const device::TileKind tile = problem.tile;
   std::vector<Tiling> layouts;
-  const auto add = [&](int warps_n, int warps_k, int most_tiles) {
-    for (int tiles = 1; tiles <= most_tiles; ++tiles) {
+  const auto add = [&](int warps_n, int warps_k, int most_tiles, int fewest_tiles = 1) {
+    for (int tiles = fewest_tiles; tiles <= most_tiles; ++tiles) {
       layouts.push_back({.engine = engine,
                          .warps_n = warps_n,
                          .tiles_per_warp = tiles,
@@ -61,6 +61,10 @@ std::vector<Tiling> warp_layouts(Engine engine, const Problem& problem) {
     if (tile.has_wide_codes()) {
       add(3, 2, 1);
       add(6, 1, 1);
+    }
+    if (problem.needs_one_wave && tile.is_plain()) {
+      for (const auto& [warps, tiles] : {std::pair{5, 2}, {11, 1}, {6, 2}})
+        add(warps, 1, tiles, tiles);
     }
     if (problem.batch_invariant) {
       // With K split less, narrow blocks fill the GPU.

@@ -25,6 +25,7 @@ struct Problem {
   bool batch_invariant = false;
   device::BlockScaledMma block_scaled = device::BlockScaledMma::None;  ///< Only if portable.
   bool has_f32_output = false;
+  bool needs_one_wave = false;  ///< It is offered more widths, so that one fills the SMs.
 };
 
 /// The tilings that fit the device and are worth ranking for this problem. Never empty.

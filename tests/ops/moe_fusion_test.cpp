@@ -33,7 +33,9 @@ TEST_P(MoeFusion, RoutesWithTheBitsOfARoutingPlanBeforeIt) {
         {{.experts = 12, .top_k = 10, .shared_experts = 2, .gates_shared = true}, kNvfp4},
         {{.experts = 5, .top_k = 1}, kNvfp4},
         {{.experts = 5, .top_k = 2}, {FP8Block, DType::E4M3}}}) {
-    const Layer layer(random, pairing, routing.experts + routing.shared_experts, 96, 64);
+    // A plain shared expert has stages to prefetch beyond those that it loads early.
+    const int64_t hidden = pairing.format == BF16 ? 4096 : 96;
+    const Layer layer(random, pairing, routing.experts + routing.shared_experts, hidden, 64);
     MoeOperands apart = layer.operands(stream());
     MoeSpec spec = spec_for(apart, routing.top_k + routing.shared_experts, 5);
     spec.portable = GetParam().portable;
@@ -41,7 +43,7 @@ TEST_P(MoeFusion, RoutesWithTheBitsOfARoutingPlanBeforeIt) {
     spec.routing = routing;
     const MoePlan plan(stream(), spec);
     for (const int64_t tokens : {1, 5}) {
-      const TensorView input = random.normal(layer.dtype(), {tokens, 96});
+      const TensorView input = random.normal(layer.dtype(), {tokens, hidden});
       const auto allocate = [&](MoeOperands& operands) {
         operands.ids = stream().allocate(DType::I32, {tokens, spec.top_k});
         operands.weights = stream().allocate(DType::F32, operands.ids.shape);

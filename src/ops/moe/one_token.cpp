@@ -11,11 +11,6 @@ namespace {
 
 using device::Tiling;
 
-/// Only the whole chip is sure to have a GPC of more than 8 SMs.
-int most_cluster_blocks(const DeviceProperties& device) {
-  return device.multiprocessors >= 132 ? 16 : 8;
-}
-
 LinearSpec slot_spec(const MoeSpec& spec, bool is_down) {
   return {.weight = (is_down ? spec.down : spec.gate_up).weight,
           .max_rows = 1,
@@ -34,6 +29,7 @@ std::vector<Tiling> slot_tilings(const MoeSpec& spec, bool is_down, DeviceProper
   const int slots = static_cast<int>(spec.top_k);
   gemm::Problem problem = problem_of(slot_spec(spec, is_down), device);
   problem.rows = 1;
+  problem.needs_one_wave = true;
   // One slot's share of the GPU.
   device.multiprocessors = gemm::usable_sms(is_down ? slots : 1, device) / slots;
   if (device.multiprocessors == 0) return {};
@@ -58,6 +54,14 @@ std::vector<Tiling> slot_tilings(const MoeSpec& spec, bool is_down, DeviceProper
   return tilings;
 }
 
+/// The second GEMM must find its routes before it can load, so it is let in sooner than others.
+device::Pacing slot_pacing(const Tiling& tiling, int chunks, bool is_down) {
+  device::Pacing pacing = gemm::choose_pacing(tiling, chunks);
+  pacing.handover = is_down ? std::max(pacing.handover, tiling.stages - 1)
+                            : std::clamp(chunks / tiling.chunks() / 4, 2, 8);
+  return pacing;
+}
+
 BuiltinKernel slot_kernel(const MoeSpec& spec, bool is_down, const Tiling& tiling) {
   const std::string route =
       spec.routing ? concat("ChosenRoute<", template_arguments(*spec.routing), ">") : "GivenRoute";
@@ -77,7 +81,7 @@ std::array<std::vector<Tiling>, 2> OneTokenLayer::candidates(const MoeSpec& spec
     return takes_quantized_input(bank.weight) || bank.weight.act_order;
   };
   if (device.compute_capability != 90 || spec.portable || spec.shared_expert || spec.top_k < 2 ||
-      spec.top_k > most_cluster_blocks(device) || converts_rows(spec.gate_up) ||
+      spec.top_k > gemm::most_cluster_blocks(device) || converts_rows(spec.gate_up) ||
       converts_rows(spec.down))
     return {};
   return {slot_tilings(spec, false, device), slot_tilings(spec, true, device)};
@@ -110,7 +114,7 @@ void OneTokenLayer::launch(const MoeOperands& operands, const MoeWorkspace& work
     arguments.gemm =
         bank_arguments(slot_spec(spec_, is_down), tiling,
                        is_down ? workspace.down(operands) : workspace.gate_up(operands));
-    arguments.gemm.pacing = gemm::choose_pacing(tiling, arguments.gemm.weight.chunks);
+    arguments.gemm.pacing = slot_pacing(tiling, arguments.gemm.weight.chunks, is_down);
     const int slots = static_cast<int>(spec_.top_k);
     launches.add(
         kernel,

@@ -7,7 +7,8 @@
 //   down:         the same --st.async--> the loader warp of the cluster's first block, which weighs
 //                 and adds the slots' partial results
 //
-// Every warp of both kernels finds the routes for itself, which is sooner than being told.
+// Every warp of both kernels finds the routes for itself, which is sooner than being told. A
+// shared expert needs no route, so its first weights come while the router runs.
 
 #include "gemm/kernels/consumer.cuh"
 #include "gemm/kernels/loaders.cuh"
@@ -27,6 +28,7 @@ struct SlotGemm {
   using Work = Consumer<kTiling, Format, Terms, 1>;
   static constexpr int kChunks = kTiling.chunks();
   static constexpr int kConsumerWarps = kTiling.consumer_warps();
+  static constexpr int kPrefetchedStages = 6;
   static_assert(kTiling.engine == Engine::Streaming && kTiling.rows == 1 && kTiling.cluster == 1);
 
   const GemmArguments& arguments;
@@ -43,6 +45,16 @@ struct SlotGemm {
 
   [[nodiscard]] bool has_matrix(int id) const {
     return static_cast<uint32_t>(id) < arguments.weight.matrices;
+  }
+
+  /// Asks L2 for some stages from `first` on. Only plain weights are then read faster.
+  void prefetch(int first) const {
+    const int stage = first + lane_index();
+    if (!kTiling.tile.is_plain() || lane_index() >= kPrefetchedStages || stage >= tile.stages)
+      return;
+    const int first_tile =
+        arguments.weight.tile_count() * tile.matrix + tile.first_channel / kTileChannels;
+    tma_prefetch(arguments.weight_map, {0, 0, 0, first_tile, stage * kChunks});
   }
 
   /// So many stages' weights come before the wait.
@@ -98,6 +110,7 @@ struct GivenRoute {
   GivenRoute(const TokenArguments& all, int slots)
       : sum(all.sum), slot(min(lane_index(), slots - 1)) {}
 
+  static int own_shared_expert() { return Indices::kNone; }
   [[nodiscard]] int chosen() const { return sum.ids[slot]; }
   [[nodiscard]] float weight() const {
     return float_from_bits(load_float_bits(sum.weights, sum.weight_type, slot), sum.weight_type);
@@ -112,6 +125,12 @@ template <RoutingRule kRule, class Logit>
 struct ChosenRoute : TokenRoute<kRule, Logit> {
   __forceinline__ ChosenRoute(const TokenArguments& all, int slots)
       : TokenRoute<kRule, Logit>(all.routing, 0, min(slots, kRule.top_k)) {}
+
+  /// It is known before the logits are. kNone in a block whose slot is routed.
+  static int own_shared_expert() {
+    const int index = static_cast<int>(blockIdx.x) - kRule.top_k;
+    return kRule.shared_experts > 0 && index >= 0 ? kRule.experts + index : Indices::kNone;
+  }
 };
 
 inline int own_expert(const auto& route) {
@@ -128,13 +147,21 @@ struct TokenGateUp {
     const typename Gemm::Loader loader(all.gemm, 0);
     if (threadIdx.x == 0) prefetch_tensor_map(all.gemm.weight_map);
     const bool has_wide = gemm.has_wide_channels();
-    pdl_wait();
-    const int id = gemm.tile.matrix = own_expert(Route(all, blockIdx.x + 1));
+    const bool is_loader = gemm.warp == Gemm::kConsumerWarps;
+    int id = Route::own_shared_expert();
+    const bool is_shared = id != Indices::kNone;
+    if (!is_shared || !is_loader) pdl_wait();
+    if (!is_shared) id = own_expert(Route(all, blockIdx.x + 1));
+    gemm.tile.matrix = id;
     if (!gemm.has_matrix(id)) {
       if (id != Indices::kNone && threadIdx.x == 0) report(all.status, Fault::MatrixIndex);
       return;
     }
-    if (gemm.warp == Gemm::kConsumerWarps) return gemm.load(loader, 0);
+    if (is_loader) {
+      const int early = is_shared ? min(all.gemm.pacing.early, gemm.tile.stages) : 0;
+      if (is_shared) gemm.prefetch(early);
+      return gemm.load(loader, early);
+    }
     gemm.template consume<0>();
     if (has_wide) gemm.compute_wide([](int) {});
   }
