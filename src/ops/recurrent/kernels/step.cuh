@@ -23,11 +23,13 @@ class Step {
   explicit Step(const Arguments& arguments) : arguments_(arguments), batch_(arguments.batch) {}
 
   __forceinline__ void run() {
-    pdl_launch_dependents();
+    if (!kSplit) pdl_launch_dependents();
     Round::set_up();
     if (kGathers && threadIdx.x == 0) gathered().init(1), fence_barrier_init();
     if (index_ * arguments_.heads < arguments_.wave) prefetch_weights(), prefetch_state();
     pdl_wait();
+    // Any sooner, the next GEMM's early loads would delay the state of a small batch.
+    if (kSplit) pdl_launch_dependents();
     sequence_ = batch_[index_];
     const bool is_short = sequence_.uses_slots() && sequence_.tokens <= kMostSteps;
     // The reads start before the checks end, so they trust no slot.
