@@ -11,7 +11,7 @@ namespace sluice::bench {
 namespace {
 
 constexpr int64_t kMostStages = 1024;
-/// Later blocks of a launch note nothing.
+/// Later blocks of a launch share the stamps of the second half of those.
 constexpr int64_t kMostBlocks = 512;
 
 /// In nanoseconds. Each block has its own, since atomics on one address would delay the kernel.
@@ -36,11 +36,12 @@ void add_stamps(Source& source) {
   source.text = concat("#define SLUICE_STAMPS \"", name, "_param_1\"\n", R"(
 __forceinline__ void stamp(int which, bool is_mine) {
   const unsigned block = blockIdx.x + gridDim.x * (blockIdx.y + gridDim.y * blockIdx.z);
+  const unsigned half = )",
+                       kMostBlocks / 2, R"(, place = block < half ? block : half + block % half;
   asm volatile("{ .reg .pred p; .reg .b64 at, now; setp.ne.b32 p, %0, 0;"
                "ld.param.u64 at, [" SLUICE_STAMPS "]; add.u64 at, at, %1;"
                "@p mov.u64 now, %%globaltimer; @p red.global.max.u64 [at], now; }"
-               :: "r"(int(is_mine && block < )",
-                       kMostBlocks, R"()), "l"(24UL * block + 8 * which));
+               :: "r"(int(is_mine)), "l"(24UL * place + 8 * which));
 }
 struct Stamped {
   __forceinline__ Stamped() { stamp(0, threadIdx.x == 0); }

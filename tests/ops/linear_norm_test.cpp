@@ -78,6 +78,7 @@ TEST_P(LinearNorm, OneRowOfEachFormatAndWidth) {
                                            {INT4, DType::F16, 40, 8192},
                                            {FP8Block, DType::BF16, 9000, 72},
                                            {BF16, DType::BF16, 128, 2048},
+                                           {BF16, DType::BF16, 4500, 2880},  // Short blocks.
                                            {F16, DType::F16, 34, 101}}) {
     expect_norm_then_product(random_matrix(random, format, n, k),
                              n == 520 ? Gating::Halves : Gating::None, random.normal(type, {1, k}),

@@ -84,6 +84,20 @@ TEST(Schedule, StreamsOneRowAndUsesWarpgroupsForMany) {
   EXPECT_EQ(ranges.back().tiling.engine, Engine::Warpgroup);
 }
 
+TEST(Schedule, CutsOnlyLargePlainWeightsIntoShortBlocks) {
+  const auto blocks = [](const device::Tiling& tiling, int n) {
+    return tiling.k_splits() > 1 ? device::divide_up(n, tiling.channels()) * tiling.cluster : 132;
+  };
+  for (const auto& [format, n, are_short] : {std::tuple{WeightFormat::BF16, 28672, true},
+                                             {WeightFormat::BF16, 4096, false},
+                                             {WeightFormat::NVFP4, 28672, false}}) {
+    const LinearSpec spec{{format, n, 4096}, 32};
+    for (const RowRange& range : choose_schedule(spec, kHopper).ranges)
+      EXPECT_EQ(blocks(range.tiling, n) > 4 * 132, are_short) << spec.weight << range.most_rows;
+    EXPECT_EQ(blocks(normalizing_tilings(spec, kHopper).at(0), n) > 4 * 132, are_short);
+  }
+}
+
 TEST(Schedule, MulticastsOnlyPlainWeightsAmongManyRows) {
   const auto ranges = [](Pairing pairing) {
     return choose_schedule({weight_of(pairing, 4096, 4096), 8192}, kHopper).ranges;

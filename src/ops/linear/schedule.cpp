@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "gemm/cost_model.hpp"
+#include "gemm/short_blocks.hpp"
 #include "gemm/sum_order.hpp"
 #include "ops/linear/spec.hpp"
 #include "weights/pack/weight_spec.hpp"
@@ -22,8 +23,9 @@ std::optional<gemm::SumOrder> sum_order(const gemm::Problem& problem,
 std::vector<device::Tiling> allowed_tilings(const std::optional<gemm::SumOrder>& order,
                                             const gemm::Problem& problem,
                                             const DeviceProperties& device) {
-  return order ? gemm::tilings_in_order(*order, problem, device)
-               : gemm::candidate_tilings(problem, device);
+  return order
+             ? gemm::tilings_in_order(*order, problem, device)
+             : gemm::prefer_short_blocks(gemm::candidate_tilings(problem, device), problem, device);
 }
 
 /// The tiling with the least geometric mean of time over the range's most rows and their halves.
