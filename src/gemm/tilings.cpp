@@ -120,10 +120,12 @@ void add_with_stages(std::vector<Tiling>& tilings, Tiling tiling, const Problem&
     }
     const int fit = (room - others) / stage_bytes;
     tiling.stages = std::min(fit, kMaxStages);
-    // ptxas would serialise the wgmmas of converted inputs. Grouped W4A8 is three times as slow.
+    // ptxas would serialise the wgmmas of converted inputs, or fail. Grouped W4A8 is three times as
+    // slow.
     const bool needs_short_stages =
         tiling.feed == device::Feed::Converted || (tiling.tile.is_w4a8() && tiling.is_grouped());
-    if (needs_short_stages && tiling.engine == Engine::Warpgroup && tiling.tile.promotes &&
+    if (needs_short_stages && tiling.engine == Engine::Warpgroup &&
+        (tiling.tile.promotes || tiling.tiles_per_warp > 1) &&
         tiling.tiles_per_warp * tiling.chunks_per_warp > 4) {
       break;
     }
