@@ -54,9 +54,10 @@ std::vector<Tiling> slot_tilings(const MoeSpec& spec, bool is_down, DeviceProper
   return tilings;
 }
 
-/// The second GEMM must find its routes before it can load, so it is let in sooner than others.
-device::Pacing slot_pacing(const Tiling& tiling, int chunks, bool is_down) {
+/// A second GEMM that must find its routes before it can load is let in sooner than others.
+device::Pacing slot_pacing(const MoeSpec& spec, const Tiling& tiling, int chunks, bool is_down) {
   device::Pacing pacing = gemm::choose_pacing(tiling, chunks);
+  if (!spec.routing) return pacing;
   pacing.handover = is_down ? std::max(pacing.handover, tiling.stages - 1)
                             : std::clamp(chunks / tiling.chunks() / 4, 2, 8);
   return pacing;
@@ -114,7 +115,7 @@ void OneTokenLayer::launch(const MoeOperands& operands, const MoeWorkspace& work
     arguments.gemm =
         bank_arguments(slot_spec(spec_, is_down), tiling,
                        is_down ? workspace.down(operands) : workspace.gate_up(operands));
-    arguments.gemm.pacing = slot_pacing(tiling, arguments.gemm.weight.chunks, is_down);
+    arguments.gemm.pacing = slot_pacing(spec_, tiling, arguments.gemm.weight.chunks, is_down);
     const int slots = static_cast<int>(spec_.top_k);
     launches.add(
         kernel,
