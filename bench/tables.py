@@ -281,9 +281,9 @@ def mla_table(rows: list[Row]) -> str:
             flagged_us(plain),
             f"{plain['floor_us']:.1f}",
             peer(plain, "flash-mla"),
-            flagged_us(fp8),
+            "".join(map(flagged_us, fp8)),
         ]
-        for (heads, case), (plain, fp8) in distinct(rows, "heads", "case").items()
+        for (heads, case), (plain, *fp8) in distinct(rows, "heads", "case").items()
     ]
     headings = ["Heads", "Sequences × keys", "Sluice", "Floor", "FlashMLA", "Sluice, FP8 cache"]
     return table("Paged MLA decode in µs.", headings, lines)
