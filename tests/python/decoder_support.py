@@ -14,6 +14,8 @@ DECODER = Path(os.environ.get("SLUICE_DECODER", ROOT / "build" / "bin" / "exampl
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="this test needs a GPU")
 DEVICES = ["host", pytest.param("cuda", marks=needs_gpu)]
+# Rows' errors vary widely, so a median of a few dozen is off by a fifth either way.
+PROMPT = [(7 * i * i + 3) % 307 for i in range(128)]
 
 
 def run(folder, prompts, *options):

@@ -4,9 +4,7 @@ import math
 
 import pytest
 from decoder_models import GEMMA4_WITH_EXPERTS, TOWERS, edit_config, edit_tensors, save_model
-from decoder_support import assert_within_bf16_error, torch, trace
-
-PROMPT = [(7 * i * i + 3) % 307 for i in range(24)]
+from decoder_support import PROMPT, assert_within_bf16_error, torch, trace
 
 
 @pytest.fixture

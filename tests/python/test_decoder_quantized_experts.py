@@ -2,7 +2,7 @@
 
 import pytest
 from decoder_models import save_model
-from decoder_support import assert_within_bf16_error, trace
+from decoder_support import PROMPT, assert_within_bf16_error, trace
 
 
 @pytest.mark.parametrize(
@@ -21,8 +21,7 @@ def test_the_logits_are_those_of_the_dequantised_folder(cli, tmp_path, family, o
     cli.succeed("quantize", folder, tmp_path / "small", "--format", *options.split())
     cli.succeed("check", tmp_path / "small")
     cli.succeed("dequantize", tmp_path / "small", tmp_path / "plain", "--dtype", "f32")
-    prompts = [list(range(5, 29))]
     traces = trace(
-        tmp_path / "small", prompts, tmp_path / "logits", "--device", "host", "--tokens", 2
+        tmp_path / "small", [PROMPT], tmp_path / "logits", "--device", "host", "--tokens", 2
     )
     assert_within_bf16_error(tmp_path / "plain", traces)

@@ -4,15 +4,15 @@ import shutil
 
 import pytest
 from decoder_models import FAMILIES, edit_config, edit_tensors, save_model
-from decoder_support import assert_within_bf16_error, run, torch, trace
+from decoder_support import PROMPT, assert_within_bf16_error, run, torch, trace
 
-PROMPT = [(7 * i * i + 3) % 307 for i in range(40)]
 LAYER = "model.layers.0."
 MIMO = "mimo_v2_flash"
 KIMI = "kimi_linear"
 NEMOTRON = "nemotron_h"
 YARN = {"rope_type": "yarn", "rope_theta": 1000.0, "factor": 8.0}
 TRAINED = "original_max_position_embeddings"
+ALL_KEYS = {"index_topk": len(PROMPT)}  # With fewer, rounding swaps keys that nearly tie.
 
 
 @pytest.fixture(scope="module")
@@ -70,15 +70,10 @@ def traces_of(tmp_path):
         ("deepseek_v3", {"rope_interleave": False, "routed_scaling_factor": ...}),
         ("deepseek_v3", {"rope_parameters": YARN | {"mscale": 2.0, "mscale_all_dim": 0.5}}),
         ("deepseek_v32", {"index_topk": ..., "mlp_layer_types": ..., "layer_types": ...}),
-        ("glm_moe_dsa", {"index_topk": 40, "indexer_types": ..., "index_topk_pattern": "FSF"}),
+        ("glm_moe_dsa", ALL_KEYS | {"indexer_types": ..., "index_topk_pattern": "FSF"}),
         (
             "glm_moe_dsa",
-            {
-                "index_topk": 40,
-                "indexer_types": ...,
-                "index_topk_freq": 2,
-                "index_skip_topk_offset": 1,
-            },
+            ALL_KEYS | {"indexer_types": ..., "index_topk_freq": 2, "index_skip_topk_offset": 1},
         ),
         ("qwen3_5", {"layer_types": ..., "full_attention_interval": 2, "rms_norm_eps": 0.01}),
         ("qwen3_5", {"rope_parameters": {"rope_theta": 100.0}, "partial_rotary_factor": 0.5}),
