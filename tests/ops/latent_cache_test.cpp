@@ -90,8 +90,8 @@ TEST_P(LatentCache, AbsorbingGivesTheBitsOfTheTwoPlansApart) {
         .plain_dim = 8},
          9000}}) {
     const int64_t plain = spec.plain_dim, both = spec.latent_dim + spec.rotary_dim;
-    const auto normal = [&](const Dims& shape) {
-      return to_device(stream(), random.normal(spec.dtype, shape));
+    const auto normal = [&, dtype = spec.dtype](const Dims& shape) {
+      return to_device(stream(), random.normal(dtype, shape));
     };
     MatrixView weight{.codes = random.normal(
                           BF16, {spec.heads * spec.head_rows.value_or(plain), spec.latent_dim})};
