@@ -127,9 +127,8 @@ TEST_P(LatentAttention, ShortDecodeTakesEveryLengthOnEveryClusterSize) {
   for (const int keys : {1, 16, 17, 255, 257, 1032, 2033, 2048})
     expect_kernel(LatentCase({.heads = 16, .page_size = 16}, {{1, keys}}), "mla_cluster");
   for (const auto& [batch, most_keys] : {std::pair{7, 2048}, {15, 1024}, {30, 512}}) {
-    std::vector<Lengths> lengths;
-    for (int i = 0; i < batch; ++i)
-      lengths.push_back({i % 5 != 3, i == 2 ? 0 : most_keys >> i % 8});
+    std::vector<Lengths> lengths(batch);
+    for (int i = 0; i < batch; ++i) lengths[i] = {i % 5 != 3, i == 2 ? 0 : most_keys >> i % 8};
     expect_kernel(LatentCase({.heads = 8, .page_size = 64}, lengths), "mla_cluster");
     ++lengths[0].keys;
     expect_kernel(LatentCase({.heads = 8, .page_size = 64}, lengths), "mla_576");
