@@ -92,6 +92,39 @@ def test_the_absorbed_form_equals_the_expanded(device, kind, format):
     assert_near(lse, exact_lse, 2**-9)
 
 
+@pytest.mark.parametrize("format", [None, "fp8-block", "nvfp4"])
+@pytest.mark.parametrize("tokens", [0, 1, 40])
+def test_a_write_that_absorbs_gives_the_bits_of_two_calls(device, format, tokens):
+    weight = random(HEADS * 256, 512, device=device) / 24
+    weight = st.quantize(weight, format) if format else weight
+    latent = random(tokens, 576, device=device, seed=1)
+    query = random(tokens, HEADS, 192, device=device, seed=2)
+    slots = torch.arange(tokens, device=device)
+    rope = {"positions": slots + 3, "cos_sin": angles(device)}
+    cache, apart = (empty_cache(torch.bfloat16, device) for _ in range(2))
+
+    absorbed = st.write_latents(latent, cache, slots, query=query, weight=weight, **rope)
+    turned = st.write_latents(latent, apart, slots, query=query[..., PLAIN:], **rope)
+    plain = st.head_linear(query[..., :PLAIN], weight, transposed=True)
+    assert torch.equal(absorbed, torch.cat([plain, turned], -1))
+    assert torch.equal(cache, apart)
+
+
+def test_a_write_that_cannot_absorb_leaves_the_cache():
+    latent, cache, slots = random(1, 576), empty_cache(torch.bfloat16, "cpu"), integers([0], "cpu")
+    query, weight = random(1, HEADS, 192), random(HEADS * 256, 512)
+    for operands, text in [
+        ({"weight": weight}, "query: expected whole heads with a weight"),
+        ({"query": query[..., PLAIN:], "weight": weight}, "query: expected whole heads"),
+        ({"query": query}, "query: expected"),
+        ({"query": query, "weight": weight[:100]}, "weight: expected as many rows"),
+        ({"query": query, "weight": weight[:, :256]}, "weight: expected"),
+    ]:
+        with refused(text):
+            st.write_latents(latent, cache, slots, **operands)
+    assert not cache.any()
+
+
 @pytest.mark.parametrize("kind", [torch.bfloat16, FP8, torch.uint8], ids=str)
 def test_pages_of_latents_are_copied_as_two_halves(device, kind):
     cache = empty_cache(kind, device)
@@ -219,11 +252,13 @@ def sparse_layer(x, weight, cache, index_keys, index_scales):
     """Calls every operator, on [tokens, 2, 128]."""
     slots = torch.arange(x.shape[0], device=x.device)
     table, length = torch.arange(2, device=x.device)[None], slots[-1:] + 1
-    st.write_latents(x[:, 0], cache, slots, latent_dim=64)
+    absorbed = st.write_latents(
+        x[:, 0], cache, slots, latent_dim=64, query=x, weight=weight.repeat(2, 1)
+    )
     queries = st.write_indexer(x[:, 1], x, x[..., 0], index_keys, index_scales, slots)
     scores, lengths, _ = st.indexer_scores(*queries, index_keys, index_scales, table, length)
     chosen = st.top_k(scores, 4, lengths)
-    latents = st.sparse_latent_attention(x, cache, chosen, scale=0.1, latent_dim=64)
+    latents = st.sparse_latent_attention(absorbed, cache, chosen, scale=0.1, latent_dim=64)
     rows = st.gather_latents(
         cache, table, torch.cat([slots[:1], length]), x.shape[0], latent_dim=64
     )

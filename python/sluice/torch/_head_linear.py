@@ -3,8 +3,17 @@
 import sluice
 from torch import Tensor
 
-from ._matrix import Matrix
+from ._matrix import Matrix, operator_arguments
 from ._runtime import aligned, describe, operator, refuse, require_rank, run
+
+
+def matrix_of_heads(weight: Tensor | Matrix, input: Tensor) -> Matrix:
+    """The weight, if the heads of [tokens, heads, D] can share its rows equally."""
+    matrix = Matrix.plain(weight) if isinstance(weight, Tensor) else weight
+    heads = input.shape[1]
+    if heads == 0 or matrix.shape[0] % heads != 0:
+        refuse("weight", f"as many rows for each head of {describe(input)}", list(matrix.shape))
+    return matrix
 
 
 def _allocate(input: Tensor, output_dim: int, *others: object) -> Tensor:
@@ -59,14 +68,11 @@ def head_linear(
     `first_row=qk_nope_head_dim` expands.
     """
     require_rank("input", input, "tokens", "heads", "D")
-    matrix = (Matrix.plain(weight) if isinstance(weight, Tensor) else weight).as_bytes()
+    matrix = matrix_of_heads(weight, input)
     (n, k), (_, heads, width) = matrix.shape, input.shape
-    if heads == 0 or n % heads != 0:
-        refuse("weight", f"as many rows for each head of {describe(input)}", [n, k])
     if rows is None:
         rows = width if transposed else n // heads - first_row
     if rows < 1 or (transposed and rows != width):
         refuse("rows", width if transposed else "1 or more", rows)
-    parts = matrix.codes, matrix.scales, matrix.global_scale, matrix.zeros, matrix.group_index
-    settings = matrix.format, matrix.global_scale_divides, matrix.group_size
-    return _head_linear(input, k if transposed else rows, first_row, transposed, *parts, *settings)
+    output_dim = k if transposed else rows
+    return _head_linear(input, output_dim, first_row, transposed, *operator_arguments(matrix))

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from ._attention import attention_limits
+from ._head_linear import matrix_of_heads
+from ._matrix import Matrix, operator_arguments
 from ._runtime import aligned, dense, dense_rows, describe, operator, refuse, require_rank, run
 
 _CACHE_AXES = "pages", "page size", "width"
@@ -148,14 +150,15 @@ def sparse_latent_attention(
     return _call(query, latent_dim, return_lse, cache, *tensors, *settings)
 
 
-def _allocate_query(latent: Tensor, query: Tensor | None, *others: object) -> Tensor:
-    return latent.new_empty(0) if query is None else query.new_empty(query.shape)
+def _allocate_query(latent: Tensor, query: Tensor | None, width: int, *others: object) -> Tensor:
+    return latent.new_empty(0) if query is None else query.new_empty(*query.shape[:2], width)
 
 
 @operator("write_latents", _allocate_query, mutates=("cache",))
 def _write(
     latent: Tensor,
     query: Tensor | None,
+    width: int,
     cache: Tensor,
     slots: Tensor,
     positions: Tensor | None,
@@ -165,17 +168,34 @@ def _write(
     interleaved: bool,
     eps: float,
     cache_scale: float | None,
+    codes: Tensor | None = None,
+    scales: Tensor | None = None,
+    global_scale: Tensor | None = None,
+    zeros: Tensor | None = None,
+    group_index: Tensor | None = None,
+    format: str = "",
+    divides: bool = False,
+    group_size: int = 0,
 ) -> Tensor:
-    output = _allocate_query(latent, query)
+    output = _allocate_query(latent, query, width)
+    rotary_dim = latent.shape[1] - latent_dim
     spec = {
         "heads": 0 if query is None else query.shape[1],
         "latent_dim": latent_dim,
-        "rotary_dim": latent.shape[1] - latent_dim,
+        "rotary_dim": rotary_dim,
         "dtype": latent.dtype,
         "cache": cache.dtype,
         "rotates": cos_sin is not None,
         "interleaved": interleaved,
     }
+    weight = None
+    if query is not None and codes is not None:
+        parts = codes, scales, global_scale, divides, zeros, group_index, group_size
+        matrix = Matrix(format, *parts).to(codes.device)
+        weight = matrix.view()
+        spec["plain_dim"] = query.shape[2] - rotary_dim
+        spec["format"] = weight.format
+        spec["head_rows"] = len(codes) // query.shape[1]
     run(
         sluice.LatentWritePlan,
         spec,
@@ -190,6 +210,7 @@ def _write(
         norm=dense(norm),
         epsilon=eps,
         cache_scale=cache_scale,
+        weight=weight,
     )
     return output
 
@@ -201,6 +222,7 @@ def write_latents(
     *,
     latent_dim: int = 512,
     query: Tensor | None = None,
+    weight: Tensor | Matrix | None = None,
     positions: Tensor | None = None,
     cos_sin: Tensor | None = None,
     interleaved: bool = True,
@@ -210,14 +232,24 @@ def write_latents(
 ) -> Tensor | None:
     """Stores [tokens, latent_dim + rotary_dim] at `slots`, after any RMS norm and RoPE.
 
-    It returns `query` [tokens, heads, rotary_dim] rotated. The rest is as in `write_cache`.
+    It returns `query` [tokens, heads, rotary_dim] rotated. With kv_b_proj as `weight`, it takes
+    whole queries, rotary part last, and returns them absorbed too, as `latent_attention` takes
+    them. The rest is as in `write_cache`.
     """
     require_rank("latent", latent, "tokens", "latent_dim + rotary_dim")
     _require_latent("latent", latent, latent_dim)
+    width = rotary_dim = latent.shape[1] - latent_dim
+    matrix: tuple[object, ...] = ()
     if query is not None:
-        require_rank("query", query, "tokens", "heads", "rotary_dim")
-    tensors = latent, query, cache, slots, positions, cos_sin, norm
-    output = _write(*tensors, latent_dim, interleaved, eps, cache_scale)
+        require_rank("query", query, "tokens", "heads", "D")
+    if weight is not None:
+        if query is None or query.shape[2] <= rotary_dim:
+            got = "none" if query is None else describe(query)
+            refuse("query", f"whole heads with a weight, of over rotary_dim, {rotary_dim}", got)
+        width, matrix = latent.shape[1], operator_arguments(matrix_of_heads(weight, query))
+    tensors = cache, slots, positions, cos_sin, norm
+    settings = latent_dim, interleaved, eps, cache_scale
+    output = _write(latent, query, width, *tensors, *settings, *matrix)
     return None if query is None else output
 
 

@@ -139,6 +139,13 @@ class Matrix:
         return {name: getattr(self, name) for name in _PARTS if getattr(self, name) is not None}
 
 
+def operator_arguments(matrix: Matrix) -> tuple[object, ...]:
+    """Its parts and then its settings, since an operator takes no Matrix."""
+    matrix = matrix.as_bytes()
+    parts = matrix.codes, matrix.scales, matrix.global_scale, matrix.zeros, matrix.group_index
+    return *parts, matrix.format, matrix.global_scale_divides, matrix.group_size
+
+
 def _nibbles(words: Tensor) -> Tensor:
     """int32 [R, C] as uint8 [R, 8 C], lowest nibble first."""
     pairs = words.flatten().contiguous().view(torch.uint8)

@@ -8,7 +8,7 @@ import sluice
 import torch
 from torch import Tensor
 
-from ._matrix import FP4_FORMATS, PLAIN_DTYPES, Matrix, format_name
+from ._matrix import FP4_FORMATS, PLAIN_DTYPES, Matrix, format_name, operator_arguments
 from ._runtime import aligned, bucket, describe, operator, refuse, require_axes, rows_of, run
 
 # The values of a row that share a scale; 0 for all of them.
@@ -162,6 +162,4 @@ def _dequantize(
 
 def dequantize(matrix: Matrix, dtype: torch.dtype = torch.bfloat16) -> Tensor:
     """The values, [N, K], on the device of the codes."""
-    matrix = matrix.as_bytes()
-    parts = (matrix.codes, matrix.scales, matrix.global_scale, matrix.zeros, matrix.group_index)
-    return _dequantize(*parts, matrix.format, matrix.global_scale_divides, matrix.group_size, dtype)
+    return _dequantize(*operator_arguments(matrix), dtype)
