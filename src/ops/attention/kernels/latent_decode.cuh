@@ -32,9 +32,10 @@ class LatentDecode {
     if (is_loader()) {
       prefetch_tensor_map(arguments_.cache_maps[0]);
       tiles_.create();
-      if (lane_index() == 0) Merger::create(cluster_);
+      if (lane_index() == 0) Merger::create();
       fence_barrier_init();
       __syncwarp();
+      if (lane_index() == 0) Merger::expect(cluster_);
     }
     arrive_at_cluster();
     if (is_loader()) {

@@ -13,9 +13,9 @@ struct ChunkMerger {
   using Storage = LatentStorage<kTiling>;
   using Loop = ChunkLoop<kTiling, Element>;
 
-  /// By one thread of each block, before the cluster's barrier.
-  static void create(int cluster) {
-    received().init(1);
+  /// By one thread of each block, before the cluster's barrier, as is expect().
+  static void create() { received().init(1); }
+  static void expect(int cluster) {
     received().arrive_expecting(sizeof(Storage::inbox) + cluster * sizeof(Storage::statistics[0]));
   }
 
